@@ -1,0 +1,45 @@
+"""Log PyTorch training metrics at every step without waiting for the GPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from asynclog.errors import AsyncLogError, AsyncLogWarning, NonFiniteError
+
+if TYPE_CHECKING:
+    from asynclog.epoch import Epoch
+    from asynclog.logger import AsyncLogger
+    from asynclog.sinks.jsonl_reader import read_jsonl
+    from asynclog.summary_writer import SummaryWriter
+    from asynclog.syncs import find_syncs
+
+__all__ = [
+    "AsyncLogError",
+    "AsyncLogWarning",
+    "AsyncLogger",
+    "Epoch",
+    "NonFiniteError",
+    "SummaryWriter",
+    "find_syncs",
+    "read_jsonl",
+]
+
+# Imported on first use, so that reading a log file and wandb's helper process do without torch.
+_HOMES = {
+    "AsyncLogger": "logger",
+    "Epoch": "epoch",
+    "SummaryWriter": "summary_writer",
+    "find_syncs": "syncs",
+    "read_jsonl": "sinks.jsonl_reader",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "sinks":
+            return import_module("asynclog.sinks")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'asynclog' has no attribute {name!r}")
+        return getattr(import_module(f"asynclog.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "sinks"]

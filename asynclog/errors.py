@@ -1,0 +1,33 @@
+"""What asynclog raises and warns with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class AsyncLogWarning(RuntimeWarning):
+    """Something went wrong with logging, and training goes on."""
+
+
+class AsyncLogError(RuntimeError):
+    """Logging cannot do what was asked: a closed logger, missing ranks, a `strict` failure."""
+
+
+class NonFiniteError(AsyncLogError):
+    """A NaN or an infinity was logged under `on_nonfinite="raise"`."""
+
+
+class Rejected(Exception):
+    """Raised by a sink for data that it will never take: drop and count it, do not retry."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the import of an optional library, so that its absence names what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. This part of asynclog needs the '{extra}' extra of torch-asynclog: "
+            f"pip install {extra}",
+            name=error.name,
+        ) from error

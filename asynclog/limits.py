@@ -1,0 +1,20 @@
+"""Every bound on what a logger accepts, holds and waits for; docs/guarantees.md states them."""
+
+MAX_NAMES = 20_000
+MAX_NAME_LENGTH = 1_000
+MAX_NESTING = 16
+MAX_VALUES_PER_CALL = 10_000
+MAX_STEP = 2**63 - 1
+
+# Between `log` and the worker. Past either bound, the call waits for the device.
+MAX_VALUES_IN_FLIGHT = 200_000
+MAX_MEDIA_BYTES_IN_FLIGHT = 256 * 2**20
+
+# For each sink. An hour of 32 metrics at 100 steps a second takes 374 MiB.
+DEFAULT_BACKLOG_BYTES = 512 * 2**20
+
+TICK_S = 0.5  # the worker wakes this often: every wake-up takes the GIL from the loop
+HOLD_S = 2.0  # the newest step waits this long for further values
+STALL_S = 30.0  # `flush` and `close` give up after this long without progress
+RANK_TIMEOUT_S = 20.0
+SUMMARY_TIMEOUT_S = 300.0
