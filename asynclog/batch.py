@@ -1,0 +1,76 @@
+"""What a sink is handed: scalar points, as columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asynclog.numbers import Floats, Number, to_python
+from asynclog.reduce import Entries, Indices, run_starts
+
+
+class Row(NamedTuple):
+    """Neighbouring points of one step."""
+
+    step: int
+    time: float  # of the last call among them, in seconds since 1970
+    values: dict[str, Number]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Points in the order of their calls, one for each position of the columns.
+
+    All sinks share one batch: read it, never change it. A point with the name and step of that
+    name's previous point is a correction, and replaces it.
+    """
+
+    names: Sequence[str]  # every name of the logger so far, by id
+    ids: NDArray[np.uint16]
+    steps: NDArray[np.int64]
+    times: Floats
+    values: Floats
+    _rests: Floats
+
+    @classmethod
+    def _of(cls, entries: Entries, names: Sequence[str]) -> Self:
+        fields = ("name", "step", "time", "value", "rest")
+        return cls(names, *(entries[field].copy() for field in fields))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def rows(self) -> Iterator[Row]:
+        """The same points as Python objects, in which integers are exact."""
+        names = list(map(self.names.__getitem__, self.ids.tolist()))
+        numbers = to_python(self.values, self._rests)
+        last = self._row_bounds[1:] - 1
+        spans = pairwise(self._row_bounds.tolist())
+        for (start, end), step, time in zip(
+            spans, self.steps[last].tolist(), self.times[last].tolist(), strict=True
+        ):
+            yield Row(step, time, dict(zip(names[start:end], numbers[start:end], strict=True)))
+
+    @cached_property
+    def _row_bounds(self) -> Indices:
+        """Where each row starts, and where the last one ends."""
+        return np.append(run_starts(self.steps), len(self))
+
+    @property
+    def _nbytes(self) -> int:
+        return sum(column.nbytes for column in self._columns())
+
+    def _slice(self, start: int, end: int | None = None) -> Self:
+        return type(self)(self.names, *(column[start:end] for column in self._columns()))
+
+    def _newest(self) -> Self:
+        """Only the last point of each name."""
+        last = np.sort(len(self) - 1 - np.unique(self.ids[::-1], return_index=True)[1])
+        return type(self)(self.names, *(column[last] for column in self._columns()))
+
+    def _columns(self) -> tuple[NDArray[Any], ...]:
+        return self.ids, self.steps, self.times, self.values, self._rests

@@ -1,0 +1,75 @@
+"""What a sink is handed besides scalars. One envelope carries every kind of content."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """The finite elements of a tensor, counted into bins: n counts between n + 1 edges."""
+
+    edges: NDArray[np.float64]
+    counts: NDArray[np.int64]
+    min: float
+    max: float
+    sum: float
+    sum_squares: float
+    finite: int  # how many elements were neither NaN nor infinite
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    pixels: NDArray[np.uint8]  # height, width, and 1, 3 or 4 channels
+
+    def pillow(self) -> Any:
+        import PIL.Image
+
+        grey = self.pixels.shape[2] == 1
+        return PIL.Image.fromarray(self.pixels[:, :, 0] if grey else self.pixels)
+
+    def png(self) -> bytes:
+        encoded = io.BytesIO()
+        self.pillow().save(encoded, "PNG")
+        return encoded.getvalue()
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Config:
+    values: dict[str, Any]  # nested, and only of what JSON can hold
+
+    def flat(self) -> dict[str, Any]:
+        """The values with nested keys joined by `/`."""
+        flat = {}
+        for key, value in self.values.items():
+            if isinstance(value, dict) and value:
+                flat.update({f"{key}/{inner}": v for inner, v in Config(value).flat().items()})
+            else:
+                flat[key] = value
+        return flat
+
+
+@dataclass(frozen=True)
+class Media:
+    """`content` is one of the classes above, or an object meant for one sink (`wandb.Table`).
+
+    A sink passes over content that it cannot show.
+    """
+
+    name: str
+    step: int
+    time: float
+    content: object
+    nbytes: int  # roughly; counts towards the sink's backlog
+
+
+def is_wandb_object(value: object) -> bool:
+    return any(cls.__module__.startswith("wandb.") for cls in type(value).__mro__)

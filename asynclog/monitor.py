@@ -1,0 +1,88 @@
+"""What this rank learns from its own values as they arrive: the newest, and the first bad ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from asynclog.errors import NonFiniteError
+from asynclog.names import ID_COUNT, Names, Rule
+from asynclog.numbers import Number
+from asynclog.reduce import NO_STEP, Entries, as_dict, select, sort_by
+from asynclog.troubles import Troubles, warn
+
+OnNonFinite = Literal["warn", "raise", "ignore"] | Callable[[str, int, float], object]
+
+
+def check_on_nonfinite(policy: object) -> None:
+    if not callable(policy) and policy not in ("warn", "raise", "ignore"):
+        raise ValueError(
+            f"on_nonfinite is {policy!r}: use 'warn', 'raise', 'ignore' "
+            "or a callable(name, step, value)"
+        )
+
+
+class Monitor:
+    """Owned by the worker. Any thread may copy `latest`."""
+
+    def __init__(self, names: Names, troubles: Troubles, policy: OnNonFinite, rank: int | None):
+        self.latest: dict[str, Number] = {}
+        self._names = names
+        self._troubles = troubles
+        self._policy = policy
+        self._where = "" if rank is None else f" on rank {rank}"
+        self._reported = np.zeros(ID_COUNT, bool)
+        self._newest_step = 0
+
+    def drop_weightless(self, entries: Entries) -> Entries:
+        """Leave out the values that have no weight in their mean."""
+        weights = entries["weight"]
+        usable = (weights > 0) & (weights < np.inf)
+        if usable.all():
+            return entries
+        usable |= self._names.rules[entries["name"]] != Rule.MEAN
+        for bad in entries[~usable & (weights != 0)][:1]:
+            self._troubles.warn_once(
+                "weight",
+                f"{self._names.table[bad['name']]!r} was logged with the weight {bad['weight']}"
+                f"{self._where}, and is left out: a weight must be finite and not negative",
+            )
+        return select(entries, usable)
+
+    def note_latest(self, points: Entries) -> None:
+        if len(points):
+            last = np.full(len(self._names.table), -1)
+            last[points["name"]] = np.arange(len(points))  # of repeated indices, the last wins
+            self.latest.update(as_dict(points.take(last[last >= 0]), self._names))
+
+    def check_finite(self, entries: Entries) -> None:
+        finite = np.isfinite(entries["value"])
+        if self._policy != "ignore" and not finite.all():
+            bad = entries.copy()
+            unstepped = (
+                bad["step"] == NO_STEP
+            )  # these are told by the step that training had reached
+            reached = np.maximum.accumulate(np.maximum(bad["step"], self._newest_step))
+            bad["step"][unstepped] = reached[unstepped]
+            bad = bad[~finite & ~self._reported[bad["name"]]]
+            self._reported[bad["name"]] = True
+            self._report(sort_by(bad[np.unique(bad["name"], return_index=True)[1]], "order"))
+        self._newest_step = int(entries["step"].max(initial=self._newest_step))
+
+    def _report(self, bad: Entries) -> None:
+        found = [
+            (self._names.table[name], step, value)
+            for name, step, value in bad[["name", "step", "value"]].tolist()
+        ]
+        if callable(self._policy):
+            for case in found:
+                self._troubles.call_later(partial(self._policy, *case))
+        elif found:
+            cases = [f"{name!r} is {value} at step {step}" for name, step, value in found]
+            more = f" and {len(cases) - 10} more" if len(cases) > 10 else ""
+            message = f"{', '.join(cases[:10])}{more}{self._where}"
+            if self._policy == "raise":
+                self._troubles.raise_later(NonFiniteError(message))
+            else:
+                warn(message)

@@ -1,0 +1,111 @@
+"""Metric names: checked once, then known by a small number that arrays can carry."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES
+
+ID_COUNT = 2**16 - 1  # ids fit 16 bits, which NumPy sorts in linear time
+WEIGHT_ID = ID_COUNT  # stands for a call's weight, when that is a tensor
+
+
+class Rule(IntEnum):
+    """How one name's values combine."""
+
+    MEAN = 0
+    SUM = 1
+    MIN = 2
+    MAX = 3
+    LAST = 4
+
+
+def check_name(name: object) -> str:
+    """The name as a plain string, or an error that says what is wrong with it."""
+    if not isinstance(name, str):
+        raise TypeError(
+            f"a name must be a string, not {type(name).__name__} ({name!r:.60}): pass str(name)"
+        )
+    if not name:
+        raise ValueError("a name must not be empty")
+    if len(name) > MAX_NAME_LENGTH:
+        raise ValueError(
+            f"the name {name[:40]!r}... has {len(name):,} characters, and the limit is "
+            f"{MAX_NAME_LENGTH:,}: shorten it"
+        )
+    try:
+        return name.encode().decode()
+    except UnicodeEncodeError:
+        raise ValueError(f"the name {name!r} is not valid Unicode: drop its surrogates") from None
+
+
+class Names:
+    """The names of one logger, with the rule of each. Append-only, and shared by all threads."""
+
+    def __init__(self, reduce: Mapping[str, str] | None = None) -> None:
+        self.table: list[str] = []  # by id
+        self.rules = np.zeros(ID_COUNT, np.uint8)  # by id
+        self._patterns = _parse_rules({} if reduce is None else reduce)
+        self._ids: dict[str, int] = {}
+        self._media_kinds: dict[str, str] = {}
+        self._lock = threading.RLock()
+
+    def ids(self, names: Sequence[str], limit: int = MAX_NAMES) -> list[int]:
+        """The id of each name. Takes all the new ones or, with an error, none."""
+        with self._lock:
+            new = [name for name in dict.fromkeys(names) if name not in self._ids]
+            for name in new:
+                self._check_kind(name, "scalar")
+            self._check_room(new, limit)
+            for name in new:
+                self.rules[len(self.table)] = self._rule(name)
+                self.table.append(name)
+                self._ids[name] = len(self.table) - 1
+            return [self._ids[name] for name in names]
+
+    def find(self, name: str) -> int | None:
+        return self._ids.get(name)
+
+    def is_media(self, name: str) -> bool:
+        return name in self._media_kinds
+
+    def claim_for_media(self, name: str, kind: str) -> None:
+        with self._lock:
+            self._check_kind(name, kind)
+            if name not in self._media_kinds:
+                self._check_room([name], MAX_NAMES)
+                self._media_kinds[name] = kind
+
+    def _check_kind(self, name: str, kind: str) -> None:
+        known = "scalar" if name in self._ids else self._media_kinds.get(name, kind)
+        if known != kind:
+            raise ValueError(
+                f"{name!r} is already logged as {known}, and TensorBoard cannot show one name as "
+                f"two kinds: give the {kind} another name"
+            )
+
+    def _check_room(self, new: Sequence[str], limit: int) -> None:
+        if new and len(self.table) + len(self._media_kinds) + len(new) > limit:
+            raise ValueError(
+                f"{new[-1]!r} is past the limit of {limit:,} names for one logger: keep the step "
+                "and other changing parts out of names"
+            )
+
+    def _rule(self, name: str) -> Rule:
+        if name in self._patterns:
+            return self._patterns[name]
+        matches = (rule for glob, rule in self._patterns.items() if fnmatchcase(name, glob))
+        return next(matches, Rule.MEAN)
+
+
+def _parse_rules(reduce: Mapping[str, str]) -> dict[str, Rule]:
+    if not isinstance(reduce, Mapping):
+        raise TypeError(f"reduce maps names or globs to rules, as in {{'*': {reduce!r}}}")
+    known = {rule.name.lower(): rule for rule in Rule}
+    for pattern, word in reduce.items():
+        if not isinstance(word, str) or word not in known:
+            raise ValueError(f"reduce[{pattern!r}] is {word!r}: use one of {', '.join(known)}")
+    return {check_name(pattern): known[word] for pattern, word in reduce.items()}

@@ -1,0 +1,32 @@
+"""Numbers as two float64 columns, in which integers stay exact.
+
+A float is `(value, NaN)`. An integer is `(value, rest)`, where `rest` is what rounding to float64
+left out: 0 up to 2**53, and exact itself up to 2**106.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Number = int | float
+Floats = NDArray[np.float64]
+
+EXACT_BELOW = 2.0**53
+
+
+def split(integer: int) -> tuple[float, float]:
+    """The value and rest of an integer. One beyond float64's range becomes an infinity."""
+    try:
+        value = float(integer)
+    except OverflowError:
+        return (math.inf if integer > 0 else -math.inf), math.nan
+    return value, float(integer - int(value))
+
+
+def to_python(values: Floats, rests: Floats) -> list[Number]:
+    numbers: list[Number] = values.tolist()
+    integers = np.flatnonzero(rests == rests)
+    for index, rest in zip(integers.tolist(), rests[integers].tolist(), strict=True):
+        numbers[index] = int(numbers[index]) + int(rest)
+    return numbers

@@ -1,0 +1,128 @@
+"""The one accumulator behind steps, windows, epochs and ranks. Pure: arrays in, arrays out.
+
+An entry is one logged value, or any number of them already combined: the two have the same form,
+so combining can go on in stages and in any grouping.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asynclog.names import Names, Rule
+from asynclog.numbers import EXACT_BELOW, Number, split, to_python
+
+ENTRY = np.dtype(
+    [
+        ("name", np.uint16),
+        ("rank", np.int32),
+        ("step", np.int64),
+        ("time", np.float64),
+        ("value", np.float64),  # with `rest`, as in asynclog.numbers
+        ("rest", np.float64),
+        ("weight", np.float64),
+        ("order", np.int64),  # rises in the order of the calls
+        ("group", np.int64),  # each stage's own: the epoch, the window, the mark to wait for
+    ],
+    align=True,
+)
+Entries = NDArray[np.void]
+Indices = NDArray[np.intp]
+
+NO_ENTRIES: Entries = np.empty(0, ENTRY)
+NO_STEP = -1  # the step of a value that goes into a summary only
+
+_OPAQUE = np.dtype((np.void, ENTRY.itemsize))  # copied whole, not field by field
+
+
+def join(parts: Iterable[Entries]) -> Entries:
+    return np.concatenate([part.view(_OPAQUE) for part in (NO_ENTRIES, *parts)]).view(ENTRY)
+
+
+def select(entries: Entries, mask: NDArray[np.bool_]) -> Entries:
+    """The entries where `mask` is true; `entries` itself if that is all of them."""
+    return entries if mask.all() else entries.compress(mask)
+
+
+def sort_by(entries: Entries, field: str) -> Entries:
+    return entries.take(np.argsort(entries[field], kind="stable"))
+
+
+def run_starts(*columns: NDArray[Any]) -> Indices:
+    """Where each run of neighbours that agree in all the columns begins."""
+    first = np.zeros(len(columns[0]), bool)
+    first[:1] = True
+    for column in columns:
+        first[1:] |= column[1:] != column[:-1]
+    return np.flatnonzero(first)
+
+
+def as_dict(entries: Entries, names: Names) -> dict[str, Number]:
+    keys = map(names.table.__getitem__, entries["name"].tolist())
+    return dict(zip(keys, to_python(entries["value"], entries["rest"]), strict=True))
+
+
+def combine_by_name(parts: Iterable[Entries], names: Names) -> Entries:
+    """One entry for each name."""
+    return combine(sort_by(join(parts), "name"), names)
+
+
+def combine(entries: Entries, names: Names, *fields: str) -> Entries:
+    """One entry for each run of neighbours with the same name and `fields`, by the name's rule.
+
+    It has the step, time and order of the run's last entry, and the group of its first. A run of
+    one is left exactly as it is. "last" is the last value of the lowest rank.
+    """
+    starts = run_starts(entries["name"], *(entries[field] for field in fields))
+    if len(starts) == len(entries):
+        return entries
+    ends = np.append(starts[1:], len(entries))
+    result = entries.take(ends - 1)
+    result["group"] = entries["group"][starts]
+    result["weight"] = np.add.reduceat(entries["weight"], starts)
+    several = ends - starts > 1
+    rules = names.rules[result["name"]]
+    with np.errstate(all="ignore"):  # NaN and inf are values like any other
+        for rule in map(Rule, np.flatnonzero(np.bincount(rules[several])).tolist()):
+            runs = np.flatnonzero(several & (rules == rule))
+            if rule is Rule.MEAN:
+                total = np.add.reduceat(entries["value"] * entries["weight"], starts)
+                result["value"][runs] = (total / result["weight"])[runs]
+                result["rest"][runs] = np.nan
+            elif rule is Rule.LAST:
+                _keep_last(entries, starts, runs, result)
+            else:
+                _fold(rule, entries, starts, ends, runs, result)
+    return result
+
+
+def _keep_last(entries: Entries, starts: Indices, runs: Indices, result: Entries) -> None:
+    count = len(entries)
+    precedence = np.arange(count) - entries["rank"].astype(np.int64) * count
+    chosen = np.maximum.reduceat(precedence, starts)[runs] % count
+    for field in ("value", "rest", "rank"):
+        result[field][runs] = entries[field][chosen]
+
+
+_FOLDS: dict[Rule, tuple[np.ufunc, Any]] = {
+    Rule.SUM: (np.add, sum),
+    Rule.MIN: (np.minimum, min),
+    Rule.MAX: (np.maximum, max),
+}
+
+
+def _fold(
+    rule: Rule, entries: Entries, starts: Indices, ends: Indices, runs: Indices, result: Entries
+) -> None:
+    in_float64, exactly = _FOLDS[rule]
+    values, rests = entries["value"], entries["rest"]
+    result["value"][runs] = in_float64.reduceat(values, starts)[runs]
+    rest = np.add.reduceat(rests, starts)[runs]  # NaN unless the whole run is integers
+    result["rest"][runs] = rest
+    integers = runs[rest == rest]
+    magnitudes = np.add.reduceat(np.abs(values), starts)[integers]
+    for run in integers[magnitudes >= EXACT_BELOW].tolist():
+        span = slice(starts[run], ends[run])
+        exact = exactly(to_python(values[span], rests[span]))
+        result["value"][run], result["rest"][run] = split(exact)

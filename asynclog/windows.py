@@ -1,0 +1,98 @@
+"""From logged values to points: one per name and step, or per name and `every` steps."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asynclog.limits import HOLD_S
+from asynclog.names import Names
+from asynclog.reduce import NO_ENTRIES, Entries, combine, join, run_starts, sort_by
+
+_WRITTEN = -1  # as an entry's order, and as its window: it has gone out, and its window is over
+
+
+class Windows:
+    """Combines each name's values until their window is over. Owned by the worker.
+
+    Each name's last point is kept after it has gone out. If more values come for its step, they
+    join it, and it goes out again, corrected.
+    """
+
+    def __init__(self, every: int, names: Names, went_back: Callable[[str, int, int], None]):
+        self._every = every
+        self._names = names
+        self._went_back = went_back
+        self._last = NO_ENTRIES  # one entry for each name
+        self._newest_step = -1
+        self._window = 0
+        self._window_steps: set[int] = set()
+        self._held_since: float | None = None
+
+    @property
+    def holding(self) -> bool:
+        """Whether points will come out through the mere passing of time."""
+        return self._held_since is not None
+
+    def advance(self, step: int) -> None:
+        """Note that something other than a value has reached `step`."""
+        self._newest_step = max(self._newest_step, step)
+
+    def push(self, entries: Entries, now: float, end: bool = False) -> Entries:
+        """Take entries in call order, and give the points that are due. `end` makes all due."""
+        if not len(entries) and not end and not self.holding:
+            return NO_ENTRIES
+        before = self._open_window()
+        merged = self._merge(entries)
+        is_last = np.ones(len(merged), bool)
+        is_last[:-1] = merged["name"][1:] != merged["name"][:-1]
+        last = merged.compress(is_last)
+
+        window = last["step"] if self._every == 1 else last["group"]
+        held = (last["order"] != _WRITTEN) & (window == self._open_window())
+        if self._held_since is None or self._open_window() != before:
+            self._held_since = now
+        filling = self._every > 1 and len(self._window_steps) < self._every
+        if end or (not filling and now - self._held_since >= HOLD_S):
+            held[:] = False
+        if filling or not held.any():
+            self._held_since = None
+        if end:
+            self._start_window()
+
+        due = merged["order"] != _WRITTEN
+        due[is_last] &= ~held
+        last["order"][~held] = last["group"][~held] = _WRITTEN
+        self._last = last
+        chosen = np.flatnonzero(due)
+        return merged.take(chosen[np.argsort(merged["order"][chosen], kind="stable")])
+
+    def _merge(self, entries: Entries) -> Entries:
+        """The kept and the new entries, sorted by name and combined."""
+        merged = join((self._last, entries))
+        if len(entries):
+            self.advance(int(entries["step"].max()))
+            if self._every > 1:
+                merged["group"][len(self._last) :] = self._assign_windows(entries["step"])
+        merged = combine(sort_by(merged, "name"), self._names, "step")
+        name, step = merged["name"], merged["step"]
+        for at in np.flatnonzero((step[1:] < step[:-1]) & (name[1:] == name[:-1]))[:1]:
+            self._went_back(self._names.table[name[at]], int(step[at]), int(step[at + 1]))
+        return merged if self._every == 1 else combine(merged, self._names, "group")
+
+    def _open_window(self) -> int:
+        return self._newest_step if self._every == 1 else self._window
+
+    def _assign_windows(self, steps: NDArray[np.int64]) -> NDArray[np.int64]:
+        starts = run_starts(steps)
+        windows = []
+        for step in steps[starts].tolist():
+            if len(self._window_steps) == self._every and step not in self._window_steps:
+                self._start_window()
+            self._window_steps.add(step)
+            windows.append(self._window)
+        return np.repeat(windows, np.diff(starts, append=len(steps)))
+
+    def _start_window(self) -> None:
+        self._window += 1
+        self._window_steps.clear()
