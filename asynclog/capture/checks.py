@@ -1,0 +1,209 @@
+"""Checking what the user passes, and bringing unusual values into a plain form.
+
+This is the slow way in. `layout` remembers the outcome for calls that needed no change.
+"""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from asynclog.capture.ring import DTYPES
+from asynclog.capture.torch_private import is_dtensor, overrides_dispatch
+from asynclog.limits import MAX_NESTING, MAX_STEP, MAX_VALUES_PER_CALL
+from asynclog.media import is_wandb_object
+from asynclog.names import check_name
+
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+INTEGERS = (int, np.integer, np.bool_)
+_NUMBERS = {bool, int, float, np.bool_} | {np.dtype(code).type for code in "bhilqBHILQefd"}
+
+
+def check_step(step: Any, what: str = "step") -> int:
+    if isinstance(step, torch.Tensor) and not step.is_cpu:
+        raise ValueError(
+            f"{what} is on {step.device}, where reading it would wait: count steps in a Python int"
+        )
+    whole = step.item() if getattr(step, "shape", None) in ((), (1,)) else step
+    if isinstance(whole, float) and whole.is_integer():
+        whole = int(whole)
+    if isinstance(whole, bool) or not hasattr(whole, "__index__") or hasattr(whole, "shape"):
+        raise TypeError(f"{what} must be an integer, not {step!r:.60}")
+    if not 0 <= whole <= MAX_STEP:
+        raise ValueError(f"{what} must be between 0 and 2**63 - 1, not {whole}")
+    return operator.index(whole)
+
+
+def describe(value: object, name: object) -> str:
+    """What to call a `log` call in an error that is not about one of its values."""
+    if name is None:
+        name = next(iter(value), "loss") if isinstance(value, Mapping) else "loss"
+    return f"{name!r:.80}"
+
+
+def flatten(value: object, name: object) -> tuple[list[str], list[Any], dict[str, object]]:
+    """The names, the plain values, and any wandb objects by name.
+
+    A vector with a list of names stays whole: it is then the only value.
+    """
+    if isinstance(name, list | tuple):
+        return *_vector(value, list(map(check_name, name))), {}
+    prefix = None if name is None else check_name(name)
+    found: dict[str, Any] = {}
+    for key, leaf in _walk(value, prefix, 0, iter(range(2 * MAX_VALUES_PER_CALL))):
+        if key in found:
+            raise ValueError(f"{key!r} stands twice in one call: rename one of the two")
+        found[key] = leaf
+    _check_count(len(found), describe(value, name))
+    objects = {key: found.pop(key) for key in list(found) if _is_for_wandb(found[key])}
+    return list(found), [plain(leaf, repr(key)) for key, leaf in found.items()], objects
+
+
+def plain(value: Any, what: str) -> Any:
+    """A number, or a one-element tensor whose memory holds its value."""
+    if type(value) in _NUMBERS:
+        return value
+    if isinstance(value, torch.Tensor):
+        value = plain_tensor(value, what)
+        _check_one_element(value.numel(), value.shape, what)
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        _check_one_element(value.size, value.shape, what)
+        return plain(value.flat[0], what)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    cures = {str: "use logger.text() for text", type(None): "leave out values that are missing"}
+    cure = cures.get(type(value), "pass a number, a one-element tensor or a mapping of them")
+    raise TypeError(f"{what} is of type {type(value).__name__}, which cannot be logged: {cure}")
+
+
+def plain_weight(weight: Any, what: str) -> Any:
+    """A float, or a plain tensor on a device, whose sign only the worker will learn."""
+    weight = plain(weight, f"the weight of {what}")
+    if isinstance(weight, torch.Tensor) and not weight.is_cpu:
+        return weight
+    weight = weight.item() if isinstance(weight, torch.Tensor) else weight
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"the weight of {what} must be finite and not negative, not {weight}")
+    return float(weight)
+
+
+def plain_tensor(tensor: torch.Tensor, what: str) -> torch.Tensor:
+    """The same values in an ordinary tensor, whose address is safe to read."""
+    if is_dtensor(tensor):
+        tensor = _replica(tensor, what)
+    _check_kind(tensor, what)
+    if type(tensor) not in PLAIN_TENSORS and not overrides_dispatch(tensor):
+        tensor = tensor.as_subclass(torch.Tensor)
+    if type(tensor) in PLAIN_TENSORS and is_backed(tensor):
+        return tensor.resolve_neg()
+    if type(tensor) in PLAIN_TENSORS and not tensor._is_zerotensor():
+        raise ValueError(
+            f"{what} has no memory of its own (its storage was freed, as FSDP does, or it is "
+            "inside a torch.func transform): log it where its value exists"
+        )
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if type(copy) is not torch.Tensor or "Fake" in type(tensor).__name__:
+        raise ValueError(f"{what} is a fake tensor, which has no value: log a real one")
+    try:
+        with torch.no_grad():
+            copy.copy_(tensor)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise TypeError(
+            f"{what} is a {type(tensor).__name__}, which cannot be copied to a plain tensor: "
+            "convert it first"
+        ) from error
+    return copy
+
+
+def is_backed(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's last element lies in allocated memory."""
+    if not tensor.numel():
+        return True
+    try:
+        storage = tensor.untyped_storage()
+        last = sum(
+            (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        end = (tensor.storage_offset() + last + 1) * tensor.element_size()
+        return bool(storage.data_ptr()) and end <= storage.nbytes()
+    except RuntimeError:
+        return False
+
+
+def _is_for_wandb(value: object) -> bool:
+    return type(value) not in _NUMBERS and not torch.is_tensor(value) and is_wandb_object(value)
+
+
+def _walk(
+    value: object, name: str | None, depth: int, budget: Iterator[int]
+) -> Iterator[tuple[str, object]]:
+    if next(budget, None) is None:  # mappings count too, or shared empty ones could go on for ever
+        _check_count(MAX_VALUES_PER_CALL + 1, f"{name!r:.80}")
+    if not isinstance(value, Mapping):
+        yield check_name(name or "loss"), value
+        return
+    if depth == MAX_NESTING:
+        raise ValueError(
+            f"{name!r:.80} is nested more than {MAX_NESTING} deep, or contains itself: flatten it"
+        )
+    for key, inner in value.items():
+        key = check_name(key)
+        yield from _walk(inner, key if name is None else f"{name}/{key}", depth + 1, budget)
+
+
+def _vector(value: Any, names: list[str]) -> tuple[list[str], list[Any]]:
+    what = f"{names[:3]}".removesuffix("]") + (", ...]" if len(names) > 3 else "]")
+    _check_count(len(names), what)
+    if len(set(names)) != len(names):
+        raise ValueError(f"the names {what} repeat: give each element its own")
+    if isinstance(value, torch.Tensor):
+        value = plain_tensor(value, what)
+    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", None)
+    if shape != (len(names),):
+        found = type(value).__name__ if shape is None else f"shape {tuple(shape)}"
+        raise ValueError(f"the {len(names)} names {what} need a vector of as many, not {found}")
+    if isinstance(value, torch.Tensor) and len(names) > 1:
+        return names, [value.contiguous()]
+    return names, [plain(leaf, repr(name)) for name, leaf in zip(names, value, strict=True)]
+
+
+def _replica(tensor: Any, what: str) -> Any:
+    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    if any(size > 1 and not placement.is_replicate() for placement, size in spread):
+        raise ValueError(
+            f"{what} is a DTensor placed as {tensor.placements}, so this rank has only a part of "
+            "its value: log .full_tensor(), or .to_local() with distributed=True and a reduce rule"
+        )
+    return tensor.to_local()
+
+
+def _check_kind(tensor: torch.Tensor, what: str) -> None:
+    if tensor.is_meta:
+        raise ValueError(f"{what} is on the meta device, which has no values: log a real tensor")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise TypeError(f"{what} is a sparse or nested tensor: log .to_dense() or a reduction")
+    if tensor.is_complex():
+        raise TypeError(f"{what} is complex: log its .abs(), .real or .imag")
+    if tensor.dtype not in DTYPES:
+        raise TypeError(f"{what} has the dtype {tensor.dtype}: convert it to a float first")
+
+
+def _check_one_element(count: int, shape: tuple[int, ...], what: str) -> None:
+    if count != 1:
+        raise ValueError(
+            f"{what} has {count} elements, in shape {tuple(shape)}, and a scalar has one: "
+            "log its .mean(), pass name=[...] with a name for each, or use logger.histogram()"
+        )
+
+
+def _check_count(count: int, what: str) -> None:
+    if count > MAX_VALUES_PER_CALL:
+        raise ValueError(
+            f"the call with {what} has more than {MAX_VALUES_PER_CALL:,} values: split it, "
+            "or use logger.histogram()"
+        )

@@ -1,0 +1,85 @@
+"""Marking moments in a device's work, to be measured once the device has passed them."""
+
+import time
+from collections import deque
+from typing import Any, Protocol
+
+import torch
+
+from asynclog.capture import devices
+from asynclog.capture.torch_private import current_device, raw_stream
+
+
+class Clock(Protocol):
+    """The user's threads `mark`. The worker does the rest."""
+
+    device: torch.device | None
+
+    def mark(self) -> Any: ...
+
+    def has_passed(self, mark: Any) -> bool: ...
+
+    def milliseconds(self, start: Any, end: Any) -> float: ...
+
+    def recycle(self, *marks: Any) -> None: ...
+
+
+class HostClock:
+    device: torch.device | None = None
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def has_passed(self, mark: float) -> bool:
+        return True
+
+    def milliseconds(self, start: float, end: float) -> float:
+        return (end - start) * 1e3
+
+    def recycle(self, *marks: float) -> None:
+        pass
+
+
+class DeviceClock:
+    """Timing events on the device's current stream, reused because new ones are slow to make."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device: torch.device | None = device
+        self._device = device
+        self._cuda_index = device.index if device.type == "cuda" else None
+        self._spare: deque[torch.Event] = deque()
+
+    def mark(self) -> torch.Event:
+        index = self._cuda_index
+        if index is not None and raw_stream(index):
+            devices.refuse_capture(self._device)
+        try:
+            event = self._spare.pop()
+        except IndexError:
+            event = torch.Event(self._device, enable_timing=True)
+        if index is not None and index == current_device():
+            event.record()
+        else:
+            event.record(torch.accelerator.current_stream(self._device.index))
+        return event
+
+    def has_passed(self, mark: torch.Event) -> bool:
+        return mark.query()
+
+    def milliseconds(self, start: torch.Event, end: torch.Event) -> float:
+        return start.elapsed_time(end)
+
+    def recycle(self, *marks: torch.Event) -> None:
+        self._spare.extend(marks)
+
+
+_clocks: dict[torch.device | None, Clock] = {None: HostClock()}
+
+
+def current_clock() -> Clock:
+    """The clock of the device in use, or the host's if none is."""
+    device = devices.device_in_use()
+    clock = _clocks.get(device)
+    if clock is None and device is not None:
+        clock = _clocks[device] = DeviceClock(device)
+    return clock or _clocks[None]

@@ -1,0 +1,63 @@
+"""Questions about accelerators, asked without starting one, and the events that answer them."""
+
+from typing import Protocol
+
+import torch
+
+from asynclog.capture.torch_private import current_device, has_context
+from asynclog.errors import AsyncLogError
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+
+def device_in_use() -> torch.device | None:
+    """The current accelerator if the program has used it, else another that it has, else None."""
+    if torch.cuda.is_initialized():
+        index = current_device()
+        if not has_context(index):  # `.to("cuda:1")` without `set_device`
+            index = next(filter(has_context, range(torch.cuda.device_count())), -1)
+        return torch.device("cuda", index) if index >= 0 else None
+    if torch.xpu.is_initialized():
+        return torch.device("xpu", torch.xpu.current_device())
+    return None
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    if device.index == current_device():
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise AsyncLogError(
+            "cannot log during a CUDA graph capture, as a replay would not run the call again: "
+            "log the graph's output tensors after each replay()"
+        )
+
+
+def protect_from_reuse(tensors: tuple[torch.Tensor, ...], device: torch.device) -> None:
+    """On a side stream, keep the allocator from reusing a freed tensor before it is read."""
+    if device.type == "cuda" and (stream := torch.cuda.current_stream(device)).cuda_stream:
+        for tensor in tensors:
+            tensor.record_stream(stream)
+
+
+def record_event(device: torch.device) -> Event:
+    """An event behind the work that is now on the device's current stream."""
+    event = torch.Event(device)
+    event.record(torch.accelerator.current_stream(device.index))
+    return event
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A host tensor on the device, without the wait that a copy from pageable memory brings."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device, torch.float32 if device.type == "mps" else None)

@@ -1,0 +1,75 @@
+"""The little of NVIDIA's driver API that asynclog needs, through ctypes."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import torch
+
+_CAPTURE_MODE_RELAXED = 2
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+def is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None  # ROCm calls itself cuda too
+
+
+@cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def call(function: str, *arguments: object) -> None:
+    if status := getattr(library(), function)(*arguments):
+        name = ctypes.c_char_p()
+        library().cuGetErrorName(status, ctypes.byref(name))
+        raise DriverError(f"{function} failed with {(name.value or b'').decode() or status}")
+
+
+def create(function: str, *arguments: object) -> ctypes.c_void_p:
+    """Call a function whose first argument receives a handle."""
+    handle = ctypes.c_void_p()
+    call(function, ctypes.byref(handle), *arguments)
+    return handle
+
+
+def primary_context(index: int) -> ctypes.c_void_p:
+    """The context that torch uses for a device."""
+    device = ctypes.c_int()
+    call("cuDeviceGet", ctypes.byref(device), index)
+    return create("cuDevicePrimaryCtxRetain", device)
+
+
+@contextmanager
+def current(context: ctypes.c_void_p) -> Iterator[None]:
+    call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+def spare_graph_captures() -> None:
+    """Let this thread query events without ending a CUDA graph capture on another thread."""
+    if torch.cuda.is_initialized() and torch.version.hip is None:
+        with suppress(OSError):
+            mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+            library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

@@ -1,0 +1,93 @@
+"""The pinned memory through which scalars leave the device.
+
+Every logged value has a position, which only rises. A device value lands in the cell for its
+position: 16 bytes, as `low half, stamp, high half, stamp`. The stamp numbers the lap of the ring,
+so the cell itself says whether it has been written, with no call to the device, and still says so
+after the device has failed.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from asynclog.capture import devices, pinned
+from asynclog.capture.kernel import CELL_BYTES
+from asynclog.capture.writers import Writer, make_writer
+from asynclog.limits import MAX_VALUES_PER_CALL
+from asynclog.numbers import Floats
+
+_CELLS = 2**18  # 4 MiB
+# A call's cells are neighbours: one that starts near the end of a lap runs on into the spare ones.
+LAP = _CELLS - MAX_VALUES_PER_CALL - 1
+
+_FLOAT8S = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_PLAIN = ("float64", "float32", "float16", "int64", "int32", "int16", "int8")
+_UNSIGNED = ("uint64", "uint32", "uint16", "uint8", "bool")
+DTYPES: tuple[torch.dtype, ...] = tuple(
+    getattr(torch, name)
+    for name in (*_PLAIN, *_UNSIGNED, "bfloat16", *(f"float8_{kind}" for kind in _FLOAT8S))
+)
+
+
+class Ring:
+    """The user's threads call `writer`, under the recorder's lock. The worker does the rest."""
+
+    def __init__(self) -> None:
+        self._memory: torch.Tensor | None = None  # borrowed when a device first needs it
+        self._writers: dict[torch.device, Writer] = {}
+        self._probes: list[devices.Event] = []
+
+    def writer(self, device: torch.device) -> Writer:
+        if device not in self._writers:
+            devices.refuse_capture(device)
+            if self._memory is None:
+                memory = pinned.borrow(_CELLS * CELL_BYTES, device)
+                self._cells = memory.numpy().view(np.uint32).reshape(-1, 4)
+                self._cells[:] = 0
+                self._stamps = self._cells.reshape(-1).data[1::2]
+                self._memory = memory
+            self._probes.append(devices.record_event(device))
+            self._writers[device] = make_writer(device, self._memory)
+        return self._writers[device]
+
+    def has_arrived(self, position: int, count: int) -> bool:
+        lap, cell = divmod(position, LAP)
+        return self._stamps[2 * cell : 2 * (cell + count)].tolist().count(lap + 1) == 2 * count
+
+    def device_failure(self) -> Exception | None:
+        """After a device-side assert every query fails, even that of a long finished event."""
+        try:
+            for probe in self._probes:
+                probe.query()
+        except RuntimeError as error:
+            return error
+        return None
+
+    def read(self, cells: NDArray[np.int64]) -> NDArray[np.uint64]:
+        """The cells' contents: each value in the low bytes of a word."""
+        return self._cells.take(cells, axis=0)[:, ::2].copy().view(np.uint64)[:, 0]
+
+    def release(self) -> None:
+        """Only once every write has arrived, and no more will be made."""
+        if self._memory is not None:
+            pinned.give_back(self._memory)
+            self._memory = None
+
+
+def decode(words: NDArray[np.uint64], dtype: torch.dtype) -> NDArray[np.generic]:
+    """The numbers in words that were read from the ring."""
+    bits = words.astype(f"u{dtype.itemsize}")
+    if dtype is torch.bfloat16:
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        return _float8_values(dtype)[bits]
+    if dtype is torch.bool:
+        return bits != 0
+    return bits.view(str(dtype).removeprefix("torch."))
+
+
+@cache
+def _float8_values(dtype: torch.dtype) -> Floats:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).double().numpy()

@@ -1,0 +1,92 @@
+"""The two ways from a device into the ring. Both fill its cells alike."""
+
+import os
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Protocol
+
+import torch
+
+from asynclog.capture import devices, driver, kernel
+from asynclog.capture.devices import Event
+from asynclog.capture.kernel import CELL_BYTES
+from asynclog.capture.torch_private import raw_stream
+from asynclog.troubles import warn
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+class Writer(Protocol):
+    def write(
+        self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
+    ) -> Event | None:
+        """Copy every element to the cells from `cell` on. Give the event to wait for, if any."""
+
+
+class PortableWriter:
+    """Torch ops: for ROCm, XPU and MPS, and the reference for the kernel."""
+
+    def __init__(self, device: torch.device, memory: torch.Tensor) -> None:
+        self._device = device
+        self._cells = memory.view(torch.int32).view(-1, 4)
+
+    def write(self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> Event:
+        devices.refuse_capture(self._device)
+        devices.protect_from_reuse(tensors, self._device)
+        count = len(addresses)
+        cells = torch.full((count, 4), stamp, dtype=torch.int32, device=self._device)
+        halves = cells.view(torch.uint8).view(count, 2, 8)
+        at = 0
+        with torch.no_grad():
+            for dtype, alike in groupby(tensors, lambda tensor: tensor.dtype):
+                width = min(dtype.itemsize, 4)
+                raw = torch.cat([tensor.reshape(-1) for tensor in alike]).view(torch.uint8)
+                raw = raw.view(-1, dtype.itemsize // width, width)
+                halves[at : at + len(raw), : raw.shape[1], :width] = raw
+                at += len(raw)
+        self._cells[cell : cell + count].copy_(cells, non_blocking=True)
+        return devices.record_event(self._device)
+
+
+class KernelWriter:
+    """One kernel launch. It needs no event: the stamps say that the cells are written."""
+
+    def __init__(self, device: torch.device, memory: torch.Tensor) -> None:
+        self._device = device
+        self._index = device.index
+        self._memory = memory
+        loaded = kernel.load(device.index)
+        self._gather = loaded.gather
+        self._base = loaded.address_of(memory)
+        self._warned = False
+
+    def write(
+        self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
+    ) -> Event | None:
+        if stream := raw_stream(self._index):  # the default stream needs neither
+            devices.refuse_capture(self._device)
+            devices.protect_from_reuse(tensors, self._device)
+        try:
+            self._gather(addresses, self._base + cell * CELL_BYTES, stamp, stream)
+            return None
+        except driver.DriverError as error:
+            failure = error
+        # If the device has failed, torch now raises the error that the user needs to see.
+        event = PortableWriter(self._device, self._memory).write(tensors, addresses, cell, stamp)
+        if not self._warned:
+            self._warned = True
+            _warn_of_fallback(failure)
+        return event
+
+
+def make_writer(device: torch.device, memory: torch.Tensor) -> Writer:
+    if driver.is_nvidia(device) and os.environ.get("ASYNCLOG_KERNEL") != "0":
+        try:
+            return KernelWriter(device, memory)
+        except (OSError, AttributeError, driver.DriverError) as error:
+            _warn_of_fallback(error)
+    return PortableWriter(device, memory)
+
+
+def _warn_of_fallback(error: Exception) -> None:
+    warn(f"the gather kernel is not usable ({error}), so log() takes slower torch ops instead")
