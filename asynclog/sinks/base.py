@@ -1,0 +1,51 @@
+"""The contract between a logger and a sink."""
+
+import numbers
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from asynclog.batch import Batch
+
+
+@dataclass(frozen=True)
+class SinkContext:
+    """What a sink's `open` is told about its logger."""
+
+    resume_step: int | None  # old points from this step on are to be replaced
+    warn_once: Callable[[Hashable, str], None]  # takes a key for the trouble, and the message
+    drain: Callable[[], bool]  # flushes the logger; never call it from the sink's own methods
+
+
+@runtime_checkable
+class Sink(Protocol):
+    """A destination. Only `write` is required. It may also have:
+
+    - `every`: an attribute that overrides the logger's `every` for this sink;
+    - `open(context)`: called on the user's thread, and on the writing rank only;
+    - `write_media(media)`: for histograms, images, text and configs;
+    - `flush()` and `close()`;
+    - `terminate()`: called after `close` when a signal is about to end the process.
+
+    All but `open` are called from one thread, the sink's own, and may block. Whatever raises is
+    tried again, unless it raises `Rejected`.
+    """
+
+    def write(self, batch: Batch) -> Iterator[int] | None:
+        """Write all of the batch or none of it.
+
+        A sink that can fail half-way makes this a generator, and yields how many more of
+        `batch.rows()` it has written. After a failure it is offered only the others.
+        """
+
+
+def check_count(count: object, what: str) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"{what} must be a whole number, not {count!r}")
+    if int(count) < 1:
+        raise ValueError(f"{what} must be at least 1, not {count}")
+    return int(count)
+
+
+def check_every(every: int | None) -> int | None:
+    return None if every is None else check_count(every, "every")

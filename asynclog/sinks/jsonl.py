@@ -1,0 +1,85 @@
+"""The JSON Lines sink. docs/sinks.md describes the format."""
+
+import dataclasses
+import json
+import math
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from asynclog.batch import Batch
+from asynclog.media import Config, Histogram, Media, Text
+from asynclog.numbers import Number
+from asynclog.sinks import files
+from asynclog.sinks.base import SinkContext, check_every
+
+_encode = json.JSONEncoder(allow_nan=False).encode
+
+
+class Jsonl:
+    """Appends one row of valid JSON for each step. It never overwrites, nor shortens, a file."""
+
+    def __init__(self, path: str | os.PathLike[str], *, every: int | None = None) -> None:
+        if "://" in os.fspath(path):
+            raise ValueError(f"cannot append to {os.fspath(path)!r}: JSON Lines need a local file")
+        self.every = check_every(every)
+        self.path = os.path.abspath(os.path.expanduser(path))
+
+    def open(self, context: SinkContext) -> None:
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        if context.resume_step is not None:
+            self._append([_line(context.resume_step, time.time(), {}, resume=True)])
+        elif files.size(self.path):
+            context.warn_once(
+                ("second run", self.path),
+                f"{self.path} already holds a run, and this one is added after it: pass "
+                "resume_step= to continue that run, or use another file for each run and rank",
+            )
+        else:
+            self._append([])
+
+    def write(self, batch: Batch) -> None:
+        self._append([_line(*row) for row in batch.rows()])
+
+    def write_media(self, media: Media) -> None:
+        content = media.content
+        if isinstance(content, Config):
+            extra = {"config": content.values}
+        elif isinstance(content, Text):
+            extra = {"text": {media.name: content.text}}
+        elif isinstance(content, Histogram):
+            extra = {"histogram": {media.name: dataclasses.asdict(content)}}
+        else:
+            return
+        self._append([_line(media.step, media.time, {}, **extra)])
+
+    def _append(self, lines: list[str]) -> None:
+        opening = "\n" if self._ends_mid_line() else ""
+        files.append(self.path, (opening + "".join(lines)).encode())
+
+    def _ends_mid_line(self) -> bool:
+        if not files.size(self.path):
+            return False
+        with open(self.path, "rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read(1) != b"\n"
+
+
+def _line(step: int, when: float, values: dict[str, Number], **extra: object) -> str:
+    row = {"step": step, "time": when, "values": values, **extra}
+    try:
+        return _encode(row) + "\n"
+    except (ValueError, TypeError):
+        return _encode(_as_json(row)) + "\n"
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | np.ndarray):
+        return list(map(_as_json, value if isinstance(value, list) else value.tolist()))
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value

@@ -1,0 +1,56 @@
+"""From what users pass to `AsyncLogger`, to sinks."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from asynclog.batch import Batch
+from asynclog.media import is_wandb_object
+from asynclog.numbers import Number
+from asynclog.sinks.base import Sink, check_every
+from asynclog.sinks.jsonl import Jsonl
+from asynclog.sinks.tensorboard import TensorBoard, is_summary_writer
+from asynclog.sinks.wandb import Wandb
+
+
+class Callback:
+    """Calls a function for each row."""
+
+    def __init__(self, function: Callable[[int, dict[str, Number]], object]) -> None:
+        self._function = function
+
+    def write(self, batch: Batch) -> Iterator[int]:
+        for step, _, values in batch.rows():
+            self._function(step, values)
+            yield 1
+
+
+def to_sinks(targets: Sequence[object]) -> list[Sink]:
+    if not targets:
+        return [TensorBoard()]
+    return [_to_sink(target) for target in targets if target is not None]
+
+
+def may_take_wandb_objects(sinks: Sequence[Sink], targets: Sequence[object]) -> bool:
+    """`None` counts: it is what `wandb.run` is on most ranks, which run the same code."""
+    return any(target is None for target in targets) or any(isinstance(s, Wandb) for s in sinks)
+
+
+def _to_sink(target: object) -> Sink:
+    if isinstance(target, str | os.PathLike):
+        path = os.fspath(target)
+        return Jsonl(path) if path.lower().endswith(".jsonl") else TensorBoard(path)
+    if is_summary_writer(target):
+        return TensorBoard(target)
+    if is_wandb_object(target) and hasattr(target, "define_metric"):
+        return Wandb(target)
+    if isinstance(target, type):
+        raise TypeError(f"{target.__name__} is a class: pass {target.__name__}(), an instance")
+    if isinstance(target, Sink) and not hasattr(target, "writable"):  # a file has `write` too
+        check_every(getattr(target, "every", None))
+        return target
+    if callable(target):
+        return Callback(target)
+    raise TypeError(
+        f"cannot log to {target!r:.80}: a target is a directory, a .jsonl path, a SummaryWriter, "
+        "a wandb run, a sink, or a callable(step, values)"
+    )

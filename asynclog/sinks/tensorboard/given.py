@@ -1,0 +1,83 @@
+"""Adding records to a `SummaryWriter` that belongs to the user.
+
+They go into the writer's own file, as the Python loader follows only a directory's newest file.
+They bypass its queue, which costs 100 µs a record. All private names of writers are used here.
+"""
+
+import os
+from typing import Any
+
+from asynclog.sinks import files
+from asynclog.sinks.tensorboard import records
+from asynclog.sinks.tensorboard.files import EventFiles
+
+_STOCK_MODULES = (
+    "torch.utils.tensorboard.writer",
+    "tensorboardX.writer",
+    "asynclog.summary_writer",
+)
+
+
+class GivenWriter:
+    """Used by a lane, while the user's thread may be writing too."""
+
+    def __init__(self, writer: Any) -> None:
+        self._writer = writer
+        self._own_files: EventFiles | None = None
+
+    def overrides_add_scalar(self) -> bool:
+        module = getattr(self._writer.add_scalar, "__globals__", {}).get("__name__")
+        return module not in _STOCK_MODULES
+
+    def append(self, data: bytes) -> None:
+        file_writer = self._writer.file_writer
+        if file_writer is None:  # closed, and asking it for more would open what nobody closes
+            self._append_to_own_files(data)
+        elif path := _path_open_to_appends(file_writer):
+            files.append(path, data)
+        elif (events := _tensorboardx_events(file_writer)) is not None:
+            self._append_for_tensorboardx(events, data)
+        elif hasattr(file_writer, "event_writer"):  # tensorboardX has none if told not to write
+            self._add_events(file_writer, data)
+
+    def flush(self) -> None:
+        for file_writer in list((self._writer.all_writers or {}).values()):
+            file_writer.flush()
+
+    def _append_to_own_files(self, data: bytes) -> None:
+        self._own_files = self._own_files or EventFiles(str(self._writer.get_logdir()))
+        self._own_files.append(data)
+
+    def _append_for_tensorboardx(self, events: Any, data: bytes) -> None:
+        with events._lock:
+            file = events._py_recordio_writer._writer
+            if not getattr(file, "closed", False):
+                file.write(data)
+                file.flush()
+                return
+        self._append_to_own_files(data)
+
+    def _add_events(self, file_writer: Any, data: bytes) -> None:
+        """The public, slow way: for remote directories, and where TensorFlow does the writing."""
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        for event in map(Event.FromString, records.unframe(data)):
+            file_writer.add_event(event, walltime=event.wall_time)
+        file_writer.flush()
+
+
+def _path_open_to_appends(file_writer: Any) -> str | None:
+    """The file of a torch writer that opens it anew for each record, which makes sharing safe."""
+    try:
+        file = file_writer.event_writer._general_file_writer
+        if type(file.fs).__name__ == "LocalFileSystem" and file.write_started:
+            return os.fsdecode(file.filename)
+    except AttributeError:
+        pass
+    return None
+
+
+def _tensorboardx_events(file_writer: Any) -> Any:
+    events = getattr(getattr(file_writer, "event_writer", None), "_ev_writer", None)
+    usable = hasattr(events, "_lock") and hasattr(events, "_py_recordio_writer")
+    return events if usable else None

@@ -1,0 +1,89 @@
+"""Writes event files: one write for each batch, readable at once."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from asynclog.batch import Batch
+from asynclog.media import Media
+from asynclog.sinks.base import SinkContext, check_every
+from asynclog.sinks.tensorboard import records
+from asynclog.sinks.tensorboard.files import EventFiles
+from asynclog.sinks.tensorboard.given import GivenWriter
+
+
+class TensorBoard:
+    """`target` is a directory (local, or a URL for fsspec) or a `SummaryWriter`, which stays open.
+
+    By default it is a new directory under `runs/`. Scalars are stored as float32.
+    """
+
+    def __init__(self, target: Any = None, *, every: int | None = None) -> None:
+        self.every = check_every(every)
+        self._writer: Any = target if is_summary_writer(target) else None
+        if self._writer is not None:
+            self.directory = str(target.get_logdir())
+        elif target is None:
+            self.directory = _new_run_directory()
+        elif isinstance(target, str | os.PathLike) and os.fspath(target):
+            self.directory = os.fspath(target)
+        else:
+            raise TypeError(f"TensorBoard takes a directory or a SummaryWriter, not {target!r:.80}")
+
+    def open(self, context: SinkContext) -> None:
+        self._encoder = records.ScalarEncoder()
+        self._added = 0  # values of the current row that an overriding `add_scalar` has taken
+        self._output: EventFiles | GivenWriter
+        if self._writer is not None:
+            self._output = GivenWriter(self._writer)
+        else:
+            self._output = EventFiles(self.directory)
+            if self._output.had_others and context.resume_step is None:
+                context.warn_once(
+                    ("second run", self.directory),
+                    f"{self.directory} already holds a run, and TensorBoard will mix the two: pass "
+                    "resume_step= to continue it, distributed=True if these are ranks of one job, "
+                    "or use another directory",
+                )
+        if context.resume_step is not None:
+            self._output.append(records.restart(context.resume_step))
+
+    def write(self, batch: Batch) -> Iterator[int]:
+        if isinstance(self._output, GivenWriter) and self._output.overrides_add_scalar():
+            yield from self._call_add_scalar(batch)
+        else:
+            self._output.append(self._encoder.encode(batch))
+
+    def write_media(self, media: Media) -> None:
+        if data := records.encode_media(media):
+            self._output.append(data)
+
+    def flush(self) -> None:
+        if isinstance(self._output, GivenWriter):
+            self._output.flush()
+
+    def _call_add_scalar(self, batch: Batch) -> Iterator[int]:
+        for step, when, values in batch.rows():
+            for name, value in list(values.items())[self._added :]:
+                self._writer.add_scalar(name, value, step, walltime=when)
+                self._added += 1
+            self._added = 0
+            yield 1
+        self.flush()
+
+
+def is_summary_writer(target: object) -> bool:
+    methods = ("add_scalar", "get_logdir", "file_writer")
+    return not isinstance(target, type) and all(hasattr(target, name) for name in methods)
+
+
+def _new_run_directory() -> str:
+    """Named as `SummaryWriter()` names it, but never one that exists."""
+    directory = base = os.path.join("runs", time.strftime("%b%d_%H-%M-%S_") + socket.gethostname())
+    serial = 1
+    while os.path.exists(directory):
+        serial += 1
+        directory = f"{base}_{serial}"
+    return directory

@@ -1,0 +1,162 @@
+"""A child process that attaches to the run, so that `run.log` does not take the loop's GIL.
+
+It is a fresh interpreter, which imports neither torch nor the user's script. Batches go down its
+standard input, and a byte comes back for each. It counts finished rows in shared memory, so that
+if it dies, the parent knows where to carry on.
+"""
+
+import json
+import mmap
+import os
+import pickle
+import select
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from asynclog.batch import Batch
+from asynclog.sinks.wandb.rows import log_row, wait_for_wandb
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from asynclog.sinks.wandb.helper import serve; serve(*map(int, sys.argv[2:]))"
+)
+_POLL_S = 0.25
+_SILENCE_S = 20.0  # a helper that does nothing for this long counts as dead
+_RETIRE_S = 5.0
+# Waiting for wandb this often keeps its socket from filling, past which rows would wait in the
+# helper's memory, and die with it.
+_VALUES_BETWEEN_WAITS = 1_000
+_ROW_OVERHEAD_VALUES = 5
+
+
+class HelperFailed(Exception):
+    pass
+
+
+class Helper:
+    """The parent's end. Owned by one lane."""
+
+    def __init__(self, run: Any, native: bool) -> None:
+        self._ready = False
+        self._started_at = time.monotonic()
+        try:
+            greeting = pickle.dumps((run, native))
+            with tempfile.TemporaryFile() as counter:
+                counter.truncate(8)
+                self._rows_done = _map_counter(counter.fileno())
+                paths = json.dumps([str(path) for path in sys.path])
+                numbers = map(str, (counter.fileno(), os.getpid()))
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _START, paths, *numbers],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[counter.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the parent, which still needs us
+                )
+        except Exception as error:
+            raise HelperFailed(f"could not start: {error!r}") from error
+        assert self._process.stdin and self._process.stdout
+        self._down, self._up = self._process.stdin.fileno(), self._process.stdout.fileno()
+        os.set_blocking(self._down, False)
+        self._unsent = memoryview(greeting)
+
+    def is_ready(self) -> bool:
+        """Whether it has attached to the run. Does not wait."""
+        if not self._ready:
+            self._ready = self._has_answered(0)
+            if not self._ready and time.monotonic() - self._started_at > 3 * _SILENCE_S:
+                raise HelperFailed("did not start in time")
+        return self._ready
+
+    def log(self, batch: Batch) -> Iterator[int]:
+        """Yields counts of rows as they are logged. Before it raises, it has yielded them all."""
+        self._unsent = memoryview(pickle.dumps(batch))
+        counted, heard_at = self._rows_done[0], time.monotonic()
+        answered, failure = False, None
+        while not answered and failure is None:
+            try:
+                answered = self._has_answered(_POLL_S)
+                if self._rows_done[0] == counted and time.monotonic() - heard_at > _SILENCE_S:
+                    raise HelperFailed("hung")
+            except HelperFailed as error:
+                failure = error
+                self._kill()  # from here on, the count stands still
+            if rows := self._rows_done[0] - counted:
+                counted, heard_at = counted + rows, time.monotonic()
+                yield rows
+        if failure is not None:
+            raise failure
+
+    def retire(self) -> None:
+        if self._ready and self._process.poll() is None:
+            with suppress(OSError, subprocess.TimeoutExpired):
+                os.write(self._down, pickle.dumps(None))
+                self._process.wait(_RETIRE_S)
+        self._kill()
+        for pipe in (self._process.stdin, self._process.stdout):
+            if pipe is not None:
+                pipe.close()
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _has_answered(self, seconds: float) -> bool:
+        poller = select.poll()
+        poller.register(self._up, select.POLLIN)
+        try:
+            if self._unsent:
+                poller.register(self._down, select.POLLOUT)
+            ready = dict(poller.poll(seconds * 1000))
+            if self._down in ready:
+                self._unsent = self._unsent[os.write(self._down, self._unsent) :]
+            if self._up not in ready:
+                return False
+            if os.read(self._up, 1):
+                return True
+        except OSError:
+            pass
+        raise HelperFailed("died")
+
+
+def serve(counter: int, parent: int) -> None:
+    """The child's main function."""
+    threading.Thread(target=_follow_parent, args=(parent,), daemon=True).start()
+    answers = os.dup(1)
+    os.dup2(2, 1)  # nothing that wandb prints may pass for an answer
+    rows_done = _map_counter(counter)
+    try:
+        run, native = pickle.load(sys.stdin.buffer)
+        wait_for_wandb(run)
+        os.write(answers, b".")
+        while (batch := pickle.load(sys.stdin.buffer)) is not None:
+            unconfirmed = 0
+            for row in batch.rows():
+                log_row(run, row.step, row.time, row.values, native)
+                rows_done[0] += 1
+                unconfirmed += len(row.values) + _ROW_OVERHEAD_VALUES
+                if unconfirmed >= _VALUES_BETWEEN_WAITS:
+                    wait_for_wandb(run)
+                    unconfirmed = 0
+            wait_for_wandb(run)
+            os.write(answers, b".")
+    finally:
+        os._exit(0)  # wandb's exit handlers belong to the process that owns the run
+
+
+def _follow_parent(parent: int) -> None:
+    """The pipe alone would not tell: the parent's forked workers keep it open."""
+    while os.getppid() == parent:
+        time.sleep(_POLL_S)
+    os._exit(0)
+
+
+def _map_counter(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, 8)).cast("q")
