@@ -1,0 +1,66 @@
+"""Where entries become batches, and fan out to the lanes."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from asynclog.batch import Batch
+from asynclog.delivery import Item, Lane
+from asynclog.names import Names
+from asynclog.reduce import Entries
+from asynclog.troubles import Troubles
+from asynclog.windows import Windows
+
+UNMERGED = 0  # as `every`: each value is a point of its own, as with torch's SummaryWriter
+
+
+class Outlet:
+    """Lanes with the same `every` share their windows and their batches. Owned by the worker."""
+
+    def __init__(self, lanes: Sequence[tuple[Lane, int]], names: Names, troubles: Troubles) -> None:
+        self._names = names
+        self._troubles = troubles
+        self._lanes: dict[int, list[Lane]] = {}
+        for lane, every in lanes:
+            self._lanes.setdefault(every, []).append(lane)
+        self._windows = {
+            every: Windows(every, names, self._went_back)
+            for every in self._lanes
+            if every != UNMERGED
+        }
+
+    @property
+    def holding(self) -> bool:
+        return any(windows.holding for windows in self._windows.values())
+
+    def push(self, entries: Entries, extras: Sequence[tuple[int, Item]], end: bool) -> None:
+        """Send on the points that are due, with each extra (a summary, media) at its order."""
+        now = time.monotonic()
+        for every, lanes in self._lanes.items():
+            points = entries
+            if windows := self._windows.get(every):
+                for _, item in extras:
+                    windows.advance(int(item.steps[0]) if isinstance(item, Batch) else item.step)
+                points = windows.push(entries, now, end)
+            for item in self._interleave(points, extras):
+                for lane in lanes:
+                    lane.put(item)
+
+    def _interleave(self, points: Entries, extras: Sequence[tuple[int, Item]]) -> list[Item]:
+        cuts = np.searchsorted(points["order"], np.array([at for at, _ in extras], np.int64))
+        items: list[Item] = []
+        for index, part in enumerate(np.split(points, cuts)):
+            if index:
+                items.append(extras[index - 1][1])
+            if len(part):
+                items.append(Batch._of(part, self._names.table))
+        return items
+
+    def _went_back(self, name: str, before: int, after: int) -> None:
+        self._troubles.warn_once(
+            "backwards",
+            f"{name!r} went back from step {before} to step {after}. It is still written, but "
+            "TensorBoard then hides its later points: use a step that only rises, or "
+            "resume_step= after a restart",
+        )
