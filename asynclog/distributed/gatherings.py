@@ -1,0 +1,97 @@
+"""On the first rank: the ranks' shares of each summary come together here."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from asynclog.distributed.messages import Key, Part, Result
+from asynclog.names import Names
+from asynclog.reduce import NO_ENTRIES
+from asynclog.summaries import Report
+
+_REMEMBERED_FAILURES = 1_000
+
+
+@dataclass
+class _Gathering:
+    part: Part
+    since: float
+    written: bool = False
+
+
+class Gatherings:
+    """Owned by the worker. A summary is written like a point: after `rank_timeout`, from the ranks
+    that have reported. But it is only ever read whole, so that all ranks read the same number."""
+
+    def __init__(
+        self,
+        world: int,
+        rank_timeout: float,
+        summary_timeout: float,
+        names: Names,
+        name_ranks: Callable[[Iterable[int]], str],
+        went_without: Callable[[Iterable[int]], None],
+    ) -> None:
+        self._everyone = (1 << world) - 1
+        self._rank_timeout = rank_timeout
+        self._summary_timeout = summary_timeout
+        self._names = names
+        self._name_ranks = name_ranks
+        self._went_without = went_without
+        self._open: dict[Key, _Gathering] = {}
+        self._failed: dict[Key, Result] = {}
+        self._repeats: list[Result] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._open or self._repeats)
+
+    def holds_unwritten(self, rank: int) -> bool:
+        return any(
+            each.part.step is not None and not each.written and each.part.ranks >> rank & 1
+            for each in self._open.values()
+        )
+
+    def add(self, key: Key, part: Part, now: float) -> None:
+        if key in self._failed:  # too late: this rank gets the answer that the others got
+            self._repeats.append(self._failed[key])
+        elif gathering := self._open.get(key):
+            gathering.part = gathering.part.merged(part, self._names)
+        else:
+            self._open[key] = _Gathering(part, now)
+
+    def conclude(self, now: float, out: int) -> tuple[list[Result], list[Report]]:
+        """`out` has a bit for each rank that will report no more."""
+        results, self._repeats = self._repeats, []
+        reports = []
+        for key, gathering in list(self._open.items()):
+            part, waited = gathering.part, now - gathering.since
+            missing = 0 if part.local else self._everyone & ~part.ranks
+            over = not missing & ~out or waited >= self._summary_timeout
+            is_due = over or (waited >= self._rank_timeout and not gathering.written)
+            if is_due and part.step is not None:
+                if missing:
+                    self._went_without(_ranks_in(missing))
+                reports.append(
+                    Report(part.epoch_name, part.step, part.time, part.entries, gathering.written)
+                )
+                gathering.written = True
+            if over:
+                del self._open[key]
+                if missing:
+                    results.append(self._fail(key, part, missing))
+                elif not part.local:
+                    results.append(Result(key, part.entries, None))
+        return results, reports
+
+    def _fail(self, key: Key, part: Part, missing: int) -> Result:
+        error = (
+            f"the {part.epoch_name!r} summary lacks {self._name_ranks(_ranks_in(missing))}: every "
+            "rank must run the epoch and read it at the same places, or it needs local=True"
+        )
+        self._failed[key] = Result(key, NO_ENTRIES, error)
+        if len(self._failed) > _REMEMBERED_FAILURES:
+            del self._failed[next(iter(self._failed))]
+        return self._failed[key]
+
+
+def _ranks_in(bits: int) -> list[int]:
+    return [rank for rank in range(bits.bit_length()) if bits >> rank & 1]

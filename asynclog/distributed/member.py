@@ -1,0 +1,127 @@
+"""What all ranks do alike: keep a mark, ask for summaries, and run a link on a thread of its own.
+
+The worker never touches the store, so a store that hangs cannot hold up `log`.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from asynclog.distributed.job import Job
+from asynclog.distributed.messages import FINISHED, Key, Part, Result, merge_entries
+from asynclog.limits import RANK_TIMEOUT_S, TICK_S
+from asynclog.names import Names
+from asynclog.reduce import Entries
+from asynclog.runner import Runner
+from asynclog.summaries import Summary
+from asynclog.tasks import Barrier
+from asynclog.troubles import Troubles
+
+_MAX_MARKED_STEP = FINISHED // 2 - 1
+_HURRIED_ROUNDS_PER_S = 4_000  # of all ranks together, which is what the store has to serve
+_SHORTEST_PAUSE_S = 0.005
+_CATCHING_UP_PAUSE_S = 0.05
+
+
+class Member(ABC):
+    """`_round` runs on the link's thread, and talks to the worker through deques and flags only."""
+
+    keeps_worker_awake = True
+
+    def __init__(self, job: Job, names: Names, troubles: Troubles) -> None:
+        self.rank: int | None = job.global_ranks[job.index]
+        self.writes = job.index == 0
+        self.progress = 0
+        self.extra_patience_s = max(job.rank_timeout - RANK_TIMEOUT_S, 0.0)
+        self.lost = False
+        self._job = job
+        self._names = names
+        self._troubles = troubles
+        self._mark = -1
+        self._highest_step = -1
+        self._requests: dict[Key, tuple[Summary, float]] = {}  # with the time of asking
+        self._local_summaries = 0
+        self._barrier: Barrier | None = None
+        self._barrier_since = 0.0
+        self._linked = True  # the link's thread is running
+        self._stopping = False
+
+    def start(self, wake_worker: Callable[[], None]) -> None:
+        self._wake_worker = wake_worker
+        self._runner = Runner("ranks")
+        self._runner.wake(self._run_link)
+
+    def hurry(self) -> None:
+        if self._linked:
+            self._runner.wake(self._run_link)
+
+    def share(self, summary: Summary) -> None:
+        entries = summary.span.entries.copy()
+        entries["rank"] = self._job.index
+        key, mine = summary.key, 1 << self._job.index
+        part = Part(summary.span.name, summary.step, summary.time, mine, entries, key is None)
+        if key is not None:
+            self._requests[key] = summary, time.monotonic()
+            self._send_part(key, part)
+            return
+        summary.resolve(entries)
+        if summary.step is not None:
+            self._local_summaries += 1
+            self._send_part((self._job.index, self._local_summaries), part)
+
+    @abstractmethod
+    def _send_part(self, key: Key, part: Part) -> None: ...
+
+    @abstractmethod
+    def _round(self) -> bool:
+        """Talk to the store once. True if there is more to do at once."""
+
+    def _export(self, entries: Entries, barrier: Barrier | None, now: float) -> tuple[Entries, int]:
+        """This rank's entries, each with the mark that it must wait for, and this rank's mark."""
+        mark = self._mark
+        if len(entries):
+            steps = np.minimum(entries["step"], _MAX_MARKED_STEP)
+            reached = np.maximum.accumulate(np.maximum(steps, self._highest_step))
+            self._highest_step = int(reached[-1])
+            entries = entries.copy()
+            # A late step says nothing about the other ranks. It waits until they have moved on.
+            entries["group"] = 2 * reached + (steps < reached)
+            entries["rank"] = self._job.index
+            entries = merge_entries([entries], self._names)
+            mark = 2 * self._highest_step
+        if barrier is not None:
+            mark = FINISHED if barrier.closes else mark | 1
+            if barrier is not self._barrier:
+                self._barrier, self._barrier_since = barrier, now
+        return entries, mark
+
+    def _resolve(self, results: Iterable[Result]) -> None:
+        for key, entries, error in results:
+            if key in self._requests:
+                self._requests.pop(key)[0].resolve(entries, error)
+
+    def _stop_link(self) -> None:
+        self._stopping = True
+        self.hurry()
+        self._runner.join(TICK_S * 4)
+
+    def _run_link(self) -> None:
+        pause = max(_SHORTEST_PAUSE_S, self._job.world / _HURRIED_ROUNDS_PER_S)
+        try:
+            while self._linked:
+                behind = self._round()
+                time.sleep(pause)
+                if self._linked and not self._stopping:
+                    self._runner.nap(_CATCHING_UP_PAUSE_S if behind else max(TICK_S - pause, 0))
+        except Exception as error:
+            self._linked = False
+            self._troubles.fail_once(
+                "store",
+                f"rank {self.rank} lost its connection to the other ranks "
+                f"({str(error).partition(chr(10))[0]}), so their values no longer combine",
+                error,
+            )
+        finally:
+            self._runner.stop()

@@ -1,0 +1,134 @@
+"""What ranks tell each other. Messages merge, so a leader passes on one for its whole group."""
+
+import pickle
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from asynclog.names import ID_COUNT, Names
+from asynclog.reduce import ENTRY, NO_ENTRIES, Entries, combine, combine_by_name, join
+
+Key = tuple[object, ...]
+
+# A rank's mark says how far it is: 2 * step once it has logged at a step, and one more if it has
+# flushed there. An entry's group is the mark that all ranks must reach before it is written.
+FINISHED = 2**63 - 1
+
+
+class Status(NamedTuple):
+    mark: int
+    results_seen: int  # the serial number of the last result that it has taken from the board
+    gone: bool  # it will not touch the store again
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some ranks' share of one summary."""
+
+    epoch_name: str
+    step: int | None
+    time: float
+    ranks: int  # a bit for each
+    entries: Entries
+    local: bool = False  # nobody else has a share
+
+    def merged(self, other: Self, names: Names) -> Self:
+        steps = [step for step in (self.step, other.step) if step is not None]
+        return replace(
+            self,
+            step=max(steps, default=None),
+            time=max(self.time, other.time),
+            ranks=self.ranks | other.ranks,
+            entries=combine_by_name((self.entries, other.entries), names),
+        )
+
+
+@dataclass
+class Message:
+    """In memory, entries carry this process's name ids."""
+
+    entries: Entries = field(default_factory=lambda: NO_ENTRIES)
+    parts: dict[Key, Part] = field(default_factory=dict)
+    statuses: dict[int, Status] = field(default_factory=dict)
+    more: bool = False  # it was cut to size, and the rest is waiting
+
+    def split(self, max_entries: int) -> tuple[Self, Self | None]:
+        """What fits one value of the store, and the rest. Statuses vouch for all, so go last."""
+        room = max_entries - len(self.entries)
+        parts: dict[Key, Part] = {}
+        for key, part in self.parts.items():
+            room -= len(part.entries) + 1
+            if room < 0 and (parts or len(self.entries)):
+                break
+            parts[key] = part
+        if len(self.entries) <= max_entries and len(parts) == len(self.parts):
+            return self, None
+        others = {key: part for key, part in self.parts.items() if key not in parts}
+        return (
+            type(self)(self.entries[:max_entries], parts, more=True),
+            type(self)(self.entries[max_entries:], others, self.statuses),
+        )
+
+
+class Result(NamedTuple):
+    """A summary over all ranks, or why there is none."""
+
+    key: Key
+    entries: Entries
+    error: str | None
+
+
+def merge(messages: Sequence[Message], names: Names) -> Message:
+    merged = Message(merge_entries((message.entries for message in messages), names))
+    for message in messages:
+        merged.statuses.update(message.statuses)
+        for key, part in message.parts.items():
+            known = merged.parts.get(key)
+            merged.parts[key] = part if known is None else known.merged(part, names)
+    return merged
+
+
+def merge_entries(parts: Iterable[Entries], names: Names) -> Entries:
+    """One entry for each name, step and mark, in the order of the steps."""
+    entries = join(parts)
+    entries = entries.take(np.lexsort((entries["name"], entries["step"])))
+    return combine(entries, names, "step", "group")
+
+
+def encode(message: Message, run: str, names: Names) -> bytes:
+    parts = {
+        key: (replace(p, entries=NO_ENTRIES), pack(p.entries, names))
+        for key, p in message.parts.items()
+    }
+    statuses = [(rank, *status) for rank, status in message.statuses.items()]
+    return pickle.dumps((run, pack(message.entries, names), parts, statuses, message.more))
+
+
+def decode(data: bytes, run: str, names: Names) -> Message | None:
+    """None for a message of an earlier run: keys survive a restart."""
+    its_run, entries, parts, statuses, more = pickle.loads(data)
+    if its_run != run:
+        return None
+    return Message(
+        unpack(entries, names),
+        {key: replace(part, entries=unpack(own, names)) for key, (part, own) in parts.items()},
+        {rank: Status(*status) for rank, *status in statuses},
+        more,
+    )
+
+
+def pack(entries: Entries, names: Names) -> tuple[list[str], bytes]:
+    """Entries with their names spelled out, since ids differ between ranks."""
+    used = np.flatnonzero(np.bincount(entries["name"]))
+    packed = entries.copy()
+    packed["name"] = np.searchsorted(used, entries["name"])
+    return [names.table[name] for name in used.tolist()], packed.tobytes()
+
+
+def unpack(packed: Any, names: Names) -> Entries:
+    spelled, data = packed
+    entries = np.frombuffer(bytearray(data), ENTRY)
+    entries["name"] = np.array(names.ids(spelled, ID_COUNT), np.uint16)[entries["name"]]
+    return entries
