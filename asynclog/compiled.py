@@ -1,0 +1,84 @@
+"""`log` inside `torch.compile`: the call becomes one custom op in the graph.
+
+Names are constants of the graph. The step and all values are its inputs, so that changing them
+compiles nothing anew.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from asynclog import lifecycle
+from asynclog.capture.torch_private import keep_in_compiled_graphs
+from asynclog.errors import AsyncLogError
+from asynclog.limits import MAX_NESTING
+
+_SEPARATOR = "\x1f\x1e"  # an op takes a string, but not a list of them
+
+
+def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any = None) -> None:
+    """What the compiler traces in place of `Recorder.record`. `into`: a span's id, as a tensor."""
+    if isinstance(name, list | tuple):
+        names, values = list(name), [value]
+    else:
+        found = _flatten(value, name, 0)
+        names, values = list(found), list(found.values())
+    _log(
+        token,
+        _SEPARATOR.join(names),
+        isinstance(name, list | tuple),
+        [_tensor(value) for value in values],
+        None if step is None else _tensor(step),
+        _tensor(weight),
+        into,
+    )
+
+
+def _flatten(value: Any, name: str | None, depth: int) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        return {"loss" if name is None else name: value}
+    if depth == MAX_NESTING:
+        raise ValueError(f"{name!r} is nested more than {MAX_NESTING} deep: flatten it")
+    found = {}
+    for key, inner in value.items():
+        for path, leaf in _flatten(
+            inner, key if name is None else f"{name}/{key}", depth + 1
+        ).items():
+            if path in found:
+                raise ValueError(f"{path!r} stands twice in one call: rename one of the two")
+            found[path] = leaf
+    return found
+
+
+def _tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if isinstance(value, float):  # as a factor it stays an input; as a fill value it would not
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
+    if isinstance(value, int):
+        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")
+    return torch.as_tensor(value, device="cpu")
+
+
+# The tag keeps the op out of CUDA graphs, whose replays would not run it.
+@torch.library.custom_op("asynclog::log", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _log(
+    token: str,
+    names: str,
+    is_vector: bool,
+    values: list[torch.Tensor],
+    step: torch.Tensor | None,
+    weight: torch.Tensor,
+    into: torch.Tensor | None,
+) -> None:
+    pipeline = lifecycle.find(token)
+    if pipeline is None:
+        raise AsyncLogError("this logger is closed, or belongs to another process")
+    keys = names.split(_SEPARATOR) if names else []
+    value, name = (values[0], keys) if is_vector else (dict(zip(keys, values, strict=True)), None)
+    pipeline.recorder.record(value, step, name, weight, 0 if into is None else int(into))
+
+
+_log.register_fake(lambda *_: None)
+keep_in_compiled_graphs(_log)

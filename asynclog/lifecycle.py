@@ -1,0 +1,117 @@
+"""The process around the loggers: its exit, its forks, and SIGTERM."""
+
+import atexit
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import threading
+import uuid
+from types import FrameType
+from typing import Any, Protocol
+from weakref import WeakSet, WeakValueDictionary
+
+from asynclog.troubles import warn
+
+_BEFORE_MULTIPROCESSING_JOINS = 100
+
+
+class Managed(Protocol):
+    def drain(self) -> bool: ...
+
+    def close_quietly(self, process_ends: bool = False) -> None: ...
+
+    def orphan(self) -> None: ...
+
+
+# Weak, or no logger could ever be collected. One that has work is held by its threads.
+_open: WeakValueDictionary[str, Managed] = WeakValueDictionary()
+_catching: WeakSet[Managed] = WeakSet()
+_earlier_handler: Any = None
+_finalizer_pid = 0
+
+
+def register(pipeline: Managed, token: str | None = None) -> str:
+    """Have the pipeline closed at exit. Gives the token that it is known by."""
+    global _finalizer_pid
+    if token is not None:
+        _open[token] = pipeline
+        return token
+    # Handlers run last to first, and ours must come before that of a wandb run started since.
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)
+    if multiprocessing.parent_process() is not None and _finalizer_pid != os.getpid():
+        _finalizer_pid = os.getpid()  # a forked child of multiprocessing never runs atexit
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=_BEFORE_MULTIPROCESSING_JOINS)
+    return register(pipeline, uuid.uuid4().hex)
+
+
+def unregister(token: str) -> None:
+    _open.pop(token, None)
+    if not _any_catching() and threading.current_thread() is threading.main_thread():
+        _restore_handler()
+
+
+def find(token: str) -> Any:
+    return _open.get(token)
+
+
+def catch_sigterm(pipeline: Managed) -> None:
+    global _earlier_handler
+    _catching.add(pipeline)
+    if _earlier_handler is not None and signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        return  # ours is installed, or a later one that may call it: twice would make a loop
+    try:
+        _earlier_handler = signal.signal(signal.SIGTERM, _on_sigterm) or signal.SIG_DFL
+    except ValueError:
+        warn("catch_sigterm=True has no effect: only the main thread may install a signal handler")
+
+
+def _newest_first() -> list[Managed]:
+    """In this order, a logger that writes to another is closed before it."""
+    return [pipeline for ref in _open.valuerefs()[::-1] if (pipeline := ref()) is not None]
+
+
+def _any_catching() -> bool:
+    return any(pipeline in _catching for pipeline in _newest_first())
+
+
+def _close_all() -> None:
+    for pipeline in _newest_first():
+        pipeline.close_quietly()
+
+
+def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    earlier = _earlier_handler
+    # Lightning calls the handler that it replaced, and then means to stop by itself.
+    process_ends = earlier is signal.SIG_DFL and signal.getsignal(number) is _on_sigterm
+    try:
+        for pipeline in _newest_first():
+            if process_ends:
+                pipeline.close_quietly(process_ends=True)
+            else:
+                pipeline.drain()
+    finally:
+        if process_ends:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+    if callable(earlier):
+        earlier(number, frame)
+
+
+def _restore_handler() -> None:
+    global _earlier_handler
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, _earlier_handler)
+        _earlier_handler = None
+
+
+def _after_fork_in_child() -> None:
+    for pipeline in _newest_first():
+        pipeline.orphan()
+    _open.clear()
+    _restore_handler()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,223 @@
+"""The logger that users hold: a thin handle on a pipeline, which closes when the handle goes."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from asynclog import compiled, lifecycle
+from asynclog.capture import media
+from asynclog.capture.checks import check_step
+from asynclog.delivery import SinkStats
+from asynclog.distributed import join_ranks
+from asynclog.epoch import Epoch, Epochs
+from asynclog.limits import DEFAULT_BACKLOG_BYTES, RANK_TIMEOUT_S, SUMMARY_TIMEOUT_S
+from asynclog.monitor import OnNonFinite, check_on_nonfinite
+from asynclog.names import check_name
+from asynclog.numbers import Number
+from asynclog.pipeline import Pipeline
+from asynclog.sinks.base import check_count
+from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
+from asynclog.timers import Timer
+
+_by_token: "WeakValueDictionary[str, AsyncLogger]" = WeakValueDictionary()
+
+
+class AsyncLogger:
+    """Logs tensors without waiting for them. Any thread may use it.
+
+    A target is a directory (TensorBoard), a path ending in `.jsonl`, a `SummaryWriter`, a wandb
+    run, a sink, or a `callable(step, values)`. `None` is skipped. With no target at all,
+    TensorBoard files go under `runs/`.
+
+    Args:
+        every: One point for each name and this many distinct steps, reduced over all of them.
+        reduce: `{name or glob: "mean" | "sum" | "min" | "max" | "last"}`; the mean by default.
+        resume_step: The step that a restarted run starts from. Its points replace the old ones.
+        on_nonfinite: What to do about each name's first NaN or inf: "warn", "raise", "ignore", or
+            a `callable(name, step, value)`. "raise" and a callable act at a later call.
+        strict: Raise when a sink fails or a deadline is missed, and wait instead of dropping.
+        catch_sigterm: Write everything on SIGTERM, before the signal takes its course.
+        distributed: `True` or a process group: combine all ranks' values; the first one writes.
+        backlog_bytes: How far one sink may fall behind.
+        rank_timeout: Seconds that a point waits for a missing rank.
+        summary_timeout: Seconds that reading a summary waits for a rank that is alive.
+    """
+
+    def __init__(
+        self,
+        *targets: object,
+        every: int = 1,
+        reduce: Mapping[str, str] | None = None,
+        resume_step: int | None = None,
+        on_nonfinite: OnNonFinite = "warn",
+        strict: bool = False,
+        catch_sigterm: bool = False,
+        distributed: "bool | torch.distributed.ProcessGroup" = False,
+        backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
+        rank_timeout: float = RANK_TIMEOUT_S,
+        summary_timeout: float = SUMMARY_TIMEOUT_S,
+    ) -> None:
+        check_on_nonfinite(on_nonfinite)
+        sinks = to_sinks(targets)
+        self._pipeline = Pipeline(
+            sinks,
+            every=check_count(every, "every"),
+            reduce=reduce,
+            resume_step=None if resume_step is None else check_step(resume_step, "resume_step"),
+            on_nonfinite=on_nonfinite,
+            strict=strict,
+            backlog_bytes=check_count(backlog_bytes, "backlog_bytes"),
+            join_ranks=partial(join_ranks, distributed, rank_timeout, summary_timeout),
+        )
+        self._recorder = self._pipeline.recorder
+        self._recorder.takes_wandb_objects = may_take_wandb_objects(sinks, targets)
+        self._epochs = Epochs(self._pipeline)
+        self._token = self._pipeline.token
+        _by_token[self._token] = self
+        if catch_sigterm:
+            lifecycle.catch_sigterm(self._pipeline)
+
+    def log(
+        self,
+        value: Any,
+        step: Any = None,
+        *,
+        name: str | list[str] | None = None,
+        weight: float | torch.Tensor = 1,
+    ) -> None:
+        """Record a value as it is now, in stream order, and return at once.
+
+        Args:
+            value: A one-element tensor, a number, or a mapping of them. Nested keys join with `/`.
+            step: By default the current step, which moves on by one when a name repeats.
+            name: A bare value's name ("loss"), a mapping's prefix, or a name for each element of a
+                vector.
+            weight: The value's weight in means.
+        """
+        if is_dynamo_compiling():
+            compiled.record(self._token, value, step, name, weight)
+        else:
+            self._recorder.record(value, step, name, weight)
+
+    def epoch(
+        self, index: int, name: str = "epoch", *, step: int | None = None, local: bool = False
+    ) -> Epoch:
+        """A context manager that writes `<name>/<metric>` summaries of what is logged inside it.
+
+        They stand at `step`, else at the current step, else at `index`. `local=True` is for work
+        that not every rank does.
+        """
+        index = check_step(index, "an epoch's index")
+        step = None if step is None else check_step(step, "an epoch's step")
+        return Epoch(self, self._epochs, index, check_name(name), step, local)
+
+    def timer(self, name: str, step: int | None = None) -> AbstractContextManager[None]:
+        """Log the block's time on the current device as `time/<name>`, in ms, without waiting.
+
+        Without a step, it takes that of the next `log` after the block is entered.
+        """
+        if step is not None:
+            step = check_step(step, f"the step of the timer {name!r}")
+        return Timer(self._recorder, check_name(name), step)
+
+    def histogram(self, name: str, value: Any, step: int | None = None, *, bins: int = 64) -> None:
+        """Log the distribution of a tensor's finite elements, counted on its device."""
+        if check_count(bins, "bins") > media.MAX_BINS:
+            raise ValueError(f"{name!r} asks for {bins} bins, and the limit is {media.MAX_BINS}")
+        self._media("histogram", name, step, lambda what: media.histogram(value, what, int(bins)))
+
+    def image(
+        self,
+        name: str,
+        value: Any,
+        step: int | None = None,
+        *,
+        layout: str | None = None,
+        value_range: tuple[float, float] | None = None,
+    ) -> None:
+        """Log an image, or a batch as a grid. Floats run from 0 to 1, and integers to 255.
+
+        `layout` is "HW", "CHW", "HWC", "NHW", "NCHW" or "NHWC". By default the shape decides.
+        """
+        self._media("image", name, step, lambda what: media.image(value, what, layout, value_range))
+
+    def text(self, name: str, value: str, step: int | None = None) -> None:
+        """Log a piece of text."""
+        self._media("text", name, step, partial(media.text, value))
+
+    def config(self, mapping: Any) -> None:
+        """Log the run's settings: a mapping, a dataclass or an `argparse.Namespace`."""
+        draft = media.config(mapping)
+        if self._pipeline.ranks.writes:
+            self._recorder.record_media("config", self.step, draft)
+
+    @property
+    def step(self) -> int:
+        """The current step: the highest that was given."""
+        return max(self._recorder.step, 0)
+
+    @property
+    def latest(self) -> Mapping[str, Number]:
+        """This rank's newest value that has arrived, for each name given to `log`. Never waits."""
+        return self._pipeline.monitor.latest.copy()
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Wait until all that was logged is in every sink, and tell whether it is.
+
+        It warns and gives up after `timeout` seconds, by default after 30 without progress.
+        """
+        return self._pipeline.flush(timeout)
+
+    def close(self, timeout: float | None = None) -> bool:
+        """Flush, close what the logger opened, and end its threads. Idempotent."""
+        return self._pipeline.close(timeout)
+
+    def stats(self) -> dict[str, SinkStats]:
+        """For each sink: how many values are written, pending and dropped, and the last error."""
+        return self._pipeline.stats()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._pipeline.close_quietly()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_pipeline"):
+            self._pipeline.close_soon()
+
+    def __reduce__(self) -> tuple[Callable[..., "AsyncLogger"], tuple[str, bool]]:
+        """A model or a dataset that holds a logger can be copied, saved and sent to workers."""
+        return _restore, (self._token, self._pipeline.troubles.strict)
+
+    def _media(self, kind: str, name: str, step: Any, draw: Callable[[str], media.Draft]) -> None:
+        name = check_name(name)
+        step = self.step if step is None else check_step(step, f"the step of {name!r}")
+        if self._pipeline.ranks.writes:
+            draft = draw(repr(name))
+            self._pipeline.names.claim_for_media(name, kind)
+            self._recorder.record_media(name, step, draft)
+
+
+def _restore(token: str, strict: bool) -> AsyncLogger:
+    """The logger itself where it exists, and elsewhere a stand-in that says why it cannot log."""
+    logger = _by_token.get(token)
+    if logger is None:
+        logger = AsyncLogger(None, strict=strict)
+        logger.close()
+        logger._pipeline.orphan()
+    return logger

@@ -1,0 +1,277 @@
+"""All the parts of one logger, put together, and the waiting for them: `flush` and `close`.
+
+user's threads            worker                                  one lane for each sink
+recorder -> intake  ->  monitor, summaries -> ranks -> outlet  ->  lane -> sink
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+
+from asynclog import lifecycle
+from asynclog.capture import devices
+from asynclog.capture.layout import Layouts
+from asynclog.capture.ring import Ring
+from asynclog.delivery import Lane, SinkStats
+from asynclog.errors import AsyncLogError
+from asynclog.intake import Intake
+from asynclog.limits import DEFAULT_BACKLOG_BYTES, STALL_S
+from asynclog.monitor import Monitor, OnNonFinite
+from asynclog.names import Names
+from asynclog.outlet import Outlet
+from asynclog.ranks import Alone, Ranks
+from asynclog.recorder import Recorder
+from asynclog.runner import Runner
+from asynclog.sinks.base import Sink, SinkContext
+from asynclog.summaries import Summaries, Summary
+from asynclog.tasks import Barrier
+from asynclog.troubles import Troubles, warn
+from asynclog.worker import Worker
+
+_GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish
+_SHORTEST_POLL_S = 0.0005
+_LONGEST_POLL_S = 0.05
+
+
+class Pipeline:
+    """Any thread may call any method."""
+
+    def __init__(
+        self,
+        sinks: Sequence[Sink],
+        *,
+        every: int,
+        reduce: Mapping[str, str] | None = None,
+        resume_step: int | None = None,
+        on_nonfinite: OnNonFinite = "ignore",
+        strict: bool = False,
+        backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
+        join_ranks: Callable[[Names, Troubles], Ranks] = lambda *_: Alone(),
+    ) -> None:
+        self.names = Names(reduce)
+        self.troubles = Troubles(strict)
+        self.ranks = join_ranks(self.names, self.troubles)
+        self.monitor = Monitor(self.names, self.troubles, on_nonfinite, self.ranks.rank)
+        self.summaries = Summaries(self.names, self.troubles)
+        self._ring = Ring()
+        self._intake = Intake(self._ring, self.troubles)
+        self.recorder = Recorder(
+            Layouts(self.names, self._ring), self._intake, self.troubles, resume_step
+        )
+        self._complete: bool | None = None  # the outcome of `close`
+        self._load_kernel_early()
+
+        sinks = sinks if self.ranks.writes else []
+        _open_all(sinks, SinkContext(resume_step, self.troubles.warn_once, self.drain))
+        self._lanes = [
+            Lane(label, sink, backlog_bytes, self.troubles)
+            for label, sink in zip(_labels(sinks), sinks, strict=True)
+        ]
+        windows = [(lane, getattr(lane.sink, "every", None) or every) for lane in self._lanes]
+        outlet = Outlet(windows, self.names, self.troubles)
+        self._worker = Worker(
+            self.recorder,
+            self._intake,
+            self.monitor,
+            self.summaries,
+            self.ranks,
+            outlet,
+            self._lanes,
+            self.troubles,
+        )
+        self.recorder.wake_worker = self._worker.wake
+        if strict:
+            self.recorder.sinks_are_full = lambda: any(lane.full for lane in self._lanes)
+        self.token = lifecycle.register(self)
+        self.ranks.start(self._worker.wake)
+
+    def stats(self) -> dict[str, SinkStats]:
+        if self.recorder.orphaned:
+            return {}
+        return {lane.label: lane.stats() for lane in self._lanes}
+
+    def flush(self, timeout: float | None = None) -> bool:
+        complete = self.drain(timeout)
+        self.troubles.deliver()
+        return complete
+
+    def close(self, timeout: float | None = None) -> bool:
+        complete = self._shut_down(timeout)
+        try:
+            self.troubles.deliver()
+        finally:
+            self.troubles.deliver_as_warnings()  # there is no later call to raise the others at
+        return complete
+
+    def close_quietly(self, process_ends: bool = False) -> None:
+        """Close, and only warn of what `close` would raise."""
+        self._shut_down(None, *(["terminate"] if process_ends else []))
+        self.troubles.deliver_as_warnings()
+
+    def close_soon(self) -> None:
+        """Close in the background. For finalizers, which may run on any thread, under any lock."""
+        if not self.recorder.closed and not self.recorder.orphaned:
+            lifecycle.register(self, self.token)  # the collector has cleared weak references
+            self._worker.call_soon(self._start_closer)
+
+    def drain(self, timeout: float | None = None) -> bool:
+        """`flush` without raising."""
+        if self.recorder.orphaned:
+            return True
+        if self._complete is not None:
+            return self._complete
+        self._refuse_own_threads()
+        barrier = self.recorder.put_barrier(Barrier("flush"))
+        if not self._reach_sinks(barrier, timeout):
+            self._report_missing("flush", barrier)
+            return False
+        return self._lost_nothing()
+
+    def orphan(self) -> None:
+        self.recorder.orphan()
+
+    def wait_for_summary(self, summary: Summary) -> None:
+        """As long as the device takes, like `.item()`. The ranks keep a deadline of their own."""
+        if self.recorder.orphaned and not summary.done.is_set():
+            raise AsyncLogError("this logger belongs to another process, which has the summary")
+        if not self._wait(summary.done, lambda: 1.0 if self._complete is None else 0.0):
+            raise AsyncLogError("the logger was closed before this summary was complete")
+        if summary.error is not None:
+            raise AsyncLogError(summary.error)
+
+    def _wait(self, done: threading.Event, patience: Callable[[], float]) -> bool:
+        """Keep the worker turning until `done`, or until `patience` has no seconds left."""
+        began = time.monotonic()
+        while not done.is_set():
+            self._worker.wake()
+            self.ranks.hurry()
+            left = patience()
+            if left <= 0:
+                return done.is_set()
+            poll = min(max((time.monotonic() - began) / 20, _SHORTEST_POLL_S), _LONGEST_POLL_S)
+            done.wait(min(poll, left))
+        return True
+
+    def _load_kernel_early(self) -> None:
+        """Loading it waits for the device, which is better done here than in the loop."""
+        device = devices.device_in_use()
+        if device is not None:
+            with suppress(RuntimeError):  # during a capture, or after a failure: `log` will tell
+                self._ring.writer(device)
+
+    def _start_closer(self) -> None:
+        with suppress(RuntimeError):  # no threads start at exit, which closes it anyway
+            closer = Runner("closer")
+            closer.wake(self.close_quietly)
+            closer.stop()
+
+    def _shut_down(self, timeout: float | None, *last_words: str) -> bool:
+        if self.recorder.orphaned:
+            return True
+        if self._complete is not None:
+            return self._complete
+        self._refuse_own_threads()
+        barrier = self.recorder.put_barrier(Barrier("flush", "close", *last_words))
+        in_time = self._reach_sinks(barrier, timeout)
+        if not in_time:
+            self._report_missing("close", barrier)
+            if not barrier.passed.is_set():
+                barrier.overdue = self._intake.skip_unfinished = True
+                self._reach_sinks(barrier, _GRACE_S)
+        for lane in self._lanes:
+            lane.stop()
+        if in_time:
+            for runner in self._runners():
+                runner.join(_GRACE_S)
+            self._report_drops()
+            if not self._intake.lost and not self._intake.queue:
+                self._ring.release()
+        self._complete = in_time and self._lost_nothing()
+        lifecycle.unregister(self.token)
+        return self._complete
+
+    def _reach_sinks(self, barrier: Barrier, timeout: float | None) -> bool:
+        def progress() -> object:
+            if not barrier.passed.is_set():
+                return self._intake.position, self.ranks.progress
+            return [
+                stats["written"] + stats["dropped"]
+                for lane, mark in zip(self._lanes, barrier.marks, strict=True)
+                if not mark.is_set() and (stats := lane.stats())
+            ]
+
+        stall_s = STALL_S + self.ranks.extra_patience_s
+        patience = _countdown(stall_s, progress) if timeout is None else _countdown(timeout)
+        return self._wait(barrier.passed, patience) and all(
+            self._wait(mark, patience) for mark in barrier.marks
+        )
+
+    def _lost_nothing(self) -> bool:
+        dropped = any(lane.stats()["dropped"] for lane in self._lanes)
+        return not (dropped or self._intake.lost or self._worker.failed or self.ranks.lost)
+
+    def _report_missing(self, what: str, barrier: Barrier) -> None:
+        missing = []
+        if not barrier.passed.is_set():
+            calls = sum(not isinstance(item, Barrier) for item in self._intake.queue.copy())
+            missing.append(
+                f"{calls:,} calls wait for the device"
+                if calls or self.ranks.rank is None
+                else "values wait for other ranks"
+            )
+        for index, lane in enumerate(self._lanes):
+            stats = lane.stats()
+            if stats["pending"] or (barrier.passed.is_set() and not barrier.marks[index].is_set()):
+                error = f" (last error: {stats['last_error']!r})" if stats["last_error"] else ""
+                missing.append(f"{lane.label} has {stats['pending']:,} values unwritten{error}")
+        message = f"{what}() reached its deadline: {'; '.join(missing) or 'a sink was slow'}"
+        if self.troubles.strict:
+            self.troubles.raise_later(AsyncLogError(message))
+        else:
+            warn(message)
+
+    def _report_drops(self) -> None:
+        for label, stats in self.stats().items():
+            if stats["dropped"]:
+                warn(f"{label} lacks {stats['dropped']:,} values, which were dropped")
+
+    def _runners(self) -> list[Runner]:
+        return [self._worker.runner, *(lane.runner for lane in self._lanes)]
+
+    def _refuse_own_threads(self) -> None:
+        if any(runner.is_current() for runner in self._runners()):
+            raise AsyncLogError("a sink cannot flush or close its logger: it would wait for itself")
+
+
+def _open_all(sinks: Sequence[Sink], context: SinkContext) -> None:
+    with ExitStack() as opened:
+        for sink in sinks:
+            getattr(sink, "open", lambda _: None)(context)
+            opened.callback(getattr(sink, "close", lambda: None))
+        opened.pop_all()
+
+
+def _labels(sinks: Sequence[Sink]) -> list[str]:
+    seen: Counter[str] = Counter()
+    labels = []
+    for kind in (type(sink).__name__ for sink in sinks):
+        seen[kind] += 1
+        labels.append(kind if seen[kind] == 1 else f"{kind}-{seen[kind]}")
+    return labels
+
+
+def _countdown(
+    seconds: float, progress: Callable[[], object] = lambda: None
+) -> Callable[[], float]:
+    """A function that tells the seconds left. They start again whenever `progress` changes."""
+    seen, deadline = progress(), time.monotonic() + seconds
+
+    def left() -> float:
+        nonlocal seen, deadline
+        if (now := progress()) != seen:
+            seen, deadline = now, time.monotonic() + seconds
+        return deadline - time.monotonic()
+
+    return left

@@ -1,0 +1,263 @@
+"""The training thread's half of a logger: count the step, take the snapshot, queue it, return."""
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import sleep, time
+from typing import Any, Protocol
+
+from asynclog.capture import checks
+from asynclog.capture.layout import Layout, Layouts, Leaves, Unusual
+from asynclog.capture.media import Draft
+from asynclog.capture.transfer import PendingMedia
+from asynclog.errors import AsyncLogError
+from asynclog.intake import Intake
+from asynclog.limits import MAX_MEDIA_BYTES_IN_FLIGHT, MAX_STEP, MAX_VALUES_IN_FLIGHT
+from asynclog.reduce import NO_STEP
+from asynclog.summaries import NO_SPAN
+from asynclog.tasks import Barrier, Task
+from asynclog.troubles import Troubles
+
+_CHECK_EVERY_VALUES = 30_000  # also keeps the worker's batches small enough for the cache
+_MAX_UNPLACED = 1_000
+_WAIT_S = 0.002
+_LOCK_PATIENCE_S = 0.2
+_WANDB_OBJECT_BYTES = 2**16  # a guess: they keep their data in files
+_NOTHING: frozenset[int] = frozenset()
+
+
+class AwaitsStep(Protocol):
+    def place(self, step: int) -> None: ...
+
+
+class Recorder:
+    """Any of the user's threads may call this. The worker calls only `park` and `interrupt`.
+
+    The lock is reentrant, because a signal handler may log in the middle of a call.
+    """
+
+    def __init__(self, layouts: Layouts, intake: Intake, troubles: Troubles, step: int | None):
+        self.lock = threading.RLock()
+        self.wake_worker: Callable[[], None] = lambda: None
+        self.sinks_are_full: Callable[[], bool] = lambda: False
+        self.takes_wandb_objects = True
+        self.orphaned = False
+        self.span_id = NO_SPAN  # of the innermost open epoch
+        self.step = NO_STEP if step is None else step
+        self._highest_given = self.step
+        self._layouts_at_step: set[Layout] = set()  # logged at the current step, and
+        self._ids_at_step = _NOTHING  # their names, gathered only when a call has no step
+        self._unplaced: list[AwaitsStep] = []
+        self._layouts = layouts
+        self._intake = intake
+        self._queue = intake.queue
+        self._troubles = troubles
+        self._deferred = troubles.deferred
+        self._position = 0
+        self._media_bytes = 0
+        self._closing: Barrier | None = None
+        # A call past this position goes through `_admit`. Setting it to -1 gets the next call's
+        # attention, so that all rare conditions together cost the loop one comparison.
+        self._limit = -1
+
+    def record(
+        self,
+        value: Any,
+        step: Any,
+        name: Any,
+        weight: Any,
+        summary_only: int = NO_SPAN,
+        when: float | None = None,
+    ) -> None:
+        """Log a value. With `summary_only`, it feeds that span and makes no point."""
+        if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
+            step = checks.check_step(step, f"the step of {checks.describe(value, name)}")
+        extra: Leaves = ()
+        if type(weight) not in (int, float) or not 0 <= weight < 1e308:
+            weight = checks.plain_weight(weight, checks.describe(value, name))
+            if type(weight) is not float:
+                weight, extra = math.nan, (weight,)
+
+        with self.lock:
+            if self._position > self._limit and not self._admit():
+                return
+            layout: Layout | None
+            objects = None
+            try:
+                layout, leaves = self._layouts.known(value, name, extra)
+                position = self._position
+                self._position = position + layout.size
+                numbers, events = layout.snapshot(leaves, position)
+            except Unusual:
+                layout = None  # not in this block, or the user's error would be chained to ours
+            if layout is None:
+                layout, leaves, objects = self._layouts.checked(value, name, extra)
+                self._check_objects(objects, summary_only)
+                position = self._position
+                self._position = position + layout.size
+                numbers, events = layout.snapshot(leaves, position)
+
+            if summary_only:
+                step = NO_STEP
+            elif step is not None and step > self._highest_given:
+                self.step = self._highest_given = step
+                self._layouts_at_step, self._ids_at_step = {layout}, _NOTHING
+            else:
+                step = self._count_step(step, layout)
+            span = summary_only or self.span_id
+            when = time() if when is None else when
+            self._queue.append((layout, position, step, when, weight, span, numbers, events))
+            if self._unplaced and not summary_only:
+                self.place_all(step)
+            if objects:
+                self._record_objects(objects, step)
+        if self._deferred:
+            self._troubles.deliver()
+
+    def record_media(self, name: str, step: int, draft: Draft) -> None:
+        nbytes = draft.nbytes + sum(tensor.nbytes for tensor in draft.tensors)
+        room = max(MAX_MEDIA_BYTES_IN_FLIGHT - nbytes, 0)
+        with self.lock:
+            self._wait_while(lambda: self._media_bytes - self._intake.media_bytes > room)
+            self.submit(PendingMedia(name, step, time(), draft, nbytes))
+        self._troubles.deliver()
+
+    def submit(self, task: Task) -> None:
+        """Queue a task behind all that was logged."""
+        with self.lock:
+            if self._position > self._limit and not self._admit():
+                return
+            task.order = self._position
+            self._position += task.size
+            self._media_bytes += task.nbytes
+            self._queue.append(task)
+
+    def layout_of_floats(self, *names: str) -> Layout:
+        with self.lock:
+            numbers = dict.fromkeys(names, 0.0)
+            try:
+                return self._layouts.known(numbers, None, ())[0]
+            except Unusual:
+                pass
+            return self._layouts.checked(numbers, None, ())[0]
+
+    def place_at_next_log(self, waiter: AwaitsStep) -> None:
+        """Tell `waiter` the step of the next `log`, or the current one if none is in sight."""
+        with self.lock:
+            if len(self._unplaced) >= _MAX_UNPLACED:
+                self.place_all()
+            self._unplaced.append(waiter)
+
+    def place_all(self, step: int | None = None) -> None:
+        with self.lock:
+            waiters, self._unplaced = self._unplaced, []
+            for waiter in waiters:
+                waiter.place(max(self.step, 0) if step is None else step)
+
+    def stop_waiting(self, waiter: AwaitsStep) -> None:
+        with self.lock, suppress(ValueError):
+            self._unplaced.remove(waiter)
+
+    @property
+    def closed(self) -> bool:
+        return self._closing is not None
+
+    def put_barrier(self, barrier: Barrier) -> Barrier:
+        """Queue the barrier and give it back; once closed, give the one that closed."""
+        # A call that is stuck behind a hung device holds the lock, and must not hang this one.
+        locked = self.lock.acquire(timeout=_LOCK_PATIENCE_S)
+        try:
+            if self._closing is not None:
+                return self._closing
+            if locked:
+                self._limit = max(self._limit, self._position + _CHECK_EVERY_VALUES)  # no waiting
+                self.place_all()
+            if barrier.closes:
+                self._closing = barrier
+            self._queue.append(barrier)
+            return barrier
+        finally:
+            self.interrupt()
+            if locked:
+                self.lock.release()
+
+    def interrupt(self) -> None:
+        self._limit = -1
+
+    def park(self) -> bool:
+        """If nothing is queued or on its way, have the next call wake the worker."""
+        if not self.lock.acquire(blocking=False):
+            return False
+        try:
+            self.interrupt()
+            return not self._queue
+        finally:
+            self.lock.release()
+
+    def orphan(self) -> None:
+        """This is a copy in another process, which has neither the worker nor the sinks."""
+        self.lock = threading.RLock()
+        self.orphaned = True
+        self._deferred.clear()
+        self.interrupt()
+
+    def _admit(self) -> bool:
+        if self.orphaned:
+            message = (
+                "this logger belongs to another process, so what is logged here is not written: "
+                "return the values to that process, or make a logger in this one"
+            )
+            if self._troubles.strict:
+                raise AsyncLogError(message)
+            self._troubles.warn_once("orphan", message)
+            return False
+        limit = self._position + _CHECK_EVERY_VALUES
+        if self._position - self._intake.position > MAX_VALUES_IN_FLIGHT:
+            spacer = Task()  # calls that raised took positions too, and queued nothing
+            spacer.order = self._position
+            self._queue.append(spacer)
+            self._wait_while(lambda: spacer.order - self._intake.position > MAX_VALUES_IN_FLIGHT)
+        self._wait_while(lambda: self.sinks_are_full() and not self._deferred)
+        self._limit = limit
+        self._refuse_if_closed()  # after setting the limit, which `put_barrier` may be resetting
+        self.wake_worker()
+        return True
+
+    def _wait_while(self, condition: Callable[[], bool]) -> None:
+        while condition():
+            self._refuse_if_closed()
+            self.wake_worker()
+            sleep(_WAIT_S)
+
+    def _refuse_if_closed(self) -> None:
+        if self._closing is not None:
+            self.interrupt()
+            raise AsyncLogError("this logger is closed: log before close(), or make a new logger")
+
+    def _count_step(self, given: int | None, layout: Layout) -> int:
+        if given is not None:
+            self.step = self._highest_given
+            if given == self.step:
+                self._layouts_at_step.add(layout)
+            return given
+        while self._layouts_at_step:
+            self._ids_at_step |= self._layouts_at_step.pop().ids
+        if self.step == NO_STEP or not self._ids_at_step.isdisjoint(layout.ids):
+            self.step = min(self.step + 1, MAX_STEP)
+            self._ids_at_step = _NOTHING
+        self._layouts_at_step.add(layout)
+        return self.step
+
+    def _check_objects(self, objects: dict[str, object], summary_only: int) -> None:
+        for name in objects:
+            if summary_only or not self.takes_wandb_objects:
+                raise TypeError(
+                    f"{name!r} is a wandb object, which only log() with a wandb run takes: "
+                    "use logger.image(), histogram() or text() for other sinks"
+                )
+
+    def _record_objects(self, objects: dict[str, object], step: int) -> None:
+        for name, content in objects.items():
+            draft = Draft([], lambda content=content: content)
+            self.submit(PendingMedia(name, step, time(), draft, _WANDB_OBJECT_BYTES))

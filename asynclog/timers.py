@@ -1,0 +1,72 @@
+"""Timing a block on the device, without waiting for it."""
+
+import time
+from types import TracebackType
+from typing import Any
+
+from asynclog.capture.clocks import current_clock
+from asynclog.capture.layout import Layout
+from asynclog.capture.snapshots import Snapshot
+from asynclog.recorder import Recorder
+from asynclog.tasks import Task
+
+
+class Timer:
+    """A context manager. It may be kept and entered again, also within itself."""
+
+    def __init__(self, recorder: Recorder, name: str, step: int | None) -> None:
+        self._recorder = recorder
+        self._layout = recorder.layout_of_floats(f"time/{name}")
+        self._step = step
+        self._running: list[_Timing] = []
+
+    def __enter__(self) -> None:
+        timing = _Timing(self._recorder, self._layout, self._step)
+        self._running.append(timing)
+        if self._step is None:
+            self._recorder.place_at_next_log(timing)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        timing = self._running.pop()
+        if kind is None:
+            timing.stop()
+
+
+class _Timing(Task):
+    """Goes to the worker once it has both its end and its step, which come in either order."""
+
+    def __init__(self, recorder: Recorder, layout: Layout, step: int | None) -> None:
+        self._recorder = recorder
+        self._layout = layout
+        self._step = step
+        self._span_id = recorder.span_id
+        self._time = time.time()
+        self._clock = current_clock()
+        self._end: Any = None
+        self._start = self._clock.mark()
+
+    def stop(self) -> None:
+        end = self._clock.mark()
+        with self._recorder.lock:
+            self._end = end
+            if self._step is not None:
+                self._recorder.submit(self)
+
+    def place(self, step: int) -> None:
+        self._step = step
+        if self._end is not None:
+            self._recorder.submit(self)
+
+    def has_arrived(self) -> bool:
+        return self._clock.has_passed(self._end) and self._clock.has_passed(self._start)
+
+    def snapshots(self) -> list[Snapshot]:
+        assert self._step is not None
+        taken = self._clock.milliseconds(self._start, self._end)
+        self._clock.recycle(self._start, self._end)
+        return [(self._layout, self.order, self._step, self._time, 1, self._span_id, (taken,), ())]

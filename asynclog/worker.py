@@ -1,0 +1,153 @@
+"""The worker turns snapshots that have arrived into batches, and hands those to the lanes.
+
+It wakes twice a second and works on whole arrays, since every moment that it holds the GIL is
+taken from the training loop. When nothing is left to do, it sleeps until the next call.
+"""
+
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+
+from asynclog.capture.transfer import PendingMedia
+from asynclog.delivery import Item, Lane
+from asynclog.intake import Intake
+from asynclog.limits import TICK_S
+from asynclog.monitor import Monitor
+from asynclog.outlet import Outlet
+from asynclog.ranks import Ranks
+from asynclog.recorder import Recorder
+from asynclog.reduce import NO_ENTRIES, NO_STEP, Entries, select
+from asynclog.runner import Runner
+from asynclog.summaries import Summaries, Summary
+from asynclog.tasks import Barrier, Task
+from asynclog.troubles import Troubles
+
+
+class Worker:
+    """Any thread may call `wake` and `call_soon`. All else happens on the worker's thread."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        intake: Intake,
+        monitor: Monitor,
+        summaries: Summaries,
+        ranks: Ranks,
+        outlet: Outlet,
+        lanes: Sequence[Lane],
+        troubles: Troubles,
+    ) -> None:
+        self.runner = Runner("worker")
+        self.failed = False  # at least once, and so values may be missing
+        self._recorder = recorder
+        self._intake = intake
+        self._monitor = monitor
+        self._summaries = summaries
+        self._ranks = ranks
+        self._outlet = outlet
+        self._lanes = lanes
+        self._troubles = troubles
+        self._barriers: list[Barrier] = []  # reached, but waiting for other ranks
+        self._errands: deque[Callable[[], None]] = deque()
+        self._finished = False
+
+    def wake(self) -> None:
+        if not self._finished:
+            self.runner.wake(self._work)
+
+    def call_soon(self, errand: Callable[[], None]) -> None:
+        """Takes no lock, and so is safe in a finalizer."""
+        self._errands.append(errand)
+        self.wake()
+
+    def _work(self) -> None:
+        while not self._finished:
+            before = self._intake.position
+            self._turn()
+            busy = self._intake.position != before or self._outlet.holding
+            busy |= self._ranks.keeps_worker_awake
+            if self._finished:
+                self.runner.stop()
+            elif not busy and self._recorder.park():
+                return
+            else:
+                self.runner.nap(TICK_S)
+
+    def _turn(self) -> None:
+        """Each stage is guarded alone, so that a failure costs as little as it can."""
+        tasks: list[Task] = []
+        extras: list[tuple[int, Item]] = []
+        points = NO_ENTRIES
+        with self._surviving():
+            entries = self._intake.take(tasks)
+            points = self._observe(entries) if len(entries) else entries
+        for task in tasks:
+            with self._surviving(task):
+                self._handle(task, extras)
+        settled = True
+        with self._surviving():
+            settled = self._send(points, extras)
+        if settled:
+            self._pass_barriers()
+        if self._recorder.sinks_are_full():
+            self._recorder.interrupt()
+        while self._errands:
+            with self._surviving():
+                self._errands.popleft()()
+
+    def _observe(self, entries: Entries) -> Entries:
+        """Feed this rank's own views of its values, and give those that are to become points."""
+        entries = self._monitor.drop_weightless(entries)
+        self._monitor.check_finite(entries)
+        self._summaries.add(entries)
+        points = select(entries, entries["step"] != NO_STEP)
+        self._summaries.note_points(points)
+        self._monitor.note_latest(points)
+        return points
+
+    def _handle(self, task: Task, extras: list[tuple[int, Item]]) -> None:
+        if isinstance(task, PendingMedia):
+            extras.append((task.order, task.finish()))
+        elif isinstance(task, Summary):
+            if task.final:
+                self._summaries.close(task.span)
+            self._ranks.share(task)
+        elif isinstance(task, Barrier):
+            self._barriers.append(task)
+        else:
+            task.conclude()
+
+    def _send(self, own: Entries, extras: list[tuple[int, Item]]) -> bool:
+        barrier = self._barriers[-1] if self._barriers else None
+        points, reports, settled = self._ranks.exchange(own, barrier)
+        if points is not own:
+            self._summaries.note_points(points)
+        extras += [(at, self._summaries.to_batch(r)) for at, r in reports if len(r.entries)]
+        extras.sort(key=itemgetter(0))
+        self._outlet.push(points, extras, end=settled and barrier is not None)
+        return settled
+
+    def _pass_barriers(self) -> None:
+        while self._barriers:
+            barrier = self._barriers.pop(0)
+            for method in barrier.methods:
+                barrier.marks = [lane.mark(method) for lane in self._lanes]
+            self._finished |= barrier.closes
+            barrier.passed.set()
+
+    @contextmanager
+    def _surviving(self, task: Task | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failed = True
+            self._troubles.fail_once(
+                "worker",
+                "the logger's worker failed, and lost the values that it was handling:\n"
+                + "".join(traceback.format_exception(error)),
+                error,
+            )
+            if task is not None:
+                task.abandon()
