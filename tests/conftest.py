@@ -1,0 +1,82 @@
+import gc
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from asynclog import AsyncLogger
+from asynclog.sinks import Memory
+from support.device import FakeDevice
+from support.offline import OFFLINE
+
+os.environ.update(OFFLINE)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+gc.freeze()  # tests that collect garbage need not walk all of torch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def memory():
+    return Memory()
+
+
+@pytest.fixture
+def logger(memory):
+    with AsyncLogger(memory) as logger:
+        yield logger
+
+
+@pytest.fixture
+def history(logger, memory):
+    """Flushes, and gives all that the logger has written."""
+
+    def read():
+        assert logger.flush()
+        return memory.history
+
+    return read
+
+
+@pytest.fixture
+def fake_device(monkeypatch):
+    device = FakeDevice(monkeypatch)
+    yield device
+    device.finish()
+
+
+@pytest.fixture
+def run(tmp_path):
+    """An offline wandb run."""
+    import wandb
+
+    run = wandb.init(dir=tmp_path)
+    yield run
+    run.finish()
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        "fake",
+        pytest.param("kernel", marks=pytest.mark.cuda),
+        pytest.param("portable", marks=pytest.mark.cuda),
+    ]
+)
+def device(request, monkeypatch):
+    """Each way that a tensor can be captured. Ask for it before `logger`."""
+    if request.param == "fake":
+        request.getfixturevalue("fake_device").resume()
+    if request.param == "portable":
+        monkeypatch.setenv("ASYNCLOG_KERNEL", "0")
+    return "cpu" if request.param in ("cpu", "fake") else "cuda"

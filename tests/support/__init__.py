@@ -1,0 +1,1 @@
+"""What the tests share: readers of the real destinations, a test device, child processes."""

@@ -1,0 +1,15 @@
+"""Settings that keep wandb and MLflow from reaching any outside address."""
+
+NOWHERE = "http://127.0.0.1:9"
+
+OFFLINE = {
+    "WANDB_MODE": "offline",
+    "WANDB_SILENT": "true",
+    "WANDB_CONSOLE": "off",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_X_DISABLE_STATS": "true",
+    "WANDB_BASE_URL": NOWHERE,
+    "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": NOWHERE,
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
