@@ -4,10 +4,12 @@ Names are constants of the graph. The step and all values are its inputs, so tha
 compiles nothing anew.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from asynclog import lifecycle
 from asynclog.capture.torch_private import keep_in_compiled_graphs
@@ -15,6 +17,21 @@ from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_NESTING
 
 _SEPARATOR = "\x1f\x1e"  # an op takes a string, but not a list of them
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """As `torch.compiler.disable`, which takes seconds to import in programs that never compile."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any = None) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from asynclog import compiled
+from asynclog.compiled import uncompiled
 from asynclog.errors import AsyncLogError
 from asynclog.numbers import Number
 from asynclog.pipeline import Pipeline
@@ -66,6 +67,7 @@ class Epoch:
         self._final: Summary | None = None
         self._tracked: list[Generator[Any, None, None]] = []
 
+    @uncompiled
     def __enter__(self) -> Self:
         if self._span is not None:
             raise AsyncLogError("an epoch is entered once: call logger.epoch() again for the next")
@@ -75,6 +77,7 @@ class Epoch:
         self._id_tensor = torch.tensor(self._open_id, device="cpu")
         return self
 
+    @uncompiled
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -119,6 +122,7 @@ class Epoch:
         self._tracked.append(tracker.batches(iterable, total))
         return self._tracked[-1]
 
+    @uncompiled
     def summary(self) -> dict[str, Number]:
         """Each metric, reduced over the epoch (so far). Waits for the device, but not for sinks."""
         request = self._final or self._request(final=False, step=None)

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from asynclog import compiled, lifecycle
 from asynclog.capture import media
 from asynclog.capture.checks import check_step
+from asynclog.compiled import uncompiled
 from asynclog.delivery import SinkStats
 from asynclog.distributed import join_ranks
 from asynclog.epoch import Epoch, Epochs
@@ -105,6 +106,7 @@ class AsyncLogger:
         else:
             self._recorder.record(value, step, name, weight)
 
+    @uncompiled
     def epoch(
         self, index: int, name: str = "epoch", *, step: int | None = None, local: bool = False
     ) -> Epoch:
@@ -117,6 +119,7 @@ class AsyncLogger:
         step = None if step is None else check_step(step, "an epoch's step")
         return Epoch(self, self._epochs, index, check_name(name), step, local)
 
+    @uncompiled
     def timer(self, name: str, step: int | None = None) -> AbstractContextManager[None]:
         """Log the block's time on the current device as `time/<name>`, in ms, without waiting.
 
@@ -126,12 +129,14 @@ class AsyncLogger:
             step = check_step(step, f"the step of the timer {name!r}")
         return Timer(self._recorder, check_name(name), step)
 
+    @uncompiled
     def histogram(self, name: str, value: Any, step: int | None = None, *, bins: int = 64) -> None:
         """Log the distribution of a tensor's finite elements, counted on its device."""
         if check_count(bins, "bins") > media.MAX_BINS:
             raise ValueError(f"{name!r} asks for {bins} bins, and the limit is {media.MAX_BINS}")
         self._media("histogram", name, step, lambda what: media.histogram(value, what, int(bins)))
 
+    @uncompiled
     def image(
         self,
         name: str,
@@ -147,10 +152,12 @@ class AsyncLogger:
         """
         self._media("image", name, step, lambda what: media.image(value, what, layout, value_range))
 
+    @uncompiled
     def text(self, name: str, value: str, step: int | None = None) -> None:
         """Log a piece of text."""
         self._media("text", name, step, partial(media.text, value))
 
+    @uncompiled
     def config(self, mapping: Any) -> None:
         """Log the run's settings: a mapping, a dataclass or an `argparse.Namespace`."""
         draft = media.config(mapping)
@@ -167,6 +174,7 @@ class AsyncLogger:
         """This rank's newest value that has arrived, for each name given to `log`. Never waits."""
         return self._pipeline.monitor.latest.copy()
 
+    @uncompiled
     def flush(self, timeout: float | None = None) -> bool:
         """Wait until all that was logged is in every sink, and tell whether it is.
 

@@ -97,8 +97,8 @@ class Names:
     def _rule(self, name: str) -> Rule:
         if name in self._patterns:
             return self._patterns[name]
-        matches = (rule for glob, rule in self._patterns.items() if fnmatchcase(name, glob))
-        return next(matches, Rule.MEAN)
+        matches = [glob for glob in self._patterns if fnmatchcase(name, glob)]
+        return self._patterns[max(matches, key=len)] if matches else Rule.MEAN
 
 
 def _parse_rules(reduce: Mapping[str, str]) -> dict[str, Rule]:

@@ -17,6 +17,7 @@ from torch.utils import tensorboard
 from asynclog.batch import Batch
 from asynclog.capture import checks, devices, media
 from asynclog.capture.media import Draft
+from asynclog.compiled import uncompiled
 from asynclog.errors import Rejected
 from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_STEP
 from asynclog.media import Histogram, Media
@@ -50,6 +51,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         self._pipeline: Pipeline | None = None
         self._open()
 
+    @uncompiled
     def add_scalar(
         self,
         tag: str,
@@ -69,6 +71,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         add = partial(_Stock.add_scalar, self, tag, **options)
         self._defer(add, _later([_one_element(scalar_value, tag)], _only), step, walltime)
 
+    @uncompiled
     def add_scalars(
         self,
         main_tag: str,
@@ -81,6 +84,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         draft = _later(values, lambda *arrays: dict(zip(tags, arrays, strict=True)))
         self._defer(partial(_Stock.add_scalars, self, main_tag), draft, global_step, walltime)
 
+    @uncompiled
     def add_histogram(
         self,
         tag: str,
@@ -98,6 +102,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         draft = media.histogram(tensor, repr(tag), self._edges(bins, tensor.device))
         self._defer(partial(self._add_counted, tag, max_bins), draft, global_step, walltime)
 
+    @uncompiled
     def add_image(
         self,
         tag: str,

@@ -7,6 +7,7 @@ from typing import Any
 from asynclog.capture.clocks import current_clock
 from asynclog.capture.layout import Layout
 from asynclog.capture.snapshots import Snapshot
+from asynclog.compiled import uncompiled
 from asynclog.recorder import Recorder
 from asynclog.tasks import Task
 
@@ -20,12 +21,14 @@ class Timer:
         self._step = step
         self._running: list[_Timing] = []
 
+    @uncompiled
     def __enter__(self) -> None:
         timing = _Timing(self._recorder, self._layout, self._step)
         self._running.append(timing)
         if self._step is None:
             self._recorder.place_at_next_log(timing)
 
+    @uncompiled
     def __exit__(
         self,
         kind: type[BaseException] | None,

@@ -49,7 +49,8 @@ class Ring:
                 self._stamps = self._cells.reshape(-1).data[1::2]
                 self._memory = memory
             self._probes.append(devices.record_event(device))
-            self._writers[device] = make_writer(device, self._memory)
+            with torch.inference_mode(False):
+                self._writers[device] = make_writer(device, self._memory)
         return self._writers[device]
 
     def has_arrived(self, position: int, count: int) -> bool:

@@ -14,7 +14,7 @@ from asynclog.sinks.tensorboard.files import EventFiles
 _STOCK_MODULES = (
     "torch.utils.tensorboard.writer",
     "tensorboardX.writer",
-    "asynclog.summary_writer",
+    "asynclog.compiled",
 )
 
 
@@ -26,6 +26,7 @@ class GivenWriter:
         self._own_files: EventFiles | None = None
 
     def overrides_add_scalar(self) -> bool:
+        # Not `__module__`, which functools.wraps copies to a patch.
         module = getattr(self._writer.add_scalar, "__globals__", {}).get("__name__")
         return module not in _STOCK_MODULES
 

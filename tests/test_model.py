@@ -1,0 +1,158 @@
+"""Random programs against a plain synchronous model of the interface."""
+
+import warnings
+from collections import defaultdict
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from asynclog import AsyncLogger, AsyncLogWarning, windows
+from asynclog.sinks import Memory
+from support.device import FakeDevice
+
+NAMES = ["a", "b", "c"]
+RULES = {
+    "mean": lambda pairs: sum(v * w for v, w in pairs) / sum(w for _, w in pairs),
+    "sum": lambda pairs: sum(v for v, _ in pairs),
+    "min": lambda pairs: min(v for v, _ in pairs),
+    "max": lambda pairs: max(v for v, _ in pairs),
+    "last": lambda pairs: pairs[-1][0],
+}
+
+
+class Model:
+    def __init__(self, every, rules):
+        self.every, self.rules = every, rules
+        self.step = self.highest = None
+        self.at_step = set()
+        self.window, self.window_steps = 0, set()
+        self.points = defaultdict(list)  # name -> [window, step, (value, weight) pairs]
+        self.epochs = []
+        self.summaries = defaultdict(dict)
+
+    def reduce(self, name, pairs):
+        return pairs[0][0] if len(pairs) == 1 else RULES[self.rules[name]](pairs)
+
+    def counted(self, values, weight):
+        return {k: v for k, v in values.items() if weight or self.rules[k] != "mean"}
+
+    def log(self, values, step, weight):
+        if step is None:
+            if self.step is None or self.at_step & values.keys():
+                self.step, self.at_step = 0 if self.step is None else self.step + 1, set()
+            step = self.step
+        elif self.highest is None or step > self.highest:
+            self.step, self.highest, self.at_step = step, step, set()
+        else:
+            self.step = self.highest
+        if step == self.step:
+            self.at_step |= values.keys()
+        self.add(values, weight)
+        for name, value in self.counted(values, weight).items():
+            if len(self.window_steps) == self.every and step not in self.window_steps:
+                self.end_window()
+            self.window_steps.add(step)
+            points = self.points[name]
+            if not points or (points[-1][0] != self.window and points[-1][1] != step):
+                points.append([self.window, step, []])
+            points[-1][1] = step
+            points[-1][2].append((value, weight))
+
+    def end_window(self):
+        self.window, self.window_steps = self.window + 1, set()
+
+    def add(self, values, weight):
+        for name, value in self.counted(values, weight).items() if self.epochs else ():
+            self.epochs[-1][2][name].append((value, weight))
+
+    def summary(self):
+        return {name: self.reduce(name, pairs) for name, pairs in self.epochs[-1][2].items()}
+
+    def leave(self):
+        index, epoch_name, _ = self.epochs[-1]
+        for name, value in self.summary().items():
+            step = index if self.step is None else self.step
+            points = self.summaries[f"{epoch_name}/{name}"]
+            points[len(points) - (bool(points) and points[len(points) - 1][0] == step)] = (
+                step,
+                value,
+            )
+        self.epochs.pop()
+
+    def history(self):
+        return {
+            **{k: [(s, self.reduce(k, p)) for _, s, p in v] for k, v in self.points.items()},
+            **{name: list(points.values()) for name, points in self.summaries.items()},
+        }
+
+
+numbers = st.integers(-1000, 1000) | st.integers(-4000, 4000).map(lambda n: n / 4)
+values = st.dictionaries(st.sampled_from(NAMES), numbers, min_size=1)
+weights = st.sampled_from([1, 1, 0, 2, 0.5])
+moves = st.sampled_from([None, 0, 0, 1, 1, 1, 3, -2])
+operations = st.one_of(
+    *[st.tuples(st.just("log"), values, weights, st.booleans(), moves)] * 3,
+    st.tuples(st.just("add"), values, weights, st.booleans()),
+    st.tuples(st.just("enter"), st.sampled_from(["train", "val"])),
+    st.tuples(st.sampled_from(["leave", "read", "flush", "wake"])),
+)
+
+
+def as_given(values, weight, as_tensors):
+    if not as_tensors:
+        return values, weight
+    return {name: torch.tensor(value) for name, value in values.items()}, torch.tensor(weight)
+
+
+def play(program, logger, model):
+    epochs, step = [], 0
+    for index, (operation, *arguments) in enumerate([*program, *[("leave",)] * len(program)]):
+        if operation == "log":
+            *given, move = arguments
+            step = max(step + (move or 0), 0)
+            value, weight = as_given(*given)
+            logger.log(value, None if move is None else step, weight=weight)
+            model.log(given[0], None if move is None else step, given[1])
+            assert logger.step == model.step
+        elif operation == "enter":
+            epochs.append(logger.epoch(index, *arguments).__enter__())
+            model.epochs.append((index, *arguments, defaultdict(list)))
+        elif operation == "flush":
+            assert logger.flush()
+            model.end_window()
+        elif operation == "wake":  # where the worker cuts its batches must not matter
+            with logger.epoch(0, "empty") as empty:
+                empty.summary()
+        elif epochs and operation == "add":
+            value, weight = as_given(*arguments)
+            epochs[-1].add(value, weight=weight)
+            model.add(*arguments[:2])
+        elif epochs and operation == "read":
+            assert epochs[-1].summary() == pytest.approx(model.summary())
+        elif epochs:
+            epochs.pop().__exit__(None, None, None)
+            model.leave()
+
+
+@settings(max_examples=300)
+@given(
+    program=st.lists(operations, min_size=5, max_size=50),
+    every=st.sampled_from([1, 1, 2, 3, 5]),
+    rules=st.fixed_dictionaries(dict.fromkeys(NAMES, st.sampled_from(list(RULES)))),
+    through_the_ring=st.booleans(),
+)
+def test_random_programs(program, every, rules, through_the_ring):
+    memory, model = Memory(), Model(every, rules)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.simplefilter("ignore", AsyncLogWarning)
+        patch.setattr(windows, "HOLD_S", 1e9)
+        if through_the_ring:
+            FakeDevice(patch).resume()
+        with AsyncLogger(memory, every=every, reduce=rules) as logger:
+            play(program, logger, model)
+    expected = model.history()
+    assert memory.history.keys() == expected.keys()
+    for name, points in expected.items():
+        assert memory.history[name] == [(step, pytest.approx(value)) for step, value in points]
