@@ -53,7 +53,7 @@ class Intake:
 
     def _has_arrived(self, item: Snapshot | Task) -> bool:
         if isinstance(item, tuple):
-            count = item[0].device_size
+            count = item[0][1]
             if not count:
                 return True
             if not self._ring.has_arrived(item[1], count):

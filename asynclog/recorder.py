@@ -85,7 +85,7 @@ class Recorder:
             layout: Layout | None
             objects = None
             try:
-                layout, leaves = self._layouts.known(value, name, extra)
+                layout, leaves = self._layouts.likely(value, name, extra)
                 position = self._position
                 self._position = position + layout.size
                 numbers, events = layout.snapshot(leaves, position)
@@ -107,7 +107,7 @@ class Recorder:
                 step = self._count_step(step, layout)
             span = summary_only or self.span_id
             when = time() if when is None else when
-            self._queue.append((layout, position, step, when, weight, span, numbers, events))
+            self._queue.append((layout.shape, position, step, when, weight, span, numbers, events))
             if self._unplaced and not summary_only:
                 self.place_all(step)
             if objects:
@@ -137,7 +137,7 @@ class Recorder:
         with self.lock:
             numbers = dict.fromkeys(names, 0.0)
             try:
-                return self._layouts.known(numbers, None, ())[0]
+                return self._layouts.likely(numbers, None, ())[0]
             except Unusual:
                 pass
             return self._layouts.checked(numbers, None, ())[0]

@@ -72,4 +72,6 @@ class _Timing(Task):
         assert self._step is not None
         taken = self._clock.milliseconds(self._start, self._end)
         self._clock.recycle(self._start, self._end)
-        return [(self._layout, self.order, self._step, self._time, 1, self._span_id, (taken,), ())]
+        return [
+            (self._layout.shape, self.order, self._step, self._time, 1, self._span_id, (taken,), ())
+        ]

@@ -104,9 +104,18 @@ class _Lap(Task):
         tracker.totals.add(step_ms, self._wait_ms, idle_ms, clock.device is not None)
         step, at, order = self.step, self._time, self.order
         return [
-            (tracker.wait_layout, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),
+            (tracker.wait_layout.shape, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),
             # Weighted by its time, the mean of rates is the true rate.
-            (tracker.rate_layout, order + 1, step, at, step_ms, NO_SPAN, (1e3 / step_ms,), ()),
+            (
+                tracker.rate_layout.shape,
+                order + 1,
+                step,
+                at,
+                step_ms,
+                NO_SPAN,
+                (1e3 / step_ms,),
+                (),
+            ),
         ]
 
 

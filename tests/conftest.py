@@ -10,7 +10,8 @@ from asynclog.sinks import Memory
 from support.device import FakeDevice
 from support.offline import OFFLINE
 
-os.environ.update(OFFLINE)
+os.environ.update(OFFLINE, OMP_NUM_THREADS="1")
+torch.set_num_threads(1)  # the tensors are tiny, and tests run side by side
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 gc.freeze()  # tests that collect garbage need not walk all of torch

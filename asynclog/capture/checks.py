@@ -6,7 +6,8 @@ This is the slow way in. `layout` remembers the outcome for calls that needed no
 import math
 import numbers
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def flatten(value: object, name: object) -> tuple[list[str], list[Any], dict[str
     A vector with a list of names stays whole: it is then the only value.
     """
     if isinstance(name, list | tuple):
-        return *_vector(value, list(map(check_name, name))), {}
+        return *_vector(value, name), {}
     prefix = None if name is None else check_name(name)
     found: dict[str, Any] = {}
     for key, leaf in _walk(value, prefix, 0, iter(range(2 * MAX_VALUES_PER_CALL))):
@@ -156,11 +157,19 @@ def _walk(
         yield from _walk(inner, key if name is None else f"{name}/{key}", depth + 1, budget)
 
 
-def _vector(value: Any, names: list[str]) -> tuple[list[str], list[Any]]:
+@lru_cache(maxsize=64)
+def _vector_names(*given: str) -> tuple[list[str], str]:
+    """The checked names, and what to call them in an error."""
+    names = list(map(check_name, given))
     what = f"{names[:3]}".removesuffix("]") + (", ...]" if len(names) > 3 else "]")
     _check_count(len(names), what)
     if len(set(names)) != len(names):
         raise ValueError(f"the names {what} repeat: give each element its own")
+    return names, what
+
+
+def _vector(value: Any, given: Sequence[Any]) -> tuple[list[str], list[Any]]:
+    names, what = _vector_names(*given)
     if isinstance(value, torch.Tensor):
         value = plain_tensor(value, what)
     shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", None)

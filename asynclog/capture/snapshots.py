@@ -2,32 +2,37 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from operator import attrgetter
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.capture.devices import Event
-from asynclog.capture.layout import COLUMN, HOST_FLOAT, HOST_INTEGER, Layout, Leaves
+from asynclog.capture.layout import COLUMN, HOST_FLOAT, HOST_INTEGER, Leaves, Shape
 from asynclog.capture.ring import DTYPES, LAP, Ring, decode
 from asynclog.names import WEIGHT_ID
 from asynclog.numbers import EXACT_BELOW, Floats, split
 from asynclog.reduce import ENTRY, NO_ENTRIES, Entries
 
-# One call: layout, position, step, time, weight, span id, host values, events. A plain tuple,
-# because the training thread builds one at every call.
-Snapshot = tuple[Layout, int, int, float, float, int, Leaves, tuple[Event, ...]]
-
-_columns, _size = attrgetter("columns"), attrgetter("size")
+# One call: its layout's shape, position, step, time, weight, span id, host values and events.
+# Plain tuples of plain values, which the garbage collector stops tracking. A queue of objects
+# would set off its full collections, which stop a torch program for 100 ms.
+Snapshot = tuple[Shape, int, int, float, float, int, Leaves, tuple[Event, ...]]
+_FIELDS = 8
 
 
 def to_entries(snapshots: Sequence[Snapshot], ring: Ring) -> Entries:
     """The values of snapshots that have arrived, in order, with their span ids as groups."""
     if not snapshots:
         return NO_ENTRIES
-    layouts, positions, steps, times, weights, spans, numbers, _ = zip(*snapshots, strict=True)
-    columns = np.frombuffer(b"".join(map(_columns, layouts)), COLUMN)
-    sizes = np.fromiter(map(_size, layouts), np.int64, len(layouts))
+    fields: list[Any] = list(chain.from_iterable(snapshots))
+    shapes, positions, steps, times, weights, spans, numbers, _ = (
+        fields[field::_FIELDS] for field in range(_FIELDS)
+    )
+    each_columns = list(map(itemgetter(0), shapes))
+    columns = np.frombuffer(b"".join(each_columns), COLUMN)
+    sizes = np.fromiter(map(len, each_columns), np.int64, len(shapes)) // COLUMN.itemsize
     starts = np.array(positions, np.int64)
     offsets = np.arange(len(columns)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
@@ -43,7 +48,7 @@ def to_entries(snapshots: Sequence[Snapshot], ring: Ring) -> Entries:
             chosen = codes == code
             values[chosen], rests[chosen] = _widen(decode(ring.read(cells[chosen]), DTYPES[code]))
 
-    calls = np.zeros(len(layouts), ENTRY)
+    calls = np.zeros(len(shapes), ENTRY)
     calls["step"], calls["time"], calls["weight"], calls["group"] = steps, times, weights, spans
     calls["order"] = starts
     is_weight = columns["name"] == WEIGHT_ID
