@@ -1,0 +1,48 @@
+"""Step time of a distributed logger under the real torchrun, with all ranks on one device."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import loops, variants, workloads
+
+
+def run(device: str, quick: bool) -> list[dict]:
+    jobs = [("gloo", 2), ("nccl", 1)] if device == "cuda" else [("gloo", 2)]
+    rows = []
+    for backend, count in jobs:
+        with tempfile.TemporaryDirectory() as scratch:
+            command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+            command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+            command += ["--local-addr=127.0.0.1", "-m", __name__, backend, device, scratch]
+            subprocess.run([*command, str(1 if quick else 8)], check=True)
+            measured = json.loads(Path(scratch, "rows.json").read_text())
+        rows += [{**row, "workload": f"{count} x {backend}: {row['workload']}"} for row in measured]
+    return rows
+
+
+def _rank(backend: str, device: str, scratch: str, rounds: str) -> None:
+    torch.zeros(1, device=device)
+    dist.init_process_group(backend)
+    logging = variants.Directory(Path(scratch, "run"), distributed=True)
+    entrants = {name: loops.VARIANTS[name](Path()) for name in list(loops.VARIANTS)[:2]}
+    race = loops.Race({**entrants, "asynclog, distributed": logging}, device)
+    race.before_each = dist.barrier
+    workload = (workloads.graphed if device == "cuda" else workloads.launch_bound)(32, device)
+    steps = [race.calibrate(workload)]
+    dist.broadcast_object_list(steps)
+    rows = race.measure(workload, 32, int(rounds), steps[0])
+    if dist.get_rank() == 0:
+        race.check_arrivals()
+        Path(scratch, "rows.json").write_text(json.dumps(rows))
+    logging.logger.close()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _rank(*sys.argv[1:])
