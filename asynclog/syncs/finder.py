@@ -1,0 +1,114 @@
+"""Watching a block of code, and counting its waits.
+
+Once the program has started CUDA, torch says which calls waited, and the finder times them. Until
+then it predicts from the kind of call, and the predictions are reported if CUDA never starts.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from asynclog import terminal
+from asynclog.syncs.blame import Site, Stack
+from asynclog.syncs.debug_mode import DebugMode
+from asynclog.syncs.intercept import TensorCalls, synchronize_calls
+from asynclog.syncs.kinds import Kind, kind_of
+from asynclog.syncs.report import Report, Tally
+
+
+@contextmanager
+def find_syncs(*, quiet: bool = False) -> Iterator[Report]:
+    """Find the lines in the block that wait for the GPU or, without one, that would.
+
+    However the block ends, the report is then filled in and, unless `quiet`, printed on standard
+    error. The block runs slower than it otherwise would.
+    """
+    finder, report = _Finder(), Report()
+    pid, began = os.getpid(), time.perf_counter()
+    try:
+        with finder.watching():
+            yield report
+    finally:
+        if os.getpid() == pid:  # a forked child may leave the block too
+            finder.fill(report, time.perf_counter() - began)
+            if not quiet:
+                terminal.write(str(report), sys.stderr)
+
+
+class _Call(threading.local):
+    """The call that each thread is timing, if any."""
+
+    is_running = False
+    has_waited = False
+
+
+class _Finder:
+    """Any thread may wait. The tallies are changed under the lock."""
+
+    def __init__(self) -> None:
+        self._debug_mode = DebugMode(self._on_warning)
+        self._call = _Call()
+        self._lock = threading.Lock()
+        self._measured: defaultdict[Site, Tally] = defaultdict(Tally)
+        self._predicted: defaultdict[Site, Tally] = defaultdict(Tally)
+        self._just_copied: Site | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._debug_mode, synchronize_calls(self._handle), TensorCalls(self._handle):
+            self._debug_mode.listen()
+            yield
+
+    def fill(self, report: Report, seconds: float) -> None:
+        on_gpu = self._debug_mode.has_gpu()
+        with self._lock:
+            report.fill(self._measured if on_gpu else self._predicted, on_gpu, seconds)
+
+    def _handle(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        call = self._call
+        if call.is_running:  # part of a call that is being timed already
+            return function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        if not self._debug_mode.listen():
+            self._predict(name, kind_of(name, args, kwargs))
+            return function(*args, **kwargs)
+        # The debug mode misses most of these.
+        call.has_waited = name == "synchronize" and function.__module__ != "torch.cpu"
+        began = time.perf_counter()
+        try:
+            call.is_running = True
+            return function(*args, **kwargs)
+        finally:
+            call.is_running = False
+            if call.has_waited:  # once, however many warnings it gave
+                seconds = time.perf_counter() - began
+                self._count(kind_of(name, args, kwargs) or Kind.OTHER, seconds)
+
+    def _on_warning(self) -> None:
+        if self._call.is_running:
+            self._call.has_waited = True
+        else:  # on another thread, or from a function that takes no tensor
+            self._count(Kind.OTHER, None)
+
+    def _count(self, kind: Kind, seconds: float | None) -> None:
+        if site := Stack.here().site(kind):
+            with self._lock:
+                self._measured[site].add(seconds)
+
+    def _predict(self, name: str, kind: Kind | None) -> None:
+        if kind is None or (stack := Stack.here()).is_host_work():
+            return
+        site = stack.site(kind)
+        # In `x.cpu().numpy()`, only the first call would wait.
+        is_on_host = site == self._just_copied and name != "cpu"
+        self._just_copied = site if name == "cpu" else None
+        if site and not is_on_host:
+            with self._lock:
+                self._predicted[site].add(None)
