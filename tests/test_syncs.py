@@ -128,6 +128,7 @@ class TestWithoutGpu:
         assert not report.on_gpu and report.waits[0].seconds is None
         assert report.waits[0].file == __file__
         assert "would wait" in str(report)
+        assert str(report).endswith("Reads a value back: see above.")
         assert capsys.readouterr().err == f"{report}\n"
 
     def test_finds_nothing_in_a_clean_loop(self, logger):

@@ -8,7 +8,7 @@ import torch
 
 
 class Kind(Enum):
-    """The value is the cure."""
+    """The value names the kind in its first sentence, and then gives the cure."""
 
     READ = (
         "Reads a value back. Give the tensor itself to logger.log() or epoch.add(), "

@@ -79,7 +79,7 @@ class Report:
         header = self._figures("time", "count")
         indent = " " * len(header)
         yield f"{header}line"
-        first_with: dict[str, str] = {}
+        told: set[str] = set()
         for wait in self.waits:
             figures, place = self._figures(_duration(wait.seconds), f"{wait.count:,}"), _place(wait)
             source = terminal.printable(wait.source)
@@ -88,8 +88,8 @@ class Report:
             else:
                 yield f"{figures}{place}"
                 yield _clip(f"{indent}{source}")
-            cure = f"As for {first_with[wait.cure]}." if wait.cure in first_with else wait.cure
-            first_with.setdefault(wait.cure, place)
+            cure = f"{wait.cure.partition('.')[0]}: see above." if wait.cure in told else wait.cure
+            told.add(wait.cure)
             note = f"In {wait.inside}. {cure}" if wait.inside else cure
             yield textwrap.fill(
                 note, _WIDTH, initial_indent=f"{indent}-> ", subsequent_indent=f"{indent}   "
