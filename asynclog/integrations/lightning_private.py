@@ -62,6 +62,8 @@ def _without_reads(stock: Any) -> type:
             """Lightning's own, but with tensors for the progress bar."""
             results = self.trainer._results
             shown = [result for _, result in results.valid_items() if result.meta.prog_bar]
+            if not shown:
+                return super().metrics
             for result in shown:
                 result.meta.prog_bar = False
             try:
@@ -95,11 +97,12 @@ def _without_reads(stock: Any) -> type:
         def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
             self.relay.send(metrics, step)
             loggers = self.trainer.loggers
-            self.trainer.loggers = [x for x in loggers if not isinstance(x, self.relay.takers)]
-            try:
-                super().log_metrics(metrics, step)
-            finally:
-                self.trainer.loggers = loggers
+            if others := [other for other in loggers if not isinstance(other, self.relay.takers)]:
+                self.trainer.loggers = others
+                try:
+                    super().log_metrics(metrics, step)
+                finally:
+                    self.trainer.loggers = loggers
 
     return Connector
 
