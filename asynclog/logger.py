@@ -127,7 +127,7 @@ class AsyncLogger:
         """
         if step is not None:
             step = check_step(step, f"the step of the timer {name!r}")
-        return Timer(self._recorder, check_name(name), step)
+        return Timer(self._recorder, name if type(name) is str and name else check_name(name), step)
 
     @uncompiled
     def histogram(self, name: str, value: Any, step: int | None = None, *, bins: int = 64) -> None:

@@ -3,17 +3,17 @@
 import math
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from time import sleep, time
 from typing import Any, Protocol
 
 from asynclog.capture import checks
-from asynclog.capture.layout import Layout, Layouts, Leaves, Unusual
+from asynclog.capture.layout import Layout, Layouts, Leaves, Shape, Unusual
 from asynclog.capture.media import Draft
 from asynclog.capture.transfer import PendingMedia
 from asynclog.errors import AsyncLogError
 from asynclog.intake import Intake
 from asynclog.limits import MAX_MEDIA_BYTES_IN_FLIGHT, MAX_STEP, MAX_VALUES_IN_FLIGHT
+from asynclog.names import check_name
 from asynclog.reduce import NO_STEP
 from asynclog.summaries import NO_SPAN
 from asynclog.tasks import Barrier, Task
@@ -24,6 +24,8 @@ _MAX_UNPLACED = 1_000
 _WAIT_S = 0.002
 _LOCK_PATIENCE_S = 0.2
 _WANDB_OBJECT_BYTES = 2**16  # a guess: they keep their data in files
+_UNIT = 1  # the default weight, known by identity
+_REAL = (int, float)
 _NOTHING: frozenset[int] = frozenset()
 
 
@@ -46,10 +48,14 @@ class Recorder:
         self.span_id = NO_SPAN  # of the innermost open epoch
         self.step = NO_STEP if step is None else step
         self._highest_given = self.step
-        self._layouts_at_step: set[Layout] = set()  # logged at the current step, and
-        self._ids_at_step = _NOTHING  # their names, gathered only when a call has no step
-        self._unplaced: list[AwaitsStep] = []
+        # The names logged at the current step: some as ids, and more as their calls' layouts,
+        # which are only looked into when a call has no step.
+        self._ids_at_step = _NOTHING
+        self._layouts_at_step: set[Layout] | None = None
+        self._unplaced: dict[AwaitsStep, None] = {}  # as an ordered set
+        self._shapes: dict[str, Shape] = {}
         self._layouts = layouts
+        self._likely = layouts.likely
         self._intake = intake
         self._queue = intake.queue
         self._troubles = troubles
@@ -73,26 +79,29 @@ class Recorder:
         """Log a value. With `summary_only`, it feeds that span and makes no point."""
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             step = checks.check_step(step, f"the step of {checks.describe(value, name)}")
-        extra: Leaves = ()
-        if type(weight) not in (int, float) or not 0 <= weight < 1e308:
+        weights: Leaves = ()  # a weight on a device travels with the values
+        if weight is not _UNIT and not (type(weight) in _REAL and 0 <= weight < 1e308):
             weight = checks.plain_weight(weight, checks.describe(value, name))
             if type(weight) is not float:
-                weight, extra = math.nan, (weight,)
+                weight, weights = math.nan, (weight,)
+        if type(value) is dict:
+            key, leaves = (name, not weights, dict, *value), (*value.values(), *weights)
+        else:
+            key, leaves = (name, not weights), (value,) + weights  # noqa: RUF005 (it is faster)
 
         with self.lock:
             if self._position > self._limit and not self._admit():
                 return
-            layout: Layout | None
-            objects = None
+            objects = numbers = None
             try:
-                layout, leaves = self._layouts.likely(value, name, extra)
+                layout = self._likely[key]
                 position = self._position
                 self._position = position + layout.size
                 numbers, events = layout.snapshot(leaves, position)
-            except Unusual:
-                layout = None  # not in this block, or the user's error would be chained to ours
-            if layout is None:
-                layout, leaves, objects = self._layouts.checked(value, name, extra)
+            except (KeyError, TypeError, Unusual):
+                pass  # and go on outside this block, or the user's error would be chained to ours
+            if numbers is None:
+                layout, leaves, objects = self._layouts.checked(key, leaves, value, name, weights)
                 self._check_objects(objects, summary_only)
                 position = self._position
                 self._position = position + layout.size
@@ -102,7 +111,7 @@ class Recorder:
                 step = NO_STEP
             elif step is not None and step > self._highest_given:
                 self.step = self._highest_given = step
-                self._layouts_at_step, self._ids_at_step = {layout}, _NOTHING
+                self._ids_at_step, self._layouts_at_step = layout.ids, None
             else:
                 step = self._count_step(step, layout)
             span = summary_only or self.span_id
@@ -133,31 +142,27 @@ class Recorder:
             self._media_bytes += task.nbytes
             self._queue.append(task)
 
-    def layout_of_floats(self, *names: str) -> Layout:
-        with self.lock:
-            numbers = dict.fromkeys(names, 0.0)
-            try:
-                return self._layouts.likely(numbers, None, ())[0]
-            except Unusual:
-                pass
-            return self._layouts.checked(numbers, None, ())[0]
+    def shape_of(self, name: str) -> Shape:
+        """Of a snapshot that is one float under this name."""
+        if name not in self._shapes:
+            with self.lock:
+                self._shapes[name] = self._layouts.of([check_name(name)], (0.0,)).shape
+        return self._shapes[name]
 
     def place_at_next_log(self, waiter: AwaitsStep) -> None:
         """Tell `waiter` the step of the next `log`, or the current one if none is in sight."""
-        with self.lock:
-            if len(self._unplaced) >= _MAX_UNPLACED:
-                self.place_all()
-            self._unplaced.append(waiter)
+        if len(self._unplaced) >= _MAX_UNPLACED:
+            self.place_all()
+        self._unplaced[waiter] = None
 
     def place_all(self, step: int | None = None) -> None:
         with self.lock:
-            waiters, self._unplaced = self._unplaced, []
-            for waiter in waiters:
-                waiter.place(max(self.step, 0) if step is None else step)
+            for waiter in list(self._unplaced):
+                if self._unplaced.pop(waiter, True) is None:
+                    waiter.place(max(self.step, 0) if step is None else step)
 
     def stop_waiting(self, waiter: AwaitsStep) -> None:
-        with self.lock, suppress(ValueError):
-            self._unplaced.remove(waiter)
+        self._unplaced.pop(waiter, None)
 
     @property
     def closed(self) -> bool:
@@ -239,14 +244,13 @@ class Recorder:
         if given is not None:
             self.step = self._highest_given
             if given == self.step:
+                self._layouts_at_step = self._layouts_at_step or set()
                 self._layouts_at_step.add(layout)
             return given
-        while self._layouts_at_step:
-            self._ids_at_step |= self._layouts_at_step.pop().ids
-        if self.step == NO_STEP or not self._ids_at_step.isdisjoint(layout.ids):
-            self.step = min(self.step + 1, MAX_STEP)
-            self._ids_at_step = _NOTHING
-        self._layouts_at_step.add(layout)
+        ids = self._ids_at_step.union(*(each.ids for each in self._layouts_at_step or ()))
+        if self.step == NO_STEP or not ids.isdisjoint(layout.ids):
+            self.step, ids = min(self.step + 1, MAX_STEP), _NOTHING
+        self._ids_at_step, self._layouts_at_step = ids | layout.ids, None
         return self.step
 
     def _check_objects(self, objects: dict[str, object], summary_only: int) -> None:

@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Any
 
 from asynclog.capture.clocks import current_clock
-from asynclog.capture.layout import Layout
+from asynclog.capture.layout import Shape
 from asynclog.capture.snapshots import Snapshot
 from asynclog.compiled import uncompiled
 from asynclog.recorder import Recorder
@@ -17,13 +17,13 @@ class Timer:
 
     def __init__(self, recorder: Recorder, name: str, step: int | None) -> None:
         self._recorder = recorder
-        self._layout = recorder.layout_of_floats(f"time/{name}")
+        self._shape = recorder.shape_of(f"time/{name}")
         self._step = step
         self._running: list[_Timing] = []
 
     @uncompiled
     def __enter__(self) -> None:
-        timing = _Timing(self._recorder, self._layout, self._step)
+        timing = _Timing(self._recorder, self._shape, self._step)
         self._running.append(timing)
         if self._step is None:
             self._recorder.place_at_next_log(timing)
@@ -43,9 +43,9 @@ class Timer:
 class _Timing(Task):
     """Goes to the worker once it has both its end and its step, which come in either order."""
 
-    def __init__(self, recorder: Recorder, layout: Layout, step: int | None) -> None:
+    def __init__(self, recorder: Recorder, shape: Shape, step: int | None) -> None:
         self._recorder = recorder
-        self._layout = layout
+        self._shape = shape
         self._step = step
         self._span_id = recorder.span_id
         self._time = time.time()
@@ -72,6 +72,4 @@ class _Timing(Task):
         assert self._step is not None
         taken = self._clock.milliseconds(self._start, self._end)
         self._clock.recycle(self._start, self._end)
-        return [
-            (self._layout.shape, self.order, self._step, self._time, 1, self._span_id, (taken,), ())
-        ]
+        return [(self._shape, self.order, self._step, self._time, 1, self._span_id, (taken,), ())]

@@ -33,8 +33,8 @@ class Tracker(Task):
         self._shown = shown
         self._title = f"{span.name} {index}"
         prefix = "time" if span.name == "epoch" else f"time/{span.name}"
-        self.wait_layout = recorder.layout_of_floats(f"{prefix}/data_wait")
-        self.rate_layout = recorder.layout_of_floats(f"{prefix}/steps_per_second")
+        self.wait_shape = recorder.shape_of(f"{prefix}/data_wait")
+        self.rate_shape = recorder.shape_of(f"{prefix}/steps_per_second")
         self.totals = progress.Totals()
 
     def batches(self, iterable: Iterable[T], total: int | None) -> Generator[T, None, None]:
@@ -93,7 +93,7 @@ class _Lap(Task):
         self.step = step
 
     def has_arrived(self) -> bool:
-        return all(map(self.clock.has_passed, (self.done, self._came, self._asked)))
+        return self.clock.has_passed(self.done) and self.clock.has_passed(self._came)
 
     def snapshots(self) -> list[Snapshot]:
         clock, tracker = self.clock, self._tracker
@@ -104,10 +104,10 @@ class _Lap(Task):
         tracker.totals.add(step_ms, self._wait_ms, idle_ms, clock.device is not None)
         step, at, order = self.step, self._time, self.order
         return [
-            (tracker.wait_layout.shape, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),
+            (tracker.wait_shape, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),
             # Weighted by its time, the mean of rates is the true rate.
             (
-                tracker.rate_layout.shape,
+                tracker.rate_shape,
                 order + 1,
                 step,
                 at,

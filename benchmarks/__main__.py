@@ -42,6 +42,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() and not options.cpu else "cpu"
     if device == "cpu":
         torch.set_num_threads(1)  # leave a core to the threads and processes that log
+    else:
+        torch.set_float32_matmul_precision("high")
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU"
     print(f"{hardware}, torch {torch.__version__}, Python {platform.python_version()}")
     results = {"hardware": hardware, "torch": torch.__version__}

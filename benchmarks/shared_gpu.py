@@ -28,6 +28,7 @@ def run(device: str, quick: bool) -> list[dict]:
 
 def _rank(backend: str, device: str, scratch: str, rounds: str) -> None:
     torch.zeros(1, device=device)
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     dist.init_process_group(backend)
     logging = variants.Directory(Path(scratch, "run"), distributed=True)
     entrants = {name: loops.VARIANTS[name](Path()) for name in list(loops.VARIANTS)[:2]}

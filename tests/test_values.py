@@ -16,6 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from asynclog import AsyncLogger, AsyncLogWarning, NonFiniteError, limits
 from asynclog.capture.ring import DTYPES
+from asynclog.capture.torch_private import tensor_guard
 from support.waiting import eventually
 
 
@@ -86,10 +87,19 @@ def test_all_kinds_mixed_in_one_mapping(device, logger, history):
     assert history() == {n: [(s, v) for s in range(3)] for v, n in enumerate(names, 1)}
 
 
-def test_tensors_that_only_look_like_those_of_an_earlier_call(device, logger, history):
-    logger.log(torch.tensor(1.0, device=device), 0)
-    logger.log(torch.tensor(2j, device=device).conj().imag, 1)
-    logger.log(torch._efficientzerotensor((), device=device), 2)
+@pytest.mark.parametrize("others", [0, 8])
+def test_tensors_that_only_look_like_those_of_an_earlier_call(device, logger, history, others):
+    def log(value, step):
+        beside = {str(index): torch.ones((), device=device) for index in range(others)}
+        logger.log({**beside, "loss": torch.tensor(9.0, device=device)}, step, weight=0)
+        logger.log({**beside, "loss": value}, step)
+
+    log(torch.tensor(1.0, device=device), 0)
+    log(torch.tensor(2j, device=device).conj().imag, 1)
+    log(torch._efficientzerotensor((), device=device), 2)
+    log(torch.tensor(3, device=device), 3)
+    log(torch.tensor(4.0), 4)
+    log(5, 5)
     whole = torch.ones(100, device=device)
     view = whole[50]
     whole.untyped_storage().resize_(0)
@@ -100,8 +110,15 @@ def test_tensors_that_only_look_like_those_of_an_earlier_call(device, logger, hi
         torch.ones(1).to(device).to_sparse(),
     ):
         with pytest.raises((TypeError, ValueError), match="'loss'"):
-            logger.log(bad, 3)
-    assert history()["loss"] == [(0, 1.0), (1, -2.0), (2, 0.0)]
+            log(bad, 6)
+    assert history()["loss"] == [(0, 1), (1, -2), (2, 0), (3, 3), (4, 4), (5, 5)]
+
+
+def test_the_compilers_guard_is_there_and_strict():
+    alike = tensor_guard([torch.ones(())])
+    assert alike(torch.zeros(()))
+    for other in (torch.tensor(1j).conj().imag, torch.ones(2), torch.tensor(1), 1.0):
+        assert not alike(other)
 
 
 def test_a_subclass_with_no_memory_of_its_own(device, logger, history):

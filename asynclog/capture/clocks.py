@@ -1,5 +1,6 @@
 """Marking moments in a device's work, to be measured once the device has passed them."""
 
+import os
 import time
 from collections import deque
 from typing import Any, Protocol
@@ -74,12 +75,25 @@ class DeviceClock:
 
 
 _clocks: dict[torch.device | None, Clock] = {None: HostClock()}
+_cuda_clocks: dict[int, Clock] = {}  # the same again, quicker to find
 
 
 def current_clock() -> Clock:
     """The clock of the device in use, or the host's if none is."""
+    if _cuda_clocks and (clock := _cuda_clocks.get(current_device())):
+        return clock
     device = devices.device_in_use()
-    clock = _clocks.get(device)
-    if clock is None and device is not None:
-        clock = _clocks[device] = DeviceClock(device)
-    return clock or _clocks[None]
+    if device is not None and device not in _clocks:
+        _clocks[device] = DeviceClock(device)
+        if device.type == "cuda":
+            _cuda_clocks[device.index] = _clocks[device]
+    return _clocks[device]
+
+
+def _forget_devices() -> None:
+    """A forked child cannot use its parent's."""
+    _cuda_clocks.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_devices)

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import torch
 
-from asynclog.capture.torch_private import current_device, has_context
+from asynclog.capture.torch_private import current_device, has_context, raw_stream
 from asynclog.errors import AsyncLogError
 
 
@@ -43,7 +43,8 @@ def refuse_capture(device: torch.device) -> None:
 
 def protect_from_reuse(tensors: tuple[torch.Tensor, ...], device: torch.device) -> None:
     """On a side stream, keep the allocator from reusing a freed tensor before it is read."""
-    if device.type == "cuda" and (stream := torch.cuda.current_stream(device)).cuda_stream:
+    if device.type == "cuda" and raw_stream(device.index):
+        stream = torch.cuda.current_stream(device)
         for tensor in tensors:
             tensor.record_stream(stream)
 

@@ -10,13 +10,16 @@ import numpy as np
 import torch
 
 from asynclog.capture import driver, pinned
-from asynclog.capture.torch_private import current_device
 
 CELL_BYTES = 16
 # A launch copies all of its argument block, used or not, and the block is limited to 4 KB.
-_CAPACITIES = (4, 64, 500)
+MOST_PER_LAUNCH = 500
+_CAPACITIES = (4, 64, MOST_PER_LAUNCH)
 _HEADER = "<QI4x"
 _NON_BLOCKING_STREAM = 1
+
+# For one count and stream: what packs `cell, stamp, *addresses`, the launch's config, the function.
+Plan = tuple[Callable[..., bytes], object, c_void_p]
 
 
 class Kernel:
@@ -25,8 +28,8 @@ class Kernel:
     def __init__(self, index: int) -> None:
         self._index = index
         self._context = driver.primary_context(index)
-        self._launch = driver.library().cuLaunchKernelEx
-        self._plans: dict[tuple[int, int], tuple[Callable[..., bytes], object, c_void_p]] = {}
+        self.launch = driver.library().cuLaunchKernelEx
+        self._plans: dict[tuple[int, int], Plan] = {}
         with driver.current(self._context):
             module = driver.create("cuModuleLoadData", source().encode())
             self._functions = {
@@ -43,30 +46,24 @@ class Kernel:
 
     def gather(self, addresses: Sequence[int], cell: int, stamp: int, stream: int) -> None:
         """Copy the scalar at each address into the cells from address `cell` on."""
-        count = len(addresses)
-        plan = self._plans.get((count, stream))
-        if plan is None:
-            if count > (most := _CAPACITIES[-1]):
-                for at in range(0, count, most):
-                    self.gather(addresses[at : at + most], cell + at * CELL_BYTES, stamp, stream)
-                return
-            plan = self._plan(count, stream)
-        pack, config, function = plan
-        arguments = byref(c_char_p(pack(cell, stamp, *addresses)))
-        if current_device() != self._index or self._launch(config, function, arguments, None):
-            with driver.current(self._context):  # another device, or a thread with no context yet
-                driver.call("cuLaunchKernelEx", config, function, arguments, None)
+        with driver.current(self._context):  # this thread may have another, or none yet
+            for at in range(0, len(addresses), MOST_PER_LAUNCH):
+                some = addresses[at : at + MOST_PER_LAUNCH]
+                pack, config, function = self.plan(len(some), stream)
+                arguments = c_char_p(pack(cell + at * CELL_BYTES, stamp, *some))
+                driver.call("cuLaunchKernelEx", config, function, byref(arguments), None)
 
-    def _plan(self, count: int, stream: int) -> tuple[Callable[..., bytes], object, c_void_p]:
-        capacity = next(capacity for capacity in _CAPACITIES if capacity >= count)
-        block = struct.Struct(f"{_HEADER}{count}Q{8 * (capacity - count)}x")
-        config = driver.LaunchConfig((1, 1, 1), (count, 1, 1), 0, stream, None, 0)
-        plan = self._plans[count, stream] = block.pack, byref(config), self._functions[capacity]
-        return plan
+    def plan(self, count: int, stream: int) -> Plan:
+        if (count, stream) not in self._plans:
+            capacity = next(capacity for capacity in _CAPACITIES if capacity >= count)
+            block = struct.Struct(f"{_HEADER}{count}Q{8 * (capacity - count)}x")
+            config = driver.LaunchConfig((1, 1, 1), (count, 1, 1), 0, stream, None, 0)
+            self._plans[count, stream] = block.pack, byref(config), self._functions[capacity]
+        return self._plans[count, stream]
 
     def _test_itself(self) -> None:
         """Run each variant on known bytes, which also gets its slow first launch over with."""
-        most = _CAPACITIES[-1]
+        most = MOST_PER_LAUNCH
         buffer = pinned.borrow(most * (CELL_BYTES + 4), torch.device("cuda", self._index))
         words = buffer.numpy().view(np.uint32)
         cells, known = words[: most * 4].reshape(most, 4), words[most * 4 : most * 5]

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from asynclog.capture import checks
-from asynclog.capture.checks import is_backed
+from asynclog.capture.checks import PLAIN_TENSORS, is_backed
 from asynclog.capture.devices import Event
 from asynclog.capture.ring import DTYPES, LAP, Ring
+from asynclog.capture.torch_private import tensor_guard
 from asynclog.names import WEIGHT_ID, Names
 
 # One for each value of a call. `code` is an index into DTYPES, or one of the two below.
@@ -28,9 +29,12 @@ Shape = tuple[
     bytes, int
 ]  # all the worker needs of a layout: its columns, and how many are on devices
 Pick = Callable[[Leaves], Leaves]
+Taken = tuple[Leaves, tuple[Event, ...]]
+Take = Callable[[Leaves, int], Taken]
 
 # A view of freed storage has its offset for an address. Real ones are nearly always far higher.
 _LOWEST_UNSUSPICIOUS_ADDRESS = 2**40
+_FEW = 3  # tensors, which Python checks faster than code that is not in the cache
 _MAX_CACHED_COLUMNS = 200_000
 _CACHE_ENTRY_COLUMNS = 4  # what a layout weighs apart from its columns
 
@@ -39,46 +43,20 @@ is_host: Callable[[Tensor], bool] = attrgetter("is_cpu")  # reading it at the ca
 
 
 class Unusual(Exception):
-    """The values look like their layout's, but need the full check."""
-
-
-class _DevicePart:
-    """A call's tensors on one device."""
-
-    def __init__(self, leaves: Leaves, indices: list[int], offset: int, ring: Ring) -> None:
-        self._pick = _picker(indices)
-        tensors = self._pick(leaves)
-        self._write = ring.writer(tensors[0].device).write
-        self._offset = offset
-        self._expected = [(t.dtype, t.get_device(), t.numel(), False) for t in tensors]
-        self._vector_size = tensors[0].numel()
-
-    def copy(self, leaves: Leaves, position: int) -> Event | None:
-        """Launch only on what is known to be safe: a bad address would end the user's training."""
-        tensors = self._pick(leaves)
-        try:
-            found = [(t.dtype, t.get_device(), t.numel(), t.is_neg()) for t in tensors]
-            addresses = list(map(_data_ptr, tensors))
-        except RuntimeError:  # no storage
-            raise Unusual from None
-        if found != self._expected or (
-            min(addresses) < _LOWEST_UNSUSPICIOUS_ADDRESS and not all(map(is_backed, tensors))
-        ):
-            raise Unusual
-        if self._vector_size > 1:
-            first, width = addresses[0], tensors[0].element_size()
-            addresses[:1] = range(first, first + self._vector_size * width, width)
-        return self._write(tensors, addresses, position % LAP + self._offset, position // LAP + 1)
+    """The values are not what the layout is for, and need the full check."""
 
 
 class Layout:
-    """Immutable. Its columns are: device tensors by device, host tensors, plain numbers."""
+    """Immutable. Its columns are: device tensors by device, host tensors, plain numbers.
+
+    `snapshot(leaves, position)` reads the host values and starts copying the others. It gives the
+    former and any events to wait for, or raises Unusual.
+    """
 
     def __init__(self, ids: list[int], leaves: Leaves, ring: Ring) -> None:
         self.size = len(ids)
         self.ids = frozenset(ids) - {WEIGHT_ID}
-        first_size = len(ids) - len(leaves) + 1
-        self._is_vector = first_size > 1
+        first_size = len(ids) - len(leaves) + 1  # above 1, the first leaf is a vector
         own_ids = [ids[:first_size], *([name] for name in ids[first_size:])]
 
         on_device: dict[torch.device, list[int]] = {}
@@ -92,95 +70,149 @@ class Layout:
                 on_device.setdefault(leaf.device, []).append(index)
 
         columns: list[tuple[int, int, int]] = []
-        self._parts = []
+        parts: list[tuple[Pick, Take]] = []
         for indices in on_device.values():
-            if not self._is_vector:
+            if first_size == 1:
                 indices.sort(key=lambda index: DTYPES.index(leaves[index].dtype))
-            self._parts.append(_DevicePart(leaves, indices, len(columns), ring))
+            pick = _picker(indices)
+            parts.append((pick, _device_copier(pick(leaves), len(columns), ring)))
             columns += [(n, DTYPES.index(leaves[i].dtype), 0) for i in indices for n in own_ids[i]]
         device_size = len(columns)
-        for index in host_tensors + numbers:
-            columns += [(name, _host_code(leaves[index]), 0) for name in own_ids[index]]
+        for indices, reader in ((host_tensors, _tensor_reader), (numbers, _number_reader)):
+            if indices:
+                pick = _picker(indices)
+                parts.append((pick, reader(pick(leaves))))
+                columns += [(n, _host_code(leaves[i]), 0) for i in indices for n in own_ids[i]]
         self.shape: Shape = np.array(columns, COLUMN).tobytes(), device_size
-        self._pick_host_tensors = _picker(host_tensors) if host_tensors else None
-        self._host_types = [_item_type(leaves[index]) for index in host_tensors]
-        self._pick_numbers = _picker(numbers) if numbers else None
+        in_order = len(parts) == 1 and all(map(is_, parts[0][0](leaves), leaves))
+        self.snapshot = parts[0][1] if in_order else _in_parts(parts)
 
-    def snapshot(self, leaves: Leaves, position: int) -> tuple[Leaves, tuple[Event, ...]]:
-        """Read the host values and start copying the others. Gives the former, and any events."""
+
+# These are closures, and few, because between two training steps their code falls out of the
+# processor's caches: in a real loop every further function on the way costs microseconds.
+
+
+def _device_copier(examples: Leaves, offset: int, ring: Ring) -> Take:
+    size = sum(example.numel() for example in examples)
+    write = ring.writer(examples[0].device).prepare(size)
+    quickly_alike = tensor_guard(examples) if len(examples) > _FEW else None
+    expected = [(x.dtype, x.get_device(), x.numel()) for x in examples]
+    vector_bytes = examples[0].nbytes if size > len(examples) else 0
+
+    def copy(tensors: Leaves, position: int) -> Taken:
+        """Launch only on what is known to be safe: a bad address would end the user's training."""
+        try:
+            if quickly_alike and quickly_alike(*tensors):
+                addresses = list(map(_data_ptr, tensors))
+                lowest = min(addresses)
+            else:
+                addresses, lowest = [], _LOWEST_UNSUSPICIOUS_ADDRESS
+                for x in tensors:
+                    plain = type(x) in PLAIN_TENSORS and not x.is_neg()
+                    if (
+                        not plain
+                        or (x.dtype, x.get_device(), x.numel()) != expected[len(addresses)]
+                    ):
+                        raise Unusual
+                    addresses.append(address := x.data_ptr())
+                    if address < lowest:
+                        lowest = address
+        except RuntimeError:  # no storage
+            raise Unusual from None
+        if lowest < _LOWEST_UNSUSPICIOUS_ADDRESS and not all(map(is_backed, tensors)):
+            raise Unusual
+        if vector_bytes:
+            first = addresses[0]
+            addresses[:1] = range(first, first + vector_bytes, tensors[0].element_size())
+        return (), write(tensors, addresses, position % LAP + offset, position // LAP + 1)
+
+    return copy
+
+
+def _tensor_reader(examples: Leaves) -> Take:
+    if examples[0].numel() > 1:  # vectors always come the checked way
+        return lambda tensors, _: (tuple(tensors[0].tolist()), ())
+    types = list(map(_item_type, examples))
+
+    def read(tensors: Leaves, _: int) -> Taken:
+        try:
+            for x in tensors:
+                if type(x) not in PLAIN_TENSORS or not x.is_cpu or not x.data_ptr():
+                    raise Unusual
+            numbers = tuple(map(_item, tensors))
+        except RuntimeError:
+            raise Unusual from None
+        if list(map(type, numbers)) != types:
+            raise Unusual
+        return numbers, ()
+
+    return read
+
+
+def _number_reader(examples: Leaves) -> Take:
+    types = list(map(type, examples))
+
+    def read(numbers: Leaves, _: int) -> Taken:
+        if list(map(type, numbers)) != types:
+            raise Unusual
+        return numbers, ()
+
+    return read
+
+
+def _in_parts(parts: list[tuple[Pick, Take]]) -> Take:
+    def take(leaves: Leaves, position: int) -> Taken:
         numbers: Leaves = ()
         events: tuple[Event, ...] = ()
-        if self._pick_host_tensors:
-            numbers = self._read(self._pick_host_tensors(leaves))
-        if self._pick_numbers:
-            numbers += self._pick_numbers(leaves)
-        for part in self._parts:
-            if (event := part.copy(leaves, position)) is not None:
-                events += (event,)
+        for pick, take_part in parts:
+            more_numbers, more_events = take_part(pick(leaves), position)
+            numbers += more_numbers
+            events += more_events
         return numbers, events
 
-    def _read(self, tensors: Leaves) -> Leaves:
-        if self._is_vector:
-            return tuple(tensors[0].tolist())
-        try:
-            if all(map(is_host, tensors)) and all(map(_data_ptr, tensors)):
-                numbers = tuple(map(_item, tensors))
-                if list(map(type, numbers)) == self._host_types:
-                    return numbers
-        except RuntimeError:
-            pass
-        raise Unusual
+    return take
 
 
 class Layouts:
-    """Finds the layout of a call. Used under the recorder's lock."""
+    """The layouts of one logger. Used under the recorder's lock."""
 
     def __init__(self, names: Names, ring: Ring) -> None:
+        # By the recorder's key for a call: the layout of the last such call that was plain.
+        self.likely: dict[Leaves, Layout] = {}
+        self._by_form: dict[Leaves, Layout] = {}
         self._names = names
         self._ring = ring
-        self._cache: dict[Leaves, Layout] = {}
         self._cached_columns = 0
 
-    def likely(self, value: Any, name: object, extra: Leaves) -> tuple[Layout, Leaves]:
-        """The fast way: the layout of the last plain call with these names and types."""
-        try:
-            if type(value) is dict:
-                leaves = (*value.values(), *extra)
-                return self._cache[name, tuple(value), tuple(map(type, leaves))], leaves
-            return self._cache[name, type(value), *map(type, extra)], (value, *extra)
-        except (KeyError, TypeError):
-            raise Unusual from None
-
     def checked(
-        self, value: Any, name: object, extra: Leaves
+        self, key: Leaves, given: Leaves, value: Any, name: object, weight: Leaves
     ) -> tuple[Layout, Leaves, dict[str, object]]:
-        """The slow way, for any call. Also gives the wandb objects in it."""
+        """The slow way, for any call: its layout, its plain values, and its wandb objects."""
         names, values, objects = checks.flatten(value, name)
-        leaves = (*values, *extra)
-        kinds = [(x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in leaves]
-        form = len(values), *names, *kinds  # no key of `likely` starts with a number
-        layout = self._cache.get(form)
-        if layout is None:
-            ids = self._names.ids(names) + [WEIGHT_ID] * len(extra)
-            layout = self._remember(form, Layout(ids, leaves, self._ring))
-
-        given = list(value.values()) if type(value) is dict else [value]
-        is_plain = len(given) == len(values) and all(map(is_, given, values))
+        leaves = (*values, *weight)
+        layout = self.of(names, leaves, len(weight))
+        is_plain = len(given) == len(leaves) and all(map(is_, given, leaves))
         if is_plain and not isinstance(name, list | tuple):
-            types = tuple(map(type, leaves))
-            self._remember(
-                (name, tuple(value), types) if type(value) is dict else (name, *types), layout
-            )
+            self._remember(self.likely, key, layout)
         return layout, leaves, objects
 
-    def _remember(self, key: Leaves, layout: Layout) -> Layout:
-        if key not in self._cache:
+    def of(self, names: list[str], leaves: Leaves, weights: int = 0) -> Layout:
+        kinds = [(x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in leaves]
+        form = weights, *names, *kinds
+        layout = self._by_form.get(form)
+        if layout is None:
+            layout = Layout(self._names.ids(names) + [WEIGHT_ID] * weights, leaves, self._ring)
+            self._remember(self._by_form, form, layout)
+        return layout
+
+    def _remember(self, cache: dict[Leaves, Layout], key: Leaves, layout: Layout) -> None:
+        if key not in cache:
             self._cached_columns += layout.size + _CACHE_ENTRY_COLUMNS
         if self._cached_columns > _MAX_CACHED_COLUMNS:
-            self._cache.clear()
+            self.likely.clear()
+            self._by_form.clear()
             self._cached_columns = 0
-        self._cache[key] = layout
-        return layout
+        cache[key] = layout
 
 
 def _picker(indices: Sequence[int]) -> Pick:

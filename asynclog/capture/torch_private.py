@@ -1,7 +1,7 @@
 """Every private name of torch that capture uses, each with a slower public stand-in."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,3 +39,15 @@ def keep_in_compiled_graphs(op: Any) -> None:
         op.register_effect(EffectType.ORDERED)
     except (ImportError, AttributeError):
         torch.fx.node.has_side_effect(op._opoverload)
+
+
+def tensor_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """The compiler's check, in one call, that tensors have the examples' types, dtypes, devices,
+    shapes and flags. It may also say no to tensors that are alike."""
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards(
+            *examples, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        return guards.check if guards.check(*examples) else None
+    except (AttributeError, TypeError, RuntimeError):
+        return None

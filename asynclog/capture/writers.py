@@ -1,7 +1,9 @@
 """The two ways from a device into the ring. Both fill its cells alike."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_char_p
+from functools import partial
 from itertools import groupby
 from typing import Protocol
 
@@ -10,17 +12,20 @@ import torch
 from asynclog.capture import devices, driver, kernel
 from asynclog.capture.devices import Event
 from asynclog.capture.kernel import CELL_BYTES
-from asynclog.capture.torch_private import raw_stream
+from asynclog.capture.torch_private import current_device, raw_stream
 from asynclog.troubles import warn
 
 Tensors = tuple[torch.Tensor, ...]
 
 
+# Copies every element of the tensors (whose addresses are given) to the cells from an index on,
+# with a stamp. Gives any events to wait for.
+Write = Callable[[Tensors, Sequence[int], int, int], tuple[Event, ...]]
+
+
 class Writer(Protocol):
-    def write(
-        self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
-    ) -> Event | None:
-        """Copy every element to the cells from `cell` on. Give the event to wait for, if any."""
+    def prepare(self, count: int) -> Write:
+        """A function that writes this many elements."""
 
 
 class PortableWriter:
@@ -30,7 +35,12 @@ class PortableWriter:
         self._device = device
         self._cells = memory.view(torch.int32).view(-1, 4)
 
-    def write(self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> Event:
+    def prepare(self, count: int) -> Write:
+        return self.write
+
+    def write(
+        self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
+    ) -> tuple[Event, ...]:
         devices.refuse_capture(self._device)
         devices.protect_from_reuse(tensors, self._device)
         count = len(addresses)
@@ -45,7 +55,7 @@ class PortableWriter:
                 halves[at : at + len(raw), : raw.shape[1], :width] = raw
                 at += len(raw)
         self._cells[cell : cell + count].copy_(cells, non_blocking=True)
-        return devices.record_event(self._device)
+        return (devices.record_event(self._device),)
 
 
 class KernelWriter:
@@ -53,30 +63,47 @@ class KernelWriter:
 
     def __init__(self, device: torch.device, memory: torch.Tensor) -> None:
         self._device = device
-        self._index = device.index
-        self._memory = memory
-        loaded = kernel.load(device.index)
-        self._gather = loaded.gather
-        self._base = loaded.address_of(memory)
+        self._portable = partial(PortableWriter, device, memory)
+        self._kernel = kernel.load(device.index)
+        self._base = self._kernel.address_of(memory)
         self._warned = False
 
-    def write(
+    def prepare(self, count: int) -> Write:
+        if count > kernel.MOST_PER_LAUNCH:
+            return self._write_anyhow
+        index, base, write_anyhow = self._device.index, self._base, self._write_anyhow
+        pack, config, function = self._kernel.plan(count, 0)
+        launch = self._kernel.launch
+
+        def write(
+            tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
+        ) -> tuple[Event, ...]:
+            """The usual case: the current device's default stream, which no graph can capture."""
+            if not raw_stream(index) and current_device() == index:
+                arguments = c_char_p(pack(base + cell * CELL_BYTES, stamp, *addresses))
+                if not launch(config, function, byref(arguments), None):
+                    return ()
+            return write_anyhow(tensors, addresses, cell, stamp)
+
+        return write
+
+    def _write_anyhow(
         self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
-    ) -> Event | None:
-        if stream := raw_stream(self._index):  # the default stream needs neither
-            devices.refuse_capture(self._device)
-            devices.protect_from_reuse(tensors, self._device)
+    ) -> tuple[Event, ...]:
+        devices.refuse_capture(self._device)
+        devices.protect_from_reuse(tensors, self._device)
+        stream = raw_stream(self._device.index)
         try:
-            self._gather(addresses, self._base + cell * CELL_BYTES, stamp, stream)
-            return None
+            self._kernel.gather(addresses, self._base + cell * CELL_BYTES, stamp, stream)
+            return ()
         except driver.DriverError as error:
             failure = error
         # If the device has failed, torch now raises the error that the user needs to see.
-        event = PortableWriter(self._device, self._memory).write(tensors, addresses, cell, stamp)
+        events = self._portable().write(tensors, addresses, cell, stamp)
         if not self._warned:
             self._warned = True
             _warn_of_fallback(failure)
-        return event
+        return events
 
 
 def make_writer(device: torch.device, memory: torch.Tensor) -> Writer:

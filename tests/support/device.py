@@ -16,7 +16,9 @@ class FakeDevice:
         monkeypatch.setattr(layout, "is_host", lambda tensor: False)
         monkeypatch.setattr(devices, "record_event", lambda _: self.record())
         monkeypatch.setattr(writers, "PortableWriter", self._delayed(writers.PortableWriter))
-        monkeypatch.setitem(clocks._clocks, None, FakeClock(self))
+        monkeypatch.setattr(devices, "device_in_use", lambda: None)
+        monkeypatch.setattr(clocks, "_clocks", {None: FakeClock(self)})
+        monkeypatch.setattr(clocks, "_cuda_clocks", {})
 
     def record(self, action=None):
         with self._lock:
@@ -58,7 +60,7 @@ class FakeDevice:
                 cells = self._cells[cell : cell + len(addresses)]
                 staging = portable(self._device, cells.clone())
                 staging.write(tensors, addresses, 0, stamp)
-                return device.record(lambda: cells.copy_(staging._cells))
+                return (device.record(lambda: cells.copy_(staging._cells)),)
 
         return DelayedWriter
 

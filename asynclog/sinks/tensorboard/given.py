@@ -46,7 +46,7 @@ class GivenWriter:
             file_writer.flush()
 
     def _append_to_own_files(self, data: bytes) -> None:
-        self._own_files = self._own_files or EventFiles(str(self._writer.get_logdir()))
+        self._own_files = self._own_files or EventFiles(directory_of(self._writer))
         self._own_files.append(data)
 
     def _append_for_tensorboardx(self, events: Any, data: bytes) -> None:
@@ -65,6 +65,10 @@ class GivenWriter:
         for event in map(Event.FromString, records.unframe(data)):
             file_writer.add_event(event, walltime=event.wall_time)
         file_writer.flush()
+
+
+def directory_of(writer: Any) -> str:
+    return str(writer.logdir if hasattr(writer, "logdir") else writer.get_logdir())
 
 
 def _path_open_to_appends(file_writer: Any) -> str | None:

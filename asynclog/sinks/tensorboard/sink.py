@@ -11,7 +11,7 @@ from asynclog.media import Media
 from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.files import EventFiles
-from asynclog.sinks.tensorboard.given import GivenWriter
+from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
 
 
 class TensorBoard:
@@ -24,7 +24,7 @@ class TensorBoard:
         self.every = check_every(every)
         self._writer: Any = target if is_summary_writer(target) else None
         if self._writer is not None:
-            self.directory = str(target.get_logdir())
+            self.directory = directory_of(target)
         elif target is None:
             self.directory = _new_run_directory()
         elif isinstance(target, str | os.PathLike) and os.fspath(target):
@@ -75,7 +75,7 @@ class TensorBoard:
 
 
 def is_summary_writer(target: object) -> bool:
-    methods = ("add_scalar", "get_logdir", "file_writer")
+    methods = ("add_scalar", "all_writers", "file_writer")
     return not isinstance(target, type) and all(hasattr(target, name) for name in methods)
 
 

@@ -49,7 +49,7 @@ class Wandb:
             raise ValueError("this wandb run is finished: pass one that is still running")
         self._context = context
         self._shared = None if self._native else hooks.SharedRun.of(self.run)
-        self._native_step = self.run.starting_step if self._native else 0
+        self._native_step = self.run.step if self._native else 0
         self._helper: Helper | None = None
         self._helper_lock = threading.Lock()  # `run.finish()` retires it from the user's thread
         self._helping = False
