@@ -29,16 +29,13 @@ class Jsonl:
 
     def open(self, context: SinkContext) -> None:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        if context.resume_step is not None:
-            self._append([_line(context.resume_step, time.time(), {}, resume=True)])
-        elif files.size(self.path):
-            context.warn_once(
-                ("second run", self.path),
-                f"{self.path} already holds a run, and this one is added after it: pass "
-                "resume_step= to continue that run, or use another file for each run and rank",
-            )
-        else:
+        self._warn_once = context.warn_once
+        if context.resume_step is None:
+            self._size = 0
             self._append([])
+        else:
+            self._size = files.size(self.path)
+            self._append([_line(context.resume_step, time.time(), {}, resume=True)])
 
     def write(self, batch: Batch) -> None:
         self._append([_line(*row) for row in batch.rows()])
@@ -56,12 +53,18 @@ class Jsonl:
         self._append([_line(media.step, media.time, {}, **extra)])
 
     def _append(self, lines: list[str]) -> None:
-        opening = "\n" if self._ends_mid_line() else ""
-        files.append(self.path, (opening + "".join(lines)).encode())
+        size = files.size(self.path)
+        if size > self._size:
+            self._warn_once(
+                ("second run", self.path),
+                f"{self.path} already holds a run, and this one is added to it: pass resume_step= "
+                "to continue it, distributed=True if these are ranks of one job, or use another file",
+            )
+        data = ("\n" * (size > 0 and self._ends_mid_line()) + "".join(lines)).encode()
+        files.append(self.path, data)
+        self._size = size + len(data)
 
     def _ends_mid_line(self) -> bool:
-        if not files.size(self.path):
-            return False
         with open(self.path, "rb") as file:
             file.seek(-1, os.SEEK_END)
             return file.read(1) != b"\n"

@@ -11,7 +11,7 @@ from typing import Any
 from asynclog.numbers import Number
 from asynclog.sinks.memory import History, add_row, forget_from
 
-_ROW_START = '{"step": '
+_ROW_START = '{"step":'
 _WHOLE_ROW_START = re.compile(r'\{"step": \d+, "time": [^,]+, "values": ')
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # What can finish a row that was cut inside a token, before its brackets are closed.
@@ -48,7 +48,7 @@ def _lines(path: str | os.PathLike[str]) -> Iterator[str]:
 
 def _rows(line: str) -> list[Any]:
     """The whole rows of a line. Joining files puts a row right behind a last line with no end."""
-    if re.search("[\udc80-\udcff]", line):
+    if re.search("[\udc80-\udcff]", line) and not _is_torn(line):
         raise ValueError("it is not UTF-8")
     try:
         return [json.loads(line)] if line else []
@@ -68,7 +68,7 @@ def _is_torn(line: str) -> bool:
     closers = ""
     for mark in re.findall(r"[][{}]", _STRING.sub("", line)):
         closers = {"{": "}", "[": "]"}[mark] + closers if mark in "{[" else closers[1:]
-    return any(_is_json(line + ending + closers) for ending in _ENDINGS)
+    return bool(closers) and any(_is_json(line + ending + closers) for ending in _ENDINGS)
 
 
 def _is_json(text: str) -> bool:

@@ -7,6 +7,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
 DEADLINE_S = 60
 
@@ -22,7 +24,8 @@ def eventually(condition):
 
 def environment(**extra):
     paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}
+    inherited = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"}  # it starts its own
+    return {**inherited, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}
 
 
 def write_script(source):
@@ -58,3 +61,10 @@ def run_python(*arguments, status=0, **env):
 
 def run_script(source, *arguments, status=0, **env):
     return run_python(write_script(source), *arguments, status=status, **env)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
