@@ -30,6 +30,7 @@ class Span:
     id: int
     name: str
     entries: Entries = field(default_factory=lambda: NO_ENTRIES)
+    spoiled: bool = False  # values that belong in it may have been lost
 
 
 @dataclass(eq=False)
@@ -80,6 +81,10 @@ class Summaries:
 
     def close(self, span: Span) -> None:
         self._spans.pop(span.id, None)
+
+    def spoil(self) -> None:
+        for span in list(self._spans.values()):
+            span.spoiled = True
 
     def add(self, entries: Entries) -> None:
         """Feed each entry to the span that its group names."""

@@ -80,11 +80,11 @@ class Worker:
         tasks: list[Task] = []
         extras: list[tuple[int, Item]] = []
         points = NO_ENTRIES
-        with self._surviving():
+        with self._surviving(self._summaries.spoil):
             entries = self._intake.take(tasks)
             points = self._observe(entries) if len(entries) else entries
         for task in tasks:
-            with self._surviving(task):
+            with self._surviving(task.abandon):
                 self._handle(task, extras)
         settled = True
         with self._surviving():
@@ -113,7 +113,10 @@ class Worker:
         elif isinstance(task, Summary):
             if task.final:
                 self._summaries.close(task.span)
-            self._ranks.share(task)
+            if task.span.spoiled:
+                task.abandon()
+            else:
+                self._ranks.share(task)
         elif isinstance(task, Barrier):
             self._barriers.append(task)
         else:
@@ -138,7 +141,7 @@ class Worker:
             barrier.passed.set()
 
     @contextmanager
-    def _surviving(self, task: Task | None = None) -> Iterator[None]:
+    def _surviving(self, on_failure: Callable[[], None] = lambda: None) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -149,5 +152,4 @@ class Worker:
                 + "".join(traceback.format_exception(error)),
                 error,
             )
-            if task is not None:
-                task.abandon()
+            on_failure()
