@@ -170,6 +170,11 @@ class AsyncLogger:
         return max(self._recorder.step, 0)
 
     @property
+    def distributed(self) -> bool:
+        """Whether this logger combines its values with those of other ranks."""
+        return self._pipeline.ranks.rank is not None
+
+    @property
     def latest(self) -> Mapping[str, Number]:
         """This rank's newest value that has arrived, for each name given to `log`. Never waits."""
         return self._pipeline.monitor.latest.copy()

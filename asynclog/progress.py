@@ -1,5 +1,6 @@
 """What a tracked epoch shows: its bar, and the line that says where the time went."""
 
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ from asynclog import terminal
 
 _SHOWN_VALUES = 4
 _REDRAW_S = 0.25
+_ROOM_FOR_THE_BAR = 52  # columns that the values leave, besides the title
+_FORMAT = "{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
 _IDLE_SHARE_FOR_ADVICE = 0.2
-_ADVICE = (
-    "To cure it, give the DataLoader more num_workers, fetch whole batches instead of rows, "
-    "or keep small data on the device."
-)
+_ADVICE = "  To wait less for data: give the DataLoader more num_workers, or fetch whole batches"
+_ADVICE_FOR_A_GPU = ", or keep small data on the GPU"
 
 
 class Bar:
@@ -35,11 +36,17 @@ class Bar:
                 leave=False,
                 dynamic_ncols=True,
                 mininterval=_REDRAW_S,
+                bar_format=_FORMAT if total else None,
             )
 
     def advance(self) -> None:
-        if self._tqdm is not None and self._tqdm.update():  # true when it has just been redrawn
-            self._tqdm.set_postfix_str(_format(self._values()), refresh=False)
+        bar = self._tqdm
+        if bar is not None and bar.update():  # true only when it is time to redraw
+            room = shutil.get_terminal_size((120, 0)).columns - len(bar.desc) - _ROOM_FOR_THE_BAR
+            pairs = _pairs(self._values())
+            while len(pairs) > 1 and len(", ".join(pairs)) > room:
+                pairs.pop()
+            bar.set_postfix_str(", ".join(pairs))
 
     def __enter__(self) -> Self:
         return self
@@ -67,16 +74,17 @@ class Totals:
 
 def print_report(title: str, totals: Totals, values: Mapping[str, float]) -> None:
     seconds, idle = totals.ms / 1e3, totals.idle_ms / totals.ms
-    wait = f"data wait {totals.wait_ms / totals.steps:.3g} ms a step"
+    wait = f"data wait {totals.wait_ms / totals.steps:.2f} ms a step"
     share = f"GPU idle for data {idle:.0%}" if totals.on_device else f"{idle:.0%} of the time"
     parts = [
+        ", ".join(_pairs(values)),
         f"{totals.steps:,} steps in {seconds:,.2f} s ({totals.steps / seconds:,.1f}/s)",
         f"{wait}, {share}",
-        _format(values),
     ]
-    line = f"{terminal.printable(title)}: {'; '.join(filter(None, parts))}"
-    terminal.write(f"{line}. {_ADVICE}" if idle >= _IDLE_SHARE_FOR_ADVICE else line, sys.stderr)
+    terminal.write(f"{terminal.printable(title)}: {'; '.join(filter(None, parts))}", sys.stderr)
+    if idle >= _IDLE_SHARE_FOR_ADVICE:
+        terminal.write(f"{_ADVICE}{_ADVICE_FOR_A_GPU if totals.on_device else ''}.", sys.stderr)
 
 
-def _format(values: Mapping[str, float]) -> str:
-    return ", ".join(terminal.pair(*item) for item in islice(values.items(), _SHOWN_VALUES))
+def _pairs(values: Mapping[str, float]) -> list[str]:
+    return [terminal.pair(*item) for item in islice(values.items(), _SHOWN_VALUES)]

@@ -64,7 +64,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         pipeline = self._pipeline or self._open()
         step = global_step if type(global_step) is int else _to_step(global_step)
         has_id = pipeline.names.find(tag) is not None or _gets_id(tag, pipeline)
-        if has_id and not new_style and 0 <= step <= MAX_STEP:
+        if has_id and not new_style and 0 <= step <= MAX_STEP and type(scalar_value) is not dict:
             pipeline.recorder.record(scalar_value, step, tag, 1, 0, walltime)
             return
         options = {"new_style": new_style, "double_precision": double_precision}

@@ -1,0 +1,131 @@
+"""Timers and tracked epochs, on a device whose clock the test sets."""
+
+import os
+import pty
+import subprocess
+import sys
+import termios
+import time
+from contextlib import suppress
+
+import pytest
+
+from support.waiting import environment, write_script
+
+
+def test_timers_nest_and_take_the_step_of_the_next_log(fake_device, logger, history):
+    for step in (10, 20):
+        with logger.timer("step"):
+            with logger.timer("forward"):
+                fake_device.work(step)
+            logger.log(1, step)
+            fake_device.work(1)
+    with logger.timer("given", 15):
+        fake_device.work(2)
+    with logger.timer("last"):
+        fake_device.work(3)
+    assert logger.step == 20
+    fake_device.resume()
+    assert history() == {
+        "loss": [(10, 1), (20, 1)],
+        "time/forward": [(10, 10), (20, 20)],
+        "time/step": [(10, 11), (20, 21)],
+        "time/given": [(15, 2)],
+        "time/last": [(20, 3)],
+    }
+
+
+def test_a_timer_can_be_kept_and_a_failed_block_is_not_timed(fake_device, logger, history):
+    fake_device.resume()
+    timer = logger.timer("block")
+    with logger.epoch(0) as epoch:
+        for ms in (1, 3):
+            with timer:
+                fake_device.work(ms)
+        with suppress(KeyError), timer:
+            fake_device.work(100)
+            raise KeyError
+    assert epoch["time/block"] == 2
+    assert history()["time/block"] == [(0, 2)]
+
+
+def test_on_the_cpu_it_is_host_time(logger, history):
+    with logger.timer("block"):
+        time.sleep(0.02)
+    assert history()["time/block"][0][1] >= 20
+
+
+def test_track_logs_the_devices_rate_and_the_hosts_wait(fake_device, logger, history):
+    def loader():
+        for ms in (10, 40):
+            time.sleep(0.005)
+            yield ms
+
+    with logger.epoch(0) as train:
+        for step, ms in enumerate(train.track(loader())):
+            fake_device.work(ms)
+            logger.log(1, step)
+    with logger.epoch(0, "val") as val:
+        for ms in val.track(loader()):
+            fake_device.work(ms)
+    fake_device.resume()
+    curves = history()
+    assert curves["time/steps_per_second"] == [(0, 100), (1, 25)]
+    assert curves["time/val/steps_per_second"] == [(1, pytest.approx(2 / 0.05))]
+    waits = curves["time/data_wait"] + curves["time/val/data_wait"]
+    assert [step for step, _ in waits] == [0, 1, 1] and min(ms for _, ms in waits) >= 5
+    assert train.summary() == {"loss": 1}
+
+
+@pytest.mark.parametrize(("idle_ms", "advised"), [(0, False), (7, True)])
+def test_the_last_line_advises_only_when_the_device_sat_idle(
+    fake_device, logger, capsys, idle_ms, advised
+):
+    def loader():
+        for _ in range(4):
+            time.sleep(0.01)
+            fake_device.work(idle_ms)
+            yield
+
+    fake_device.resume()
+    with logger.epoch(3) as epoch:
+        for _ in epoch.track(loader()):
+            fake_device.work(10 - idle_ms)
+            logger.log(0.5)
+    logger.flush()
+    line, *advice = capsys.readouterr().err.splitlines()
+    assert line.startswith("epoch 3: loss=0.5; 4 steps in 0.04 s (100.0/s); data wait ")
+    assert line.endswith(f"GPU idle for data {idle_ms * 10}%")
+    assert bool(advice) == advised
+
+
+def test_breaking_out_and_quiet(logger, history, capsys):
+    with logger.epoch(0) as epoch:
+        for step in epoch.track(iter(range(100)), quiet=True):
+            logger.log(1, step)
+            if step == 2:
+                break
+    assert [step for step, _ in history()["time/data_wait"]] == [0, 1]
+    assert capsys.readouterr().err == ""
+
+
+def test_in_a_terminal_the_bar_shows_running_values():
+    script = write_script("""
+        import time
+        from asynclog import AsyncLogger
+
+        with AsyncLogger(None) as logger, logger.epoch(0, "val") as epoch:
+            for _ in epoch.track(range(3)):
+                epoch.add({"loss": 0.25, "a_name_that_does_not_fit": 1})
+                epoch.summary()
+                time.sleep(0.3)
+    """)
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    subprocess.run(
+        [sys.executable, script], stderr=theirs, env=environment(COLUMNS="80"), check=True
+    )
+    shown = os.read(ours, 2**16).decode()
+    for descriptor in (ours, theirs):
+        os.close(descriptor)
+    assert any("2/3" in frame and "loss=0.25]" in frame for frame in shown.split("\r")), shown
