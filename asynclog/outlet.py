@@ -34,15 +34,16 @@ class Outlet:
     def holding(self) -> bool:
         return any(windows.holding for windows in self._windows.values())
 
+    def advance(self, item: Item) -> None:
+        """Note that the loop has reached this item's step, so that earlier steps go out first."""
+        for windows in self._windows.values():
+            windows.advance(int(item.steps[0]) if isinstance(item, Batch) else item.step)
+
     def push(self, entries: Entries, extras: Sequence[tuple[int, Item]], end: bool) -> None:
         """Send on the points that are due, with each extra (a summary, media) at its order."""
         now = time.monotonic()
         for every, lanes in self._lanes.items():
-            points = entries
-            if windows := self._windows.get(every):
-                for _, item in extras:
-                    windows.advance(int(item.steps[0]) if isinstance(item, Batch) else item.step)
-                points = windows.push(entries, now, end)
+            points = entries if every == UNMERGED else self._windows[every].push(entries, now, end)
             for item in self._interleave(points, extras):
                 for lane in lanes:
                     lane.put(item)

@@ -82,6 +82,7 @@ class Pipeline:
             self.troubles,
         )
         self.recorder.wake_worker = self._worker.wake
+        self.recorder.unpark_worker = self._worker.unpark
         if strict:
             self.recorder.sinks_are_full = lambda: any(lane.full for lane in self._lanes)
         self.token = lifecycle.register(self)

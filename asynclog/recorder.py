@@ -41,7 +41,9 @@ class Recorder:
 
     def __init__(self, layouts: Layouts, intake: Intake, troubles: Troubles, step: int | None):
         self.lock = threading.RLock()
-        self.wake_worker: Callable[[], None] = lambda: None
+        self.wake_worker: Callable[[], None] = lambda: None  # for a turn, now
+        self.unpark_worker: Callable[[], None] = lambda: None  # for a turn at the next tick
+        self._parked = True
         self.sinks_are_full: Callable[[], bool] = lambda: False
         self.takes_wandb_objects = True
         self.orphaned = False
@@ -195,8 +197,9 @@ class Recorder:
         if not self.lock.acquire(blocking=False):
             return False
         try:
+            self._parked = not self._queue
             self.interrupt()
-            return not self._queue
+            return self._parked
         finally:
             self.lock.release()
 
@@ -226,7 +229,11 @@ class Recorder:
         self._wait_while(lambda: self.sinks_are_full() and not self._deferred)
         self._limit = limit
         self._refuse_if_closed()  # after setting the limit, which `put_barrier` may be resetting
-        self.wake_worker()
+        if self._position - self._intake.position >= _CHECK_EVERY_VALUES:
+            self.wake_worker()
+        elif self._parked:
+            self.unpark_worker()
+        self._parked = False
         return True
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:

@@ -26,7 +26,7 @@ from asynclog.troubles import Troubles
 
 
 class Worker:
-    """Any thread may call `wake` and `call_soon`. All else happens on the worker's thread."""
+    """Any thread may call `wake`, `unpark` and `call_soon`. All else happens on the worker's thread."""
 
     def __init__(
         self,
@@ -57,10 +57,17 @@ class Worker:
         if not self._finished:
             self.runner.wake(self._work)
 
+    def unpark(self) -> None:
+        self.runner.wake(self._work_after_a_tick)
+
     def call_soon(self, errand: Callable[[], None]) -> None:
         """Takes no lock, and so is safe in a finalizer."""
         self._errands.append(errand)
         self.wake()
+
+    def _work_after_a_tick(self) -> None:
+        self.runner.nap(TICK_S)
+        self._work()
 
     def _work(self) -> None:
         while not self._finished:
@@ -125,10 +132,13 @@ class Worker:
     def _send(self, own: Entries, extras: list[tuple[int, Item]]) -> bool:
         barrier = self._barriers[-1] if self._barriers else None
         points, reports, settled = self._ranks.exchange(own, barrier)
-        if points is not own:
+        alone = self._ranks.rank is None
+        if not alone:
             self._summaries.note_points(points)
         extras += [(at, self._summaries.to_batch(r)) for at, r in reports if len(r.entries)]
         extras.sort(key=itemgetter(0))
+        for _, item in extras if alone else ():  # other ranks may still be at earlier steps
+            self._outlet.advance(item)
         self._outlet.push(points, extras, end=settled and barrier is not None)
         return settled
 

@@ -13,7 +13,8 @@ import torch
 from benchmarks import report
 
 PARTS = {
-    "calls": ("calls:call_times", "One call, timed alone"),
+    "calls": ("calls:alone", "One call, timed alone"),
+    "profile": ("calls:between_steps", "One call, between launch-bound steps"),
     "cpu": ("calls:cpu_times", "CPU time of the whole process, against add_scalar"),
     "scale": ("scale:growth", "CPU time and memory at scale"),
     "idle": ("scale:idle", "An idle logger"),
@@ -22,7 +23,7 @@ PARTS = {
     "torchrun": ("shared_gpu:run", "Step time under torchrun"),
     "ranks": ("ranks:run", "Simulated ranks"),
 }
-DEFAULT_PARTS = ["calls", "cpu", "scale", "idle", "loops"]
+DEFAULT_PARTS = ["calls", "profile", "cpu", "scale", "idle", "loops"]
 
 
 def main() -> None:

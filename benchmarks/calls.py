@@ -1,9 +1,14 @@
 """What single calls cost: on the calling thread, and to the whole process."""
 
+import itertools
+import math
 import statistics
 import tempfile
+import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,59 +16,88 @@ from torch.utils.tensorboard import SummaryWriter
 
 import asynclog
 from asynclog import AsyncLogger
+from benchmarks import workloads
 from benchmarks.variants import count_events
 
 BURST = 200  # calls; far more would fill the device's queue and measure the device
+TIMED = "timer + track"
 
 
 def metrics(count: int, device: str) -> dict[str, torch.Tensor]:
     return {f"metric/{index}": torch.rand((), device=device) for index in range(count)}
 
 
-def call_times(device: str, quick: bool) -> list[dict]:
-    """The median over bursts of calls, with the device idle."""
-    one, many = torch.rand((), device=device), metrics(32, device)
-    vector, names = torch.rand(32, device=device), list(many)
+def _time_logs(logger: AsyncLogger, train: Callable, steps: range, name=None) -> list[float]:
+    """For each step, the seconds that `log` took."""
+    times = []
+    for step in steps:
+        value = train()
+        began = time.perf_counter()
+        logger.log(value, step, name=name)
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def _time_timers(logger: AsyncLogger, train: Callable, steps: range) -> list[float]:
+    """For each step of a tracked epoch with a timer, the seconds that were not training."""
+    times, ended = [], time.perf_counter()
+    with logger.epoch(0, step=steps[0]) as epoch:
+        for _ in epoch.track(steps, quiet=True):
+            with logger.timer("step"):
+                times.append(time.perf_counter() - ended)
+                train()
+                ended = time.perf_counter()
+    return times[1:]
+
+
+def _background_seconds() -> float:
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("asynclog")]
+    if not hasattr(time, "pthread_getcpuclockid"):
+        return math.nan
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+
+
+def _measure(cases: dict[str, Callable], bursts: int, length: int) -> list[dict]:
+    """The median call, and the mean CPU time that it costs the logger's own threads."""
+    calls, background = defaultdict(list), Counter()
     with tempfile.TemporaryDirectory() as scratch, AsyncLogger(scratch) as logger:
-
-        def repeat(value: object, name: object = None) -> Callable[[range], None]:
-            def calls(steps: range) -> None:
-                for step in steps:
-                    logger.log(value, step, name=name)
-
-            return calls
-
-        def timed(steps: range) -> None:
-            with logger.epoch(0, step=steps[0]) as epoch:
-                for _ in epoch.track(steps, quiet=True):
-                    with logger.timer("step"):
-                        pass
-
-        cases = {
-            "log, 1 scalar": repeat(one),
-            "log, 32 scalars": repeat(many),
-            "log, a vector of 32": repeat(vector, names),
-            "timer + track, a step": timed,
-        }
-        times: dict[str, list[tuple[float, float]]] = {case: [] for case in cases}
-        for burst in range(5 if quick else 100):
-            for case, calls in cases.items():
-                first = logger.step + 1
-                logger.log(0, first, name="burst")
-                began = time.perf_counter()
-                calls(range(first, first + BURST))
-                called = time.perf_counter()
-                logger.flush()
-                if burst:
-                    times[case].append((called - began, time.perf_counter() - began))
+        for burst, (case, time_calls) in itertools.product(range(bursts), cases.items()):
+            before, first = _background_seconds(), logger.step + 1
+            logger.log(burst, first, name="burst")
+            calls[case] += time_calls(logger, steps=range(first, first + length))
+            logger.flush()
+            background[case] += _background_seconds() - before
     return [
         {
             "call": case,
-            "µs": statistics.median(call for call, _ in each) / BURST * 1e6,
-            "µs, flush included": statistics.median(both for _, both in each) / BURST * 1e6,
+            "µs in the call": statistics.median(calls[case]) * 1e6,
+            "µs of CPU on other threads": background[case] / bursts / length * 1e6,
         }
-        for case, each in times.items()
+        for case in cases
     ]
+
+
+def alone(device: str, quick: bool) -> list[dict]:
+    one, many = torch.rand((), device=device), metrics(32, device)
+    vector = torch.rand(32, device=device)
+    cases = {
+        "log, 1 scalar": partial(_time_logs, train=lambda: one),
+        "log, 32 scalars": partial(_time_logs, train=lambda: many),
+        "log, a vector of 32": partial(_time_logs, train=lambda: vector, name=list(many)),
+        TIMED: partial(_time_timers, train=lambda: None),
+    }
+    return _measure(cases, 2 if quick else 40, BURST)
+
+
+def between_steps(device: str, quick: bool) -> list[dict]:
+    """The same calls in the launch-bound loop, whose steps push their code out of the caches."""
+    one, many = (workloads.launch_bound(count, device).step for count in (1, 32))
+    cases = {
+        "log, 1 scalar": partial(_time_logs, train=one),
+        "log, 32 scalars": partial(_time_logs, train=many),
+        TIMED: partial(_time_timers, train=one),
+    }
+    return _measure(cases, 1 if quick else 3, 3 if quick else 250 if device == "cuda" else 25)
 
 
 def _add_scalars(kind: type) -> Callable[[Path, dict, int], None]:

@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -24,14 +25,13 @@ VARIANTS: dict[str, Callable[[Path], NoLogging]] = {
     "asynclog, directory": variants.Directory,
     "asynclog, SummaryWriter": variants.Writer,
     "asynclog, wandb": variants.Wandb,
-    "asynclog, timer + track": variants.Timed,
     ".item() + add_scalar": variants.ItemAddScalar,
     ".item() + wandb.log": variants.ItemWandb,
     "obvious thread": variants.ObviousThread,
     "by hand, every 50": variants.ByHand,
 }
 ROUND_S = 1.15 * TICK_S  # so that each round has a wake-up of the worker, with a full batch
-SLOW_ROUNDS = 3
+LEAST_ROUNDS = 3
 
 
 class Race:
@@ -45,30 +45,23 @@ class Race:
         self._values: Counter[str] = Counter()
         self._random = random.Random(0)
 
-    def measure(self, workload: Workload, count: int, rounds: int, steps: int) -> list[dict]:
-        names = [
-            name
-            for name, variant in self.entrants.items()
-            if count == 1 or not isinstance(variant, variants.Timed)
-        ]
+    def measure(
+        self, workload: Workload, count: int, steps: int, goes_on: Callable[[int], bool]
+    ) -> list[dict]:
+        """Run a round to warm up, and then more while `goes_on(rounds so far)`."""
         timings = defaultdict(list)
-        for round_ in range(-1, rounds):  # the first warms up
-            self._random.shuffle(names)
-            times = {}
-            for name in names:
-                variant = self.entrants[name]
-                if variant.slow and round_ >= SLOW_ROUNDS:
-                    continue
-                length = max(workload.slow_steps, variant.least_steps) if variant.slow else steps
-                if round_ < 0:
-                    length = 2 if variant.slow else steps // 2 + 1
-                times[name] = self._time(name, workload, length)
-                self._values[name] += count * (length + 1) * variant.logs
-            for name, (step_s, drain_s) in times.items() if round_ >= 0 else ():
+        self._round(workload, count, lambda variant: 2 if variant.slow else steps // 2 + 1)
+        for done in itertools.takewhile(goes_on, itertools.count()):
+
+            def length(variant: NoLogging, done: int = done) -> int:
+                if variant.rounds is not None and done >= variant.rounds:
+                    return 0
+                return max(workload.slow_steps, variant.least_steps) if variant.slow else steps
+
+            times = self._round(workload, count, length)
+            for name, (step_s, drain_s) in times.items():
                 timings[name].append((step_s, step_s / times[BASELINE][0], drain_s))
-        return [
-            _row(workload, count, name, timings[name]) for name in self.entrants if timings[name]
-        ]
+        return [_row(workload, count, name, timings[name]) for name in self.entrants]
 
     def calibrate(self, workload: Workload) -> int:
         """How many steps fill a round."""
@@ -80,6 +73,14 @@ class Race:
         for name, variant in self.entrants.items():
             arrived = variant.close()
             assert arrived == self._values[name], f"{name}: {arrived} of {self._values[name]}"
+
+    def _round(self, workload: Workload, count: int, length: Callable[[NoLogging], int]) -> dict:
+        times = {}
+        for name in self._random.sample(list(self.entrants), len(self.entrants)):
+            if steps := length(self.entrants[name]):
+                times[name] = self._time(name, workload, steps)
+                self._values[name] += count * (steps + 1) * self.entrants[name].logs
+        return times
 
     def _time(self, name: str, workload: Workload, length: int) -> tuple[float, float]:
         """Seconds a step, by the device's clock, and then seconds until all is written."""
@@ -132,7 +133,16 @@ def run(device: str, quick: bool) -> list[dict]:
         for make, count in itertools.product(makers, (1, 32)):
             workload = make(count, device)
             gc.collect()
-            rounds = 1 if quick else workload.rounds if device == "cuda" else SLOW_ROUNDS
-            rows += race.measure(workload, count, rounds, 2 if quick else race.calibrate(workload))
+            steps = 2 if quick else race.calibrate(workload)
+            rows += race.measure(
+                workload, count, steps, _for_seconds(0 if quick else workload.seconds)
+            )
+            ratios = " ".join(f"{row['ratio']:.3f}" for row in rows[-len(made) :])
+            print(f"  {rows[-1]['workload']}: {ratios}", file=sys.stderr, flush=True)
         race.check_arrivals()
     return rows
+
+
+def _for_seconds(seconds: float) -> Callable[[int], bool]:
+    deadline = time.monotonic() + seconds
+    return lambda rounds: rounds < (LEAST_ROUNDS if seconds else 1) or time.monotonic() < deadline

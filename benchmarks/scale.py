@@ -40,7 +40,7 @@ def growth(device: str, quick: bool) -> list[dict]:
 
 def idle(device: str, quick: bool) -> list[dict]:
     def share() -> float:
-        seconds, began = 0.5 if quick else 3, time.process_time()
+        seconds, began = 0.5 if quick else 2, time.process_time()
         time.sleep(seconds)
         return (time.process_time() - began) / seconds * 100
 

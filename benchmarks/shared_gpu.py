@@ -20,7 +20,7 @@ def run(device: str, quick: bool) -> list[dict]:
             command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
             command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
             command += ["--local-addr=127.0.0.1", "-m", __name__, backend, device, scratch]
-            subprocess.run([*command, str(1 if quick else 8)], check=True)
+            subprocess.run([*command, str(1 if quick else 5)], check=True)
             measured = json.loads(Path(scratch, "rows.json").read_text())
         rows += [{**row, "workload": f"{count} x {backend}: {row['workload']}"} for row in measured]
     return rows
@@ -37,7 +37,7 @@ def _rank(backend: str, device: str, scratch: str, rounds: str) -> None:
     workload = (workloads.graphed if device == "cuda" else workloads.launch_bound)(32, device)
     steps = [race.calibrate(workload)]
     dist.broadcast_object_list(steps)
-    rows = race.measure(workload, 32, int(rounds), steps[0])
+    rows = race.measure(workload, 32, steps[0], lambda done: done < int(rounds))
     if dist.get_rank() == 0:
         race.check_arrivals()
         Path(scratch, "rows.json").write_text(json.dumps(rows))

@@ -17,7 +17,8 @@ BY_HAND_EVERY = 50
 
 
 class NoLogging:
-    slow = False  # its rounds are shorter and fewer
+    slow = False  # its rounds are shorter
+    rounds: int | None = None  # and it takes part in only so many
     logs = False
     least_steps = 1
 
@@ -39,6 +40,7 @@ class NoLogging:
 
 class ItemAddScalar(NoLogging):
     slow = logs = True
+    rounds = 3
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -110,6 +112,7 @@ class ByHand(ItemAddScalar):
 
 class ItemWandb(NoLogging):
     slow = logs = True
+    rounds = 3
 
     def __init__(self, directory: Path) -> None:
         self.wandb_run = start_wandb(directory)
@@ -150,17 +153,6 @@ class Wandb(Directory):
     def close(self) -> int:
         assert self.logger.close()
         return finish_wandb(self.wandb_run)
-
-
-class Timed(Directory):
-    """With a timer around the step, in a tracked epoch."""
-
-    def run(self, train: Callable[[], Metrics], steps: Iterable[int]) -> None:
-        with self.logger.epoch(0) as epoch:
-            for step in epoch.track(steps, quiet=True):
-                with self.logger.timer("step"):
-                    metrics = train()
-                self.log(metrics, step)
 
 
 def start_wandb(directory: Path):

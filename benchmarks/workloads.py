@@ -14,7 +14,7 @@ Metrics = dict[str, torch.Tensor]
 class Workload:
     name: str
     step: Callable[[], Metrics]
-    rounds: int
+    seconds: float  # rounds go on for this long
     slow_steps: int  # in a round of the variants that would take too long at full length
 
 
@@ -44,7 +44,7 @@ def _mlp_step(count: int, device: str) -> Callable[[], Metrics]:
 
 def launch_bound(count: int, device: str) -> Workload:
     slow_steps = 100 if device == "cuda" else 10
-    return Workload("launch-bound", _mlp_step(count, device), rounds=15, slow_steps=slow_steps)
+    return Workload("launch-bound", _mlp_step(count, device), seconds=50, slow_steps=slow_steps)
 
 
 def graphed(count: int, device: str) -> Workload:
@@ -60,7 +60,7 @@ def graphed(count: int, device: str) -> Workload:
         return outputs
 
     replay.captured = step  # the graph does not keep the model alive
-    return Workload("graphed", replay, rounds=4, slow_steps=150)
+    return Workload("graphed", replay, seconds=18, slow_steps=150)
 
 
 def loading(count: int, device: str) -> Workload:
@@ -75,4 +75,4 @@ def loading(count: int, device: str) -> Workload:
         time.sleep(0.015)
         return train()
 
-    return Workload("loading", step, rounds=5, slow_steps=8)
+    return Workload("loading", step, seconds=18, slow_steps=8)

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from support.device import FakeDevice
 from support.offline import OFFLINE
 
 os.environ.update(OFFLINE, OMP_NUM_THREADS="1")
+if sys.platform == "linux":
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)  # the tensors are tiny, and tests run side by side
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -133,9 +133,12 @@ def _tensor_reader(examples: Leaves) -> Take:
     if examples[0].numel() > 1:  # vectors always come the checked way
         return lambda tensors, _: (tuple(tensors[0].tolist()), ())
     types = list(map(_item_type, examples))
+    quickly_alike = tensor_guard(examples)
 
     def read(tensors: Leaves, _: int) -> Taken:
         try:
+            if quickly_alike and quickly_alike(*tensors):
+                return tuple(map(_item, tensors)), ()
             for x in tensors:
                 if type(x) not in PLAIN_TENSORS or not x.is_cpu or not x.data_ptr():
                     raise Unusual

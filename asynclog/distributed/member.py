@@ -52,6 +52,7 @@ class Member(ABC):
         self._wake_worker = wake_worker
         self._runner = Runner("ranks")
         self._runner.wake(self._run_link)
+        wake_worker()
 
     def hurry(self) -> None:
         if self._linked:

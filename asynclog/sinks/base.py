@@ -7,6 +7,11 @@ from typing import Protocol, runtime_checkable
 
 from asynclog.batch import Batch
 
+SECOND_RUN_CURE = (
+    "pass resume_step= to continue it, distributed=True if these are ranks of one job, "
+    "or use another path"
+)
+
 
 @dataclass(frozen=True)
 class SinkContext:

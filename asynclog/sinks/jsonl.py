@@ -13,7 +13,7 @@ from asynclog.batch import Batch
 from asynclog.media import Config, Histogram, Media, Text
 from asynclog.numbers import Number
 from asynclog.sinks import files
-from asynclog.sinks.base import SinkContext, check_every
+from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
 
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -57,8 +57,7 @@ class Jsonl:
         if size > self._size:
             self._warn_once(
                 ("second run", self.path),
-                f"{self.path} already holds a run, and this one is added to it: pass resume_step= "
-                "to continue it, distributed=True if these are ranks of one job, or use another file",
+                f"{self.path} already holds a run, and this one is added to it: {SECOND_RUN_CURE}",
             )
         data = ("\n" * (size > 0 and self._ends_mid_line()) + "".join(lines)).encode()
         files.append(self.path, data)

@@ -8,7 +8,7 @@ from typing import Any
 
 from asynclog.batch import Batch
 from asynclog.media import Media
-from asynclog.sinks.base import SinkContext, check_every
+from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.files import EventFiles
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
@@ -43,9 +43,8 @@ class TensorBoard:
             if self._output.had_others and context.resume_step is None:
                 context.warn_once(
                     ("second run", self.directory),
-                    f"{self.directory} already holds a run, and TensorBoard will mix the two: pass "
-                    "resume_step= to continue it, distributed=True if these are ranks of one job, "
-                    "or use another directory",
+                    f"{self.directory} already holds a run, and TensorBoard will mix the two: "
+                    + SECOND_RUN_CURE,
                 )
         if context.resume_step is not None:
             self._output.append(records.restart(context.resume_step))

@@ -1,0 +1,99 @@
+"""Trains a small network on handwritten digits, logging every step to TensorBoard and wandb.
+
+The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
+C. Kaynak (1998), from the UCI Machine Learning Repository.
+"""
+
+import argparse
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from asynclog import AsyncLogger
+
+BATCH = 32
+HELD_OUT = 300
+
+
+def load(device: str) -> tuple[Tensor, Tensor]:
+    pixels, labels = load_digits(return_X_y=True)
+    order = torch.randperm(len(labels))
+    return (torch.tensor(pixels).float() / 16)[order].to(device), torch.tensor(labels)[order].to(
+        device
+    )
+
+
+def train(
+    logger: AsyncLogger, epochs: int, on_step: Callable[[Tensor], object] = lambda loss: None
+) -> None:
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x, y = load(device)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
+    logger.config({"batch": BATCH, "epochs": epochs, "device": device})
+    logger.image("data/digits", x[:32].view(-1, 1, 8, 8))
+
+    step = 0
+    for index in range(epochs):
+        with logger.epoch(index) as epoch:
+            order = HELD_OUT + torch.randperm(len(x) - HELD_OUT, device=device)
+            for rows in epoch.track(order.split(BATCH)):
+                loss = cross_entropy(model(x[rows]), y[rows])
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                logger.log(loss, step, weight=len(rows))  # returns at once
+                logger.log(optimizer.param_groups[0]["lr"], step, name="lr")
+                on_step(loss)
+                step += 1
+
+        with logger.epoch(index, "val") as val, torch.no_grad():
+            for pixels, labels in zip(
+                x[:HELD_OUT].split(128), y[:HELD_OUT].split(128), strict=True
+            ):
+                logits = model(pixels)
+                correct = (logits.argmax(1) == labels).float().mean()
+                val.add(
+                    {"loss": cross_entropy(logits, labels), "accuracy": correct}, weight=len(labels)
+                )
+        logger.histogram("weights/hidden", model[0].weight)
+        plateau.step(val["loss"])  # the only line that waits for the GPU
+    print(f"Accuracy on the held-out digits: {val['accuracy']:.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("demo-%m%d-%H%M%S")))
+    options = parser.parse_args()
+
+    os.environ.setdefault("WANDB_MODE", "offline")  # needs no account
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    with wandb.init(project="asynclog-demo", dir=options.out) as run:
+        with AsyncLogger(options.out / "tensorboard", run, reduce={"lr": "last"}) as logger:
+            train(logger, options.epochs)
+        wandb_directory = Path(run.dir).parent
+
+    tools = Path(sys.executable).parent
+    print("Open the dashboards with:")
+    print(
+        " ", shlex.join(map(str, [tools / "tensorboard", "--logdir", options.out / "tensorboard"]))
+    )
+    print(" ", shlex.join(map(str, [tools / "wandb", "leet", wandb_directory])))
+
+
+if __name__ == "__main__":
+    main()

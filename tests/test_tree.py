@@ -1,0 +1,83 @@
+"""Jobs large enough to have leaders: loggers in one process, against a real TCPStore."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+from torch.distributed import TCPStore
+
+from asynclog import AsyncLogWarning
+from asynclog.distributed import join_job, link
+from asynclog.distributed.job import Job
+from asynclog.pipeline import Pipeline
+from support.waiting import eventually
+
+WORLD = 8
+LEADER = 3
+
+
+@pytest.fixture
+def store():
+    return TCPStore("127.0.0.1", 0, is_master=True)
+
+
+@pytest.fixture
+def ranks(store, memory, monkeypatch):
+    monkeypatch.setattr(link, "_SMALLEST_GROUP", 3)
+    joins = [partial(join_job, store, "job", Job(r, range(WORLD), 4, 60)) for r in range(WORLD)]
+    return [Pipeline([memory], every=1, reduce={"*": "sum"}, join_ranks=join) for join in joins]
+
+
+def log(ranks, steps, value=1):
+    for step in steps:
+        for rank in ranks:
+            rank.recorder.record(value, step, None, 1)
+
+
+def at_once(method, ranks):
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        return list(pool.map(method, ranks))
+
+
+def test_the_store_does_not_grow(store, ranks, memory):
+    counts = set()
+    for step in range(5):
+        log(ranks, [step])
+        assert all(at_once(Pipeline.flush, ranks))
+        assert memory.history["loss"][-1] == (step, WORLD)
+        counts.add(store.num_keys())
+    assert all(at_once(Pipeline.close, ranks))
+    assert counts == {store.num_keys() + WORLD}
+
+
+def test_messages_too_large_for_one_value_go_in_parts(ranks, memory, monkeypatch):
+    monkeypatch.setattr(link, "_MAX_MESSAGE_ENTRIES", 50)
+    log(ranks, range(100), dict.fromkeys("abc", 1))
+    assert all(at_once(Pipeline.close, ranks))
+    assert memory.history == {name: [(step, WORLD) for step in range(100)] for name in "abc"}
+
+
+def test_a_leader_that_finishes_early_hands_its_group_over(ranks, memory):
+    log(ranks, [0])
+    assert ranks.pop(LEADER).close()
+    log(ranks, [1])
+    assert all(at_once(Pipeline.close, ranks))
+    assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1)]
+
+
+def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(ranks, memory, monkeypatch):
+    log(ranks, [0])
+    at_once(Pipeline.flush, ranks)
+    with (
+        monkeypatch.context() as patch,
+        pytest.warns(AsyncLogWarning, match=f": rank {LEADER} did"),
+    ):
+        patch.setattr(ranks[LEADER].ranks, "_round", lambda: False)
+        others = ranks[:LEADER] + ranks[LEADER + 1 :]
+        log(others, [1, 2])
+        eventually(lambda: len(memory.history["loss"]) == 3)
+    log([ranks[LEADER]], [3])
+    eventually(lambda: ranks[0].ranks._pool.marks[LEADER] == 6)
+    log(others, [3])
+    assert all(at_once(Pipeline.close, ranks))
+    assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1), (2, WORLD - 1), (3, WORLD)]
