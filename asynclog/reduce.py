@@ -16,6 +16,7 @@ from asynclog.numbers import EXACT_BELOW, Number, split, to_python
 ENTRY = np.dtype(
     [
         ("name", np.uint16),
+        ("reporters", np.uint16),  # how many ranks say with it that they have reached its step
         ("rank", np.int32),
         ("step", np.int64),
         ("time", np.float64),
@@ -80,7 +81,8 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
     ends = np.append(starts[1:], len(entries))
     result = entries.take(ends - 1)
     result["group"] = entries["group"][starts]
-    result["weight"] = np.add.reduceat(entries["weight"], starts)
+    for field in ("weight", "reporters"):
+        result[field] = np.add.reduceat(entries[field], starts)
     several = ends - starts > 1
     rules = names.rules[result["name"]]
     with np.errstate(all="ignore"):  # NaN and inf are values like any other

@@ -81,3 +81,27 @@ def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(ranks, memory
     log(others, [3])
     assert all(at_once(Pipeline.close, ranks))
     assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1), (2, WORLD - 1), (3, WORLD)]
+
+
+@pytest.mark.parametrize("ahead", [1, WORLD], ids=["on one rank", "on all"])
+@pytest.mark.filterwarnings("ignore:asynclog. ranks .* did not report")
+def test_names_on_different_axes_still_combine(ranks, memory, ahead):
+    log(ranks[:ahead], [1000], {"samples": 1})
+    for step in range(4):
+        log(ranks, [step, step])  # two micro-batches
+        eventually(lambda step=step: memory.history.get("loss", [0])[-1] == (step, 2 * WORLD))
+    assert all(at_once(Pipeline.close, ranks))
+    assert memory.history == {
+        "samples": [(1000, ahead)],
+        "loss": [(step, 2 * WORLD) for step in range(4)],
+    }
+
+
+def test_a_late_name_of_one_rank_waits_for_the_deadline_only_once(ranks, memory):
+    log(ranks, [100])
+    log(ranks[5:6], [1], {"evaluation": 1})
+    eventually(lambda: "evaluation" in memory.history)
+    ranks[0].ranks._pool._counted._timeout_s = 1e6
+    log(ranks[5:6], [2], {"evaluation": 1})
+    eventually(lambda: memory.history["evaluation"] == [(1, 1), (2, 1)])
+    assert all(at_once(Pipeline.close, ranks))

@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import FINISHED, Key, Part, Result, merge_entries
+from asynclog.distributed.messages import FINISHED, LATE, Key, Part, Result, merge_entries
 from asynclog.limits import RANK_TIMEOUT_S, TICK_S
-from asynclog.names import Names
-from asynclog.reduce import Entries
+from asynclog.names import ID_COUNT, Names
+from asynclog.reduce import Entries, run_starts
 from asynclog.runner import Runner
 from asynclog.summaries import Summary
 from asynclog.tasks import Barrier
@@ -23,6 +24,7 @@ _MAX_MARKED_STEP = FINISHED // 2 - 1
 _HURRIED_ROUNDS_PER_S = 4_000  # of all ranks together, which is what the store has to serve
 _SHORTEST_PAUSE_S = 0.005
 _CATCHING_UP_PAUSE_S = 0.05
+_STOPPING_S = 2.0
 
 
 class Member(ABC):
@@ -41,6 +43,7 @@ class Member(ABC):
         self._troubles = troubles
         self._mark = -1
         self._highest_step = -1
+        self._reported_at = np.full(ID_COUNT, -1, np.int64)  # by name: its last step
         self._requests: dict[Key, tuple[Summary, float]] = {}  # with the time of asking
         self._local_summaries = 0
         self._barrier: Barrier | None = None
@@ -87,10 +90,10 @@ class Member(ABC):
             reached = np.maximum.accumulate(np.maximum(steps, self._highest_step))
             self._highest_step = int(reached[-1])
             entries = entries.copy()
-            # A late step says nothing about the other ranks. It waits until they have moved on.
-            entries["group"] = 2 * reached + (steps < reached)
+            entries["group"] = np.where(steps < reached, LATE, 2 * steps)
             entries["rank"] = self._job.index
             entries = merge_entries([entries], self._names)
+            entries["reporters"] = self._is_first_report(entries)
             mark = 2 * self._highest_step
         if barrier is not None:
             mark = FINISHED if barrier.closes else mark | 1
@@ -98,15 +101,22 @@ class Member(ABC):
                 self._barrier, self._barrier_since = barrier, now
         return entries, mark
 
+    def _is_first_report(self, merged: Entries) -> NDArray[np.bool_]:
+        first = np.zeros(len(merged), bool)
+        first[run_starts(merged["name"], merged["step"])] = True
+        first &= merged["step"] != self._reported_at[merged["name"]]
+        self._reported_at[merged["name"]] = merged["step"]
+        return first
+
     def _resolve(self, results: Iterable[Result]) -> None:
         for key, entries, error in results:
             if key in self._requests:
                 self._requests.pop(key)[0].resolve(entries, error)
 
-    def _stop_link(self) -> None:
+    def _stop_link(self, barrier: Barrier) -> None:
         self._stopping = True
         self.hurry()
-        self._runner.join(TICK_S * 4)
+        self._runner.join(0 if barrier.overdue else _STOPPING_S)
 
     def _run_link(self) -> None:
         pause = max(_SHORTEST_PAUSE_S, self._job.world / _HURRIED_ROUNDS_PER_S)

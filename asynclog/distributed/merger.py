@@ -57,8 +57,8 @@ class Merger(Member):
         self._listening = np.flatnonzero(present)[1:].tolist()
 
         closing = barrier is not None and barrier.closes and self._may_close(barrier, now)
-        waited = barrier is not None and now - self._barrier_since >= _FLUSH_GRACE_S
-        points = pool.release(now, FINISHED if closing else pool.reached | waited)
+        flushing = barrier is not None and not barrier.closes and self._may_flush(now)
+        points = pool.release(now, flushing, closing)
         reports: list[Report] = []
         if self._gatherings:
             out = ~present | (pool.marks == FINISHED) | closing
@@ -73,9 +73,9 @@ class Merger(Member):
             settled = barrier is None or closing
         else:
             holding = pool.holds(self._mark) or self._gatherings.holds_unwritten(0)
-            settled = not holding and (waited or pool.reached >= self._mark)
-        if closing:
-            self._stop_link()
+            settled = flushing and not holding
+        if closing and barrier is not None:
+            self._stop_link(barrier)
         return points, [(MAX_STEP, report) for report in reports], settled
 
     def _send_part(self, key: Key, part: Part) -> None:
@@ -95,10 +95,14 @@ class Merger(Member):
             self._moved_at = now
             self.progress += 1
 
+    def _may_flush(self, now: float) -> bool:
+        together = self._pool.all_flushed and self._pool.reached >= self._mark
+        return together or now - self._barrier_since >= _FLUSH_GRACE_S
+
     def _may_close(self, barrier: Barrier, now: float) -> bool:
         """It leaves last, as it may host the store. But it waits only for ranks that get on."""
-        stood_still = now - max(self._moved_at, self._barrier_since) > self._job.rank_timeout
-        if self._listening and not stood_still and not barrier.overdue:
+        since = self._barrier_since if barrier.hasty else max(self._moved_at, self._barrier_since)
+        if self._listening and now - since <= self._job.rank_timeout and not barrier.overdue:
             return False
         if unfinished := np.flatnonzero(self._pool.marks != FINISHED).tolist():
             self._went_without(unfinished)

@@ -15,6 +15,7 @@ Key = tuple[object, ...]
 # A rank's mark says how far it is: 2 * step once it has logged at a step, and one more if it has
 # flushed there. An entry's group is the mark that all ranks must reach before it is written.
 FINISHED = 2**63 - 1
+LATE = -1  # as the group of an entry whose rank had already been at a higher step
 
 
 class Status(NamedTuple):

@@ -1,15 +1,24 @@
 """On the first rank: entries wait here until every rank has reached their step, or a deadline."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from asynclog.distributed.messages import FINISHED, merge_entries
+from asynclog.distributed.counted import Counted
+from asynclog.distributed.messages import FINISHED, LATE, merge_entries
 from asynclog.names import ID_COUNT, Names
 from asynclog.reduce import NO_ENTRIES, Entries, select
 
 _NEVER_EXCUSED = -2
 _FIRST_ORDER = 2**62  # after all of this rank's own positions
+
+
+class _Chunk(NamedTuple):
+    since: float
+    lowest_mark: int
+    highest_mark: int
+    entries: Entries
 
 
 class Pool:
@@ -28,8 +37,10 @@ class Pool:
         self._went_without = went_without
         # A rank that missed a deadline is not waited for again until it moves.
         self._excused_at = np.full(world, _NEVER_EXCUSED, np.int64)
-        self._waiting: list[tuple[float, int, int, Entries]] = []  # since, lowest and highest mark
-        self._written_to = np.full(ID_COUNT, -1, np.int64)  # by name: its highest step so far
+        self._chunks: list[_Chunk] = []
+        self._written_to = np.full(ID_COUNT, -1, np.int64)  # by name: the step of its last point
+        self._is_counted = np.zeros(ID_COUNT, bool)  # by name: some rank has logged it late
+        self._counted = Counted(timeout_s, names, self._written_to)
         self._order = _FIRST_ORDER
 
     @property
@@ -37,36 +48,41 @@ class Pool:
         """The mark that all awaited ranks have reached."""
         return int(self.marks.min(where=self.marks != self._excused_at, initial=FINISHED))
 
+    @property
+    def all_flushed(self) -> bool:
+        return bool(np.all(self.marks % 2 == 1, where=self.marks != self._excused_at))
+
     def holds(self, up_to_mark: int) -> bool:
-        return any(lowest <= up_to_mark for _, lowest, _, _ in self._waiting)
+        return any(chunk.lowest_mark <= up_to_mark for chunk in self._chunks)
 
     def add(self, entries: Entries, now: float) -> None:
+        late_names = entries["name"][entries["group"] == LATE]
+        if not self._is_counted[late_names].all():
+            self._is_counted[late_names] = True
+            chunks, self._chunks = self._chunks, []
+            for chunk in chunks:
+                self.add(chunk.entries, chunk.since)
+        counted = self._is_counted[entries["name"]]
+        if counted.any():
+            self._counted.add(entries[counted], now)
         # A straggler's share of a point that is written already would send the curve backwards.
-        in_step = entries["group"] % 2 == 0
-        self._keep(
-            select(entries, ~in_step | (entries["step"] >= self._written_to[entries["name"]])), now
-        )
+        in_time = entries["step"] >= self._written_to[entries["name"]]
+        self._keep(select(entries, in_time & ~counted), now)
 
-    def release(self, now: float, at_least: int = -1) -> Entries:
-        """What is due, in the order of the steps. So is all that waits for `at_least` or less."""
-        expired = [high for since, _, high, _ in self._waiting if now - since >= self._timeout_s]
-        overdue = max(expired, default=-1)
-        missing = np.flatnonzero((self.marks < overdue // 2 * 2) & (self.marks != self._excused_at))
-        if len(missing):
-            self._excused_at[missing] = self.marks[missing]
-            self._went_without(missing.tolist())
-        threshold = max(self.reached, overdue, at_least)
-        waiting, self._waiting = self._waiting, []
-        due = []
-        for chunk in waiting:
-            since, lowest, _, entries = chunk
-            if lowest > threshold:
-                self._waiting.append(chunk)
+    def release(self, now: float, flush: bool, close: bool) -> Entries:
+        """What is due, in the order of the steps."""
+        threshold = FINISHED if close else max(self._overdue(now), self.reached)
+        awaited = int((self.marks != self._excused_at).sum())
+        due = [self._counted.release(now, awaited, flush or close)]
+        chunks, self._chunks = self._chunks, []
+        for chunk in chunks:
+            if chunk.lowest_mark > threshold:
+                self._chunks.append(chunk)
             else:
-                is_due = entries["group"] <= threshold
-                due.append(select(entries, is_due))
-                self._keep(entries.compress(~is_due), since)
-        if not due:
+                is_due = chunk.entries["group"] <= threshold
+                due.append(select(chunk.entries, is_due))
+                self._keep(chunk.entries.compress(~is_due), chunk.since)
+        if not any(map(len, due)):
             return NO_ENTRIES
         released = merge_entries(due, self._names)
         released["order"] = np.arange(self._order, self._order + len(released))
@@ -74,7 +90,19 @@ class Pool:
         self._written_to[released["name"]] = released["step"]
         return released
 
+    def _overdue(self, now: float) -> int:
+        """The highest mark that has been waited for too long. Excuses the ranks that lack it."""
+        expired = (
+            each.highest_mark for each in self._chunks if now - each.since >= self._timeout_s
+        )
+        overdue = max(expired, default=-1)
+        missing = np.flatnonzero((self.marks < overdue) & (self.marks != self._excused_at))
+        if len(missing):
+            self._excused_at[missing] = self.marks[missing]
+            self._went_without(missing.tolist())
+        return overdue
+
     def _keep(self, entries: Entries, since: float) -> None:
         if len(entries):
             marks = entries["group"]
-            self._waiting.append((since, int(marks.min()), int(marks.max()), entries))
+            self._chunks.append(_Chunk(since, int(marks.min()), int(marks.max()), entries))

@@ -60,7 +60,7 @@ class Sender(Member):
         has_left = not self._linked
         settled = giving_up or (self._sent == self._queued and (has_left or not barrier.closes))
         if settled and barrier.closes:
-            self._stop_link()
+            self._stop_link(barrier)
         return NO_ENTRIES, [], settled
 
     def _send_part(self, key: Key, part: Part) -> None:
