@@ -267,3 +267,11 @@ def test_a_run_of_its_own_at_exit(tmp_path):
         logger.log(0, 0)
     """)
     assert curve(rows(tmp_path), "loss") == identity(1)
+
+
+def test_a_logger_that_replaces_another_keeps_the_run_alive(tmp_path):
+    first, second = (AsyncLogger(Wandb(project="tests", dir=tmp_path)) for _ in range(2))
+    first.close()
+    second.log(0, 0)
+    assert second.close() and wandb.run is None
+    assert curve(rows(tmp_path), "loss") == identity(1)

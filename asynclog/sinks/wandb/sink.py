@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from asynclog.batch import Batch
-from asynclog.errors import Rejected, needs_extra
+from asynclog.errors import Rejected
 from asynclog.media import Config, Histogram, Image, Media, Text, is_wandb_object
 from asynclog.sinks.base import SinkContext, check_every
-from asynclog.sinks.wandb import hooks
+from asynclog.sinks.wandb import hooks, runs
 from asynclog.sinks.wandb.helper import Helper, HelperFailed
 from asynclog.sinks.wandb.rate import Rate
 from asynclog.sinks.wandb.rows import key_of, log_row, wait_for_wandb
@@ -40,13 +40,9 @@ class Wandb:
         self._init = init
 
     def open(self, context: SinkContext) -> None:
-        with needs_extra("wandb"):
-            import wandb
-        existing = self._given or (None if self._init else wandb.run)
-        self._owned = existing is None
-        self.run = existing or wandb.init(**self._init)
-        if hooks.is_finished(self.run):
+        if hooks.is_finished(self._given):
             raise ValueError("this wandb run is finished: pass one that is still running")
+        self.run = runs.acquire(self._given, self._init)
         self._context = context
         self._shared = None if self._native else hooks.SharedRun.of(self.run)
         self._native_step = self.run.step if self._native else 0
@@ -87,6 +83,8 @@ class Wandb:
             return
         self._prepare([media.name])
         self._log(media.step, media.time, {media.name: content})
+        if self._helping:
+            wait_for_wandb(self.run)  # or the helper's next rows could overtake this one
 
     def close(self) -> None:
         self._retire_helper()
@@ -94,8 +92,7 @@ class Wandb:
             self._unhook()
         if self._shared is not None and not hooks.is_finished(self.run):
             self._shared.send_open_row()
-        if self._owned:
-            self.run.finish()
+        runs.release(self.run)
 
     def terminate(self) -> None:
         """An offline run that is never finished loses its last seconds."""
