@@ -44,6 +44,8 @@ class Lane:
     def __init__(self, label: str, sink: Sink, max_bytes: int, troubles: Troubles) -> None:
         self.label = label
         self.sink = sink
+        self.progress = 0  # rises with all that the lane's own thread gets done
+        self.failed_a_mark = False
         self._max_bytes = max_bytes
         self._troubles = troubles
         self._confirms_rows = inspect.isgeneratorfunction(sink.write)
@@ -111,9 +113,9 @@ class Lane:
         while action := self._next_action():
             try:
                 action()
-                self._failures = 0
+                self._succeeded()
             except BaseException as error:  # a sink's sys.exit() must not end the lane either
-                self._recover(error)
+                self._recover(action, error)
 
     def _next_action(self) -> Callable[[], None] | None:
         with self._lock:
@@ -146,7 +148,7 @@ class Lane:
             for count in self.sink.write(batch) or ():
                 self._settle("written", bounds[row + count] - bounds[row])
                 row += count
-                self._failures = 0
+                self._succeeded()
                 if self._stopped:
                     break
         finally:
@@ -154,7 +156,11 @@ class Lane:
         if self._stopped:
             self._finish_current("dropped")
 
-    def _recover(self, error: BaseException) -> None:
+    def _succeeded(self) -> None:
+        self._failures = 0
+        self.progress += 1
+
+    def _recover(self, action: Callable[[], None], error: BaseException) -> None:
         self._failures += 1
         hopeless = isinstance(error, Rejected) or (
             isinstance(error, _BUGS) and self._failures >= _TRIES_FOR_A_BUG
@@ -169,14 +175,16 @@ class Lane:
             error,
         )
         if hopeless or self._stopped:
-            self._give_up()
+            self._give_up(action)
         else:
             self._back_off()
 
-    def _give_up(self) -> None:
+    def _give_up(self, action: Callable[[], None]) -> None:
         """Pass over as little as possible: a mark, a row where the sink confirms rows, an item."""
         item = self._current
-        if item is None:
+        self.progress += 1
+        if action == self._pass_mark:
+            self.failed_a_mark = True
             self._marks.popleft()[2].set()
         elif isinstance(item, Batch) and self._confirms_rows and not self._stopped:
             first_row = int(item._row_bounds[1])

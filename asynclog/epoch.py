@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -86,12 +87,14 @@ class Epoch:
     ) -> None:
         recorder = self._pipeline.recorder
         for batches in self._tracked:
-            batches.close()
+            with suppress(ValueError):  # it is running, on a thread that prefetches
+                batches.close()
         self._open_id = NO_SPAN
         self._epochs.leave(self._entered())
         if recorder.closed:
             return
-        recorder.place_all()
+        with recorder.lock:
+            recorder.unplaced.place_ended(recorder.step, self._entered().id)
         current = self.index if recorder.step == NO_STEP else recorder.step
         step = current if self._step is None else self._step
         self._final = self._request(final=True, step=None if kind else step)

@@ -18,6 +18,7 @@ class Intake:
         self.position = 0  # the ring's cells before this one have been read
         self.media_bytes = 0  # taken so far
         self.lost = 0  # calls that the device never finished
+        self.lost_from_spans: set[int] = set()  # the worker empties it
         self.skip_unfinished = False
         self._ring = ring
         self._troubles = troubles
@@ -41,6 +42,8 @@ class Intake:
                     position = item[1]
                     if arrived:
                         snapshots.append(item)
+                    else:
+                        self.lost_from_spans.add(item[5])
                 else:
                     position = max(position, item.order)
                     self.media_bytes += item.nbytes

@@ -5,12 +5,14 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import uuid
 from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
+from asynclog import terminal
 from asynclog.troubles import warn
 
 _BEFORE_MULTIPROCESSING_JOINS = 100
@@ -19,7 +21,7 @@ _BEFORE_MULTIPROCESSING_JOINS = 100
 class Managed(Protocol):
     def drain(self) -> bool: ...
 
-    def close_quietly(self, process_ends: bool = False) -> None: ...
+    def close_quietly(self, failed: bool = False, process_ends: bool = False) -> None: ...
 
     def orphan(self) -> None: ...
 
@@ -27,7 +29,6 @@ class Managed(Protocol):
 # Weak, or no logger could ever be collected. One that has work is held by its threads.
 _open: WeakValueDictionary[str, Managed] = WeakValueDictionary()
 _catching: WeakSet[Managed] = WeakSet()
-_earlier_handler: Any = None
 _finalizer_pid = 0
 
 
@@ -57,14 +58,35 @@ def find(token: str) -> Any:
 
 
 def catch_sigterm(pipeline: Managed) -> None:
-    global _earlier_handler
     _catching.add(pipeline)
-    if _earlier_handler is not None and signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        return  # ours is installed, or a later one that may call it: twice would make a loop
-    try:
-        _earlier_handler = signal.signal(signal.SIGTERM, _on_sigterm) or signal.SIG_DFL
-    except ValueError:
-        warn("catch_sigterm=True has no effect: only the main thread may install a signal handler")
+    installed = signal.getsignal(signal.SIGTERM)
+    if not isinstance(installed, _SigtermHandler):
+        try:
+            signal.signal(signal.SIGTERM, _SigtermHandler(installed or signal.SIG_DFL))
+        except ValueError:
+            warn("catch_sigterm=True has no effect: only the main thread may handle signals")
+
+
+class _SigtermHandler:
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = earlier
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # Lightning calls the handler that it replaced, and then means to stop by itself.
+        process_ends = self.earlier is signal.SIG_DFL and signal.getsignal(number) is self
+        try:
+            with terminal.avoiding_locks():
+                for pipeline in _newest_first():
+                    if process_ends:
+                        pipeline.close_quietly(failed=True, process_ends=True)
+                    else:
+                        pipeline.drain()
+        finally:
+            if process_ends:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+        if callable(self.earlier):
+            self.earlier(number, frame)
 
 
 def _newest_first() -> list[Managed]:
@@ -78,32 +100,13 @@ def _any_catching() -> bool:
 
 def _close_all() -> None:
     for pipeline in _newest_first():
-        pipeline.close_quietly()
-
-
-def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    earlier = _earlier_handler
-    # Lightning calls the handler that it replaced, and then means to stop by itself.
-    process_ends = earlier is signal.SIG_DFL and signal.getsignal(number) is _on_sigterm
-    try:
-        for pipeline in _newest_first():
-            if process_ends:
-                pipeline.close_quietly(process_ends=True)
-            else:
-                pipeline.drain()
-    finally:
-        if process_ends:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-    if callable(earlier):
-        earlier(number, frame)
+        pipeline.close_quietly(failed=hasattr(sys, "last_value"))  # an uncaught exception
 
 
 def _restore_handler() -> None:
-    global _earlier_handler
-    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, _earlier_handler)
-        _earlier_handler = None
+    installed = signal.getsignal(signal.SIGTERM)
+    if isinstance(installed, _SigtermHandler):
+        signal.signal(signal.SIGTERM, installed.earlier)
 
 
 def _after_fork_in_child() -> None:

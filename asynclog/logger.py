@@ -207,7 +207,7 @@ class AsyncLogger:
         if kind is None:
             self.close()
         else:
-            self._pipeline.close_quietly()
+            self._pipeline.close_quietly(failed=True)
 
     def __del__(self) -> None:
         if hasattr(self, "_pipeline"):

@@ -106,9 +106,9 @@ class Pipeline:
             self.troubles.deliver_as_warnings()  # there is no later call to raise the others at
         return complete
 
-    def close_quietly(self, process_ends: bool = False) -> None:
+    def close_quietly(self, failed: bool = False, process_ends: bool = False) -> None:
         """Close, and only warn of what `close` would raise."""
-        self._shut_down(None, *(["terminate"] if process_ends else []))
+        self._shut_down(None, *(["terminate"] if process_ends else []), hasty=failed)
         self.troubles.deliver_as_warnings()
 
     def close_soon(self) -> None:
@@ -168,13 +168,13 @@ class Pipeline:
             closer.wake(self.close_quietly)
             closer.stop()
 
-    def _shut_down(self, timeout: float | None, *last_words: str) -> bool:
+    def _shut_down(self, timeout: float | None, *last_words: str, hasty: bool = False) -> bool:
         if self.recorder.orphaned:
             return True
         if self._complete is not None:
             return self._complete
         self._refuse_own_threads()
-        barrier = self.recorder.put_barrier(Barrier("flush", "close", *last_words))
+        barrier = self.recorder.put_barrier(Barrier("flush", "close", *last_words, hasty=hasty))
         in_time = self._reach_sinks(barrier, timeout)
         if not in_time:
             self._report_missing("close", barrier)
@@ -197,11 +197,8 @@ class Pipeline:
         def progress() -> object:
             if not barrier.passed.is_set():
                 return self._intake.position, self.ranks.progress
-            return [
-                stats["written"] + stats["dropped"]
-                for lane, mark in zip(self._lanes, barrier.marks, strict=True)
-                if not mark.is_set() and (stats := lane.stats())
-            ]
+            awaited = zip(self._lanes, barrier.marks, strict=True)
+            return [lane.progress for lane, mark in awaited if not mark.is_set()]
 
         stall_s = STALL_S + self.ranks.extra_patience_s
         patience = _countdown(stall_s, progress) if timeout is None else _countdown(timeout)
@@ -210,7 +207,7 @@ class Pipeline:
         )
 
     def _lost_nothing(self) -> bool:
-        dropped = any(lane.stats()["dropped"] for lane in self._lanes)
+        dropped = any(lane.stats()["dropped"] or lane.failed_a_mark for lane in self._lanes)
         return not (dropped or self._intake.lost or self._worker.failed or self.ranks.lost)
 
     def _report_missing(self, what: str, barrier: Barrier) -> None:

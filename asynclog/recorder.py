@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable
 from time import sleep, time
-from typing import Any, Protocol
+from typing import Any
 
 from asynclog.capture import checks
 from asynclog.capture.layout import Layout, Layouts, Leaves, Shape, Unusual
@@ -18,19 +18,15 @@ from asynclog.reduce import NO_STEP
 from asynclog.summaries import NO_SPAN
 from asynclog.tasks import Barrier, Task
 from asynclog.troubles import Troubles
+from asynclog.unplaced import Unplaced
 
 _CHECK_EVERY_VALUES = 30_000  # also keeps the worker's batches small enough for the cache
-_MAX_UNPLACED = 1_000
 _WAIT_S = 0.002
 _LOCK_PATIENCE_S = 0.2
 _WANDB_OBJECT_BYTES = 2**16  # a guess: they keep their data in files
 _UNIT = 1  # the default weight, known by identity
 _REAL = (int, float)
 _NOTHING: frozenset[int] = frozenset()
-
-
-class AwaitsStep(Protocol):
-    def place(self, step: int) -> None: ...
 
 
 class Recorder:
@@ -49,12 +45,12 @@ class Recorder:
         self.orphaned = False
         self.span_id = NO_SPAN  # of the innermost open epoch
         self.step = NO_STEP if step is None else step
+        self.unplaced = Unplaced()
         self._highest_given = self.step
         # The names logged at the current step: some as ids, and more as their calls' layouts,
         # which are only looked into when a call has no step.
         self._ids_at_step = _NOTHING
         self._layouts_at_step: set[Layout] | None = None
-        self._unplaced: dict[AwaitsStep, None] = {}  # as an ordered set
         self._shapes: dict[str, Shape] = {}
         self._layouts = layouts
         self._likely = layouts.likely
@@ -119,8 +115,8 @@ class Recorder:
             span = summary_only or self.span_id
             when = time() if when is None else when
             self._queue.append((layout.shape, position, step, when, weight, span, numbers, events))
-            if self._unplaced and not summary_only:
-                self.place_all(step)
+            if self.unplaced and not summary_only:
+                self.unplaced.place_all(step)
             if objects:
                 self._record_objects(objects, step)
         if self._deferred:
@@ -130,14 +126,16 @@ class Recorder:
         nbytes = draft.nbytes + sum(tensor.nbytes for tensor in draft.tensors)
         room = max(MAX_MEDIA_BYTES_IN_FLIGHT - nbytes, 0)
         with self.lock:
+            if self._position > self._limit and not self._admit():
+                return
             self._wait_while(lambda: self._media_bytes - self._intake.media_bytes > room)
             self.submit(PendingMedia(name, step, time(), draft, nbytes))
         self._troubles.deliver()
 
     def submit(self, task: Task) -> None:
-        """Queue a task behind all that was logged."""
+        """Queue a task behind all that was logged. It never waits: exceptions pass through here."""
         with self.lock:
-            if self._position > self._limit and not self._admit():
+            if self._position > self._limit and not self._is_open():
                 return
             task.order = self._position
             self._position += task.size
@@ -151,21 +149,6 @@ class Recorder:
                 self._shapes[name] = self._layouts.of([check_name(name)], (0.0,)).shape
         return self._shapes[name]
 
-    def place_at_next_log(self, waiter: AwaitsStep) -> None:
-        """Tell `waiter` the step of the next `log`, or the current one if none is in sight."""
-        if len(self._unplaced) >= _MAX_UNPLACED:
-            self.place_all()
-        self._unplaced[waiter] = None
-
-    def place_all(self, step: int | None = None) -> None:
-        with self.lock:
-            for waiter in list(self._unplaced):
-                if self._unplaced.pop(waiter, True) is None:
-                    waiter.place(max(self.step, 0) if step is None else step)
-
-    def stop_waiting(self, waiter: AwaitsStep) -> None:
-        self._unplaced.pop(waiter, None)
-
     @property
     def closed(self) -> bool:
         return self._closing is not None
@@ -178,8 +161,7 @@ class Recorder:
             if self._closing is not None:
                 return self._closing
             if locked:
-                self._limit = max(self._limit, self._position + _CHECK_EVERY_VALUES)  # no waiting
-                self.place_all()
+                self.unplaced.place_ended(self.step)
             if barrier.closes:
                 self._closing = barrier
             self._queue.append(barrier)
@@ -210,7 +192,8 @@ class Recorder:
         self._deferred.clear()
         self.interrupt()
 
-    def _admit(self) -> bool:
+    def _is_open(self) -> bool:
+        """Whether a call can be queued. If so, the worker will see it."""
         if self.orphaned:
             message = (
                 "this logger belongs to another process, so what is logged here is not written: "
@@ -220,20 +203,24 @@ class Recorder:
                 raise AsyncLogError(message)
             self._troubles.warn_once("orphan", message)
             return False
-        limit = self._position + _CHECK_EVERY_VALUES
-        if self._position - self._intake.position > MAX_VALUES_IN_FLIGHT:
-            spacer = Task()  # calls that raised took positions too, and queued nothing
-            spacer.order = self._position
-            self._queue.append(spacer)
-            self._wait_while(lambda: spacer.order - self._intake.position > MAX_VALUES_IN_FLIGHT)
-        self._wait_while(lambda: self.sinks_are_full() and not self._deferred)
-        self._limit = limit
-        self._refuse_if_closed()  # after setting the limit, which `put_barrier` may be resetting
-        if self._position - self._intake.position >= _CHECK_EVERY_VALUES:
-            self.wake_worker()
-        elif self._parked:
+        self._refuse_if_closed()
+        if self._parked:
             self.unpark_worker()
-        self._parked = False
+            self._parked = False
+        return True
+
+    def _admit(self) -> bool:
+        """As `_is_open`, and waits until there is room for more calls."""
+        if not self._is_open():
+            return False
+        position, intake = self._position, self._intake
+        if position - intake.position >= _CHECK_EVERY_VALUES:
+            self.submit(Task())  # for the worker to get this far: calls that raised left gaps
+            self.wake_worker()
+        self._wait_while(lambda: position - intake.position > MAX_VALUES_IN_FLIGHT)
+        self._wait_while(lambda: self.sinks_are_full() and not self._deferred)
+        self._limit = position + _CHECK_EVERY_VALUES
+        self._refuse_if_closed()  # after setting the limit, which `put_barrier` may be resetting
         return True
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:

@@ -1,6 +1,7 @@
 """Epoch summaries: accumulating them, and naming their points."""
 
 import threading
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,7 +52,7 @@ class Summary(Task):
         self.done.set()
 
     def abandon(self) -> None:
-        self.resolve(error="the logger's worker failed, so this summary is not known")
+        self.resolve(error="this summary lacks values: the device or the worker failed")
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,10 @@ class Summaries:
     def close(self, span: Span) -> None:
         self._spans.pop(span.id, None)
 
-    def spoil(self) -> None:
+    def spoil(self, span_ids: Container[int] | None = None) -> None:
+        """Values that belong in these spans, by default in any, are lost."""
         for span in list(self._spans.values()):
-            span.spoiled = True
+            span.spoiled |= span_ids is None or span.id in span_ids
 
     def add(self, entries: Entries) -> None:
         """Feed each entry to the span that its group names."""

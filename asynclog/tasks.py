@@ -28,9 +28,10 @@ class Task:
 class Barrier(Task):
     """Everything before it is to reach the sinks, which are then told each of `methods`."""
 
-    def __init__(self, *methods: str) -> None:
+    def __init__(self, *methods: str, hasty: bool = False) -> None:
         self.methods = methods
         self.closes = "close" in methods
+        self.hasty = hasty  # the run has failed, so ranks that go on are not waited for
         self.passed = threading.Event()  # the worker has handed all before it to the lanes
         self.marks: list[threading.Event] = []  # by then, one for each lane
         self.overdue = False  # its deadline is over: pass it without waiting for other ranks

@@ -2,7 +2,6 @@
 
 import time
 from types import TracebackType
-from typing import Any
 
 from asynclog.capture.clocks import current_clock
 from asynclog.capture.layout import Shape
@@ -26,7 +25,7 @@ class Timer:
         timing = _Timing(self._recorder, self._shape, self._step)
         self._running.append(timing)
         if self._step is None:
-            self._recorder.place_at_next_log(timing)
+            self._recorder.unplaced.add(timing)
 
     @uncompiled
     def __exit__(
@@ -38,6 +37,8 @@ class Timer:
         timing = self._running.pop()
         if kind is None:
             timing.stop()
+        else:
+            self._recorder.unplaced.discard(timing)
 
 
 class _Timing(Task):
@@ -47,22 +48,24 @@ class _Timing(Task):
         self._recorder = recorder
         self._shape = shape
         self._step = step
-        self._span_id = recorder.span_id
+        self.span_id = recorder.span_id
+        self.ended = False
         self._time = time.time()
         self._clock = current_clock()
-        self._end: Any = None
         self._start = self._clock.mark()
 
     def stop(self) -> None:
-        end = self._clock.mark()
-        with self._recorder.lock:
-            self._end = end
+        self._end, recorder = self._clock.mark(), self._recorder
+        with recorder.lock:
+            self.ended = True
             if self._step is not None:
-                self._recorder.submit(self)
+                recorder.submit(self)
+            elif recorder.unplaced.crowded:
+                recorder.unplaced.place_ended(recorder.step)
 
     def place(self, step: int) -> None:
         self._step = step
-        if self._end is not None:
+        if self.ended:
             self._recorder.submit(self)
 
     def has_arrived(self) -> bool:
@@ -72,4 +75,4 @@ class _Timing(Task):
         assert self._step is not None
         taken = self._clock.milliseconds(self._start, self._end)
         self._clock.recycle(self._start, self._end)
-        return [(self._shape, self.order, self._step, self._time, 1, self._span_id, (taken,), ())]
+        return [(self._shape, self.order, self._step, self._time, 1, self.span_id, (taken,), ())]

@@ -46,8 +46,11 @@ class Tracker(Task):
             try:
                 for batch in iterable:
                     lap = _Lap(self, clock, asked, time.perf_counter() - began)
-                    self._recorder.place_at_next_log(lap)
-                    yield batch
+                    self._recorder.unplaced.add(lap)
+                    try:
+                        yield batch
+                    finally:
+                        self._recorder.unplaced.discard(lap)
                     bar.advance()
                     asked = self._finish(lap)
                     if clock.device is None and (clock := current_clock()).device is not None:
@@ -64,7 +67,6 @@ class Tracker(Task):
     def _finish(self, lap: "_Lap") -> Any:
         lap.done = lap.clock.mark()
         if lap.step == NO_STEP:  # nothing was logged, as in validation
-            self._recorder.stop_waiting(lap)
             lap.place(self._index if self._recorder.step == NO_STEP else self._recorder.step)
         self._recorder.submit(lap)
         return lap.done
@@ -78,6 +80,8 @@ class _Lap(Task):
     """One step: the batch was asked for, it came, and the work on it was done."""
 
     size = 2
+    ended = False  # it finds a step for itself when it ends
+    span_id = NO_SPAN
 
     def __init__(self, tracker: Tracker, clock: Clock, asked: Any, wait_s: float) -> None:
         self.clock = clock

@@ -6,16 +6,18 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
+from asynclog import terminal
 from asynclog.errors import AsyncLogError, AsyncLogWarning
 
 
 def warn(message: str) -> None:
     """Warn without ever raising: a filter that turns warnings into errors must not end a thread."""
-    try:
-        warnings.warn(f"asynclog: {message}", AsyncLogWarning, stacklevel=2)
-    except Exception:
+    if not terminal.must_avoid_locks():
         with suppress(Exception):
-            print(f"asynclog: {message}", file=sys.stderr)
+            warnings.warn(f"asynclog: {message}", AsyncLogWarning, stacklevel=2)
+            return
+    with suppress(Exception):
+        terminal.write(f"asynclog: {message}", sys.stderr)
 
 
 class Troubles:

@@ -31,8 +31,8 @@ class Windows:
 
     @property
     def holding(self) -> bool:
-        """Whether points will come out through the mere passing of time."""
-        return self._held_since is not None
+        """Whether values are here that have not gone out."""
+        return bool((self._last["order"] != _WRITTEN).any())
 
     def advance(self, step: int) -> None:
         """Note that something other than a value has reached `step`."""
@@ -40,7 +40,7 @@ class Windows:
 
     def push(self, entries: Entries, now: float, end: bool = False) -> Entries:
         """Take entries in call order, and give the points that are due. `end` makes all due."""
-        if not len(entries) and not end and not self.holding:
+        if not len(entries) and not end and self._held_since is None:
             return NO_ENTRIES
         before = self._open_window()
         merged = self._merge(entries)

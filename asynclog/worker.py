@@ -26,7 +26,7 @@ from asynclog.troubles import Troubles
 
 
 class Worker:
-    """Any thread may call `wake`, `unpark` and `call_soon`. All else happens on the worker's thread."""
+    """Any thread may call `wake`, `unpark` and `call_soon`. The rest is the worker's own."""
 
     def __init__(
         self,
@@ -90,6 +90,8 @@ class Worker:
         with self._surviving(self._summaries.spoil):
             entries = self._intake.take(tasks)
             points = self._observe(entries) if len(entries) else entries
+        self._summaries.spoil(self._intake.lost_from_spans)
+        self._intake.lost_from_spans.clear()
         for task in tasks:
             with self._surviving(task.abandon):
                 self._handle(task, extras)

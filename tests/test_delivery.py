@@ -262,3 +262,31 @@ def test_a_sink_cannot_wait_for_itself():
 def test_what_is_no_target(target):
     with pytest.raises(TypeError, match=r"a target is|an instance"):
         AsyncLogger(target)
+
+
+def test_strict_lets_an_exception_out_of_an_epoch_while_a_sink_is_full():
+    hung = Faulty()
+    hung.gate.clear()
+    with AsyncLogger(hung, strict=True, backlog_bytes=1) as logger:
+        with pytest.raises(KeyError), logger.epoch(0):
+            logger.log(1, 0)
+            eventually(lambda: hung.tries)
+            raise KeyError
+        hung.gate.set()
+
+
+def test_a_sink_that_fails_after_its_last_row_keeps_its_lane():
+    class Ungrateful(Memory):
+        def write(self, batch):
+            super().write(batch)
+            yield len(list(batch.rows()))
+            raise Rejected("no thanks")
+
+    with (
+        pytest.warns(AsyncLogWarning, match="no thanks"),
+        AsyncLogger(sink := Ungrateful()) as logger,
+    ):
+        for step in range(3):
+            logger.log(step, step)
+            assert logger.flush()
+    assert sink.history["loss"] == identity(3)

@@ -112,7 +112,7 @@ def test_closing_with_a_hung_device_writes_what_finished(fake_device, memory):
 
 
 def test_closing_releases_a_call_that_waits_for_room(fake_device, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_VALUES_IN_FLIGHT", 4)
+    monkeypatch.setattr(recorder, "MAX_VALUES_IN_FLIGHT", 9)
     monkeypatch.setattr(recorder, "_CHECK_EVERY_VALUES", 1)
     logger = AsyncLogger(None)
     with ThreadPoolExecutor() as pool:
@@ -127,13 +127,18 @@ def test_closing_releases_a_call_that_waits_for_room(fake_device, monkeypatch):
 def test_after_a_device_failure_all_finished_steps_are_written(fake_device, memory):
     logger = AsyncLogger(memory)
     log_steps(logger, range(1))
-    with logger.timer("never"):
+    with logger.epoch(0) as epoch, logger.timer("never"):
         log_steps(logger, range(1, 10))
     with pytest.warns(AsyncLogWarning, match="device has failed.*assert"):
         fake_device.finish(copies=6)
         fake_device.fail()
         assert not logger.close()
-    assert memory.history["loss"] == [(step, step) for step in range(6)]
+    assert memory.history == {
+        "loss": [(step, step) for step in range(6)],
+        "lr": [(step, 0.5) for step in range(6)],
+    }
+    with pytest.raises(AsyncLogError, match="lacks values"):
+        epoch["loss"]
 
 
 def test_many_threads(device, logger, history):

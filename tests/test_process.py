@@ -112,6 +112,21 @@ def test_sigterm_with_a_later_handler_that_calls_ours_and_goes_on():
     assert written() == {**CURVE, "after": [(0, 1)]}
 
 
+def test_sigterm_in_the_middle_of_a_print():
+    after = """
+        class Interrupting(io.RawIOBase):
+            writable, fileno = lambda _: True, lambda _: 1
+            def write(self, data):
+                signal.raise_signal(signal.SIGTERM)
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(Interrupting()))
+        print(flush=True)
+    """
+    before = "import io; from asynclog.sinks import Console"
+    source = script(before, after, "Console(), catch_sigterm=True")
+    out, err = run_script(source, status=-signal.SIGTERM)
+    assert out.endswith("step 99: loss=99\n") and not err
+
+
 def test_closing_gives_the_signal_back():
     earlier = signal.getsignal(signal.SIGTERM)
     with AsyncLogger(None, catch_sigterm=True):

@@ -5,6 +5,7 @@ import pty
 import subprocess
 import sys
 import termios
+import threading
 import time
 from contextlib import suppress
 
@@ -129,3 +130,28 @@ def test_in_a_terminal_the_bar_shows_running_values():
     for descriptor in (ours, theirs):
         os.close(descriptor)
     assert any("2/3" in frame and "loss=0.25]" in frame for frame in shown.split("\r")), shown
+
+
+def test_a_running_timer_waits_for_its_log_through_epochs_and_flushes(logger, history):
+    for step in (0, 10, 20):
+        with logger.timer("evaluation"), logger.epoch(step, "val"):
+            logger.flush()
+        logger.log(1, step)
+    assert [step for step, _ in history()["time/evaluation"]] == [0, 10, 20]
+
+
+def test_leaving_while_another_thread_is_fetching(logger):
+    fetching, release = threading.Event(), threading.Event()
+
+    def loader():
+        fetching.set()
+        yield release.wait()
+
+    with logger.epoch(0) as epoch:
+        thread = threading.Thread(target=next, args=[epoch.track(loader(), quiet=True)])
+        thread.start()
+        fetching.wait()
+        epoch.add(1)
+    release.set()
+    thread.join()
+    assert epoch["loss"] == 1

@@ -19,10 +19,9 @@ class Feed:
     def set_rank(self, *, first: bool) -> None:
         """As with the frameworks' own loggers, only the first rank writes.
 
-        Another takes part if its logger has no sinks, as under `distributed=True`, where it sends
-        its values to the first.
+        Another takes part only if its logger sends its values to the first.
         """
-        self._active = first or not self.logger.stats()
+        self._active = first or self.logger.distributed
 
     def log(self, values: dict[str, Any], step: int | None) -> None:
         """Log values that the framework has already reduced.
