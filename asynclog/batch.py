@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.numbers import Floats, Number, to_python
+from asynclog.exact import Floats, Number, to_python
 from asynclog.reduce import Entries, Indices, run_starts
 
 

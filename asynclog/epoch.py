@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from asynclog import compiled
 from asynclog.compiled import uncompiled
 from asynclog.errors import AsyncLogError
-from asynclog.numbers import Number
+from asynclog.exact import Number
 from asynclog.pipeline import Pipeline
 from asynclog.reduce import NO_STEP, as_dict
 from asynclog.summaries import NO_SPAN, Span, Summary

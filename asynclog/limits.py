@@ -13,7 +13,8 @@ MAX_MEDIA_BYTES_IN_FLIGHT = 256 * 2**20
 # For each sink. An hour of 32 metrics at 100 steps a second takes 374 MiB.
 DEFAULT_BACKLOG_BYTES = 512 * 2**20
 
-TICK_S = 0.5  # the worker wakes this often: every wake-up takes the GIL from the loop
+TICK_S = 0.7  # the worker wakes this often: every wake-up takes the GIL from the loop
+ROUND_S = 0.5  # ranks talk to the store this often
 HOLD_S = 2.0  # the newest step waits this long for further values
 STALL_S = 30.0  # `flush` and `close` give up after this long without progress
 RANK_TIMEOUT_S = 20.0

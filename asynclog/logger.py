@@ -17,10 +17,10 @@ from asynclog.compiled import uncompiled
 from asynclog.delivery import SinkStats
 from asynclog.distributed import join_ranks
 from asynclog.epoch import Epoch, Epochs
+from asynclog.exact import Number
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, RANK_TIMEOUT_S, SUMMARY_TIMEOUT_S
 from asynclog.monitor import OnNonFinite, check_on_nonfinite
 from asynclog.names import check_name
-from asynclog.numbers import Number
 from asynclog.pipeline import Pipeline
 from asynclog.sinks.base import check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks

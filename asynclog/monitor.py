@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from asynclog.errors import NonFiniteError
+from asynclog.exact import Number
 from asynclog.names import ID_COUNT, Names, Rule
-from asynclog.numbers import Number
 from asynclog.reduce import NO_STEP, Entries, as_dict, select, sort_by
 from asynclog.troubles import Troubles, warn
 

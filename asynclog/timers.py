@@ -69,10 +69,10 @@ class _Timing(Task):
             self._recorder.submit(self)
 
     def has_arrived(self) -> bool:
-        return self._clock.has_passed(self._end) and self._clock.has_passed(self._start)
+        self._ms = self._clock.milliseconds(self._start, self._end)
+        return self._ms is not None
 
     def snapshots(self) -> list[Snapshot]:
         assert self._step is not None
-        taken = self._clock.milliseconds(self._start, self._end)
         self._clock.recycle(self._start, self._end)
-        return [(self._shape, self.order, self._step, self._time, 1, self.span_id, (taken,), ())]
+        return [(self._shape, self.order, self._step, self._time, 1, self.span_id, (self._ms,), ())]

@@ -97,15 +97,19 @@ class _Lap(Task):
         self.step = step
 
     def has_arrived(self) -> bool:
-        return self.clock.has_passed(self.done) and self.clock.has_passed(self._came)
+        step_ms = self.clock.milliseconds(self._asked, self.done)
+        gap_ms = self.clock.milliseconds(self._asked, self._came)
+        if step_ms is None or gap_ms is None:
+            return False
+        self._step_ms = max(step_ms, 1e-6)
+        # A loader may launch work of its own between the marks, so the host's wait is a ceiling.
+        self._idle_ms = min(max(gap_ms, 0.0), self._wait_ms)
+        return True
 
     def snapshots(self) -> list[Snapshot]:
-        clock, tracker = self.clock, self._tracker
-        step_ms = max(clock.milliseconds(self._asked, self.done), 1e-6)
-        # A loader may launch work of its own between the marks, so the host's wait is a ceiling.
-        idle_ms = min(max(clock.milliseconds(self._asked, self._came), 0.0), self._wait_ms)
+        clock, tracker, step_ms = self.clock, self._tracker, self._step_ms
         clock.recycle(self._asked, self._came)  # `done` is the next lap's `asked`
-        tracker.totals.add(step_ms, self._wait_ms, idle_ms, clock.device is not None)
+        tracker.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)
         step, at, order = self.step, self._time, self.order
         return [
             (tracker.wait_shape, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),

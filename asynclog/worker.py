@@ -1,6 +1,6 @@
 """The worker turns snapshots that have arrived into batches, and hands those to the lanes.
 
-It wakes twice a second and works on whole arrays, since every moment that it holds the GIL is
+It wakes once a tick and works on whole arrays, since every moment that it holds the GIL is
 taken from the training loop. When nothing is left to do, it sleeps until the next call.
 """
 

@@ -15,6 +15,7 @@ from benchmarks import report
 PARTS = {
     "calls": ("calls:alone", "One call, timed alone"),
     "profile": ("calls:between_steps", "One call, between launch-bound steps"),
+    "timers": ("calls:timers_on_the_device", "Timers, on the device"),
     "cpu": ("calls:cpu_times", "CPU time of the whole process, against add_scalar"),
     "scale": ("scale:growth", "CPU time and memory at scale"),
     "idle": ("scale:idle", "An idle logger"),
@@ -23,7 +24,7 @@ PARTS = {
     "torchrun": ("shared_gpu:run", "Step time under torchrun"),
     "ranks": ("ranks:run", "Simulated ranks"),
 }
-DEFAULT_PARTS = ["calls", "profile", "cpu", "scale", "idle", "loops"]
+DEFAULT_PARTS = ["calls", "profile", "timers", "cpu", "scale", "idle", "loops"]
 
 
 def main() -> None:

@@ -100,6 +100,29 @@ def between_steps(device: str, quick: bool) -> list[dict]:
     return _measure(cases, 1 if quick else 3, 3 if quick else 250 if device == "cuda" else 25)
 
 
+def timers_on_the_device(device: str, quick: bool) -> list[dict]:
+    """What a timer and `track` add to a step that the device bounds: the graphed one."""
+    if device != "cuda":
+        return [{"call": TIMED, "µs added to a graphed step": None}]
+    train, steps = workloads.graphed(1, device).step, 20 if quick else 6_000
+
+    def seconds(loop: Callable[[], object]) -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        loop()
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    added = []
+    with tempfile.TemporaryDirectory() as scratch, AsyncLogger(scratch) as logger:
+        for first in range(0, 3 * steps, steps):
+            bare = seconds(lambda: [train() for _ in range(steps)])
+            timed = seconds(partial(_time_timers, logger, train, range(first, first + steps)))
+            added.append((timed - bare) / steps * 1e6)
+            logger.flush()
+    return [{"call": TIMED, "µs added to a graphed step": statistics.median(added)}]
+
+
 def _add_scalars(kind: type) -> Callable[[Path, dict, int], None]:
     def log(directory: Path, values: dict, steps: int) -> None:
         with kind(directory) as writer:

@@ -1,17 +1,13 @@
 """Step time in Lightning and in Trainer: no logging, stock logging at every step, and asynclog.
 
-    python -m benchmarks.frameworks [--json PATH] [--quick]
-
 A round trains each variant for a few steps, in shuffled order. A variant's ratio is the median,
 over the rounds, of its step time against that of "none" in the same round. "none again" shows the
 noise. In Lightning "none" still calls `self.log`, with no logger; "no self.log" shows that cost.
 Rounds are short, so that the host's drift cancels. The price: a round is over before the logger's
-worker wakes, so its share (twice a second, whatever the framework) is not in these times.
+worker wakes, so its share (the same whatever the framework) is not in these times.
 """
 
-import argparse
 import gc
-import json
 import logging
 import random
 import statistics
@@ -54,7 +50,7 @@ class Size:
     seconds: float  # for each framework: rounds are added until they are up
 
 
-FULL = Size(512, 6, 32, 128, 4096, warmup_steps=3, timed_steps=12, seconds=20)
+FULL = Size(512, 6, 32, 128, 4096, warmup_steps=3, timed_steps=12, seconds=18)
 QUICK = Size(32, 1, 2, 16, 64, warmup_steps=2, timed_steps=4, seconds=0)
 
 
@@ -211,7 +207,7 @@ def measure(train: Train, work: Workload, variant: str) -> float:
 
 
 def run(device: str, quick: bool) -> list[dict[str, Any]]:
-    work = Workload(device, QUICK if quick else FULL)
+    work = Workload(device, QUICK if quick or device == "cpu" else FULL)
     shuffler = random.Random(0)
     rows = []
     with undisturbed():
@@ -247,20 +243,3 @@ def undisturbed() -> Iterator[None]:
     finally:
         logging.disable(logging.NOTSET)
         gc.unfreeze()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--json", type=Path, metavar="PATH", help="also write the rows there")
-    parser.add_argument("--quick", action="store_true", help="a tiny model; implied without a GPU")
-    args = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    rows = run(device, args.quick or device == "cpu")
-    line = "{framework:<13} {variant:<12} {step_ms:8.2f} ms {ratio:7.3f}x  ({rounds} rounds)"
-    print("\n".join(line.format(**row) for row in rows))
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -30,7 +30,7 @@ VARIANTS: dict[str, Callable[[Path], NoLogging]] = {
     "obvious thread": variants.ObviousThread,
     "by hand, every 50": variants.ByHand,
 }
-ROUND_S = 1.15 * TICK_S  # so that each round has a wake-up of the worker, with a full batch
+ROUND_S = 1.1 * TICK_S  # so that each round has a wake-up of the worker, with a full batch
 LEAST_ROUNDS = 3
 
 
@@ -62,6 +62,9 @@ class Race:
             for name, (step_s, drain_s) in times.items():
                 timings[name].append((step_s, step_s / times[BASELINE][0], drain_s))
         return [_row(workload, count, name, timings[name]) for name in self.entrants]
+
+    def run_alone(self, name: str, workload: Workload, count: int, steps: int) -> None:
+        self._round(workload, count, lambda variant: steps * (variant is self.entrants[name]))
 
     def calibrate(self, workload: Workload) -> int:
         """How many steps fill a round."""
@@ -134,6 +137,8 @@ def run(device: str, quick: bool) -> list[dict]:
             workload = make(count, device)
             gc.collect()
             steps = 2 if quick else race.calibrate(workload)
+            if (make, count) == (workloads.launch_bound, 1):  # long enough for the helper to start
+                race.run_alone("asynclog, wandb", workload, count, 8 * steps)
             rows += race.measure(
                 workload, count, steps, _for_seconds(0 if quick else workload.seconds)
             )

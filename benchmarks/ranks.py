@@ -21,7 +21,7 @@ from asynclog.distributed import join_job
 from asynclog.distributed.job import Job
 from asynclog.distributed.link import Uplink
 from asynclog.distributed.messages import FINISHED, Message
-from asynclog.limits import TICK_S
+from asynclog.limits import ROUND_S
 from asynclog.names import Names
 from asynclog.pipeline import Pipeline
 from asynclog.reduce import ENTRY
@@ -68,11 +68,11 @@ def _simulate(port: int, ranks: range, world: int, steps: int, pipe) -> None:
             entries["group"], entries["rest"], entries["weight"] = 2 * entries["step"], np.nan, 1
             outboxes[rank].append(Message(entries.reshape(-1)))
             logged[rank] = reached
-            leaving = time.time() > start + steps * STEP_S + 4 * TICK_S
+            leaving = time.time() > start + steps * STEP_S + 4 * ROUND_S
             mark = FINISHED if reached == steps else max(2 * (reached - 1), -1)
             if link.round(outboxes[rank], mark, leaving)[1] and leaving:
                 del links[rank]
-        time.sleep(max(began + TICK_S - time.time(), 0))
+        time.sleep(max(began + ROUND_S - time.time(), 0))
 
 
 class _Arrivals:
@@ -108,7 +108,7 @@ def _measure(world: int, steps: int) -> dict:
         arrivals = _Arrivals()
         join = partial(join_job, _connect(port), PREFIX, _job(0, world))
         pipeline = Pipeline([TensorBoard(scratch), arrivals], every=1, join_ranks=join)
-        first_at = time.time() + 4 * TICK_S  # by then, the ranks have found each other
+        first_at = time.time() + 4 * ROUND_S  # by then, the ranks have found each other
         for simulator in simulators:
             simulator.send(first_at)
         time.sleep(first_at - time.time())

@@ -44,7 +44,7 @@ def _mlp_step(count: int, device: str) -> Callable[[], Metrics]:
 
 def launch_bound(count: int, device: str) -> Workload:
     slow_steps = 100 if device == "cuda" else 10
-    return Workload("launch-bound", _mlp_step(count, device), seconds=50, slow_steps=slow_steps)
+    return Workload("launch-bound", _mlp_step(count, device), seconds=48, slow_steps=slow_steps)
 
 
 def graphed(count: int, device: str) -> Workload:
@@ -64,9 +64,9 @@ def graphed(count: int, device: str) -> Workload:
 
 
 def loading(count: int, device: str) -> Workload:
-    width, depth, batch, length = (1024, 12, 24, 512) if device == "cuda" else (128, 2, 8, 64)
+    width, depth, batch, length = (4096, 2, 16, 512) if device == "cuda" else (128, 2, 8, 64)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, batch_first=True)
+    layer = nn.TransformerEncoderLayer(width, width // 128, 4 * width, 0.0, batch_first=True)
     model = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False).to(device, dtype)
     x = torch.randn(batch, length, width, device=device, dtype=dtype)
     train = _trainer(model, lambda: (model(x) - x).float().square().mean(), count, device)

@@ -144,13 +144,13 @@ def test_the_default_backlog_covers_an_hour():
     hung = Faulty()
     hung.gate.clear()
     with AsyncLogger(hung) as logger:
-        for step in range(50):  # one wake-up's worth, at 100 steps a second
+        for step in range(70):  # one wake-up's worth, at 100 steps a second
             logger.log({str(index): 1.0 for index in range(32)}, step)
         with pytest.warns(AsyncLogWarning):
             logger.flush(timeout=0.2)
-        half_a_second = logger._pipeline._lanes[0]._bytes
+        one_tick = logger._pipeline._lanes[0]._bytes
         hung.gate.set()
-    assert 50 * 32 * 8 < half_a_second < limits.DEFAULT_BACKLOG_BYTES / 7200
+    assert 70 * 32 * 8 < one_tick < limits.DEFAULT_BACKLOG_BYTES * limits.TICK_S / 3600
 
 
 def test_strict_raises_a_failure_at_the_next_call_and_still_retries():

@@ -31,7 +31,7 @@ def test_data_wait_reports_on_each_way_to_load(example):
     output = example("data_wait")
     for way in ("row_by_row", "whole_pinned_batches", "kept_on_the_device"):
         assert f"{way} took" in output, output
-        assert f"{way} 0: 5 steps" in output, output
+        assert re.search(f"{way} 0: loss=.*; 5 steps", output), output
 
 
 def test_hidden_syncs_names_four_lines_and_then_none(example):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from asynclog.capture import devices
+from asynclog.capture import devices, driver
 from asynclog.capture.torch_private import current_device, raw_stream
 
 
@@ -18,9 +18,8 @@ class Clock(Protocol):
 
     def mark(self) -> Any: ...
 
-    def has_passed(self, mark: Any) -> bool: ...
-
-    def milliseconds(self, start: Any, end: Any) -> float: ...
+    def milliseconds(self, start: Any, end: Any) -> float | None:
+        """None until the device has passed both marks."""
 
     def recycle(self, *marks: Any) -> None: ...
 
@@ -30,9 +29,6 @@ class HostClock:
 
     def mark(self) -> float:
         return time.perf_counter()
-
-    def has_passed(self, mark: float) -> bool:
-        return True
 
     def milliseconds(self, start: float, end: float) -> float:
         return (end - start) * 1e3
@@ -48,6 +44,7 @@ class DeviceClock:
         self.device: torch.device | None = device
         self._device = device
         self._cuda_index = device.index if device.type == "cuda" else None
+        self._ask_the_driver = driver.is_nvidia(device)
         self._spare: deque[torch.Event] = deque()
 
     def mark(self) -> torch.Event:
@@ -64,11 +61,13 @@ class DeviceClock:
             event.record(torch.accelerator.current_stream(self._device.index))
         return event
 
-    def has_passed(self, mark: torch.Event) -> bool:
-        return mark.query()
-
-    def milliseconds(self, start: torch.Event, end: torch.Event) -> float:
-        return start.elapsed_time(end)
+    def milliseconds(self, start: torch.Event, end: torch.Event) -> float | None:
+        if self._ask_the_driver:  # one call, where torch makes five
+            try:
+                return driver.milliseconds_between(start.event_id, end.event_id)
+            except (OSError, AttributeError, driver.DriverError):
+                self._ask_the_driver = False
+        return start.elapsed_time(end) if end.query() and start.query() else None
 
     def recycle(self, *marks: torch.Event) -> None:
         self._spare.extend(marks)

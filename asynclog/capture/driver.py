@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 _CAPTURE_MODE_RELAXED = 2
+_NOT_READY = 600
 
 
 class DriverError(RuntimeError):
@@ -33,8 +34,10 @@ def is_nvidia(device: torch.device) -> bool:
 
 
 @cache
-def library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+def library(keep_gil: bool = False) -> ctypes.CDLL:
+    """Keep the GIL only for calls that never block: giving it up and back costs more than they."""
+    name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    return ctypes.PyDLL(name) if keep_gil else ctypes.CDLL(name)
 
 
 def call(function: str, *arguments: object) -> None:
@@ -67,9 +70,19 @@ def current(context: ctypes.c_void_p) -> Iterator[None]:
         library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
+def milliseconds_between(start: int, end: int) -> float | None:
+    """None until both events have finished."""
+    elapsed = ctypes.c_float()
+    handles = ctypes.c_void_p(start), ctypes.c_void_p(end)
+    status = library(True).cuEventElapsedTime(ctypes.byref(elapsed), *handles)
+    if status not in (0, _NOT_READY):
+        raise DriverError(f"cuEventElapsedTime failed with {status}")
+    return None if status else elapsed.value
+
+
 def spare_graph_captures() -> None:
     """Let this thread query events without ending a CUDA graph capture on another thread."""
     if torch.cuda.is_initialized() and torch.version.hip is None:
         with suppress(OSError):
             mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-            library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+            library(True).cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

@@ -108,11 +108,9 @@ def _device_copier(examples: Leaves, offset: int, ring: Ring) -> Take:
             else:
                 addresses, lowest = [], _LOWEST_UNSUSPICIOUS_ADDRESS
                 for x in tensors:
-                    plain = type(x) in PLAIN_TENSORS and not x.is_neg()
-                    if (
-                        not plain
-                        or (x.dtype, x.get_device(), x.numel()) != expected[len(addresses)]
-                    ):
+                    if type(x) not in PLAIN_TENSORS or x.is_neg():
+                        raise Unusual
+                    if (x.dtype, x.get_device(), x.numel()) != expected[len(addresses)]:
                         raise Unusual
                     addresses.append(address := x.data_ptr())
                     if address < lowest:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from asynclog.capture import devices, pinned
 from asynclog.capture.kernel import CELL_BYTES
 from asynclog.capture.writers import Writer, make_writer
+from asynclog.exact import Floats
 from asynclog.limits import MAX_VALUES_PER_CALL
-from asynclog.numbers import Floats
 
 _CELLS = 2**18  # 4 MiB
 # A call's cells are neighbours: one that starts near the end of a lap runs on into the spare ones.

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from asynclog.capture.devices import Event
 from asynclog.capture.layout import COLUMN, HOST_FLOAT, HOST_INTEGER, Leaves, Shape
 from asynclog.capture.ring import DTYPES, LAP, Ring, decode
+from asynclog.exact import EXACT_BELOW, Floats, split
 from asynclog.names import WEIGHT_ID
-from asynclog.numbers import EXACT_BELOW, Floats, split
 from asynclog.reduce import ENTRY, NO_ENTRIES, Entries
 
 # One call: its layout's shape, position, step, time, weight, span id, host values and events.

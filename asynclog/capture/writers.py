@@ -73,13 +73,13 @@ class KernelWriter:
             return self._write_anyhow
         index, base, write_anyhow = self._device.index, self._base, self._write_anyhow
         pack, config, function = self._kernel.plan(count, 0)
-        launch = self._kernel.launch
+        launch, only_device = self._kernel.launch, torch.cuda.device_count() == 1
 
         def write(
             tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
         ) -> tuple[Event, ...]:
             """The usual case: the current device's default stream, which no graph can capture."""
-            if not raw_stream(index) and current_device() == index:
+            if not raw_stream(index) and (only_device or current_device() == index):
                 arguments = c_char_p(pack(base + cell * CELL_BYTES, stamp, *addresses))
                 if not launch(config, function, byref(arguments), None):
                     return ()

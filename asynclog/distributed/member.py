@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import FINISHED, LATE, Key, Part, Result, merge_entries
-from asynclog.limits import RANK_TIMEOUT_S, TICK_S
+from asynclog.limits import RANK_TIMEOUT_S, ROUND_S
 from asynclog.names import ID_COUNT, Names
 from asynclog.reduce import Entries, run_starts
 from asynclog.runner import Runner
@@ -125,7 +125,7 @@ class Member(ABC):
                 behind = self._round()
                 time.sleep(pause)
                 if self._linked and not self._stopping:
-                    self._runner.nap(_CATCHING_UP_PAUSE_S if behind else max(TICK_S - pause, 0))
+                    self._runner.nap(_CATCHING_UP_PAUSE_S if behind else max(ROUND_S - pause, 0))
         except Exception as error:
             self._linked = False
             self._troubles.fail_once(

@@ -9,8 +9,8 @@ from typing import TextIO
 
 from asynclog import terminal
 from asynclog.batch import Batch
+from asynclog.exact import Number
 from asynclog.media import Config, Media, Text
-from asynclog.numbers import Number
 from asynclog.sinks.base import check_every
 
 

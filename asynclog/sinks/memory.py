@@ -3,8 +3,8 @@
 from typing import Any
 
 from asynclog.batch import Batch
+from asynclog.exact import Number
 from asynclog.media import Config, Media
-from asynclog.numbers import Number
 from asynclog.sinks.base import SinkContext, check_every
 
 History = dict[str, list[tuple[int, Number]]]

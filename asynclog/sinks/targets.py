@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from asynclog.batch import Batch
+from asynclog.exact import Number
 from asynclog.media import is_wandb_object
-from asynclog.numbers import Number
 from asynclog.sinks.base import Sink, check_every
 from asynclog.sinks.jsonl import Jsonl
 from asynclog.sinks.tensorboard import TensorBoard, is_summary_writer

@@ -89,11 +89,8 @@ class FakeClock:
     def __init__(self, device):
         self.mark = device.record
 
-    def has_passed(self, mark):
-        return mark.query()
-
     def milliseconds(self, start, end):
-        return end.at_ms - start.at_ms
+        return end.at_ms - start.at_ms if start.query() and end.query() else None
 
     def recycle(self, *marks):
         pass
