@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from itertools import groupby
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ class Model:
         self.window, self.window_steps = 0, set()
         self.points = defaultdict(list)  # name -> [window, step, (value, weight) pairs]
         self.epochs = []
-        self.summaries = defaultdict(dict)
+        self.summaries = defaultdict(list)
 
     def reduce(self, name, pairs):
         return pairs[0][0] if len(pairs) == 1 else RULES[self.rules[name]](pairs)
@@ -72,19 +73,17 @@ class Model:
 
     def leave(self):
         index, epoch_name, _ = self.epochs[-1]
+        step = index if self.step is None else self.step
         for name, value in self.summary().items():
-            step = index if self.step is None else self.step
-            points = self.summaries[f"{epoch_name}/{name}"]
-            points[len(points) - (bool(points) and points[len(points) - 1][0] == step)] = (
-                step,
-                value,
-            )
+            self.summaries[f"{epoch_name}/{name}"].append((step, value))
         self.epochs.pop()
 
     def history(self):
+        """Of neighbouring points at one step, the later replaces the earlier."""
+        curves = {k: [(s, self.reduce(k, p)) for _, s, p in v] for k, v in self.points.items()}
         return {
-            **{k: [(s, self.reduce(k, p)) for _, s, p in v] for k, v in self.points.items()},
-            **{name: list(points.values()) for name, points in self.summaries.items()},
+            name: [list(same)[-1] for _, same in groupby(points, lambda point: point[0])]
+            for name, points in {**curves, **self.summaries}.items()
         }
 
 

@@ -211,12 +211,13 @@ def test_data_loader_workers(method):
 
         if __name__ == "__main__":
             logger = AsyncLogger("run", "run.jsonl", catch_sigterm=True)
-            logger.log(0, 0)
+            logger.log(0, 0)  # still pending when the worker starts
             loader = torch.utils.data.DataLoader(
                 Rows(logger), num_workers=1, multiprocessing_context=sys.argv[1]
             )
             for step, batch in enumerate(loader):
-                logger.log(batch, step)
+                if step:
+                    logger.log(batch, step)
         """,
         method,
     )
