@@ -57,4 +57,4 @@ def serve(directory, fast):
             found = (re.search(r"http://127\.0\.0\.1:\d+/", line) for line in process.stderr)
             yield Server(next(filter(None, found))[0])
         finally:
-            process.terminate()
+            process.kill()  # it sometimes swallows SIGTERM; its data server follows by itself
