@@ -27,9 +27,9 @@ def run(device: str, quick: bool) -> list[dict]:
 
 
 def _rank(backend: str, device: str, scratch: str, rounds: str) -> None:
-    torch.zeros(1, device=device)
+    started = torch.zeros(1, device=device).device
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
-    dist.init_process_group(backend)
+    dist.init_process_group(backend, device_id=started if backend == "nccl" else None)
     logging = variants.Directory(Path(scratch, "run"), distributed=True)
     entrants = {name: loops.VARIANTS[name](Path()) for name in list(loops.VARIANTS)[:2]}
     race = loops.Race({**entrants, "asynclog, distributed": logging}, device)

@@ -228,7 +228,7 @@ def test_a_missing_transformers_is_named():
 
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="it downloads distilgpt2")
 def test_the_example_runs():
-    run_python(ROOT / "examples/with_transformers.py")
+    run_python(ROOT / "examples/with_transformers.py", RES_OPTIONS="")  # it needs the name server
     curves = scalars("runs/transformers")
     assert [step for step, _ in curves["train/loss"]] == list(range(1, 9))
     assert [step for step, _ in curves["eval/loss"]] == [4, 8]

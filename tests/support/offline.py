@@ -1,4 +1,4 @@
-"""Settings that keep wandb and MLflow from reaching any outside address."""
+"""Settings that keep the tests and the benchmarks from reaching any outside address."""
 
 NOWHERE = "http://127.0.0.1:9"
 
@@ -12,4 +12,6 @@ OFFLINE = {
     "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": NOWHERE,
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # torch's TCPStore asks the name server who each loopback peer is, which can take seconds.
+    "RES_OPTIONS": "attempts:0",
 }
