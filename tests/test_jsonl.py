@@ -68,6 +68,7 @@ def test_every_row_is_strict_json_on_one_line():
         lambda data: data.rstrip(),
         lambda data: data + bytes(100),
         lambda data: data.replace(b": ", b":").replace(b", ", b","),
+        lambda data: data.replace(b', "time"', b'.0, "time"'),
     ],
 )
 def test_files_as_they_turn_up(change):
@@ -125,6 +126,7 @@ def test_two_loggers_that_open_one_new_file_are_warned():
         b"[1, 2]",
         b'{"step": 1}',
         b'{"step": "1", "values": {}}',
+        b'{"step": 1.5, "values": {}}',
         b'{"step": 1, "values": {"a": "0.5"}}',
         b'{"step": 1, "values": {"a": null}}',
         b'{"step": 1, "values": {"a": 1,, "b": 2}}',

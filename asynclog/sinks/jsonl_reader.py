@@ -82,12 +82,15 @@ def _is_json(text: str) -> bool:
 def _check_row(row: Any) -> tuple[int, dict[str, Number]]:
     if not isinstance(row, dict) or not isinstance(row.get("values"), dict):
         raise ValueError('a row is an object with a "step" and an object of "values"')
-    if type(row.get("step")) is not int:
-        raise ValueError(f"the step is {row.get('step')!r}, which is not an integer")
+    step = row.get("step")
+    if isinstance(step, float) and step.is_integer():  # as pandas may write it back
+        step = int(step)
+    if type(step) is not int:
+        raise ValueError(f"the step is {step!r}, which is not an integer")
     values = row["values"]
     for name, value in values.items():
         if isinstance(value, str) and value in _NON_FINITE:
             values[name] = _NON_FINITE[value]
         elif type(value) not in (int, float):
             raise ValueError(f"{name!r} is {value!r:.60}, which is not a number")
-    return row["step"], values
+    return step, values
