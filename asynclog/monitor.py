@@ -60,9 +60,7 @@ class Monitor:
         finite = np.isfinite(entries["value"])
         if self._policy != "ignore" and not finite.all():
             bad = entries.copy()
-            unstepped = (
-                bad["step"] == NO_STEP
-            )  # these are told by the step that training had reached
+            unstepped = bad["step"] == NO_STEP  # reported at the step that training had reached
             reached = np.maximum.accumulate(np.maximum(bad["step"], self._newest_step))
             bad["step"][unstepped] = reached[unstepped]
             bad = bad[~finite & ~self._reported[bad["name"]]]

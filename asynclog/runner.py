@@ -24,9 +24,8 @@ class Runner:
 
     def wake(self, job: Job) -> None:
         """Run `job`, or end the nap of the job that is running."""
-        if (
-            self._inbox.qsize() < 2
-        ):  # one to start the job, and one to end a nap that it starts with
+        # One to start the job, and one to end a nap that it starts with.
+        if self._inbox.qsize() < 2:
             self._inbox.put(job)
 
     def nap(self, seconds: float) -> None:

@@ -114,16 +114,7 @@ class _Lap(Task):
         return [
             (tracker.wait_shape, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),
             # Weighted by its time, the mean of rates is the true rate.
-            (
-                tracker.rate_shape,
-                order + 1,
-                step,
-                at,
-                step_ms,
-                NO_SPAN,
-                (1e3 / step_ms,),
-                (),
-            ),
+            (tracker.rate_shape, order + 1, step, at, step_ms, NO_SPAN, (1e3 / step_ms,), ()),
         ]
 
 

@@ -25,9 +25,7 @@ HOST_FLOAT = len(DTYPES)
 HOST_INTEGER = HOST_FLOAT + 1
 
 Leaves = tuple[Any, ...]
-Shape = tuple[
-    bytes, int
-]  # all the worker needs of a layout: its columns, and how many are on devices
+Shape = tuple[bytes, int]  # all that the worker needs: the columns, and how many are on devices
 Pick = Callable[[Leaves], Leaves]
 Taken = tuple[Leaves, tuple[Event, ...]]
 Take = Callable[[Leaves, int], Taken]
