@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 
 from asynclog import AsyncLogger
 
@@ -26,9 +26,8 @@ HELD_OUT = 300
 def load(device: str) -> tuple[Tensor, Tensor]:
     pixels, labels = load_digits(return_X_y=True)
     order = torch.randperm(len(labels))
-    return (torch.tensor(pixels).float() / 16)[order].to(device), torch.tensor(labels)[order].to(
-        device
-    )
+    x, y = torch.tensor(pixels).float() / 16, torch.tensor(labels)
+    return x[order].to(device), y[order].to(device)
 
 
 def train(
@@ -41,7 +40,7 @@ def train(
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
     logger.config({"batch": BATCH, "epochs": epochs, "device": device})
-    logger.image("data/digits", x[:32].view(-1, 1, 8, 8))
+    logger.image("data/digits", pad(x[:32].view(-1, 1, 8, 8), (1, 1, 1, 1)))
 
     step = 0
     for index in range(epochs):
@@ -58,14 +57,11 @@ def train(
                 step += 1
 
         with logger.epoch(index, "val") as val, torch.no_grad():
-            for pixels, labels in zip(
-                x[:HELD_OUT].split(128), y[:HELD_OUT].split(128), strict=True
-            ):
-                logits = model(pixels)
-                correct = (logits.argmax(1) == labels).float().mean()
-                val.add(
-                    {"loss": cross_entropy(logits, labels), "accuracy": correct}, weight=len(labels)
-                )
+            for rows in torch.arange(HELD_OUT, device=device).split(128):
+                logits = model(x[rows])
+                loss = cross_entropy(logits, y[rows])
+                accuracy = (logits.argmax(1) == y[rows]).float().mean()
+                val.add({"loss": loss, "accuracy": accuracy}, weight=len(rows))
         logger.histogram("weights/hidden", model[0].weight)
         plateau.step(val["loss"])  # the only line that waits for the GPU
     print(f"Accuracy on the held-out digits: {val['accuracy']:.1%}")
@@ -82,16 +78,15 @@ def main() -> None:
     import wandb
 
     options.out.mkdir(parents=True, exist_ok=True)
+    events = options.out / "tensorboard"
     with wandb.init(project="asynclog-demo", dir=options.out) as run:
-        with AsyncLogger(options.out / "tensorboard", run, reduce={"lr": "last"}) as logger:
+        with AsyncLogger(events, run, reduce={"lr": "last"}) as logger:
             train(logger, options.epochs)
         wandb_directory = Path(run.dir).parent
 
     tools = Path(sys.executable).parent
     print("Open the dashboards with:")
-    print(
-        " ", shlex.join(map(str, [tools / "tensorboard", "--logdir", options.out / "tensorboard"]))
-    )
+    print(" ", shlex.join(map(str, [tools / "tensorboard", "--logdir", events])))
     print(" ", shlex.join(map(str, [tools / "wandb", "leet", wandb_directory])))
 
 
