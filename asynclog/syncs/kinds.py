@@ -19,7 +19,7 @@ class Kind(Enum):
         "or print logger.latest."
     )
     BRANCH = (
-        "Branches on a tensor. Use torch.where(), or test logger.latest, which is a few steps "
+        "Branches on a tensor. Use torch.where(), or test logger.latest, which is up to a second "
         "old. The logger already watches for NaN."
     )
     SHAPE = (
