@@ -50,7 +50,7 @@ class Size:
     seconds: float  # for each framework: rounds are added until they are up
 
 
-FULL = Size(512, 6, 32, 128, 4096, warmup_steps=3, timed_steps=12, seconds=45)
+FULL = Size(512, 6, 32, 128, 4096, warmup_steps=3, timed_steps=12, seconds=18)
 QUICK = Size(32, 1, 2, 16, 64, warmup_steps=2, timed_steps=4, seconds=0)
 
 

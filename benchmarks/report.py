@@ -47,7 +47,7 @@ def chart(results: dict, path: Path) -> None:
         values = [ratios[workload, variant] for variant in _CHARTED]
         labels = [variant.removesuffix(", directory") for variant in _CHARTED]
         bars = axes.barh(labels, values, color=_CHARTED.values())
-        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.bar_label(bars, fmt=_cell, padding=3)
         axes.axvline(1, color="black", linewidth=0.6)
         plural = "" if workload.endswith(" 1") else "s"
         axes.set(title=f"{workload} metric{plural}", xlim=(0, 1.2 * max(values)), xticks=[])
