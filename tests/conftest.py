@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from hypothesis import settings
+from tensorboard.summary.writer import event_file_writer
 
 from asynclog import AsyncLogger
 from asynclog.sinks import Memory
@@ -17,6 +18,8 @@ if sys.platform == "linux":
 torch.set_num_threads(1)  # the tensors are tiny, and tests run side by side
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Stock writers' files of one second are read in the order of their serials, with "10" before "9".
+event_file_writer._global_uid = event_file_writer.AtomicCounter(10**6)
 gc.freeze()  # tests that collect garbage need not walk all of torch
 
 
