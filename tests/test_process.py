@@ -63,8 +63,7 @@ def test_ending_without_close(ending, status, last_words):
 
 
 def test_ctrl_c():
-    before = "signal.signal(signal.SIGINT, signal.default_int_handler)"
-    _, err = signal_when_ready(script(before), signal.SIGINT, -signal.SIGINT)
+    _, err = signal_when_ready(script(), signal.SIGINT, -signal.SIGINT)
     assert err.endswith("KeyboardInterrupt\n")
     assert written() == CURVE
 
