@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
-from support.tensorboard import scalars
+from support.tensorboard import distinct, scalars
 from support.waiting import ROOT, eventually, run_python, run_script
 
 pl = pytest.importorskip("lightning.pytorch")
@@ -118,11 +118,6 @@ def fit(module=Plain, val=(3,), ckpt_path=None, **options):
 
 def stock_logger():
     return pl.loggers.TensorBoardLogger("stock", name="", version="", default_hp_metric=False)
-
-
-def distinct(curves):
-    """Lightning writes `epoch` with every report, so several times at some steps."""
-    return {name: list(dict.fromkeys(points)) for name, points in curves.items()}
 
 
 def both(run, callbacks=list):

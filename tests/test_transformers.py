@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
-from support.tensorboard import scalars
+from support.tensorboard import distinct, scalars
 from support.waiting import ROOT, eventually, run_python, run_script
 
 pytest.importorskip("accelerate")
@@ -56,7 +56,7 @@ def stock_curves(settings, resume=None, **options):
         trainer = make(hf.Trainer, arguments(**settings, report_to="tensorboard"), **options)
     trainer.train(resume)
     # Trainer writes `train/epoch` with every report, so several times at some steps.
-    return {name: list(dict.fromkeys(points)) for name, points in scalars("stock").items()}
+    return distinct(scalars("stock"))
 
 
 def our_curves(settings, resume=None, **options):
@@ -209,7 +209,7 @@ for path, distributed in [("all.jsonl", True), ("first.jsonl", False)]:
     hidden = {"CUDA_VISIBLE_DEVICES": "", "TENSORBOARD_LOGGING_DIR": "stock"}
     _, err = run_python("-m", "torch.distributed.run", *launch, **hidden)
     assert "AsyncLogWarning" not in err
-    stock = {name: list(dict.fromkeys(points)) for name, points in scalars("stock").items()}
+    stock = distinct(scalars("stock"))
     assert_same(read_jsonl("all.jsonl"), stock)
 
     first = read_jsonl("first.jsonl")

@@ -28,6 +28,11 @@ def scalars(directory):
     }
 
 
+def distinct(curves):
+    """Without repeats of a point: the frameworks write `epoch` with every report of a step."""
+    return {name: list(dict.fromkeys(points)) for name, points in curves.items()}
+
+
 class Server:
     def __init__(self, url):
         self.url = url
