@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from asynclog._moved import register_old_modules
 from asynclog.errors import AsyncLogError, AsyncLogWarning, NonFiniteError
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ __all__ = [
     "find_syncs",
     "read_jsonl",
 ]
+
+register_old_modules()
 
 # Imported on first use, so that reading a log file and wandb's helper process do without torch.
 _HOMES = {

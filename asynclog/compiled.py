@@ -11,10 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog import lifecycle
 from asynclog.capture.torch_private import keep_in_compiled_graphs
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_NESTING
+from asynclog.runtime import lifecycle
 
 _SEPARATOR = "\x1f\x1e"  # an op takes a string, but not a list of them
 

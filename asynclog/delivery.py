@@ -11,12 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, TypedDict
 
-from asynclog.batch import Batch
+from asynclog.core.batch import Batch
+from asynclog.core.media import Media
 from asynclog.errors import Rejected
-from asynclog.media import Media
-from asynclog.runner import Runner
+from asynclog.runtime.diagnostics import Troubles
+from asynclog.runtime.threads import Runner
 from asynclog.sinks.base import Sink
-from asynclog.troubles import Troubles
 
 Item = Batch | Media
 _Outcome = Literal["written", "dropped"]

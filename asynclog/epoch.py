@@ -13,10 +13,10 @@ from torch.compiler import is_dynamo_compiling
 
 from asynclog import compiled
 from asynclog.compiled import uncompiled
+from asynclog.core.entries import NO_STEP, as_dict
+from asynclog.core.exact import Number
 from asynclog.errors import AsyncLogError
-from asynclog.exact import Number
 from asynclog.pipeline import Pipeline
-from asynclog.reduce import NO_STEP, as_dict
 from asynclog.summaries import NO_SPAN, Span, Summary
 from asynclog.tracking import Tracker
 

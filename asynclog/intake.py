@@ -5,9 +5,9 @@ from collections import deque
 from asynclog.capture import driver
 from asynclog.capture.ring import Ring
 from asynclog.capture.snapshots import Snapshot, to_entries
-from asynclog.reduce import Entries
-from asynclog.tasks import Task
-from asynclog.troubles import Troubles
+from asynclog.core.entries import Entries
+from asynclog.core.tasks import Task
+from asynclog.runtime.diagnostics import Troubles
 
 
 class Intake:

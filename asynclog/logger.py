@@ -10,18 +10,19 @@ from weakref import WeakValueDictionary
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog import compiled, lifecycle
+from asynclog import compiled
 from asynclog.capture import media
 from asynclog.capture.checks import check_step
 from asynclog.compiled import uncompiled
+from asynclog.core.exact import Number
+from asynclog.core.names import check_name
 from asynclog.delivery import SinkStats
 from asynclog.distributed import join_ranks
 from asynclog.epoch import Epoch, Epochs
-from asynclog.exact import Number
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, RANK_TIMEOUT_S, SUMMARY_TIMEOUT_S
 from asynclog.monitor import OnNonFinite, check_on_nonfinite
-from asynclog.names import check_name
 from asynclog.pipeline import Pipeline
+from asynclog.runtime import lifecycle
 from asynclog.sinks.base import check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
 from asynclog.timers import Timer

@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from asynclog.core.entries import NO_STEP, Entries, as_dict, select, sort_by
+from asynclog.core.exact import Number
+from asynclog.core.names import ID_COUNT, Names, Rule
 from asynclog.errors import NonFiniteError
-from asynclog.exact import Number
-from asynclog.names import ID_COUNT, Names, Rule
-from asynclog.reduce import NO_STEP, Entries, as_dict, select, sort_by
-from asynclog.troubles import Troubles, warn
+from asynclog.runtime.diagnostics import Troubles, warn
 
 OnNonFinite = Literal["warn", "raise", "ignore"] | Callable[[str, int, float], object]
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asynclog.batch import Batch
+from asynclog.core.batch import Batch
+from asynclog.core.entries import Entries
+from asynclog.core.names import Names
 from asynclog.delivery import Item, Lane
-from asynclog.names import Names
-from asynclog.reduce import Entries
-from asynclog.troubles import Troubles
+from asynclog.runtime.diagnostics import Troubles
 from asynclog.windows import Windows
 
 UNMERGED = 0  # as `every`: each value is a point of its own, as with torch's SummaryWriter

@@ -10,24 +10,24 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from asynclog import lifecycle
 from asynclog.capture import devices
 from asynclog.capture.layout import Layouts
 from asynclog.capture.ring import Ring
+from asynclog.core.names import Names
+from asynclog.core.tasks import Barrier
 from asynclog.delivery import Lane, SinkStats
 from asynclog.errors import AsyncLogError
 from asynclog.intake import Intake
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, STALL_S
 from asynclog.monitor import Monitor, OnNonFinite
-from asynclog.names import Names
 from asynclog.outlet import Outlet
 from asynclog.ranks import Alone, Ranks
 from asynclog.recorder import Recorder
-from asynclog.runner import Runner
+from asynclog.runtime import lifecycle
+from asynclog.runtime.diagnostics import Troubles, warn
+from asynclog.runtime.threads import Runner
 from asynclog.sinks.base import Sink, SinkContext
 from asynclog.summaries import Summaries, Summary
-from asynclog.tasks import Barrier
-from asynclog.troubles import Troubles, warn
 from asynclog.worker import Worker
 
 _GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish

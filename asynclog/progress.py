@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Self
 
-from asynclog import terminal
+from asynclog.runtime import terminal
 
 _SHOWN_VALUES = 4
 _REDRAW_S = 0.25

@@ -10,14 +10,14 @@ from asynclog.capture import checks
 from asynclog.capture.layout import Layout, Layouts, Leaves, Shape, Unusual
 from asynclog.capture.media import Draft
 from asynclog.capture.transfer import PendingMedia
+from asynclog.core.entries import NO_STEP
+from asynclog.core.names import check_name
+from asynclog.core.tasks import Barrier, Task
 from asynclog.errors import AsyncLogError
 from asynclog.intake import Intake
 from asynclog.limits import MAX_MEDIA_BYTES_IN_FLIGHT, MAX_STEP, MAX_VALUES_IN_FLIGHT
-from asynclog.names import check_name
-from asynclog.reduce import NO_STEP
+from asynclog.runtime.diagnostics import Troubles
 from asynclog.summaries import NO_SPAN
-from asynclog.tasks import Barrier, Task
-from asynclog.troubles import Troubles
 from asynclog.unplaced import Unplaced
 
 _CHECK_EVERY_VALUES = 30_000  # also keeps the worker's batches small enough for the cache

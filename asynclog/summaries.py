@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from asynclog.batch import Batch
-from asynclog.names import ID_COUNT, Names
-from asynclog.reduce import (
+from asynclog.core.batch import Batch
+from asynclog.core.entries import (
     NO_ENTRIES,
     NO_STEP,
     Entries,
@@ -18,8 +17,9 @@ from asynclog.reduce import (
     select,
     sort_by,
 )
-from asynclog.tasks import Task
-from asynclog.troubles import Troubles
+from asynclog.core.names import ID_COUNT, Names
+from asynclog.core.tasks import Task
+from asynclog.runtime.diagnostics import Troubles
 
 NO_SPAN = 0  # the span id of a value logged outside every epoch
 

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch.utils import tensorboard
 
-from asynclog.batch import Batch
 from asynclog.capture import checks, devices, media
 from asynclog.capture.media import Draft
 from asynclog.compiled import uncompiled
+from asynclog.core.batch import Batch
+from asynclog.core.media import Histogram, Media
 from asynclog.errors import Rejected
 from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_STEP
-from asynclog.media import Histogram, Media
 from asynclog.outlet import UNMERGED
 from asynclog.pipeline import Pipeline
 from asynclog.sinks.base import check_count

@@ -7,8 +7,8 @@ from asynclog.capture.clocks import current_clock
 from asynclog.capture.layout import Shape
 from asynclog.capture.snapshots import Snapshot
 from asynclog.compiled import uncompiled
+from asynclog.core.tasks import Task
 from asynclog.recorder import Recorder
-from asynclog.tasks import Task
 
 
 class Timer:

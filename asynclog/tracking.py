@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from asynclog import progress
 from asynclog.capture.clocks import Clock, current_clock
 from asynclog.capture.snapshots import Snapshot
-from asynclog.names import Names
+from asynclog.core.entries import NO_STEP, as_dict
+from asynclog.core.names import Names
+from asynclog.core.tasks import Task
 from asynclog.recorder import Recorder
-from asynclog.reduce import NO_STEP, as_dict
 from asynclog.summaries import NO_SPAN, Span
-from asynclog.tasks import Task
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.core.entries import NO_ENTRIES, Entries, combine, join, run_starts, sort_by
+from asynclog.core.names import Names
 from asynclog.limits import HOLD_S
-from asynclog.names import Names
-from asynclog.reduce import NO_ENTRIES, Entries, combine, join, run_starts, sort_by
 
 _WRITTEN = -1  # as an entry's order, and as its window: it has gone out, and its window is over
 

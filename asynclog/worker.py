@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from operator import itemgetter
 
 from asynclog.capture.transfer import PendingMedia
+from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, select
+from asynclog.core.tasks import Barrier, Task
 from asynclog.delivery import Item, Lane
 from asynclog.intake import Intake
 from asynclog.limits import TICK_S
@@ -18,11 +20,9 @@ from asynclog.monitor import Monitor
 from asynclog.outlet import Outlet
 from asynclog.ranks import Ranks
 from asynclog.recorder import Recorder
-from asynclog.reduce import NO_ENTRIES, NO_STEP, Entries, select
-from asynclog.runner import Runner
+from asynclog.runtime.diagnostics import Troubles
+from asynclog.runtime.threads import Runner
 from asynclog.summaries import Summaries, Summary
-from asynclog.tasks import Barrier, Task
-from asynclog.troubles import Troubles
 
 
 class Worker:

@@ -17,14 +17,14 @@ from functools import partial
 import numpy as np
 from torch.distributed import TCPStore
 
+from asynclog.core.entries import ENTRY
+from asynclog.core.names import Names
 from asynclog.distributed import join_job
 from asynclog.distributed.job import Job
 from asynclog.distributed.link import Uplink
 from asynclog.distributed.messages import FINISHED, Message
 from asynclog.limits import ROUND_S
-from asynclog.names import Names
 from asynclog.pipeline import Pipeline
-from asynclog.reduce import ENTRY
 from asynclog.sinks import Batch, TensorBoard
 
 NAMES = [f"metric/{index}" for index in range(32)]

@@ -15,9 +15,9 @@ import torch
 
 from asynclog.capture.ring import DTYPES
 from asynclog.capture.torch_private import is_dtensor, overrides_dispatch
+from asynclog.core.media import is_wandb_object
+from asynclog.core.names import check_name
 from asynclog.limits import MAX_NESTING, MAX_STEP, MAX_VALUES_PER_CALL
-from asynclog.media import is_wandb_object
-from asynclog.names import check_name
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 INTEGERS = (int, np.integer, np.bool_)

@@ -17,7 +17,7 @@ from asynclog.capture.checks import PLAIN_TENSORS, is_backed
 from asynclog.capture.devices import Event
 from asynclog.capture.ring import DTYPES, LAP, Ring
 from asynclog.capture.torch_private import tensor_guard
-from asynclog.names import WEIGHT_ID, Names
+from asynclog.core.names import WEIGHT_ID, Names
 
 # One for each value of a call. `code` is an index into DTYPES, or one of the two below.
 COLUMN = np.dtype([("name", np.uint16), ("code", np.uint8), ("unused", np.uint8)])

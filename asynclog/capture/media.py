@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from asynclog.capture import devices, layout
 from asynclog.capture.checks import plain_tensor
+from asynclog.core.media import Config, Histogram, Image, Text
 from asynclog.limits import MAX_NESTING, MAX_VALUES_PER_CALL
-from asynclog.media import Config, Histogram, Image, Text
 
 MAX_BINS = 512  # wandb's limit
 _CHUNK = 2**23  # elements at a time: bounds the temporaries, and float32 counts this far exactly

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from asynclog.capture import devices, pinned
 from asynclog.capture.kernel import CELL_BYTES
 from asynclog.capture.writers import Writer, make_writer
-from asynclog.exact import Floats
+from asynclog.core.exact import Floats
 from asynclog.limits import MAX_VALUES_PER_CALL
 
 _CELLS = 2**18  # 4 MiB

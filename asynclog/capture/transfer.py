@@ -4,8 +4,8 @@ import torch
 
 from asynclog.capture import devices, layout, pinned
 from asynclog.capture.media import Draft
-from asynclog.media import Media
-from asynclog.tasks import Task
+from asynclog.core.media import Media
+from asynclog.core.tasks import Task
 
 
 class PendingMedia(Task):

@@ -13,7 +13,7 @@ from asynclog.capture import devices, driver, kernel
 from asynclog.capture.devices import Event
 from asynclog.capture.kernel import CELL_BYTES
 from asynclog.capture.torch_private import current_device, raw_stream
-from asynclog.troubles import warn
+from asynclog.runtime.diagnostics import warn
 
 Tensors = tuple[torch.Tensor, ...]
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from asynclog.core.names import Names
 from asynclog.distributed.job import Job
 from asynclog.distributed.link import Downlink, Uplink
 from asynclog.distributed.merger import Merger
 from asynclog.distributed.sender import Sender
-from asynclog.names import Names
 from asynclog.ranks import Alone, Ranks
-from asynclog.troubles import Troubles
+from asynclog.runtime.diagnostics import Troubles
 
 _loggers_made: Counter[str] = Counter()  # by group; alike on all its ranks
 

@@ -7,8 +7,8 @@ reported it: all of them, or as many as had when its last deadline came.
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.names import ID_COUNT, Names
-from asynclog.reduce import NO_ENTRIES, Entries, combine, join
+from asynclog.core.entries import NO_ENTRIES, Entries, combine, join
+from asynclog.core.names import ID_COUNT, Names
 
 _EVERYONE = 2**16
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from asynclog.core.entries import NO_ENTRIES
+from asynclog.core.names import Names
 from asynclog.distributed.messages import Key, Part, Result
-from asynclog.names import Names
-from asynclog.reduce import NO_ENTRIES
 from asynclog.summaries import Report
 
 _REMEMBERED_FAILURES = 1_000

@@ -8,10 +8,10 @@ from collections import deque
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from asynclog.core.names import Names
 from asynclog.distributed import messages
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import Message, Result, Status
-from asynclog.names import Names
 
 _EMPTY = b"-"  # a slot always exists, or reading it would block
 _SMALLEST_GROUP = 16

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.core.entries import Entries, run_starts
+from asynclog.core.names import ID_COUNT, Names
+from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import FINISHED, LATE, Key, Part, Result, merge_entries
 from asynclog.limits import RANK_TIMEOUT_S, ROUND_S
-from asynclog.names import ID_COUNT, Names
-from asynclog.reduce import Entries, run_starts
-from asynclog.runner import Runner
+from asynclog.runtime.diagnostics import Troubles
+from asynclog.runtime.threads import Runner
 from asynclog.summaries import Summary
-from asynclog.tasks import Barrier
-from asynclog.troubles import Troubles
 
 _MAX_MARKED_STEP = FINISHED // 2 - 1
 _HURRIED_ROUNDS_PER_S = 4_000  # of all ranks together, which is what the store has to serve

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from asynclog.core.entries import Entries
+from asynclog.core.names import Names
+from asynclog.core.tasks import Barrier
 from asynclog.distributed.gatherings import Gatherings
 from asynclog.distributed.job import Job
 from asynclog.distributed.link import Downlink
@@ -13,11 +16,8 @@ from asynclog.distributed.member import Member
 from asynclog.distributed.messages import FINISHED, Key, Message, Part, Result
 from asynclog.distributed.pool import Pool
 from asynclog.limits import MAX_STEP
-from asynclog.names import Names
-from asynclog.reduce import Entries
+from asynclog.runtime.diagnostics import Troubles
 from asynclog.summaries import Report
-from asynclog.tasks import Barrier
-from asynclog.troubles import Troubles
 
 _FLUSH_GRACE_S = 2.0  # for the other ranks to flush too, though they need not
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from asynclog.names import ID_COUNT, Names
-from asynclog.reduce import ENTRY, NO_ENTRIES, Entries, combine, combine_by_name, join
+from asynclog.core.entries import ENTRY, NO_ENTRIES, Entries, combine, combine_by_name, join
+from asynclog.core.names import ID_COUNT, Names
 
 Key = tuple[object, ...]
 

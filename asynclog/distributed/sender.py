@@ -3,15 +3,15 @@
 import time
 from collections import deque
 
+from asynclog.core.entries import NO_ENTRIES, Entries
+from asynclog.core.names import Names
+from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
 from asynclog.distributed.link import Uplink
 from asynclog.distributed.member import Member
 from asynclog.distributed.messages import Key, Message, Part, Result
-from asynclog.names import Names
-from asynclog.reduce import NO_ENTRIES, Entries
+from asynclog.runtime.diagnostics import Troubles
 from asynclog.summaries import Report
-from asynclog.tasks import Barrier
-from asynclog.troubles import Troubles
 
 _MAX_OUTBOX_ENTRIES = 2**22  # 256 MiB
 

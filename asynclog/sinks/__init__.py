@@ -1,8 +1,8 @@
 """Destinations, and what a sink of your own needs to know. Nothing here imports torch."""
 
-from asynclog.batch import Batch, Row
+from asynclog.core.batch import Batch, Row
+from asynclog.core.media import Config, Histogram, Image, Media, Text
 from asynclog.errors import Rejected
-from asynclog.media import Config, Histogram, Image, Media, Text
 from asynclog.sinks.base import Sink, SinkContext
 from asynclog.sinks.console import Console
 from asynclog.sinks.jsonl import Jsonl

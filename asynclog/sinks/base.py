@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from asynclog.batch import Batch
+from asynclog.core.batch import Batch
 
 SECOND_RUN_CURE = (
     "pass resume_step= to continue it, distributed=True if these are ranks of one job, "

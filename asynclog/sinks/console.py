@@ -7,10 +7,10 @@ from itertools import groupby
 from operator import itemgetter
 from typing import TextIO
 
-from asynclog import terminal
-from asynclog.batch import Batch
-from asynclog.exact import Number
-from asynclog.media import Config, Media, Text
+from asynclog.core.batch import Batch
+from asynclog.core.exact import Number
+from asynclog.core.media import Config, Media, Text
+from asynclog.runtime import terminal
 from asynclog.sinks.base import check_every
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from asynclog.batch import Batch
-from asynclog.exact import Number
-from asynclog.media import Config, Histogram, Media, Text
+from asynclog.core.batch import Batch
+from asynclog.core.exact import Number
+from asynclog.core.media import Config, Histogram, Media, Text
 from asynclog.sinks import files
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
 

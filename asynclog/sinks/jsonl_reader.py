@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from asynclog.exact import Number
+from asynclog.core.exact import Number
 from asynclog.sinks.memory import History, add_row, forget_from
 
 _ROW_START = '{"step":'

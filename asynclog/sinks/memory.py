@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from asynclog.batch import Batch
-from asynclog.exact import Number
-from asynclog.media import Config, Media
+from asynclog.core.batch import Batch
+from asynclog.core.exact import Number
+from asynclog.core.media import Config, Media
 from asynclog.sinks.base import SinkContext, check_every
 
 History = dict[str, list[tuple[int, Number]]]

@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from asynclog.batch import Batch
+from asynclog.core.batch import Batch
+from asynclog.core.media import Config, Histogram, Image, Media, Text
 from asynclog.errors import Rejected, needs_extra
-from asynclog.media import Config, Histogram, Image, Media, Text
 from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.escaping import escaper
 

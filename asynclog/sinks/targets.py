@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from asynclog.batch import Batch
-from asynclog.exact import Number
-from asynclog.media import is_wandb_object
+from asynclog.core.batch import Batch
+from asynclog.core.exact import Number
+from asynclog.core.media import is_wandb_object
 from asynclog.sinks.base import Sink, check_every
 from asynclog.sinks.jsonl import Jsonl
 from asynclog.sinks.tensorboard import TensorBoard, is_summary_writer

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from asynclog import terminal
+from asynclog.runtime import terminal
 from asynclog.syncs.blame import Site, Stack
 from asynclog.syncs.debug_mode import DebugMode
 from asynclog.syncs.intercept import TensorCalls, synchronize_calls

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from asynclog import terminal
+from asynclog.runtime import terminal
 from asynclog.syncs.blame import Site
 from asynclog.syncs.kinds import Kind
 

@@ -11,9 +11,9 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from asynclog.batch import Batch
-from asynclog.media import Config, Histogram, Image, Media, Text
-from asynclog.reduce import run_starts
+from asynclog.core.batch import Batch
+from asynclog.core.entries import run_starts
+from asynclog.core.media import Config, Histogram, Image, Media, Text
 
 # An Event begins: field 1, its time; field 2, its step, as a varint padded to 9 bytes; field 5,
 # its summary, whose length is a varint padded to 4. The padding gives every event the same head.

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from asynclog.batch import Batch
-from asynclog.media import Media
+from asynclog.core.batch import Batch
+from asynclog.core.media import Media
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.files import EventFiles

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from asynclog.batch import Batch
+from asynclog.core.batch import Batch
 from asynclog.sinks.wandb.rows import log_row, wait_for_wandb
 
 _START = (

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from asynclog.batch import Batch
+from asynclog.core.batch import Batch
+from asynclog.core.media import Config, Histogram, Image, Media, Text, is_wandb_object
 from asynclog.errors import Rejected
-from asynclog.media import Config, Histogram, Image, Media, Text, is_wandb_object
 from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.wandb import hooks, runs
 from asynclog.sinks.wandb.helper import Helper, HelperFailed

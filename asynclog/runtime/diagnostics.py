@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
-from asynclog import terminal
 from asynclog.errors import AsyncLogError, AsyncLogWarning
+from asynclog.runtime import terminal
 
 
 def warn(message: str) -> None:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.exact import Floats, Number, to_python
-from asynclog.reduce import Entries, Indices, run_starts
+from asynclog.core.entries import Entries, Indices, run_starts
+from asynclog.core.exact import Floats, Number, to_python
 
 
 class Row(NamedTuple):

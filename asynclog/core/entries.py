@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.exact import EXACT_BELOW, Number, split, to_python
-from asynclog.names import Names, Rule
+from asynclog.core.exact import EXACT_BELOW, Number, split, to_python
+from asynclog.core.names import Names, Rule
 
 ENTRY = np.dtype(
     [
@@ -20,7 +20,7 @@ ENTRY = np.dtype(
         ("rank", np.int32),
         ("step", np.int64),
         ("time", np.float64),
-        ("value", np.float64),  # with `rest`, as in asynclog.exact
+        ("value", np.float64),  # with `rest`, as in asynclog.core.exact
         ("rest", np.float64),
         ("weight", np.float64),
         ("order", np.int64),  # rises in the order of the calls

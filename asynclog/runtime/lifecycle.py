@@ -12,8 +12,8 @@ from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
-from asynclog import terminal
-from asynclog.troubles import warn
+from asynclog.runtime import terminal
+from asynclog.runtime.diagnostics import warn
 
 _BEFORE_MULTIPROCESSING_JOINS = 100
 

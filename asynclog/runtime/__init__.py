@@ -1,0 +1,1 @@
+"""The process around a logger: threads, warnings, the terminal, exit and fork."""
