@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog import compiled
-from asynclog.compiled import uncompiled
+from asynclog.capture import torch_compile
+from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.entries import NO_STEP, as_dict
 from asynclog.core.exact import Number
 from asynclog.errors import AsyncLogError
@@ -105,7 +105,7 @@ class Epoch:
     ) -> None:
         """As `AsyncLogger.log`, but into this epoch's summary only: it writes no point."""
         if is_dynamo_compiling():
-            compiled.record(self._token, value, None, name, weight, self._id_tensor)
+            torch_compile.record(self._token, value, None, name, weight, self._id_tensor)
         else:
             span_id = self._open_id or self._refuse("add")
             self._pipeline.recorder.record(value, None, name, weight, span_id)

@@ -10,10 +10,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog import compiled
-from asynclog.capture import media
-from asynclog.capture.checks import check_step
-from asynclog.compiled import uncompiled
+from asynclog.capture import media, torch_compile
+from asynclog.capture.torch_compile import uncompiled
+from asynclog.capture.validation import check_step
 from asynclog.core.exact import Number
 from asynclog.core.names import check_name
 from asynclog.delivery import SinkStats
@@ -103,7 +102,7 @@ class AsyncLogger:
             weight: The value's weight in means.
         """
         if is_dynamo_compiling():
-            compiled.record(self._token, value, step, name, weight)
+            torch_compile.record(self._token, value, step, name, weight)
         else:
             self._recorder.record(value, step, name, weight)
 

@@ -10,19 +10,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from asynclog.capture import devices
-from asynclog.capture.layout import Layouts
-from asynclog.capture.ring import Ring
+from asynclog.capture.plans import Layouts
+from asynclog.capture.queue import Intake
+from asynclog.capture.recorder import Recorder
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
 from asynclog.delivery import Lane, SinkStats
+from asynclog.device import devices
+from asynclog.device.ring import Ring
 from asynclog.errors import AsyncLogError
-from asynclog.intake import Intake
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, STALL_S
 from asynclog.monitor import Monitor, OnNonFinite
 from asynclog.outlet import Outlet
 from asynclog.ranks import Alone, Ranks
-from asynclog.recorder import Recorder
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Troubles, warn
 from asynclog.runtime.threads import Runner

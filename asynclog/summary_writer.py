@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch.utils import tensorboard
 
-from asynclog.capture import checks, devices, media
+from asynclog.capture import media, validation
 from asynclog.capture.media import Draft
-from asynclog.compiled import uncompiled
+from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.batch import Batch
 from asynclog.core.media import Histogram, Media
+from asynclog.device import devices
 from asynclog.errors import Rejected
 from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_STEP
 from asynclog.outlet import UNMERGED
@@ -212,7 +213,7 @@ class _IntoWriter:
 
 def _to_step(step: Any) -> int:
     if isinstance(step, torch.Tensor) and not step.is_cpu:
-        checks.check_step(step, "global_step")
+        validation.check_step(step, "global_step")
     return 0 if step is None else int(step)
 
 
@@ -222,7 +223,7 @@ def _gets_id(tag: str, pipeline: Pipeline) -> bool:
 
 
 def _one_element(value: Any, tag: str) -> torch.Tensor:
-    plain = checks.plain(value, repr(tag))
+    plain = validation.plain(value, repr(tag))
     return (
         plain
         if torch.is_tensor(plain)

@@ -3,12 +3,12 @@
 import time
 from types import TracebackType
 
-from asynclog.capture.clocks import current_clock
-from asynclog.capture.layout import Shape
-from asynclog.capture.snapshots import Snapshot
-from asynclog.compiled import uncompiled
+from asynclog.capture.plans import Shape
+from asynclog.capture.recorder import Recorder
+from asynclog.capture.records import Snapshot
+from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.tasks import Task
-from asynclog.recorder import Recorder
+from asynclog.device.clocks import current_clock
 
 
 class Timer:

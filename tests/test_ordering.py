@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits, recorder
-from asynclog.capture import ring
+from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits
+from asynclog.capture import recorder
+from asynclog.device import ring
 from support.waiting import eventually
 
 

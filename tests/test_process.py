@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
-from asynclog.capture import pinned
+from asynclog.device import pinned
 from asynclog.sinks import Memory
 from support import tensorboard, wandb
 from support.waiting import eventually, run_script, start_python, wait_for, write_script

@@ -15,8 +15,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 from asynclog import AsyncLogger, AsyncLogWarning, NonFiniteError, limits
-from asynclog.capture.ring import DTYPES
-from asynclog.capture.torch_private import tensor_guard
+from asynclog.device.ring import DTYPES
+from asynclog.device.torch_private import tensor_guard
 from support.waiting import eventually
 
 

@@ -3,7 +3,8 @@ their copies and events finish only when the test says so."""
 
 import threading
 
-from asynclog.capture import clocks, devices, layout, writers
+from asynclog.capture import plans
+from asynclog.device import clocks, devices, transfers
 
 
 class FakeDevice:
@@ -13,9 +14,9 @@ class FakeDevice:
         self._running = False
         self._failed = False
         self._lock = threading.RLock()
-        monkeypatch.setattr(layout, "is_host", lambda tensor: False)
+        monkeypatch.setattr(plans, "is_host", lambda tensor: False)
         monkeypatch.setattr(devices, "record_event", lambda _: self.record())
-        monkeypatch.setattr(writers, "PortableWriter", self._delayed(writers.PortableWriter))
+        monkeypatch.setattr(transfers, "PortableWriter", self._delayed(transfers.PortableWriter))
         monkeypatch.setattr(devices, "device_in_use", lambda: None)
         monkeypatch.setattr(clocks, "_clocks", {None: FakeClock(self)})
         monkeypatch.setattr(clocks, "_cuda_clocks", {})

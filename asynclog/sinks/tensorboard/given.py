@@ -14,7 +14,7 @@ from asynclog.sinks.tensorboard.files import EventFiles
 _STOCK_MODULES = (
     "torch.utils.tensorboard.writer",
     "tensorboardX.writer",
-    "asynclog.compiled",
+    "asynclog.capture.torch_compile",
 )
 
 

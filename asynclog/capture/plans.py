@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asynclog.capture import checks
-from asynclog.capture.checks import PLAIN_TENSORS, is_backed
-from asynclog.capture.devices import Event
-from asynclog.capture.ring import DTYPES, LAP, Ring
-from asynclog.capture.torch_private import tensor_guard
+from asynclog.capture import validation
+from asynclog.capture.validation import PLAIN_TENSORS, is_backed
 from asynclog.core.names import WEIGHT_ID, Names
+from asynclog.device.devices import Event
+from asynclog.device.ring import DTYPES, LAP, Ring
+from asynclog.device.torch_private import tensor_guard
 
 # One for each value of a call. `code` is an index into DTYPES, or one of the two below.
 COLUMN = np.dtype([("name", np.uint16), ("code", np.uint8), ("unused", np.uint8)])
@@ -187,7 +187,7 @@ class Layouts:
         self, key: Leaves, given: Leaves, value: Any, name: object, weight: Leaves
     ) -> tuple[Layout, Leaves, dict[str, object]]:
         """The slow way, for any call: its layout, its plain values, and its wandb objects."""
-        names, values, objects = checks.flatten(value, name)
+        names, values, objects = validation.flatten(value, name)
         leaves = (*values, *weight)
         layout = self.of(names, leaves, len(weight))
         is_plain = len(given) == len(leaves) and all(map(is_, given, leaves))
@@ -227,4 +227,4 @@ def _item_type(tensor: Tensor) -> type:
 
 def _host_code(leaf: Any) -> int:
     kind = _item_type(leaf) if isinstance(leaf, Tensor) else type(leaf)
-    return HOST_INTEGER if issubclass(kind, checks.INTEGERS) else HOST_FLOAT
+    return HOST_INTEGER if issubclass(kind, validation.INTEGERS) else HOST_FLOAT

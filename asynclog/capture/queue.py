@@ -2,11 +2,11 @@
 
 from collections import deque
 
-from asynclog.capture import driver
-from asynclog.capture.ring import Ring
-from asynclog.capture.snapshots import Snapshot, to_entries
+from asynclog.capture.records import Snapshot, to_entries
 from asynclog.core.entries import Entries
 from asynclog.core.tasks import Task
+from asynclog.device import driver
+from asynclog.device.ring import Ring
 from asynclog.runtime.diagnostics import Troubles
 
 

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from time import sleep, time
 from typing import Any
 
-from asynclog.capture import checks
-from asynclog.capture.layout import Layout, Layouts, Leaves, Shape, Unusual
+from asynclog.capture import validation
 from asynclog.capture.media import Draft
-from asynclog.capture.transfer import PendingMedia
+from asynclog.capture.pending_media import PendingMedia
+from asynclog.capture.plans import Layout, Layouts, Leaves, Shape, Unusual
+from asynclog.capture.queue import Intake
+from asynclog.capture.steps import Unplaced
 from asynclog.core.entries import NO_STEP
 from asynclog.core.names import check_name
 from asynclog.core.tasks import Barrier, Task
 from asynclog.errors import AsyncLogError
-from asynclog.intake import Intake
 from asynclog.limits import MAX_MEDIA_BYTES_IN_FLIGHT, MAX_STEP, MAX_VALUES_IN_FLIGHT
 from asynclog.runtime.diagnostics import Troubles
 from asynclog.summaries import NO_SPAN
-from asynclog.unplaced import Unplaced
 
 _CHECK_EVERY_VALUES = 30_000  # also keeps the worker's batches small enough for the cache
 _WAIT_S = 0.002
@@ -76,10 +76,10 @@ class Recorder:
     ) -> None:
         """Log a value. With `summary_only`, it feeds that span and makes no point."""
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
-            step = checks.check_step(step, f"the step of {checks.describe(value, name)}")
+            step = validation.check_step(step, f"the step of {validation.describe(value, name)}")
         weights: Leaves = ()  # a weight on a device travels with the values
         if weight is not _UNIT and not (type(weight) in _REAL and 0 <= weight < 1e308):
-            weight = checks.plain_weight(weight, checks.describe(value, name))
+            weight = validation.plain_weight(weight, validation.describe(value, name))
             if type(weight) is not float:
                 weight, weights = math.nan, (weight,)
         if type(value) is dict:

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog.capture.torch_private import keep_in_compiled_graphs
+from asynclog.device.torch_private import keep_in_compiled_graphs
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_NESTING
 from asynclog.runtime import lifecycle

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from asynclog.capture import devices, pinned
-from asynclog.capture.kernel import CELL_BYTES
-from asynclog.capture.writers import Writer, make_writer
 from asynclog.core.exact import Floats
+from asynclog.device import devices, pinned
+from asynclog.device.kernel import CELL_BYTES
+from asynclog.device.transfers import Writer, make_writer
 from asynclog.limits import MAX_VALUES_PER_CALL
 
 _CELLS = 2**18  # 4 MiB

@@ -2,10 +2,11 @@
 
 import torch
 
-from asynclog.capture import devices, layout, pinned
+from asynclog.capture import plans
 from asynclog.capture.media import Draft
 from asynclog.core.media import Media
 from asynclog.core.tasks import Task
+from asynclog.device import devices, pinned
 
 
 class PendingMedia(Task):
@@ -15,7 +16,7 @@ class PendingMedia(Task):
         self.nbytes = nbytes
         self._envelope = name, step, time
         self._finish = draft.finish
-        in_use = {tensor.device for tensor in draft.tensors if not layout.is_host(tensor)}
+        in_use = {tensor.device for tensor in draft.tensors if not plans.is_host(tensor)}
         for device in in_use:
             devices.refuse_capture(device)
         self._copies = [_start_copy(tensor.detach()) for tensor in draft.tensors]
@@ -30,7 +31,7 @@ class PendingMedia(Task):
 
 
 def _start_copy(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    if layout.is_host(tensor):
+    if plans.is_host(tensor):
         return tensor.clone(), None
     devices.protect_from_reuse((tensor,), tensor.device)
     buffer = pinned.borrow(tensor.nbytes, tensor.device)

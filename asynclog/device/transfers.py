@@ -9,10 +9,10 @@ from typing import Protocol
 
 import torch
 
-from asynclog.capture import devices, driver, kernel
-from asynclog.capture.devices import Event
-from asynclog.capture.kernel import CELL_BYTES
-from asynclog.capture.torch_private import current_device, raw_stream
+from asynclog.device import devices, driver, kernel
+from asynclog.device.devices import Event
+from asynclog.device.kernel import CELL_BYTES
+from asynclog.device.torch_private import current_device, raw_stream
 from asynclog.runtime.diagnostics import warn
 
 Tensors = tuple[torch.Tensor, ...]

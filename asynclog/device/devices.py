@@ -4,7 +4,7 @@ from typing import Protocol
 
 import torch
 
-from asynclog.capture.torch_private import current_device, has_context, raw_stream
+from asynclog.device.torch_private import current_device, has_context, raw_stream
 from asynclog.errors import AsyncLogError
 
 

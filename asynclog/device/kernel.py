@@ -9,7 +9,7 @@ from importlib.resources import files
 import numpy as np
 import torch
 
-from asynclog.capture import driver, pinned
+from asynclog.device import driver, pinned
 
 CELL_BYTES = 16
 # A launch copies all of its argument block, used or not, and the block is limited to 4 KB.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.capture.devices import Event
-from asynclog.capture.layout import COLUMN, HOST_FLOAT, HOST_INTEGER, Leaves, Shape
-from asynclog.capture.ring import DTYPES, LAP, Ring, decode
+from asynclog.capture.plans import COLUMN, HOST_FLOAT, HOST_INTEGER, Leaves, Shape
 from asynclog.core.entries import ENTRY, NO_ENTRIES, Entries
 from asynclog.core.exact import EXACT_BELOW, Floats, split
 from asynclog.core.names import WEIGHT_ID
+from asynclog.device.devices import Event
+from asynclog.device.ring import DTYPES, LAP, Ring, decode
 
 # One call: its layout's shape, position, step, time, weight, span id, host values and events.
 # Plain tuples of plain values, which the garbage collector stops tracking. A queue of objects

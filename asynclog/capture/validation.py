@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from asynclog.capture.ring import DTYPES
-from asynclog.capture.torch_private import is_dtensor, overrides_dispatch
 from asynclog.core.media import is_wandb_object
 from asynclog.core.names import check_name
+from asynclog.device.ring import DTYPES
+from asynclog.device.torch_private import is_dtensor, overrides_dispatch
 from asynclog.limits import MAX_NESTING, MAX_STEP, MAX_VALUES_PER_CALL
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
-from asynclog.capture import devices, driver
-from asynclog.capture.torch_private import current_device, raw_stream
+from asynclog.device import devices, driver
+from asynclog.device.torch_private import current_device, raw_stream
 
 
 class Clock(Protocol):
