@@ -11,13 +11,13 @@ from typing import Any, Self, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from asynclog.aggregation.summaries import NO_SPAN, Span, Summary
 from asynclog.capture import torch_compile
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.entries import NO_STEP, as_dict
 from asynclog.core.exact import Number
 from asynclog.errors import AsyncLogError
 from asynclog.pipeline import Pipeline
-from asynclog.summaries import NO_SPAN, Span, Summary
 from asynclog.tracking import Tracker
 
 T = TypeVar("T")

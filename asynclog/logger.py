@@ -10,16 +10,16 @@ from weakref import WeakValueDictionary
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from asynclog.aggregation.monitor import OnNonFinite, check_on_nonfinite
 from asynclog.capture import media, torch_compile
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.capture.validation import check_step
 from asynclog.core.exact import Number
 from asynclog.core.names import check_name
-from asynclog.delivery import SinkStats
+from asynclog.delivery.sink_worker import SinkStats
 from asynclog.distributed import join_ranks
 from asynclog.epoch import Epoch, Epochs
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, RANK_TIMEOUT_S, SUMMARY_TIMEOUT_S
-from asynclog.monitor import OnNonFinite, check_on_nonfinite
 from asynclog.pipeline import Pipeline
 from asynclog.runtime import lifecycle
 from asynclog.sinks.base import check_count

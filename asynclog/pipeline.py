@@ -10,24 +10,24 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
+from asynclog.aggregation.monitor import Monitor, OnNonFinite
+from asynclog.aggregation.summaries import Summaries, Summary
 from asynclog.capture.plans import Layouts
 from asynclog.capture.queue import Intake
 from asynclog.capture.recorder import Recorder
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
-from asynclog.delivery import Lane, SinkStats
+from asynclog.delivery.dispatcher import Outlet
+from asynclog.delivery.sink_worker import Lane, SinkStats
 from asynclog.device import devices
 from asynclog.device.ring import Ring
 from asynclog.errors import AsyncLogError
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, STALL_S
-from asynclog.monitor import Monitor, OnNonFinite
-from asynclog.outlet import Outlet
 from asynclog.ranks import Alone, Ranks
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Troubles, warn
 from asynclog.runtime.threads import Runner
 from asynclog.sinks.base import Sink, SinkContext
-from asynclog.summaries import Summaries, Summary
 from asynclog.worker import Worker
 
 _GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish

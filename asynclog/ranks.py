@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from asynclog.aggregation.summaries import Report, Summary
 from asynclog.core.entries import Entries
 from asynclog.core.tasks import Barrier
-from asynclog.summaries import Report, Summary
 
 
 class Ranks(Protocol):

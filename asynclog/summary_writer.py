@@ -19,10 +19,10 @@ from asynclog.capture.media import Draft
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.batch import Batch
 from asynclog.core.media import Histogram, Media
+from asynclog.delivery.dispatcher import UNMERGED
 from asynclog.device import devices
 from asynclog.errors import Rejected
 from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_STEP
-from asynclog.outlet import UNMERGED
 from asynclog.pipeline import Pipeline
 from asynclog.sinks.base import check_count
 from asynclog.sinks.tensorboard.given import GivenWriter

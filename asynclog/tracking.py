@@ -9,13 +9,13 @@ from collections.abc import Generator, Iterable, Sized
 from typing import Any, TypeVar
 
 from asynclog import progress
+from asynclog.aggregation.summaries import NO_SPAN, Span
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.records import Snapshot
 from asynclog.core.entries import NO_STEP, as_dict
 from asynclog.core.names import Names
 from asynclog.core.tasks import Task
 from asynclog.device.clocks import Clock, current_clock
-from asynclog.summaries import NO_SPAN, Span
 
 T = TypeVar("T")
 

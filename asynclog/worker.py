@@ -10,19 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 
+from asynclog.aggregation.monitor import Monitor
+from asynclog.aggregation.summaries import Summaries, Summary
 from asynclog.capture.pending_media import PendingMedia
 from asynclog.capture.queue import Intake
 from asynclog.capture.recorder import Recorder
 from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, select
 from asynclog.core.tasks import Barrier, Task
-from asynclog.delivery import Item, Lane
+from asynclog.delivery.dispatcher import Outlet
+from asynclog.delivery.sink_worker import Item, Lane
 from asynclog.limits import TICK_S
-from asynclog.monitor import Monitor
-from asynclog.outlet import Outlet
 from asynclog.ranks import Ranks
 from asynclog.runtime.diagnostics import Troubles
 from asynclog.runtime.threads import Runner
-from asynclog.summaries import Summaries, Summary
 
 
 class Worker:

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits, pipeline, summaries
+from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits, pipeline
+from asynclog.aggregation import summaries
 from asynclog.sinks import Memory, Rejected
 from support.waiting import eventually
 

@@ -9,7 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asynclog import AsyncLogger, AsyncLogWarning, windows
+from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog.delivery import windows
 from asynclog.sinks import Memory
 from support.device import FakeDevice
 

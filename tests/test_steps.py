@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, windows
+from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning
+from asynclog.delivery import windows
 from asynclog.sinks import Memory
 from support.waiting import eventually
 

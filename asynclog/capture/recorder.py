@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import sleep, time
 from typing import Any
 
+from asynclog.aggregation.summaries import NO_SPAN
 from asynclog.capture import validation
 from asynclog.capture.media import Draft
 from asynclog.capture.pending_media import PendingMedia
@@ -18,7 +19,6 @@ from asynclog.core.tasks import Barrier, Task
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_MEDIA_BYTES_IN_FLIGHT, MAX_STEP, MAX_VALUES_IN_FLIGHT
 from asynclog.runtime.diagnostics import Troubles
-from asynclog.summaries import NO_SPAN
 
 _CHECK_EVERY_VALUES = 30_000  # also keeps the worker's batches small enough for the cache
 _WAIT_S = 0.002

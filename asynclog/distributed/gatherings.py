@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from asynclog.aggregation.summaries import Report
 from asynclog.core.entries import NO_ENTRIES
 from asynclog.core.names import Names
 from asynclog.distributed.messages import Key, Part, Result
-from asynclog.summaries import Report
 
 _REMEMBERED_FAILURES = 1_000
 

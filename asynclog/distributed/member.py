@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.aggregation.summaries import Summary
 from asynclog.core.entries import Entries, run_starts
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.core.tasks import Barrier
@@ -18,7 +19,6 @@ from asynclog.distributed.messages import FINISHED, LATE, Key, Part, Result, mer
 from asynclog.limits import RANK_TIMEOUT_S, ROUND_S
 from asynclog.runtime.diagnostics import Troubles
 from asynclog.runtime.threads import Runner
-from asynclog.summaries import Summary
 
 _MAX_MARKED_STEP = FINISHED // 2 - 1
 _HURRIED_ROUNDS_PER_S = 4_000  # of all ranks together, which is what the store has to serve

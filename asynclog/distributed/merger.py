@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from asynclog.aggregation.summaries import Report
 from asynclog.core.entries import Entries
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
@@ -17,7 +18,6 @@ from asynclog.distributed.messages import FINISHED, Key, Message, Part, Result
 from asynclog.distributed.pool import Pool
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Troubles
-from asynclog.summaries import Report
 
 _FLUSH_GRACE_S = 2.0  # for the other ranks to flush too, though they need not
 

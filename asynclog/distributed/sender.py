@@ -3,6 +3,7 @@
 import time
 from collections import deque
 
+from asynclog.aggregation.summaries import Report
 from asynclog.core.entries import NO_ENTRIES, Entries
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
@@ -11,7 +12,6 @@ from asynclog.distributed.link import Uplink
 from asynclog.distributed.member import Member
 from asynclog.distributed.messages import Key, Message, Part, Result
 from asynclog.runtime.diagnostics import Troubles
-from asynclog.summaries import Report
 
 _MAX_OUTBOX_ENTRIES = 2**22  # 256 MiB
 

@@ -8,9 +8,9 @@ import numpy as np
 from asynclog.core.batch import Batch
 from asynclog.core.entries import Entries
 from asynclog.core.names import Names
-from asynclog.delivery import Item, Lane
+from asynclog.delivery.sink_worker import Item, Lane
+from asynclog.delivery.windows import Windows
 from asynclog.runtime.diagnostics import Troubles
-from asynclog.windows import Windows
 
 UNMERGED = 0  # as `every`: each value is a point of its own, as with torch's SummaryWriter
 

@@ -1,0 +1,1 @@
+"""Fourth stage: reduce entries to points, and see that each sink gets each of them once."""
