@@ -21,9 +21,9 @@ from asynclog.delivery.dispatcher import Outlet
 from asynclog.delivery.sink_worker import Lane, SinkStats
 from asynclog.device import devices
 from asynclog.device.ring import Ring
+from asynclog.distributed.base import Alone, Ranks
 from asynclog.errors import AsyncLogError
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, STALL_S
-from asynclog.ranks import Alone, Ranks
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Troubles, warn
 from asynclog.runtime.threads import Runner

@@ -19,8 +19,8 @@ from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, select
 from asynclog.core.tasks import Barrier, Task
 from asynclog.delivery.dispatcher import Outlet
 from asynclog.delivery.sink_worker import Item, Lane
+from asynclog.distributed.base import Ranks
 from asynclog.limits import TICK_S
-from asynclog.ranks import Ranks
 from asynclog.runtime.diagnostics import Troubles
 from asynclog.runtime.threads import Runner
 

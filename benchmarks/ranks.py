@@ -21,8 +21,8 @@ from asynclog.core.entries import ENTRY
 from asynclog.core.names import Names
 from asynclog.distributed import join_job
 from asynclog.distributed.job import Job
-from asynclog.distributed.link import Uplink
 from asynclog.distributed.messages import FINISHED, Message
+from asynclog.distributed.transport import Uplink
 from asynclog.limits import ROUND_S
 from asynclog.pipeline import Pipeline
 from asynclog.sinks import Batch, TensorBoard

@@ -7,7 +7,7 @@ import pytest
 from torch.distributed import TCPStore
 
 from asynclog import AsyncLogWarning
-from asynclog.distributed import join_job, link
+from asynclog.distributed import join_job, transport
 from asynclog.distributed.job import Job
 from asynclog.pipeline import Pipeline
 from support.waiting import eventually
@@ -23,7 +23,7 @@ def store():
 
 @pytest.fixture
 def ranks(store, memory, monkeypatch):
-    monkeypatch.setattr(link, "_SMALLEST_GROUP", 3)
+    monkeypatch.setattr(transport, "_SMALLEST_GROUP", 3)
     joins = [partial(join_job, store, "job", Job(r, range(WORLD), 4, 60)) for r in range(WORLD)]
     return [Pipeline([memory], every=1, reduce={"*": "sum"}, join_ranks=join) for join in joins]
 
@@ -51,7 +51,7 @@ def test_the_store_does_not_grow(store, ranks, memory):
 
 
 def test_messages_too_large_for_one_value_go_in_parts(ranks, memory, monkeypatch):
-    monkeypatch.setattr(link, "_MAX_MESSAGE_ENTRIES", 50)
+    monkeypatch.setattr(transport, "_MAX_MESSAGE_ENTRIES", 50)
     log(ranks, range(100), dict.fromkeys("abc", 1))
     assert all(at_once(Pipeline.close, ranks))
     assert memory.history == {name: [(step, WORLD) for step in range(100)] for name in "abc"}

@@ -13,11 +13,11 @@ from typing import Any
 import torch.distributed as dist
 
 from asynclog.core.names import Names
+from asynclog.distributed.base import Alone, Ranks
+from asynclog.distributed.coordinator import Merger
 from asynclog.distributed.job import Job
-from asynclog.distributed.link import Downlink, Uplink
-from asynclog.distributed.merger import Merger
-from asynclog.distributed.sender import Sender
-from asynclog.ranks import Alone, Ranks
+from asynclog.distributed.peer import Sender
+from asynclog.distributed.transport import Downlink, Uplink
 from asynclog.runtime.diagnostics import Troubles
 
 _loggers_made: Counter[str] = Counter()  # by group; alike on all its ranks

@@ -8,9 +8,9 @@ from asynclog.core.entries import NO_ENTRIES, Entries
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
-from asynclog.distributed.link import Uplink
-from asynclog.distributed.member import Member
 from asynclog.distributed.messages import Key, Message, Part, Result
+from asynclog.distributed.rank import Member
+from asynclog.distributed.transport import Uplink
 from asynclog.runtime.diagnostics import Troubles
 
 _MAX_OUTBOX_ENTRIES = 2**22  # 256 MiB

@@ -10,12 +10,12 @@ from asynclog.aggregation.summaries import Report
 from asynclog.core.entries import Entries
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
-from asynclog.distributed.gatherings import Gatherings
 from asynclog.distributed.job import Job
-from asynclog.distributed.link import Downlink
-from asynclog.distributed.member import Member
 from asynclog.distributed.messages import FINISHED, Key, Message, Part, Result
-from asynclog.distributed.pool import Pool
+from asynclog.distributed.rank import Member
+from asynclog.distributed.step_buffer import Pool
+from asynclog.distributed.summary_buffer import Gatherings
+from asynclog.distributed.transport import Downlink
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Troubles
 

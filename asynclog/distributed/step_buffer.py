@@ -7,8 +7,8 @@ import numpy as np
 
 from asynclog.core.entries import NO_ENTRIES, Entries, select
 from asynclog.core.names import ID_COUNT, Names
-from asynclog.distributed.counted import Counted
 from asynclog.distributed.messages import FINISHED, LATE, merge_entries
+from asynclog.distributed.quorum_buffer import Counted
 
 _NEVER_EXCUSED = -2
 _FIRST_ORDER = 2**62  # after all of this rank's own positions
