@@ -16,9 +16,9 @@ from asynclog.capture import torch_compile
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.entries import NO_STEP, as_dict
 from asynclog.core.exact import Number
+from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError
-from asynclog.pipeline import Pipeline
-from asynclog.tracking import Tracker
+from asynclog.timing.throughput import Tracker
 
 T = TypeVar("T")
 

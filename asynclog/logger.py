@@ -18,13 +18,13 @@ from asynclog.core.exact import Number
 from asynclog.core.names import check_name
 from asynclog.delivery.sink_worker import SinkStats
 from asynclog.distributed import join_ranks
+from asynclog.engine.pipeline import Pipeline
 from asynclog.epoch import Epoch, Epochs
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, RANK_TIMEOUT_S, SUMMARY_TIMEOUT_S
-from asynclog.pipeline import Pipeline
 from asynclog.runtime import lifecycle
 from asynclog.sinks.base import check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
-from asynclog.timers import Timer
+from asynclog.timing.timers import Timer
 
 _by_token: "WeakValueDictionary[str, AsyncLogger]" = WeakValueDictionary()
 

@@ -21,9 +21,9 @@ from asynclog.core.batch import Batch
 from asynclog.core.media import Histogram, Media
 from asynclog.delivery.dispatcher import UNMERGED
 from asynclog.device import devices
+from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import Rejected
 from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_STEP
-from asynclog.pipeline import Pipeline
 from asynclog.sinks.base import check_count
 from asynclog.sinks.tensorboard.given import GivenWriter
 from asynclog.sinks.tensorboard.records import ScalarEncoder

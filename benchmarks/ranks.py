@@ -23,8 +23,8 @@ from asynclog.distributed import join_job
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import FINISHED, Message
 from asynclog.distributed.transport import Uplink
+from asynclog.engine.pipeline import Pipeline
 from asynclog.limits import ROUND_S
-from asynclog.pipeline import Pipeline
 from asynclog.sinks import Batch, TensorBoard
 
 NAMES = [f"metric/{index}" for index in range(32)]

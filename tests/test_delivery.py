@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits, pipeline
+from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits
 from asynclog.aggregation import summaries
+from asynclog.engine import pipeline
 from asynclog.sinks import Memory, Rejected
 from support.waiting import eventually
 

@@ -80,7 +80,7 @@ def test_a_thread_that_outlives_the_main_one():
 
 
 def test_exit_does_not_hang_on_a_hung_sink():
-    before = "from asynclog import pipeline; pipeline.STALL_S = 1"
+    before = "from asynclog.engine import pipeline; pipeline.STALL_S = 1"
     _, err = run_script(script(before, arguments="lambda *_: time.sleep(600)"))
     assert "Callback has 100 values unwritten" in err
     assert written() == CURVE

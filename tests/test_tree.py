@@ -9,7 +9,7 @@ from torch.distributed import TCPStore
 from asynclog import AsyncLogWarning
 from asynclog.distributed import join_job, transport
 from asynclog.distributed.job import Job
-from asynclog.pipeline import Pipeline
+from asynclog.engine.pipeline import Pipeline
 from support.waiting import eventually
 
 WORLD = 8

@@ -8,7 +8,6 @@ import time
 from collections.abc import Generator, Iterable, Sized
 from typing import Any, TypeVar
 
-from asynclog import progress
 from asynclog.aggregation.summaries import NO_SPAN, Span
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.records import Snapshot
@@ -16,6 +15,7 @@ from asynclog.core.entries import NO_STEP, as_dict
 from asynclog.core.names import Names
 from asynclog.core.tasks import Task
 from asynclog.device.clocks import Clock, current_clock
+from asynclog.timing import progress_bar
 
 T = TypeVar("T")
 
@@ -35,12 +35,12 @@ class Tracker(Task):
         prefix = "time" if span.name == "epoch" else f"time/{span.name}"
         self.wait_shape = recorder.shape_of(f"{prefix}/data_wait")
         self.rate_shape = recorder.shape_of(f"{prefix}/steps_per_second")
-        self.totals = progress.Totals()
+        self.totals = progress_bar.Totals()
 
     def batches(self, iterable: Iterable[T], total: int | None) -> Generator[T, None, None]:
         if total is None:
             total = _length(iterable)
-        with progress.Bar(self._title, total, self._shown, self._running_values) as bar:
+        with progress_bar.Bar(self._title, total, self._shown, self._running_values) as bar:
             clock = current_clock()
             asked, began = clock.mark(), time.perf_counter()
             try:
@@ -62,7 +62,7 @@ class Tracker(Task):
 
     def conclude(self) -> None:
         if self.totals.steps:
-            progress.print_report(self._title, self.totals, self._running_values())
+            progress_bar.print_report(self._title, self.totals, self._running_values())
 
     def _finish(self, lap: "_Lap") -> Any:
         lap.done = lap.clock.mark()

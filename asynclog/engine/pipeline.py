@@ -22,13 +22,13 @@ from asynclog.delivery.sink_worker import Lane, SinkStats
 from asynclog.device import devices
 from asynclog.device.ring import Ring
 from asynclog.distributed.base import Alone, Ranks
+from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, STALL_S
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Troubles, warn
 from asynclog.runtime.threads import Runner
 from asynclog.sinks.base import Sink, SinkContext
-from asynclog.worker import Worker
 
 _GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish
 _SHORTEST_POLL_S = 0.0005

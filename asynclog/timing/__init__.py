@@ -1,0 +1,1 @@
+"""Timers, throughput and the progress bar: measurements that add no wait."""
