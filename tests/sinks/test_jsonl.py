@@ -10,7 +10,7 @@ import torch
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from support.names import HARD_NAMES
 
-SAMPLE = Path(__file__).with_name("data") / "format-1.jsonl"
+SAMPLE = Path(__file__).parents[1] / "data" / "format-1.jsonl"
 IN_SAMPLE = {
     "loss": [(0, 2.5), (1, 1.25), (2, 0.5)],
     "tokens": [(0, 2**60 + 1)],

@@ -195,7 +195,7 @@ def test_two_ranks_have_the_same_curves():
     script.write_text(
         """
 from asynclog import AsyncLogger
-from test_transformers import arguments, hf, make
+from integrations.test_transformers import arguments, hf, make
 
 settings = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch", "ddp_backend": "gloo"}
 make(hf.Trainer, arguments(**settings, report_to="tensorboard")).train()
