@@ -12,7 +12,7 @@ _MOVED = {
         "core.media",
         {name: name for name in ("Config", "Histogram", "Image", "Media", "Text")},
     ),
-    "troubles": ("runtime.diagnostics", {"Troubles": "Troubles"}),  # an opened sink holds one
+    "troubles": ("runtime.diagnostics", {"Troubles": "Diagnostics"}),  # an opened sink holds one
 }
 
 

@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog.aggregation.summaries import NO_SPAN, Span, Summary
+from asynclog.aggregation.summaries import NO_SPAN, Span, SummaryRequest
 from asynclog.capture import torch_compile
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.entries import NO_STEP, as_dict
 from asynclog.core.exact import Number
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError
-from asynclog.timing.throughput import Tracker
+from asynclog.timing.throughput import Throughput
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Epoch:
         self._span: Span | None = None
         self._open_id = NO_SPAN  # the span's id, inside the block
         self._reads = 0
-        self._final: Summary | None = None
+        self._final: SummaryRequest | None = None
         self._tracked: list[Generator[Any, None, None]] = []
 
     @uncompiled
@@ -121,8 +121,10 @@ class Epoch:
             self._refuse("track")
         pipeline = self._pipeline
         shown = not quiet and (pipeline.ranks.writes or self._local)
-        tracker = Tracker(pipeline.recorder, pipeline.names, self._entered(), self.index, shown)
-        self._tracked.append(tracker.batches(iterable, total))
+        throughput = Throughput(
+            pipeline.recorder, pipeline.names, self._entered(), self.index, shown
+        )
+        self._tracked.append(throughput.batches(iterable, total))
         return self._tracked[-1]
 
     @uncompiled
@@ -141,12 +143,12 @@ class Epoch:
 
     __iter__ = None  # or `in` and `for` would try __getitem__(0)
 
-    def _request(self, final: bool, step: int | None) -> Summary:
+    def _request(self, final: bool, step: int | None) -> SummaryRequest:
         span = self._entered()
         self._reads += not final
         alone = self._local or (final and step is None)  # the latter: left by an exception
         key = None if alone else (self.name, self._serial, 0 if final else self._reads)
-        request = Summary(span, key, final, step, time.time())
+        request = SummaryRequest(span, key, final, step, time.time())
         self._pipeline.recorder.submit(request)
         return request
 

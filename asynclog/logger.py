@@ -215,7 +215,7 @@ class AsyncLogger:
 
     def __reduce__(self) -> tuple[Callable[..., "AsyncLogger"], tuple[str, bool]]:
         """A model or a dataset that holds a logger can be copied, saved and sent to workers."""
-        return _restore, (self._token, self._pipeline.troubles.strict)
+        return _restore, (self._token, self._pipeline.diagnostics.strict)
 
     def _media(self, kind: str, name: str, step: Any, draw: Callable[[str], media.Draft]) -> None:
         name = check_name(name)

@@ -22,7 +22,7 @@ from asynclog.core.names import Names
 from asynclog.distributed import join_job
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import FINISHED, Message
-from asynclog.distributed.transport import Uplink
+from asynclog.distributed.transport import PeerTransport
 from asynclog.engine.pipeline import Pipeline
 from asynclog.limits import ROUND_S
 from asynclog.sinks import Batch, TensorBoard
@@ -53,14 +53,14 @@ def _host_store(pipe) -> None:
 def _simulate(port: int, ranks: range, world: int, steps: int, pipe) -> None:
     store, names = _connect(port), Names()
     ids = names.ids(NAMES)
-    links = {rank: Uplink(store, PREFIX, _job(rank, world), names) for rank in ranks}
+    transports = {rank: PeerTransport(store, PREFIX, _job(rank, world), names) for rank in ranks}
     outboxes = {rank: deque() for rank in ranks}
     logged = dict.fromkeys(ranks, 0)
     pipe.send("connected")
     start = pipe.recv()
-    while links:
+    while transports:
         began = time.time()
-        for rank, link in list(links.items()):
+        for rank, transport in list(transports.items()):
             reached = min(max(int((time.time() - start) / STEP_S) + 1, 0), steps)
             entries = np.zeros((reached - logged[rank], len(ids)), ENTRY)
             entries["name"], entries["rank"], entries["value"] = ids, rank, rank
@@ -69,9 +69,9 @@ def _simulate(port: int, ranks: range, world: int, steps: int, pipe) -> None:
             outboxes[rank].append(Message(entries.reshape(-1)))
             logged[rank] = reached
             leaving = time.time() > start + steps * STEP_S + 4 * ROUND_S
-            mark = FINISHED if reached == steps else max(2 * (reached - 1), -1)
-            if link.round(outboxes[rank], mark, leaving)[1] and leaving:
-                del links[rank]
+            watermark = FINISHED if reached == steps else max(2 * (reached - 1), -1)
+            if transport.round(outboxes[rank], watermark, leaving)[1] and leaving:
+                del transports[rank]
         time.sleep(max(began + ROUND_S - time.time(), 0))
 
 

@@ -10,7 +10,7 @@ from asynclog.core.entries import NO_STEP, Entries, as_dict, select, sort_by
 from asynclog.core.exact import Number
 from asynclog.core.names import ID_COUNT, Names, Rule
 from asynclog.errors import NonFiniteError
-from asynclog.runtime.diagnostics import Troubles, warn
+from asynclog.runtime.diagnostics import Diagnostics, warn
 
 OnNonFinite = Literal["warn", "raise", "ignore"] | Callable[[str, int, float], object]
 
@@ -26,10 +26,12 @@ def check_on_nonfinite(policy: object) -> None:
 class Monitor:
     """Owned by the worker. Any thread may copy `latest`."""
 
-    def __init__(self, names: Names, troubles: Troubles, policy: OnNonFinite, rank: int | None):
+    def __init__(
+        self, names: Names, diagnostics: Diagnostics, policy: OnNonFinite, rank: int | None
+    ):
         self.latest: dict[str, Number] = {}
         self._names = names
-        self._troubles = troubles
+        self._diagnostics = diagnostics
         self._policy = policy
         self._where = "" if rank is None else f" on rank {rank}"
         self._reported = np.zeros(ID_COUNT, bool)
@@ -43,7 +45,7 @@ class Monitor:
             return entries
         usable |= self._names.rules[entries["name"]] != Rule.MEAN
         for bad in entries[~usable & (weights != 0)][:1]:
-            self._troubles.warn_once(
+            self._diagnostics.warn_once(
                 "weight",
                 f"{self._names.table[bad['name']]!r} was logged with the weight {bad['weight']}"
                 f"{self._where}, and is left out: a weight must be finite and not negative",
@@ -75,12 +77,12 @@ class Monitor:
         ]
         if callable(self._policy):
             for case in found:
-                self._troubles.call_later(partial(self._policy, *case))
+                self._diagnostics.call_later(partial(self._policy, *case))
         elif found:
             cases = [f"{name!r} is {value} at step {step}" for name, step, value in found]
             more = f" and {len(cases) - 10} more" if len(cases) > 10 else ""
             message = f"{', '.join(cases[:10])}{more}{self._where}"
             if self._policy == "raise":
-                self._troubles.raise_later(NonFiniteError(message))
+                self._diagnostics.raise_later(NonFiniteError(message))
             else:
                 warn(message)

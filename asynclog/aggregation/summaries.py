@@ -19,7 +19,7 @@ from asynclog.core.entries import (
 )
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.core.tasks import Task
-from asynclog.runtime.diagnostics import Troubles
+from asynclog.runtime.diagnostics import Diagnostics
 
 NO_SPAN = 0  # the span id of a value logged outside every epoch
 
@@ -35,7 +35,7 @@ class Span:
 
 
 @dataclass(eq=False)
-class Summary(Task):
+class SummaryRequest(Task):
     """A request for a span's summary. The user's thread makes it, and the worker resolves it."""
 
     span: Span
@@ -56,7 +56,7 @@ class Summary(Task):
 
 
 @dataclass(frozen=True)
-class Report:
+class Summary:
     """A summary that is ready to be written."""
 
     epoch_name: str
@@ -69,9 +69,9 @@ class Report:
 class Summaries:
     """Owned by the worker, but for `open`."""
 
-    def __init__(self, names: Names, troubles: Troubles) -> None:
+    def __init__(self, names: Names, diagnostics: Diagnostics) -> None:
         self._names = names
-        self._troubles = troubles
+        self._diagnostics = diagnostics
         self._spans: dict[int, Span] = {}
         self._stepwise = np.zeros(ID_COUNT, bool)  # by name id: it has per-step points
         self._logged_under: dict[int, str] = {}  # name id -> the epoch name it was first logged in
@@ -104,19 +104,19 @@ class Summaries:
         """Note the names that have per-step points, which no summary may take."""
         self._stepwise[entries["name"]] = True
 
-    def to_batch(self, report: Report) -> Batch:
-        points = report.entries.copy()
+    def to_batch(self, summary: Summary) -> Batch:
+        points = summary.entries.copy()
         metrics = [self._names.table[name] for name in points["name"].tolist()]
-        points["name"] = self._names.ids(self._titles(report.epoch_name, metrics), ID_COUNT)
-        points["step"], points["time"] = report.step, report.time
+        points["name"] = self._names.ids(self._titles(summary.epoch_name, metrics), ID_COUNT)
+        points["step"], points["time"] = summary.step, summary.time
         for name in points["name"].tolist():
-            if self._written_at.get(name) == report.step and not report.corrects:
-                self._troubles.warn_once(
+            if self._written_at.get(name) == summary.step and not summary.corrects:
+                self._diagnostics.warn_once(
                     "two summaries",
-                    f"two summaries of {self._names.table[name]!r} stand at step {report.step}, "
+                    f"two summaries of {self._names.table[name]!r} stand at step {summary.step}, "
                     "where dashboards show only the later: pass step= to epoch(), or another name",
                 )
-            self._written_at[name] = report.step
+            self._written_at[name] = summary.step
         return Batch._of(points, self._names.table)
 
     def _titles(self, epoch_name: str, metrics: list[str]) -> list[str]:
@@ -135,7 +135,7 @@ class Summaries:
         if name is None or not self._stepwise[name]:
             return self._names.is_media(title)
         if name in self._written_at:
-            self._troubles.warn_once(
+            self._diagnostics.warn_once(
                 "summary renamed",
                 f"{title!r} was an epoch summary and is now given to log() too: "
                 f"later summaries go to '{title}_epoch'",
@@ -147,7 +147,7 @@ class Summaries:
         for name in np.flatnonzero(logged).tolist():
             first = self._logged_under.setdefault(name, span.name)
             if first != span.name:
-                self._troubles.warn_once(
+                self._diagnostics.warn_once(
                     "two epoch names",
                     f"{self._names.table[name]!r} is logged in both {first!r} and {span.name!r} "
                     "epochs, which mixes them in one curve: use epoch.add() for values that "

@@ -44,7 +44,7 @@ class Unusual(Exception):
     """The values are not what the layout is for, and need the full check."""
 
 
-class Layout:
+class CallPlan:
     """Immutable. Its columns are: device tensors by device, host tensors, plain numbers.
 
     `snapshot(leaves, position)` reads the host values and starts copying the others. It gives the
@@ -92,7 +92,7 @@ class Layout:
 
 def _device_copier(examples: Leaves, offset: int, ring: Ring) -> Take:
     size = sum(example.numel() for example in examples)
-    write = ring.writer(examples[0].device).prepare(size)
+    write = ring.transfer(examples[0].device).prepare(size)
     quickly_alike = tensor_guard(examples) if len(examples) > _FEW else None
     expected = [(x.dtype, x.get_device(), x.numel()) for x in examples]
     vector_bytes = examples[0].nbytes if size > len(examples) else 0
@@ -172,20 +172,20 @@ def _in_parts(parts: list[tuple[Pick, Take]]) -> Take:
     return take
 
 
-class Layouts:
+class PlanCache:
     """The layouts of one logger. Used under the recorder's lock."""
 
     def __init__(self, names: Names, ring: Ring) -> None:
         # By the recorder's key for a call: the layout of the last such call that was plain.
-        self.likely: dict[Leaves, Layout] = {}
-        self._by_form: dict[Leaves, Layout] = {}
+        self.likely: dict[Leaves, CallPlan] = {}
+        self._by_form: dict[Leaves, CallPlan] = {}
         self._names = names
         self._ring = ring
         self._cached_columns = 0
 
     def checked(
         self, key: Leaves, given: Leaves, value: Any, name: object, weight: Leaves
-    ) -> tuple[Layout, Leaves, dict[str, object]]:
+    ) -> tuple[CallPlan, Leaves, dict[str, object]]:
         """The slow way, for any call: its layout, its plain values, and its wandb objects."""
         names, values, objects = validation.flatten(value, name)
         leaves = (*values, *weight)
@@ -195,16 +195,16 @@ class Layouts:
             self._remember(self.likely, key, layout)
         return layout, leaves, objects
 
-    def of(self, names: list[str], leaves: Leaves, weights: int = 0) -> Layout:
+    def of(self, names: list[str], leaves: Leaves, weights: int = 0) -> CallPlan:
         kinds = [(x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in leaves]
         form = weights, *names, *kinds
         layout = self._by_form.get(form)
         if layout is None:
-            layout = Layout(self._names.ids(names) + [WEIGHT_ID] * weights, leaves, self._ring)
+            layout = CallPlan(self._names.ids(names) + [WEIGHT_ID] * weights, leaves, self._ring)
             self._remember(self._by_form, form, layout)
         return layout
 
-    def _remember(self, cache: dict[Leaves, Layout], key: Leaves, layout: Layout) -> None:
+    def _remember(self, cache: dict[Leaves, CallPlan], key: Leaves, layout: CallPlan) -> None:
         if key not in cache:
             self._cached_columns += layout.size + _CACHE_ENTRY_COLUMNS
         if self._cached_columns > _MAX_CACHED_COLUMNS:

@@ -7,13 +7,13 @@ from asynclog.core.entries import Entries
 from asynclog.core.tasks import Task
 from asynclog.device import driver
 from asynclog.device.ring import Ring
-from asynclog.runtime.diagnostics import Troubles
+from asynclog.runtime.diagnostics import Diagnostics
 
 
 class Intake:
     """The user's threads append to `queue` and read the counters. The rest is the worker's."""
 
-    def __init__(self, ring: Ring, troubles: Troubles) -> None:
+    def __init__(self, ring: Ring, diagnostics: Diagnostics) -> None:
         self.queue: deque[Snapshot | Task] = deque()
         self.position = 0  # the ring's cells before this one have been read
         self.media_bytes = 0  # taken so far
@@ -21,7 +21,7 @@ class Intake:
         self.lost_from_spans: set[int] = set()  # the worker empties it
         self.skip_unfinished = False
         self._ring = ring
-        self._troubles = troubles
+        self._diagnostics = diagnostics
 
     def take(self, tasks: list[Task]) -> Entries:
         """All that has arrived, up to the first call that has not. Tasks go into `tasks`."""
@@ -77,6 +77,6 @@ class Intake:
     def _note_failure(self, error: Exception) -> None:
         self.skip_unfinished = True
         reason = str(error).partition("\n")[0]
-        self._troubles.warn_once(
+        self._diagnostics.warn_once(
             "device", f"the device has failed ({reason}); the values that it finished are written"
         )

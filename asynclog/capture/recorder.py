@@ -10,15 +10,15 @@ from asynclog.aggregation.summaries import NO_SPAN
 from asynclog.capture import validation
 from asynclog.capture.media import Draft
 from asynclog.capture.pending_media import PendingMedia
-from asynclog.capture.plans import Layout, Layouts, Leaves, Shape, Unusual
+from asynclog.capture.plans import CallPlan, Leaves, PlanCache, Shape, Unusual
 from asynclog.capture.queue import Intake
-from asynclog.capture.steps import Unplaced
+from asynclog.capture.steps import AwaitingStep
 from asynclog.core.entries import NO_STEP
 from asynclog.core.names import check_name
 from asynclog.core.tasks import Barrier, Task
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_MEDIA_BYTES_IN_FLIGHT, MAX_STEP, MAX_VALUES_IN_FLIGHT
-from asynclog.runtime.diagnostics import Troubles
+from asynclog.runtime.diagnostics import Diagnostics
 
 _CHECK_EVERY_VALUES = 30_000  # also keeps the worker's batches small enough for the cache
 _WAIT_S = 0.002
@@ -35,7 +35,9 @@ class Recorder:
     The lock is reentrant, because a signal handler may log in the middle of a call.
     """
 
-    def __init__(self, layouts: Layouts, intake: Intake, troubles: Troubles, step: int | None):
+    def __init__(
+        self, layouts: PlanCache, intake: Intake, diagnostics: Diagnostics, step: int | None
+    ):
         self.lock = threading.RLock()
         self.wake_worker: Callable[[], None] = lambda: None  # for a turn, now
         self.unpark_worker: Callable[[], None] = lambda: None  # for a turn at the next tick
@@ -45,19 +47,19 @@ class Recorder:
         self.orphaned = False
         self.span_id = NO_SPAN  # of the innermost open epoch
         self.step = NO_STEP if step is None else step
-        self.unplaced = Unplaced()
+        self.unplaced = AwaitingStep()
         self._highest_given = self.step
         # The names logged at the current step: some as ids, and more as their calls' layouts,
         # which are only looked into when a call has no step.
         self._ids_at_step = _NOTHING
-        self._layouts_at_step: set[Layout] | None = None
+        self._layouts_at_step: set[CallPlan] | None = None
         self._shapes: dict[str, Shape] = {}
         self._layouts = layouts
         self._likely = layouts.likely
         self._intake = intake
         self._queue = intake.queue
-        self._troubles = troubles
-        self._deferred = troubles.deferred
+        self._diagnostics = diagnostics
+        self._deferred = diagnostics.deferred
         self._position = 0
         self._media_bytes = 0
         self._closing: Barrier | None = None
@@ -120,7 +122,7 @@ class Recorder:
             if objects:
                 self._record_objects(objects, step)
         if self._deferred:
-            self._troubles.deliver()
+            self._diagnostics.deliver()
 
     def record_media(self, name: str, step: int, draft: Draft) -> None:
         nbytes = draft.nbytes + sum(tensor.nbytes for tensor in draft.tensors)
@@ -130,7 +132,7 @@ class Recorder:
                 return
             self._wait_while(lambda: self._media_bytes - self._intake.media_bytes > room)
             self.submit(PendingMedia(name, step, time(), draft, nbytes))
-        self._troubles.deliver()
+        self._diagnostics.deliver()
 
     def submit(self, task: Task) -> None:
         """Queue a task behind all that was logged. It never waits: exceptions pass through here."""
@@ -199,9 +201,9 @@ class Recorder:
                 "this logger belongs to another process, so what is logged here is not written: "
                 "return the values to that process, or make a logger in this one"
             )
-            if self._troubles.strict:
+            if self._diagnostics.strict:
                 raise AsyncLogError(message)
-            self._troubles.warn_once("orphan", message)
+            self._diagnostics.warn_once("orphan", message)
             return False
         self._refuse_if_closed()
         if self._parked:
@@ -234,7 +236,7 @@ class Recorder:
             self.interrupt()
             raise AsyncLogError("this logger is closed: log before close(), or make a new logger")
 
-    def _count_step(self, given: int | None, layout: Layout) -> int:
+    def _count_step(self, given: int | None, layout: CallPlan) -> int:
         if given is not None:
             self.step = self._highest_given
             if given == self.step:

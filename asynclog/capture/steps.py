@@ -12,7 +12,7 @@ class AwaitsStep(Protocol):
     def place(self, step: int) -> None: ...
 
 
-class Unplaced(dict[AwaitsStep, None]):
+class AwaitingStep(dict[AwaitsStep, None]):
     """An ordered set. Any thread may add and discard; placing is under the recorder's lock."""
 
     @property

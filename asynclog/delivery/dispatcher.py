@@ -1,4 +1,4 @@
-"""Where entries become batches, and fan out to the lanes."""
+"""Where entries become batches, and fan out to the sink_workers."""
 
 import time
 from collections.abc import Sequence
@@ -8,25 +8,27 @@ import numpy as np
 from asynclog.core.batch import Batch
 from asynclog.core.entries import Entries
 from asynclog.core.names import Names
-from asynclog.delivery.sink_worker import Item, Lane
+from asynclog.delivery.sink_worker import Item, SinkWorker
 from asynclog.delivery.windows import Windows
-from asynclog.runtime.diagnostics import Troubles
+from asynclog.runtime.diagnostics import Diagnostics
 
 UNMERGED = 0  # as `every`: each value is a point of its own, as with torch's SummaryWriter
 
 
-class Outlet:
+class Dispatcher:
     """Lanes with the same `every` share their windows and their batches. Owned by the worker."""
 
-    def __init__(self, lanes: Sequence[tuple[Lane, int]], names: Names, troubles: Troubles) -> None:
+    def __init__(
+        self, sink_workers: Sequence[tuple[SinkWorker, int]], names: Names, diagnostics: Diagnostics
+    ) -> None:
         self._names = names
-        self._troubles = troubles
-        self._lanes: dict[int, list[Lane]] = {}
-        for lane, every in lanes:
-            self._lanes.setdefault(every, []).append(lane)
+        self._diagnostics = diagnostics
+        self._sink_workers: dict[int, list[SinkWorker]] = {}
+        for sink_worker, every in sink_workers:
+            self._sink_workers.setdefault(every, []).append(sink_worker)
         self._windows = {
             every: Windows(every, names, self._went_back)
-            for every in self._lanes
+            for every in self._sink_workers
             if every != UNMERGED
         }
 
@@ -42,11 +44,11 @@ class Outlet:
     def push(self, entries: Entries, extras: Sequence[tuple[int, Item]], end: bool) -> None:
         """Send on the points that are due, with each extra (a summary, media) at its order."""
         now = time.monotonic()
-        for every, lanes in self._lanes.items():
+        for every, sink_workers in self._sink_workers.items():
             points = entries if every == UNMERGED else self._windows[every].push(entries, now, end)
             for item in self._interleave(points, extras):
-                for lane in lanes:
-                    lane.put(item)
+                for sink_worker in sink_workers:
+                    sink_worker.put(item)
 
     def _interleave(self, points: Entries, extras: Sequence[tuple[int, Item]]) -> list[Item]:
         cuts = np.searchsorted(points["order"], np.array([at for at, _ in extras], np.int64))
@@ -59,7 +61,7 @@ class Outlet:
         return items
 
     def _went_back(self, name: str, before: int, after: int) -> None:
-        self._troubles.warn_once(
+        self._diagnostics.warn_once(
             "backwards",
             f"{name!r} went back from step {before} to step {after}. It is still written, but "
             "TensorBoard then hides its later points: use a step that only rises, or "

@@ -14,8 +14,8 @@ from typing import Literal, TypedDict
 from asynclog.core.batch import Batch
 from asynclog.core.media import Media
 from asynclog.errors import Rejected
-from asynclog.runtime.diagnostics import Troubles
-from asynclog.runtime.threads import Runner
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink
 
 Item = Batch | Media
@@ -38,18 +38,18 @@ class SinkStats(TypedDict):
     last_error: BaseException | None
 
 
-class Lane:
+class SinkWorker:
     """The worker calls `put` and `mark`; only the lane's thread calls the sink."""
 
-    def __init__(self, label: str, sink: Sink, max_bytes: int, troubles: Troubles) -> None:
+    def __init__(self, label: str, sink: Sink, max_bytes: int, diagnostics: Diagnostics) -> None:
         self.label = label
         self.sink = sink
         self.progress = 0  # rises with all that the lane's own thread gets done
         self.failed_a_mark = False
         self._max_bytes = max_bytes
-        self._troubles = troubles
+        self._diagnostics = diagnostics
         self._confirms_rows = inspect.isgeneratorfunction(sink.write)
-        self.runner = Runner(label)
+        self.thread = BackgroundThread(label)
         self._failures = 0  # in a row; the lane's thread only
 
         self._lock = threading.RLock()  # guards all that follows
@@ -81,12 +81,12 @@ class Lane:
             self._bytes += _size(item)
             self._stats["pending"] += _count(item)
             overflowed = False
-            while self.full and not self._troubles.strict and len(self._queue) > 1:
+            while self.full and not self._diagnostics.strict and len(self._queue) > 1:
                 self._drop(self._queue.popleft())  # the oldest: the last steps matter most
                 overflowed = True
-        self.runner.wake(self._work)
+        self.thread.wake(self._work)
         if overflowed:
-            self._troubles.warn_once(
+            self._diagnostics.warn_once(
                 (self.label, "full"),
                 f"{self.label} is {self._max_bytes:,} bytes behind, so its oldest values are "
                 "being dropped; stats() counts them, and strict=True would wait instead",
@@ -97,7 +97,7 @@ class Lane:
         done = threading.Event()
         with self._lock:
             self._marks.append((self._items_put, getattr(self.sink, method, lambda: None), done))
-        self.runner.wake(self._work)
+        self.thread.wake(self._work)
         return done
 
     def stop(self) -> None:
@@ -106,8 +106,8 @@ class Lane:
             self._stopped = True
             while self._queue:
                 self._drop(self._queue.popleft())
-        self.runner.wake(self._work)
-        self.runner.stop()
+        self.thread.wake(self._work)
+        self.thread.stop()
 
     def _work(self) -> None:
         while action := self._next_action():
@@ -168,7 +168,7 @@ class Lane:
         with self._lock:
             self._stats["last_error"] = error
         outcome = "what it fails on is dropped" if hopeless else "its values are kept and retried"
-        self._troubles.fail_once(
+        self._diagnostics.fail_once(
             (self.label, "failed", isinstance(error, Rejected)),
             f"{self.label} failed with {type(error).__name__}: {error}; {outcome}, "
             "and stats() has the counts",
@@ -201,7 +201,7 @@ class Lane:
             left -= time.monotonic()
             if left <= 0:
                 return
-            self.runner.nap(left)
+            self.thread.nap(left)
 
     def _advance(self, batch: Batch, points: int) -> None:
         """Keep only what follows the first `points` of the current batch."""

@@ -19,7 +19,7 @@ _HEADER = "<QI4x"
 _NON_BLOCKING_STREAM = 1
 
 # For one count and stream: what packs `cell, stamp, *addresses`, the launch's config, the function.
-Plan = tuple[Callable[..., bytes], object, c_void_p]
+Launch = tuple[Callable[..., bytes], object, c_void_p]
 
 
 class Kernel:
@@ -29,7 +29,7 @@ class Kernel:
         self._index = index
         self._context = driver.primary_context(index)
         self.launch = driver.library().cuLaunchKernelEx
-        self._plans: dict[tuple[int, int], Plan] = {}
+        self._launches: dict[tuple[int, int], Launch] = {}
         with driver.current(self._context):
             module = driver.create("cuModuleLoadData", source().encode())
             self._functions = {
@@ -49,17 +49,17 @@ class Kernel:
         with driver.current(self._context):  # this thread may have another, or none yet
             for at in range(0, len(addresses), MOST_PER_LAUNCH):
                 some = addresses[at : at + MOST_PER_LAUNCH]
-                pack, config, function = self.plan(len(some), stream)
+                pack, config, function = self.prepare(len(some), stream)
                 arguments = c_char_p(pack(cell + at * CELL_BYTES, stamp, *some))
                 driver.call("cuLaunchKernelEx", config, function, byref(arguments), None)
 
-    def plan(self, count: int, stream: int) -> Plan:
-        if (count, stream) not in self._plans:
+    def prepare(self, count: int, stream: int) -> Launch:
+        if (count, stream) not in self._launches:
             capacity = next(capacity for capacity in _CAPACITIES if capacity >= count)
             block = struct.Struct(f"{_HEADER}{count}Q{8 * (capacity - count)}x")
             config = driver.LaunchConfig((1, 1, 1), (count, 1, 1), 0, stream, None, 0)
-            self._plans[count, stream] = block.pack, byref(config), self._functions[capacity]
-        return self._plans[count, stream]
+            self._launches[count, stream] = block.pack, byref(config), self._functions[capacity]
+        return self._launches[count, stream]
 
     def _test_itself(self) -> None:
         """Run each variant on known bytes, which also gets its slow first launch over with."""
@@ -78,7 +78,7 @@ class Kernel:
             if (cells[:count, 0] != known[:count]).any() or (cells[:count, 1::2] != count).any():
                 raise driver.DriverError("the gather kernel failed its self-test")
         driver.call("cuStreamDestroy_v2", stream)
-        self._plans.clear()
+        self._launches.clear()
         pinned.give_back(buffer)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from asynclog.core.exact import Floats
 from asynclog.device import devices, pinned
 from asynclog.device.kernel import CELL_BYTES
-from asynclog.device.transfers import Writer, make_writer
+from asynclog.device.transfers import Transfer, choose_transfer
 from asynclog.limits import MAX_VALUES_PER_CALL
 
 _CELLS = 2**18  # 4 MiB
@@ -32,15 +32,15 @@ DTYPES: tuple[torch.dtype, ...] = tuple(
 
 
 class Ring:
-    """The user's threads call `writer`, under the recorder's lock. The worker does the rest."""
+    """The user's threads call `transfer`, under the recorder's lock. The worker does the rest."""
 
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None  # borrowed when a device first needs it
-        self._writers: dict[torch.device, Writer] = {}
+        self._transfers: dict[torch.device, Transfer] = {}
         self._probes: list[devices.Event] = []
 
-    def writer(self, device: torch.device) -> Writer:
-        if device not in self._writers:
+    def transfer(self, device: torch.device) -> Transfer:
+        if device not in self._transfers:
             devices.refuse_capture(device)
             if self._memory is None:
                 memory = pinned.borrow(_CELLS * CELL_BYTES, device)
@@ -50,8 +50,8 @@ class Ring:
                 self._memory = memory
             self._probes.append(devices.record_event(device))
             with torch.inference_mode(False):
-                self._writers[device] = make_writer(device, self._memory)
-        return self._writers[device]
+                self._transfers[device] = choose_transfer(device, self._memory)
+        return self._transfers[device]
 
     def has_arrived(self, position: int, count: int) -> bool:
         lap, cell = divmod(position, LAP)

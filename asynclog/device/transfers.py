@@ -23,12 +23,12 @@ Tensors = tuple[torch.Tensor, ...]
 Write = Callable[[Tensors, Sequence[int], int, int], tuple[Event, ...]]
 
 
-class Writer(Protocol):
+class Transfer(Protocol):
     def prepare(self, count: int) -> Write:
         """A function that writes this many elements."""
 
 
-class PortableWriter:
+class EventTransfer:
     """Torch ops: for ROCm, XPU and MPS, and the reference for the kernel."""
 
     def __init__(self, device: torch.device, memory: torch.Tensor) -> None:
@@ -58,12 +58,12 @@ class PortableWriter:
         return (devices.record_event(self._device),)
 
 
-class KernelWriter:
+class KernelTransfer:
     """One kernel launch. It needs no event: the stamps say that the cells are written."""
 
     def __init__(self, device: torch.device, memory: torch.Tensor) -> None:
         self._device = device
-        self._portable = partial(PortableWriter, device, memory)
+        self._portable = partial(EventTransfer, device, memory)
         self._kernel = kernel.load(device.index)
         self._base = self._kernel.address_of(memory)
         self._warned = False
@@ -72,7 +72,7 @@ class KernelWriter:
         if count > kernel.MOST_PER_LAUNCH:
             return self._write_anyhow
         index, base, write_anyhow = self._device.index, self._base, self._write_anyhow
-        pack, config, function = self._kernel.plan(count, 0)
+        pack, config, function = self._kernel.prepare(count, 0)
         launch, only_device = self._kernel.launch, torch.cuda.device_count() == 1
 
         def write(
@@ -106,13 +106,13 @@ class KernelWriter:
         return events
 
 
-def make_writer(device: torch.device, memory: torch.Tensor) -> Writer:
+def choose_transfer(device: torch.device, memory: torch.Tensor) -> Transfer:
     if driver.is_nvidia(device) and os.environ.get("ASYNCLOG_KERNEL") != "0":
         try:
-            return KernelWriter(device, memory)
+            return KernelTransfer(device, memory)
         except (OSError, AttributeError, driver.DriverError) as error:
             _warn_of_fallback(error)
-    return PortableWriter(device, memory)
+    return EventTransfer(device, memory)
 
 
 def _warn_of_fallback(error: Exception) -> None:

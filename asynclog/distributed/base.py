@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from asynclog.aggregation.summaries import Report, Summary
+from asynclog.aggregation.summaries import Summary, SummaryRequest
 from asynclog.core.entries import Entries
 from asynclog.core.tasks import Barrier
 
@@ -23,17 +23,17 @@ class Ranks(Protocol):
     def hurry(self) -> None:
         """From any thread: somebody is waiting."""
 
-    def share(self, summary: Summary) -> None:
+    def summarize(self, request: SummaryRequest) -> None:
         """See that the summary gets resolved, and written if it has a step."""
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
-    ) -> tuple[Entries, list[tuple[int, Report]], bool]:
+    ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
         """Take this rank's entries. Give the entries and the summaries (each with its order) that
         are to be written, and whether `barrier` has nothing more to wait for."""
 
 
-class Alone:
+class SingleRank:
     rank: int | None = None
     writes = True
     keeps_worker_awake = False
@@ -42,7 +42,7 @@ class Alone:
     lost = False
 
     def __init__(self) -> None:
-        self._reports: list[tuple[int, Report]] = []
+        self._summaries: list[tuple[int, Summary]] = []
 
     def start(self, wake_worker: Callable[[], None]) -> None:
         pass
@@ -50,15 +50,15 @@ class Alone:
     def hurry(self) -> None:
         pass
 
-    def share(self, summary: Summary) -> None:
-        entries = summary.span.entries
-        if summary.step is not None:
-            report = Report(summary.span.name, summary.step, summary.time, entries)
-            self._reports.append((summary.order, report))
-        summary.resolve(entries)
+    def summarize(self, request: SummaryRequest) -> None:
+        entries = request.span.entries
+        if request.step is not None:
+            summary = Summary(request.span.name, request.step, request.time, entries)
+            self._summaries.append((request.order, summary))
+        request.resolve(entries)
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
-    ) -> tuple[Entries, list[tuple[int, Report]], bool]:
-        reports, self._reports = self._reports, []
-        return entries, reports, True
+    ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
+        summaries, self._summaries = self._summaries, []
+        return entries, summaries, True

@@ -1,4 +1,4 @@
-"""Who takes part, and how long they are waited for."""
+"""Who takes share, and how long they are waited for."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -12,20 +12,20 @@ from asynclog.core.names import ID_COUNT, Names
 
 Key = tuple[object, ...]
 
-# A rank's mark says how far it is: 2 * step once it has logged at a step, and one more if it has
-# flushed there. An entry's group is the mark that all ranks must reach before it is written.
+# A watermark says how far a rank is: 2 * step once it has logged at a step, and one more if it
+# has flushed there. An entry's group is the watermark that all ranks must reach before it is due.
 FINISHED = 2**63 - 1
 LATE = -1  # as the group of an entry whose rank had already been at a higher step
 
 
 class Status(NamedTuple):
-    mark: int
+    watermark: int
     results_seen: int  # the serial number of the last result that it has taken from the board
     gone: bool  # it will not touch the store again
 
 
 @dataclass(frozen=True)
-class Part:
+class Share:
     """Some ranks' share of one summary."""
 
     epoch_name: str
@@ -51,29 +51,29 @@ class Message:
     """In memory, entries carry this process's name ids."""
 
     entries: Entries = field(default_factory=lambda: NO_ENTRIES)
-    parts: dict[Key, Part] = field(default_factory=dict)
+    shares: dict[Key, Share] = field(default_factory=dict)
     statuses: dict[int, Status] = field(default_factory=dict)
     more: bool = False  # it was cut to size, and the rest is waiting
 
     def split(self, max_entries: int) -> tuple[Self, Self | None]:
         """What fits one value of the store, and the rest. Statuses vouch for all, so go last."""
         room = max_entries - len(self.entries)
-        parts: dict[Key, Part] = {}
-        for key, part in self.parts.items():
-            room -= len(part.entries) + 1
-            if room < 0 and (parts or len(self.entries)):
+        shares: dict[Key, Share] = {}
+        for key, share in self.shares.items():
+            room -= len(share.entries) + 1
+            if room < 0 and (shares or len(self.entries)):
                 break
-            parts[key] = part
-        if len(self.entries) <= max_entries and len(parts) == len(self.parts):
+            shares[key] = share
+        if len(self.entries) <= max_entries and len(shares) == len(self.shares):
             return self, None
-        others = {key: part for key, part in self.parts.items() if key not in parts}
+        others = {key: share for key, share in self.shares.items() if key not in shares}
         return (
-            type(self)(self.entries[:max_entries], parts, more=True),
+            type(self)(self.entries[:max_entries], shares, more=True),
             type(self)(self.entries[max_entries:], others, self.statuses),
         )
 
 
-class Result(NamedTuple):
+class SummaryResult(NamedTuple):
     """A summary over all ranks, or why there is none."""
 
     key: Key
@@ -85,36 +85,36 @@ def merge(messages: Sequence[Message], names: Names) -> Message:
     merged = Message(merge_entries((message.entries for message in messages), names))
     for message in messages:
         merged.statuses.update(message.statuses)
-        for key, part in message.parts.items():
-            known = merged.parts.get(key)
-            merged.parts[key] = part if known is None else known.merged(part, names)
+        for key, share in message.shares.items():
+            known = merged.shares.get(key)
+            merged.shares[key] = share if known is None else known.merged(share, names)
     return merged
 
 
-def merge_entries(parts: Iterable[Entries], names: Names) -> Entries:
-    """One entry for each name, step and mark, in the order of the steps."""
-    entries = join(parts)
+def merge_entries(shares: Iterable[Entries], names: Names) -> Entries:
+    """One entry for each name, step and watermark, in the order of the steps."""
+    entries = join(shares)
     entries = entries.take(np.lexsort((entries["name"], entries["step"])))
     return combine(entries, names, "step", "group")
 
 
 def encode(message: Message, run: str, names: Names) -> bytes:
-    parts = {
+    shares = {
         key: (replace(p, entries=NO_ENTRIES), pack(p.entries, names))
-        for key, p in message.parts.items()
+        for key, p in message.shares.items()
     }
     statuses = [(rank, *status) for rank, status in message.statuses.items()]
-    return pickle.dumps((run, pack(message.entries, names), parts, statuses, message.more))
+    return pickle.dumps((run, pack(message.entries, names), shares, statuses, message.more))
 
 
 def decode(data: bytes, run: str, names: Names) -> Message | None:
     """None for a message of an earlier run: keys survive a restart."""
-    its_run, entries, parts, statuses, more = pickle.loads(data)
+    its_run, entries, shares, statuses, more = pickle.loads(data)
     if its_run != run:
         return None
     return Message(
         unpack(entries, names),
-        {key: replace(part, entries=unpack(own, names)) for key, (part, own) in parts.items()},
+        {key: replace(share, entries=unpack(own, names)) for key, (share, own) in shares.items()},
         {rank: Status(*status) for rank, *status in statuses},
         more,
     )

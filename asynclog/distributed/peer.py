@@ -3,45 +3,47 @@
 import time
 from collections import deque
 
-from asynclog.aggregation.summaries import Report
+from asynclog.aggregation.summaries import Summary
 from asynclog.core.entries import NO_ENTRIES, Entries
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import Key, Message, Part, Result
-from asynclog.distributed.rank import Member
-from asynclog.distributed.transport import Uplink
-from asynclog.runtime.diagnostics import Troubles
+from asynclog.distributed.messages import Key, Message, Share, SummaryResult
+from asynclog.distributed.rank import Rank
+from asynclog.distributed.transport import PeerTransport
+from asynclog.runtime.diagnostics import Diagnostics
 
 _MAX_OUTBOX_ENTRIES = 2**22  # 256 MiB
 
 
-class Sender(Member):
-    def __init__(self, link: Uplink, job: Job, names: Names, troubles: Troubles) -> None:
-        super().__init__(job, names, troubles)
-        self._link = link
+class Peer(Rank):
+    def __init__(
+        self, transport: PeerTransport, job: Job, names: Names, diagnostics: Diagnostics
+    ) -> None:
+        super().__init__(job, names, diagnostics)
+        self._transport = transport
         self._outbox: deque[Message] = deque()
-        self._results: deque[Result] = deque()
+        self._results: deque[SummaryResult] = deque()
         self._queued = 0  # how often the worker has had news, and
-        self._sent = 0  # how much of it the link has passed on
+        self._sent = 0  # how much of it the transport has passed on
         self._waiting_since = 0.0  # for that to happen
         self._leaving = False
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
-    ) -> tuple[Entries, list[tuple[int, Report]], bool]:
+    ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
         now = time.monotonic()
-        entries, mark = self._export(entries, barrier, now)
-        if len(entries) or mark != self._mark:
-            self._queue(Message(entries), mark)
+        entries, watermark = self._export(entries, barrier, now)
+        if len(entries) or watermark != self._watermark:
+            self._queue(Message(entries), watermark)
         self._resolve(self._results.popleft() for _ in range(len(self._results)))
-        cut_off = not self._linked or now - self._link.heard_at > self._job.rank_timeout
+        cut_off = not self._connected or now - self._transport.heard_at > self._job.rank_timeout
         self._expire_requests(now, cut_off)
 
         waited_long = cut_off and now - self._waiting_since > self._job.rank_timeout
-        stuck = (not self._linked or waited_long) and self._sent < self._queued
+        stuck = (not self._connected or waited_long) and self._sent < self._queued
         if stuck:
-            self._troubles.fail_once(
+            self._diagnostics.fail_once(
                 "first rank",
                 f"{self._job.name_ranks([0])}, which writes, does not answer, so the values of "
                 f"rank {self.rank} are not being written",
@@ -55,29 +57,29 @@ class Sender(Member):
             staying = self._requests and now - self._barrier_since < self._job.rank_timeout
             if staying and not giving_up:
                 return NO_ENTRIES, [], False
-            self._queue(Message(), mark)
+            self._queue(Message(), watermark)
             self._leaving = True
-        has_left = not self._linked
+        has_left = not self._connected
         settled = giving_up or (self._sent == self._queued and (has_left or not barrier.closes))
         if settled and barrier.closes:
-            self._stop_link(barrier)
+            self._disconnect(barrier)
         return NO_ENTRIES, [], settled
 
-    def _send_part(self, key: Key, part: Part) -> None:
-        self._queue(Message(parts={key: part}), self._mark)
+    def _send_share(self, key: Key, share: Share) -> None:
+        self._queue(Message(shares={key: share}), self._watermark)
 
-    def _queue(self, message: Message, mark: int) -> None:
+    def _queue(self, message: Message, watermark: int) -> None:
         if self._sent == self._queued:
             self._waiting_since = time.monotonic()
         waiting = sum(len(each.entries) + 1 for each in self._outbox.copy())
-        if waiting > _MAX_OUTBOX_ENTRIES or not self._linked:
+        if waiting > _MAX_OUTBOX_ENTRIES or not self._connected:
             self.lost = True
-            self._troubles.fail_once(
+            self._diagnostics.fail_once(
                 "outbox", f"rank {self.rank} cannot pass its values on, and is dropping them"
             )
         else:
             self._outbox.append(message)
-        self._mark = mark  # after the entries that it vouches for
+        self._watermark = watermark  # after the entries that it vouches for
         self._queued += 1
 
     def _expire_requests(self, now: float, cut_off: bool) -> None:
@@ -85,19 +87,22 @@ class Sender(Member):
         patience = job.rank_timeout + (0 if cut_off else job.summary_timeout)
         error = f"the summary lacks {job.name_ranks([0])}, which does not answer"
         expired = [key for key, (_, since) in self._requests.items() if now - since > patience]
-        self._resolve(Result(key, NO_ENTRIES, error) for key in expired)
+        self._resolve(SummaryResult(key, NO_ENTRIES, error) for key in expired)
 
     def _round(self) -> bool:
         if self._stopping:
-            self._linked = False
+            self._connected = False
             return False
-        leaving, queued = self._leaving, self._queued  # before the mark, and that before the outbox
-        results, all_sent = self._link.round(self._outbox, self._mark, leaving)
+        leaving, queued = (
+            self._leaving,
+            self._queued,
+        )  # before the watermark, and that before the outbox
+        results, all_sent = self._transport.round(self._outbox, self._watermark, leaving)
         self._results.extend(results)
         if all_sent:
             self.progress += self._sent != queued
             self._sent = queued
-            self._linked = not leaving
+            self._connected = not leaving
         if results:
             self._wake_worker()
-        return self._link.behind
+        return self._transport.behind

@@ -1,6 +1,6 @@
 """On the first rank: entries of names that are logged at late steps, or on an axis of their own.
 
-The ranks' marks say nothing about such a name. So its point waits until enough ranks have
+The ranks' watermarks say nothing about such a name. So its point waits until enough ranks have
 reported it: all of them, or as many as had when its last deadline came.
 """
 
@@ -13,7 +13,7 @@ from asynclog.core.names import ID_COUNT, Names
 _EVERYONE = 2**16
 
 
-class Counted:
+class QuorumBuffer:
     """Owned by the worker. While an entry waits here, its group is its time of arrival in ms."""
 
     def __init__(self, timeout_s: float, names: Names, written_to: NDArray[np.int64]) -> None:

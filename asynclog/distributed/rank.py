@@ -1,4 +1,4 @@
-"""What all ranks do alike: keep a mark, ask for summaries, and run a link on a thread of its own.
+"""What all ranks do alike: keep a watermark, ask for summaries, and talk to the store.
 
 The worker never touches the store, so a store that hangs cannot hold up `log`.
 """
@@ -10,29 +10,29 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.aggregation.summaries import Summary
+from asynclog.aggregation.summaries import SummaryRequest
 from asynclog.core.entries import Entries, run_starts
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import FINISHED, LATE, Key, Part, Result, merge_entries
+from asynclog.distributed.messages import FINISHED, LATE, Key, Share, SummaryResult, merge_entries
 from asynclog.limits import RANK_TIMEOUT_S, ROUND_S
-from asynclog.runtime.diagnostics import Troubles
-from asynclog.runtime.threads import Runner
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.runtime.threads import BackgroundThread
 
-_MAX_MARKED_STEP = FINISHED // 2 - 1
+_MAX_WATERMARK_STEP = FINISHED // 2 - 1
 _HURRIED_ROUNDS_PER_S = 4_000  # of all ranks together, which is what the store has to serve
 _SHORTEST_PAUSE_S = 0.005
 _CATCHING_UP_PAUSE_S = 0.05
 _STOPPING_S = 2.0
 
 
-class Member(ABC):
-    """`_round` runs on the link's thread, and talks to the worker through deques and flags only."""
+class Rank(ABC):
+    """`_round` runs on this rank's own thread, and shares only deques and flags with the worker."""
 
     keeps_worker_awake = True
 
-    def __init__(self, job: Job, names: Names, troubles: Troubles) -> None:
+    def __init__(self, job: Job, names: Names, diagnostics: Diagnostics) -> None:
         self.rank: int | None = job.global_ranks[job.index]
         self.writes = job.index == 0
         self.progress = 0
@@ -40,53 +40,53 @@ class Member(ABC):
         self.lost = False
         self._job = job
         self._names = names
-        self._troubles = troubles
-        self._mark = -1
+        self._diagnostics = diagnostics
+        self._watermark = -1
         self._highest_step = -1
         self._reported_at = np.full(ID_COUNT, -1, np.int64)  # by name: its last step
-        self._requests: dict[Key, tuple[Summary, float]] = {}  # with the time of asking
+        self._requests: dict[Key, tuple[SummaryRequest, float]] = {}  # with the time of asking
         self._local_summaries = 0
         self._barrier: Barrier | None = None
         self._barrier_since = 0.0
-        self._linked = True  # the link's thread is running
+        self._connected = True  # the transport's thread is running
         self._stopping = False
 
     def start(self, wake_worker: Callable[[], None]) -> None:
         self._wake_worker = wake_worker
-        self._runner = Runner("ranks")
-        self._runner.wake(self._run_link)
+        self._thread = BackgroundThread("ranks")
+        self._thread.wake(self._run_rounds)
         wake_worker()
 
     def hurry(self) -> None:
-        if self._linked:
-            self._runner.wake(self._run_link)
+        if self._connected:
+            self._thread.wake(self._run_rounds)
 
-    def share(self, summary: Summary) -> None:
+    def summarize(self, summary: SummaryRequest) -> None:
         entries = summary.span.entries.copy()
         entries["rank"] = self._job.index
         key, mine = summary.key, 1 << self._job.index
-        part = Part(summary.span.name, summary.step, summary.time, mine, entries, key is None)
+        share = Share(summary.span.name, summary.step, summary.time, mine, entries, key is None)
         if key is not None:
             self._requests[key] = summary, time.monotonic()
-            self._send_part(key, part)
+            self._send_share(key, share)
             return
         summary.resolve(entries)
         if summary.step is not None:
             self._local_summaries += 1
-            self._send_part((self._job.index, self._local_summaries), part)
+            self._send_share((self._job.index, self._local_summaries), share)
 
     @abstractmethod
-    def _send_part(self, key: Key, part: Part) -> None: ...
+    def _send_share(self, key: Key, share: Share) -> None: ...
 
     @abstractmethod
     def _round(self) -> bool:
         """Talk to the store once. True if there is more to do at once."""
 
     def _export(self, entries: Entries, barrier: Barrier | None, now: float) -> tuple[Entries, int]:
-        """This rank's entries, each with the mark that it must wait for, and this rank's mark."""
-        mark = self._mark
+        """This rank's entries, each with the watermark that it waits for, and its own watermark."""
+        watermark = self._watermark
         if len(entries):
-            steps = np.minimum(entries["step"], _MAX_MARKED_STEP)
+            steps = np.minimum(entries["step"], _MAX_WATERMARK_STEP)
             reached = np.maximum.accumulate(np.maximum(steps, self._highest_step))
             self._highest_step = int(reached[-1])
             entries = entries.copy()
@@ -94,12 +94,12 @@ class Member(ABC):
             entries["rank"] = self._job.index
             entries = merge_entries([entries], self._names)
             entries["reporters"] = self._is_first_report(entries)
-            mark = 2 * self._highest_step
+            watermark = 2 * self._highest_step
         if barrier is not None:
-            mark = FINISHED if barrier.closes else mark | 1
+            watermark = FINISHED if barrier.closes else watermark | 1
             if barrier is not self._barrier:
                 self._barrier, self._barrier_since = barrier, now
-        return entries, mark
+        return entries, watermark
 
     def _is_first_report(self, merged: Entries) -> NDArray[np.bool_]:
         first = np.zeros(len(merged), bool)
@@ -108,31 +108,31 @@ class Member(ABC):
         self._reported_at[merged["name"]] = merged["step"]
         return first
 
-    def _resolve(self, results: Iterable[Result]) -> None:
+    def _resolve(self, results: Iterable[SummaryResult]) -> None:
         for key, entries, error in results:
             if key in self._requests:
                 self._requests.pop(key)[0].resolve(entries, error)
 
-    def _stop_link(self, barrier: Barrier) -> None:
+    def _disconnect(self, barrier: Barrier) -> None:
         self._stopping = True
         self.hurry()
-        self._runner.join(0 if barrier.overdue else _STOPPING_S)
+        self._thread.join(0 if barrier.overdue else _STOPPING_S)
 
-    def _run_link(self) -> None:
+    def _run_rounds(self) -> None:
         pause = max(_SHORTEST_PAUSE_S, self._job.world / _HURRIED_ROUNDS_PER_S)
         try:
-            while self._linked:
+            while self._connected:
                 behind = self._round()
                 time.sleep(pause)
-                if self._linked and not self._stopping:
-                    self._runner.nap(_CATCHING_UP_PAUSE_S if behind else max(ROUND_S - pause, 0))
+                if self._connected and not self._stopping:
+                    self._thread.nap(_CATCHING_UP_PAUSE_S if behind else max(ROUND_S - pause, 0))
         except Exception as error:
-            self._linked = False
-            self._troubles.fail_once(
+            self._connected = False
+            self._diagnostics.fail_once(
                 "store",
                 f"rank {self.rank} lost its connection to the other ranks "
                 f"({str(error).partition(chr(10))[0]}), so their values no longer combine",
                 error,
             )
         finally:
-            self._runner.stop()
+            self._thread.stop()

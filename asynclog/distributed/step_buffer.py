@@ -8,7 +8,7 @@ import numpy as np
 from asynclog.core.entries import NO_ENTRIES, Entries, select
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.distributed.messages import FINISHED, LATE, merge_entries
-from asynclog.distributed.quorum_buffer import Counted
+from asynclog.distributed.quorum_buffer import QuorumBuffer
 
 _NEVER_EXCUSED = -2
 _FIRST_ORDER = 2**62  # after all of this rank's own positions
@@ -16,12 +16,12 @@ _FIRST_ORDER = 2**62  # after all of this rank's own positions
 
 class _Chunk(NamedTuple):
     since: float
-    lowest_mark: int
-    highest_mark: int
+    lowest_watermark: int
+    highest_watermark: int
     entries: Entries
 
 
-class Pool:
+class StepBuffer:
     """Owned by the worker. `went_without` is told the ranks that a deadline left out."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Pool:
         names: Names,
         went_without: Callable[[Iterable[int]], None],
     ) -> None:
-        self.marks = np.full(world, -1, np.int64)
+        self.watermarks = np.full(world, -1, np.int64)
         self._timeout_s = timeout_s
         self._names = names
         self._went_without = went_without
@@ -39,44 +39,44 @@ class Pool:
         self._excused_at = np.full(world, _NEVER_EXCUSED, np.int64)
         self._chunks: list[_Chunk] = []
         self._written_to = np.full(ID_COUNT, -1, np.int64)  # by name: the step of its last point
-        self._is_counted = np.zeros(ID_COUNT, bool)  # by name: some rank has logged it late
-        self._counted = Counted(timeout_s, names, self._written_to)
+        self._by_quorum = np.zeros(ID_COUNT, bool)  # by name: some rank has logged it late
+        self._quorum = QuorumBuffer(timeout_s, names, self._written_to)
         self._order = _FIRST_ORDER
 
     @property
     def reached(self) -> int:
-        """The mark that all awaited ranks have reached."""
-        return int(self.marks.min(where=self.marks != self._excused_at, initial=FINISHED))
+        """The watermark that all awaited ranks have reached."""
+        return int(self.watermarks.min(where=self.watermarks != self._excused_at, initial=FINISHED))
 
     @property
     def all_flushed(self) -> bool:
-        return bool(np.all(self.marks % 2 == 1, where=self.marks != self._excused_at))
+        return bool(np.all(self.watermarks % 2 == 1, where=self.watermarks != self._excused_at))
 
-    def holds(self, up_to_mark: int) -> bool:
-        return any(chunk.lowest_mark <= up_to_mark for chunk in self._chunks)
+    def holds(self, watermark: int) -> bool:
+        return any(chunk.lowest_watermark <= watermark for chunk in self._chunks)
 
     def add(self, entries: Entries, now: float) -> None:
         late_names = entries["name"][entries["group"] == LATE]
-        if not self._is_counted[late_names].all():
-            self._is_counted[late_names] = True
+        if not self._by_quorum[late_names].all():
+            self._by_quorum[late_names] = True
             chunks, self._chunks = self._chunks, []
             for chunk in chunks:
                 self.add(chunk.entries, chunk.since)
-        counted = self._is_counted[entries["name"]]
-        if counted.any():
-            self._counted.add(entries[counted], now)
+        by_quorum = self._by_quorum[entries["name"]]
+        if by_quorum.any():
+            self._quorum.add(entries[by_quorum], now)
         # A straggler's share of a point that is written already would send the curve backwards.
         in_time = entries["step"] >= self._written_to[entries["name"]]
-        self._keep(select(entries, in_time & ~counted), now)
+        self._keep(select(entries, in_time & ~by_quorum), now)
 
     def release(self, now: float, flush: bool, close: bool) -> Entries:
         """What is due, in the order of the steps."""
         threshold = FINISHED if close else max(self._overdue(now), self.reached)
-        awaited = int((self.marks != self._excused_at).sum())
-        due = [self._counted.release(now, awaited, flush or close)]
+        awaited = int((self.watermarks != self._excused_at).sum())
+        due = [self._quorum.release(now, awaited, flush or close)]
         chunks, self._chunks = self._chunks, []
         for chunk in chunks:
-            if chunk.lowest_mark > threshold:
+            if chunk.lowest_watermark > threshold:
                 self._chunks.append(chunk)
             else:
                 is_due = chunk.entries["group"] <= threshold
@@ -91,18 +91,22 @@ class Pool:
         return released
 
     def _overdue(self, now: float) -> int:
-        """The highest mark that has been waited for too long. Excuses the ranks that lack it."""
+        """The highest watermark that is past its deadline. Excuses the ranks that lack it."""
         expired = (
-            each.highest_mark for each in self._chunks if now - each.since >= self._timeout_s
+            each.highest_watermark for each in self._chunks if now - each.since >= self._timeout_s
         )
         overdue = max(expired, default=-1)
-        missing = np.flatnonzero((self.marks < overdue) & (self.marks != self._excused_at))
+        missing = np.flatnonzero(
+            (self.watermarks < overdue) & (self.watermarks != self._excused_at)
+        )
         if len(missing):
-            self._excused_at[missing] = self.marks[missing]
+            self._excused_at[missing] = self.watermarks[missing]
             self._went_without(missing.tolist())
         return overdue
 
     def _keep(self, entries: Entries, since: float) -> None:
         if len(entries):
-            marks = entries["group"]
-            self._chunks.append(_Chunk(since, int(marks.min()), int(marks.max()), entries))
+            watermarks = entries["group"]
+            self._chunks.append(
+                _Chunk(since, int(watermarks.min()), int(watermarks.max()), entries)
+            )

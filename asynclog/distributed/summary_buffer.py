@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from asynclog.aggregation.summaries import Report
+from asynclog.aggregation.summaries import Summary
 from asynclog.core.entries import NO_ENTRIES
 from asynclog.core.names import Names
-from asynclog.distributed.messages import Key, Part, Result
+from asynclog.distributed.messages import Key, Share, SummaryResult
 
 _REMEMBERED_FAILURES = 1_000
 
 
 @dataclass
-class _Gathering:
-    part: Part
+class _Pending:
+    share: Share
     since: float
     written: bool = False
 
 
-class Gatherings:
+class SummaryBuffer:
     """Owned by the worker. A summary is written like a point: after `rank_timeout`, from the ranks
     that have reported. But it is only ever read whole, so that all ranks read the same number."""
 
@@ -37,57 +37,59 @@ class Gatherings:
         self._names = names
         self._name_ranks = name_ranks
         self._went_without = went_without
-        self._open: dict[Key, _Gathering] = {}
-        self._failed: dict[Key, Result] = {}
-        self._repeats: list[Result] = []
+        self._open: dict[Key, _Pending] = {}
+        self._failed: dict[Key, SummaryResult] = {}
+        self._repeats: list[SummaryResult] = []
 
     def __bool__(self) -> bool:
         return bool(self._open or self._repeats)
 
     def holds_unwritten(self, rank: int) -> bool:
         return any(
-            each.part.step is not None and not each.written and each.part.ranks >> rank & 1
+            each.share.step is not None and not each.written and each.share.ranks >> rank & 1
             for each in self._open.values()
         )
 
-    def add(self, key: Key, part: Part, now: float) -> None:
+    def add(self, key: Key, share: Share, now: float) -> None:
         if key in self._failed:  # too late: this rank gets the answer that the others got
             self._repeats.append(self._failed[key])
-        elif gathering := self._open.get(key):
-            gathering.part = gathering.part.merged(part, self._names)
+        elif pending := self._open.get(key):
+            pending.share = pending.share.merged(share, self._names)
         else:
-            self._open[key] = _Gathering(part, now)
+            self._open[key] = _Pending(share, now)
 
-    def conclude(self, now: float, out: int) -> tuple[list[Result], list[Report]]:
+    def conclude(self, now: float, out: int) -> tuple[list[SummaryResult], list[Summary]]:
         """`out` has a bit for each rank that will report no more."""
         results, self._repeats = self._repeats, []
-        reports = []
-        for key, gathering in list(self._open.items()):
-            part, waited = gathering.part, now - gathering.since
-            missing = 0 if part.local else self._everyone & ~part.ranks
+        summaries = []
+        for key, pending in list(self._open.items()):
+            share, waited = pending.share, now - pending.since
+            missing = 0 if share.local else self._everyone & ~share.ranks
             over = not missing & ~out or waited >= self._summary_timeout
-            is_due = over or (waited >= self._rank_timeout and not gathering.written)
-            if is_due and part.step is not None:
+            is_due = over or (waited >= self._rank_timeout and not pending.written)
+            if is_due and share.step is not None:
                 if missing:
                     self._went_without(_ranks_in(missing))
-                reports.append(
-                    Report(part.epoch_name, part.step, part.time, part.entries, gathering.written)
+                summaries.append(
+                    Summary(
+                        share.epoch_name, share.step, share.time, share.entries, pending.written
+                    )
                 )
-                gathering.written = True
+                pending.written = True
             if over:
                 del self._open[key]
                 if missing:
-                    results.append(self._fail(key, part, missing))
-                elif not part.local:
-                    results.append(Result(key, part.entries, None))
-        return results, reports
+                    results.append(self._fail(key, share, missing))
+                elif not share.local:
+                    results.append(SummaryResult(key, share.entries, None))
+        return results, summaries
 
-    def _fail(self, key: Key, part: Part, missing: int) -> Result:
+    def _fail(self, key: Key, share: Share, missing: int) -> SummaryResult:
         error = (
-            f"the {part.epoch_name!r} summary lacks {self._name_ranks(_ranks_in(missing))}: every "
+            f"the {share.epoch_name!r} summary lacks {self._name_ranks(_ranks_in(missing))}: every "
             "rank must run the epoch and read it at the same places, or it needs local=True"
         )
-        self._failed[key] = Result(key, NO_ENTRIES, error)
+        self._failed[key] = SummaryResult(key, NO_ENTRIES, error)
         if len(self._failed) > _REMEMBERED_FAILURES:
             del self._failed[next(iter(self._failed))]
         return self._failed[key]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from asynclog.core.names import Names
 from asynclog.distributed import messages
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import Message, Result, Status
+from asynclog.distributed.messages import Message, Status, SummaryResult
 
 _EMPTY = b"-"  # a slot always exists, or reading it would block
 _SMALLEST_GROUP = 16
@@ -39,8 +39,8 @@ def followers(rank: int, world: int) -> range:
     return range(0) if rank % size else range(rank + 1, min(rank + size, world))
 
 
-class _Link:
-    """Made on the user's thread, and from then on used by the link's thread only."""
+class _Transport:
+    """Made on the user's thread, and from then on used by the transport's thread only."""
 
     def __init__(self, store: Any, prefix: str, job: Job, names: Names) -> None:
         self.rank = job.index
@@ -77,7 +77,7 @@ class _Link:
         self._store.multi_set([key, *emptied], [value] + [_EMPTY] * len(emptied))
 
 
-class Uplink(_Link):
+class PeerTransport(_Transport):
     """Of every rank but the first."""
 
     def __init__(self, store: Any, prefix: str, job: Job, names: Names) -> None:
@@ -88,7 +88,9 @@ class Uplink(_Link):
         self._alive = False
         self._results_seen = 0
 
-    def round(self, outbox: deque[Message], mark: int, leaving: bool) -> tuple[list[Result], bool]:
+    def round(
+        self, outbox: deque[Message], watermark: int, leaving: bool
+    ) -> tuple[list[SummaryResult], bool]:
         """Send what is in the outbox. Gives new results, and whether all has been sent."""
         sources = [self._slot(rank) for rank in followers(self.rank, self.world)]
         began = time.monotonic()
@@ -101,7 +103,7 @@ class Uplink(_Link):
             return [], False
         board: Board = pickle.loads(raw_board)
         results = [
-            Result(key, messages.unpack(entries, self._names), error)
+            SummaryResult(key, messages.unpack(entries, self._names), error)
             for serial, key, entries, error in board.results
             if serial > self._results_seen
         ]
@@ -118,8 +120,8 @@ class Uplink(_Link):
         if self._unsent is None:
             mail += [outbox.popleft() for _ in range(len(outbox))]
             self._unsent = messages.merge(mail, self._names)
-            self._unsent.statuses[self.rank] = Status(mark, self._results_seen, leaving)
-        fresh = self._unsent.statuses[self.rank] == Status(mark, self._results_seen, leaving)
+            self._unsent.statuses[self.rank] = Status(watermark, self._results_seen, leaving)
+        fresh = self._unsent.statuses[self.rank] == Status(watermark, self._results_seen, leaving)
         message, self._unsent = self._unsent.split(_MAX_MESSAGE_ENTRIES)
         self._write(
             self._slot(self.rank), messages.encode(message, board.run, self._names), emptied
@@ -131,7 +133,7 @@ class Uplink(_Link):
         return self._unsent is not None or not self._alive
 
 
-class Downlink(_Link):
+class CoordinatorTransport(_Transport):
     """Of the first rank."""
 
     def __init__(self, store: Any, prefix: str, job: Job, names: Names) -> None:
@@ -147,7 +149,7 @@ class Downlink(_Link):
         self._results: deque[_Posted] = deque()
         self._serial = 0
 
-    def round(self, results: list[Result], listening: list[int]) -> Message:
+    def round(self, results: list[SummaryResult], listening: list[int]) -> Message:
         """Collect the mail, and keep results on the board until all `listening` have seen them."""
         now = time.monotonic()
         sources = [*followers(0, self.world), *self._leaders]
@@ -185,7 +187,7 @@ class Downlink(_Link):
             elif now - self._heard_at[leader] > self._silence_s:
                 self._bypassed_from.setdefault(leader, now + self._silence_s / 2)
 
-    def _post(self, results: list[Result], listening: list[int]) -> list[_Posted]:
+    def _post(self, results: list[SummaryResult], listening: list[int]) -> list[_Posted]:
         for key, entries, error in results:
             self._serial += 1
             self._results.append((self._serial, key, messages.pack(entries, self._names), error))

@@ -1,7 +1,7 @@
 """All the parts of one logger, put together, and the waiting for them: `flush` and `close`.
 
-user's threads            worker                                  one lane for each sink
-recorder -> intake  ->  monitor, summaries -> ranks -> outlet  ->  lane -> sink
+user's threads            worker                                  one sink_worker for each sink
+recorder -> intake  ->  monitor, summaries -> ranks -> dispatcher  ->  sink_worker -> sink
 """
 
 import threading
@@ -11,23 +11,23 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from asynclog.aggregation.monitor import Monitor, OnNonFinite
-from asynclog.aggregation.summaries import Summaries, Summary
-from asynclog.capture.plans import Layouts
+from asynclog.aggregation.summaries import Summaries, SummaryRequest
+from asynclog.capture.plans import PlanCache
 from asynclog.capture.queue import Intake
 from asynclog.capture.recorder import Recorder
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
-from asynclog.delivery.dispatcher import Outlet
-from asynclog.delivery.sink_worker import Lane, SinkStats
+from asynclog.delivery.dispatcher import Dispatcher
+from asynclog.delivery.sink_worker import SinkStats, SinkWorker
 from asynclog.device import devices
 from asynclog.device.ring import Ring
-from asynclog.distributed.base import Alone, Ranks
+from asynclog.distributed.base import Ranks, SingleRank
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, STALL_S
 from asynclog.runtime import lifecycle
-from asynclog.runtime.diagnostics import Troubles, warn
-from asynclog.runtime.threads import Runner
+from asynclog.runtime.diagnostics import Diagnostics, warn
+from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink, SinkContext
 
 _GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish
@@ -48,68 +48,73 @@ class Pipeline:
         on_nonfinite: OnNonFinite = "ignore",
         strict: bool = False,
         backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
-        join_ranks: Callable[[Names, Troubles], Ranks] = lambda *_: Alone(),
+        join_ranks: Callable[[Names, Diagnostics], Ranks] = lambda *_: SingleRank(),
     ) -> None:
         self.names = Names(reduce)
-        self.troubles = Troubles(strict)
-        self.ranks = join_ranks(self.names, self.troubles)
-        self.monitor = Monitor(self.names, self.troubles, on_nonfinite, self.ranks.rank)
-        self.summaries = Summaries(self.names, self.troubles)
+        self.diagnostics = Diagnostics(strict)
+        self.ranks = join_ranks(self.names, self.diagnostics)
+        self.monitor = Monitor(self.names, self.diagnostics, on_nonfinite, self.ranks.rank)
+        self.summaries = Summaries(self.names, self.diagnostics)
         self._ring = Ring()
-        self._intake = Intake(self._ring, self.troubles)
+        self._intake = Intake(self._ring, self.diagnostics)
         self.recorder = Recorder(
-            Layouts(self.names, self._ring), self._intake, self.troubles, resume_step
+            PlanCache(self.names, self._ring), self._intake, self.diagnostics, resume_step
         )
         self._complete: bool | None = None  # the outcome of `close`
         self._load_kernel_early()
 
         sinks = sinks if self.ranks.writes else []
-        _open_all(sinks, SinkContext(resume_step, self.troubles.warn_once, self.drain))
-        self._lanes = [
-            Lane(label, sink, backlog_bytes, self.troubles)
+        _open_all(sinks, SinkContext(resume_step, self.diagnostics.warn_once, self.drain))
+        self._sink_workers = [
+            SinkWorker(label, sink, backlog_bytes, self.diagnostics)
             for label, sink in zip(_labels(sinks), sinks, strict=True)
         ]
-        windows = [(lane, getattr(lane.sink, "every", None) or every) for lane in self._lanes]
-        outlet = Outlet(windows, self.names, self.troubles)
+        windows = [
+            (sink_worker, getattr(sink_worker.sink, "every", None) or every)
+            for sink_worker in self._sink_workers
+        ]
+        dispatcher = Dispatcher(windows, self.names, self.diagnostics)
         self._worker = Worker(
             self.recorder,
             self._intake,
             self.monitor,
             self.summaries,
             self.ranks,
-            outlet,
-            self._lanes,
-            self.troubles,
+            dispatcher,
+            self._sink_workers,
+            self.diagnostics,
         )
         self.recorder.wake_worker = self._worker.wake
         self.recorder.unpark_worker = self._worker.unpark
         if strict:
-            self.recorder.sinks_are_full = lambda: any(lane.full for lane in self._lanes)
+            self.recorder.sinks_are_full = lambda: any(
+                sink_worker.full for sink_worker in self._sink_workers
+            )
         self.token = lifecycle.register(self)
         self.ranks.start(self._worker.wake)
 
     def stats(self) -> dict[str, SinkStats]:
         if self.recorder.orphaned:
             return {}
-        return {lane.label: lane.stats() for lane in self._lanes}
+        return {sink_worker.label: sink_worker.stats() for sink_worker in self._sink_workers}
 
     def flush(self, timeout: float | None = None) -> bool:
         complete = self.drain(timeout)
-        self.troubles.deliver()
+        self.diagnostics.deliver()
         return complete
 
     def close(self, timeout: float | None = None) -> bool:
         complete = self._shut_down(timeout)
         try:
-            self.troubles.deliver()
+            self.diagnostics.deliver()
         finally:
-            self.troubles.deliver_as_warnings()  # there is no later call to raise the others at
+            self.diagnostics.deliver_as_warnings()  # there is no later call to raise the others at
         return complete
 
     def close_quietly(self, failed: bool = False, process_ends: bool = False) -> None:
         """Close, and only warn of what `close` would raise."""
         self._shut_down(None, *(["terminate"] if process_ends else []), hasty=failed)
-        self.troubles.deliver_as_warnings()
+        self.diagnostics.deliver_as_warnings()
 
     def close_soon(self) -> None:
         """Close in the background. For finalizers, which may run on any thread, under any lock."""
@@ -133,7 +138,7 @@ class Pipeline:
     def orphan(self) -> None:
         self.recorder.orphan()
 
-    def wait_for_summary(self, summary: Summary) -> None:
+    def wait_for_summary(self, summary: SummaryRequest) -> None:
         """As long as the device takes, like `.item()`. The ranks keep a deadline of their own."""
         if self.recorder.orphaned and not summary.done.is_set():
             raise AsyncLogError("this logger belongs to another process, which has the summary")
@@ -160,11 +165,11 @@ class Pipeline:
         device = devices.device_in_use()
         if device is not None:
             with suppress(RuntimeError):  # during a capture, or after a failure: `log` will tell
-                self._ring.writer(device)
+                self._ring.transfer(device)
 
     def _start_closer(self) -> None:
         with suppress(RuntimeError):  # no threads start at exit, which closes it anyway
-            closer = Runner("closer")
+            closer = BackgroundThread("closer")
             closer.wake(self.close_quietly)
             closer.stop()
 
@@ -181,11 +186,11 @@ class Pipeline:
             if not barrier.passed.is_set():
                 barrier.overdue = self._intake.skip_unfinished = True
                 self._reach_sinks(barrier, _GRACE_S)
-        for lane in self._lanes:
-            lane.stop()
+        for sink_worker in self._sink_workers:
+            sink_worker.stop()
         if in_time:
-            for runner in self._runners():
-                runner.join(_GRACE_S)
+            for thread in self._threads():
+                thread.join(_GRACE_S)
             self._report_drops()
             if not self._intake.lost and not self._intake.queue:
                 self._ring.release()
@@ -197,8 +202,8 @@ class Pipeline:
         def progress() -> object:
             if not barrier.passed.is_set():
                 return self._intake.position, self.ranks.progress
-            awaited = zip(self._lanes, barrier.marks, strict=True)
-            return [lane.progress for lane, mark in awaited if not mark.is_set()]
+            awaited = zip(self._sink_workers, barrier.marks, strict=True)
+            return [sink_worker.progress for sink_worker, mark in awaited if not mark.is_set()]
 
         stall_s = STALL_S + self.ranks.extra_patience_s
         patience = _countdown(stall_s, progress) if timeout is None else _countdown(timeout)
@@ -207,7 +212,10 @@ class Pipeline:
         )
 
     def _lost_nothing(self) -> bool:
-        dropped = any(lane.stats()["dropped"] or lane.failed_a_mark for lane in self._lanes)
+        dropped = any(
+            sink_worker.stats()["dropped"] or sink_worker.failed_a_mark
+            for sink_worker in self._sink_workers
+        )
         return not (dropped or self._intake.lost or self._worker.failed or self.ranks.lost)
 
     def _report_missing(self, what: str, barrier: Barrier) -> None:
@@ -219,14 +227,16 @@ class Pipeline:
                 if calls or self.ranks.rank is None
                 else "values wait for other ranks"
             )
-        for index, lane in enumerate(self._lanes):
-            stats = lane.stats()
+        for index, sink_worker in enumerate(self._sink_workers):
+            stats = sink_worker.stats()
             if stats["pending"] or (barrier.passed.is_set() and not barrier.marks[index].is_set()):
                 error = f" (last error: {stats['last_error']!r})" if stats["last_error"] else ""
-                missing.append(f"{lane.label} has {stats['pending']:,} values unwritten{error}")
+                missing.append(
+                    f"{sink_worker.label} has {stats['pending']:,} values unwritten{error}"
+                )
         message = f"{what}() reached its deadline: {'; '.join(missing) or 'a sink was slow'}"
-        if self.troubles.strict:
-            self.troubles.raise_later(AsyncLogError(message))
+        if self.diagnostics.strict:
+            self.diagnostics.raise_later(AsyncLogError(message))
         else:
             warn(message)
 
@@ -235,11 +245,11 @@ class Pipeline:
             if stats["dropped"]:
                 warn(f"{label} lacks {stats['dropped']:,} values, which were dropped")
 
-    def _runners(self) -> list[Runner]:
-        return [self._worker.runner, *(lane.runner for lane in self._lanes)]
+    def _threads(self) -> list[BackgroundThread]:
+        return [self._worker.thread, *(sink_worker.thread for sink_worker in self._sink_workers)]
 
     def _refuse_own_threads(self) -> None:
-        if any(runner.is_current() for runner in self._runners()):
+        if any(thread.is_current() for thread in self._threads()):
             raise AsyncLogError("a sink cannot flush or close its logger: it would wait for itself")
 
 

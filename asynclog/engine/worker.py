@@ -1,4 +1,4 @@
-"""The worker turns snapshots that have arrived into batches, and hands those to the lanes.
+"""The worker turns snapshots that have arrived into batches, and hands those to the sink_workers.
 
 It wakes once a tick and works on whole arrays, since every moment that it holds the GIL is
 taken from the training loop. When nothing is left to do, it sleeps until the next call.
@@ -11,18 +11,18 @@ from contextlib import contextmanager
 from operator import itemgetter
 
 from asynclog.aggregation.monitor import Monitor
-from asynclog.aggregation.summaries import Summaries, Summary
+from asynclog.aggregation.summaries import Summaries, SummaryRequest
 from asynclog.capture.pending_media import PendingMedia
 from asynclog.capture.queue import Intake
 from asynclog.capture.recorder import Recorder
 from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, select
 from asynclog.core.tasks import Barrier, Task
-from asynclog.delivery.dispatcher import Outlet
-from asynclog.delivery.sink_worker import Item, Lane
+from asynclog.delivery.dispatcher import Dispatcher
+from asynclog.delivery.sink_worker import Item, SinkWorker
 from asynclog.distributed.base import Ranks
 from asynclog.limits import TICK_S
-from asynclog.runtime.diagnostics import Troubles
-from asynclog.runtime.threads import Runner
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.runtime.threads import BackgroundThread
 
 
 class Worker:
@@ -35,30 +35,30 @@ class Worker:
         monitor: Monitor,
         summaries: Summaries,
         ranks: Ranks,
-        outlet: Outlet,
-        lanes: Sequence[Lane],
-        troubles: Troubles,
+        dispatcher: Dispatcher,
+        sink_workers: Sequence[SinkWorker],
+        diagnostics: Diagnostics,
     ) -> None:
-        self.runner = Runner("worker")
+        self.thread = BackgroundThread("worker")
         self.failed = False  # at least once, and so values may be missing
         self._recorder = recorder
         self._intake = intake
         self._monitor = monitor
         self._summaries = summaries
         self._ranks = ranks
-        self._outlet = outlet
-        self._lanes = lanes
-        self._troubles = troubles
+        self._dispatcher = dispatcher
+        self._sink_workers = sink_workers
+        self._diagnostics = diagnostics
         self._barriers: list[Barrier] = []  # reached, but waiting for other ranks
         self._errands: deque[Callable[[], None]] = deque()
         self._finished = False
 
     def wake(self) -> None:
         if not self._finished:
-            self.runner.wake(self._work)
+            self.thread.wake(self._work)
 
     def unpark(self) -> None:
-        self.runner.wake(self._work_after_a_tick)
+        self.thread.wake(self._work_after_a_tick)
 
     def call_soon(self, errand: Callable[[], None]) -> None:
         """Takes no lock, and so is safe in a finalizer."""
@@ -66,21 +66,21 @@ class Worker:
         self.wake()
 
     def _work_after_a_tick(self) -> None:
-        self.runner.nap(TICK_S)
+        self.thread.nap(TICK_S)
         self._work()
 
     def _work(self) -> None:
         while not self._finished:
             before = self._intake.position
             self._turn()
-            busy = self._intake.position != before or self._outlet.holding
+            busy = self._intake.position != before or self._dispatcher.holding
             busy |= self._ranks.keeps_worker_awake
             if self._finished:
-                self.runner.stop()
+                self.thread.stop()
             elif not busy and self._recorder.park():
                 return
             else:
-                self.runner.nap(TICK_S)
+                self.thread.nap(TICK_S)
 
     def _turn(self) -> None:
         """Each stage is guarded alone, so that a failure costs as little as it can."""
@@ -119,13 +119,13 @@ class Worker:
     def _handle(self, task: Task, extras: list[tuple[int, Item]]) -> None:
         if isinstance(task, PendingMedia):
             extras.append((task.order, task.finish()))
-        elif isinstance(task, Summary):
+        elif isinstance(task, SummaryRequest):
             if task.final:
                 self._summaries.close(task.span)
             if task.span.spoiled:
                 task.abandon()
             else:
-                self._ranks.share(task)
+                self._ranks.summarize(task)
         elif isinstance(task, Barrier):
             self._barriers.append(task)
         else:
@@ -133,22 +133,22 @@ class Worker:
 
     def _send(self, own: Entries, extras: list[tuple[int, Item]]) -> bool:
         barrier = self._barriers[-1] if self._barriers else None
-        points, reports, settled = self._ranks.exchange(own, barrier)
+        points, summaries, settled = self._ranks.exchange(own, barrier)
         alone = self._ranks.rank is None
         if not alone:
             self._summaries.note_points(points)
-        extras += [(at, self._summaries.to_batch(r)) for at, r in reports if len(r.entries)]
+        extras += [(at, self._summaries.to_batch(r)) for at, r in summaries if len(r.entries)]
         extras.sort(key=itemgetter(0))
         for _, item in extras if alone else ():  # other ranks may still be at earlier steps
-            self._outlet.advance(item)
-        self._outlet.push(points, extras, end=settled and barrier is not None)
+            self._dispatcher.advance(item)
+        self._dispatcher.push(points, extras, end=settled and barrier is not None)
         return settled
 
     def _pass_barriers(self) -> None:
         while self._barriers:
             barrier = self._barriers.pop(0)
             for method in barrier.methods:
-                barrier.marks = [lane.mark(method) for lane in self._lanes]
+                barrier.marks = [sink_worker.mark(method) for sink_worker in self._sink_workers]
             self._finished |= barrier.closes
             barrier.passed.set()
 
@@ -158,7 +158,7 @@ class Worker:
             yield
         except Exception as error:
             self.failed = True
-            self._troubles.fail_once(
+            self._diagnostics.fail_once(
                 "worker",
                 "the logger's worker failed, and lost the values that it was handling:\n"
                 + "".join(traceback.format_exception(error)),

@@ -20,7 +20,7 @@ def warn(message: str) -> None:
         terminal.write(f"asynclog: {message}", sys.stderr)
 
 
-class Troubles:
+class Diagnostics:
     """Reports each trouble once, and keeps what must happen on the user's thread until then.
 
     Any thread may report. Only the user's threads call `deliver`.

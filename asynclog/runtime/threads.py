@@ -8,10 +8,10 @@ from queue import Empty, SimpleQueue
 Job = Callable[[], None]
 
 
-class Runner:
+class BackgroundThread:
     """Runs the jobs that it is woken with.
 
-    A sleeping runner holds nothing, so a logger that nobody closes can be collected even when one
+    A sleeping thread holds nothing, so a logger that nobody closes can be collected even when one
     of its sinks refers back to it. `wake` is safe in signal handlers and finalizers.
     """
 

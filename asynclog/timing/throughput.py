@@ -20,7 +20,7 @@ from asynclog.timing import progress_bar
 T = TypeVar("T")
 
 
-class Tracker(Task):
+class Throughput(Task):
     """The user's thread runs `batches`. The totals are the worker's, which prints the last line."""
 
     def __init__(
@@ -45,14 +45,14 @@ class Tracker(Task):
             asked, began = clock.mark(), time.perf_counter()
             try:
                 for batch in iterable:
-                    lap = _Lap(self, clock, asked, time.perf_counter() - began)
-                    self._recorder.unplaced.add(lap)
+                    iteration = _Iteration(self, clock, asked, time.perf_counter() - began)
+                    self._recorder.unplaced.add(iteration)
                     try:
                         yield batch
                     finally:
-                        self._recorder.unplaced.discard(lap)
+                        self._recorder.unplaced.discard(iteration)
                     bar.advance()
-                    asked = self._finish(lap)
+                    asked = self._finish(iteration)
                     if clock.device is None and (clock := current_clock()).device is not None:
                         asked = clock.mark()  # the first step has only now started the device
                     began = time.perf_counter()
@@ -64,32 +64,32 @@ class Tracker(Task):
         if self.totals.steps:
             progress_bar.print_report(self._title, self.totals, self._running_values())
 
-    def _finish(self, lap: "_Lap") -> Any:
-        lap.done = lap.clock.mark()
-        if lap.step == NO_STEP:  # nothing was logged, as in validation
-            lap.place(self._index if self._recorder.step == NO_STEP else self._recorder.step)
-        self._recorder.submit(lap)
-        return lap.done
+    def _finish(self, iteration: "_Iteration") -> Any:
+        iteration.done = iteration.clock.mark()
+        if iteration.step == NO_STEP:  # nothing was logged, as in validation
+            iteration.place(self._index if self._recorder.step == NO_STEP else self._recorder.step)
+        self._recorder.submit(iteration)
+        return iteration.done
 
     def _running_values(self) -> dict[str, float]:
         values = as_dict(self._span.entries, self._names)
         return {name: value for name, value in values.items() if not name.startswith("time/")}
 
 
-class _Lap(Task):
+class _Iteration(Task):
     """One step: the batch was asked for, it came, and the work on it was done."""
 
     size = 2
     ended = False  # it finds a step for itself when it ends
     span_id = NO_SPAN
 
-    def __init__(self, tracker: Tracker, clock: Clock, asked: Any, wait_s: float) -> None:
+    def __init__(self, throughput: Throughput, clock: Clock, asked: Any, wait_s: float) -> None:
         self.clock = clock
         self.step = NO_STEP
         self.done: Any = None
         self._came = clock.mark()
         self._asked = asked
-        self._tracker = tracker
+        self._throughput = throughput
         self._wait_ms = wait_s * 1e3
         self._time = time.time()
 
@@ -107,14 +107,14 @@ class _Lap(Task):
         return True
 
     def snapshots(self) -> list[Snapshot]:
-        clock, tracker, step_ms = self.clock, self._tracker, self._step_ms
-        clock.recycle(self._asked, self._came)  # `done` is the next lap's `asked`
-        tracker.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)
+        clock, throughput, step_ms = self.clock, self._throughput, self._step_ms
+        clock.recycle(self._asked, self._came)  # `done` is the next iteration's `asked`
+        throughput.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)
         step, at, order = self.step, self._time, self.order
         return [
-            (tracker.wait_shape, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),
+            (throughput.wait_shape, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),
             # Weighted by its time, the mean of rates is the true rate.
-            (tracker.rate_shape, order + 1, step, at, step_ms, NO_SPAN, (1e3 / step_ms,), ()),
+            (throughput.rate_shape, order + 1, step, at, step_ms, NO_SPAN, (1e3 / step_ms,), ()),
         ]
 
 

@@ -150,7 +150,7 @@ def test_the_default_backlog_covers_an_hour():
             logger.log({str(index): 1.0 for index in range(32)}, step)
         with pytest.warns(AsyncLogWarning):
             logger.flush(timeout=0.2)
-        one_tick = logger._pipeline._lanes[0]._bytes
+        one_tick = logger._pipeline._sink_workers[0]._bytes
         hung.gate.set()
     assert 70 * 32 * 8 < one_tick < limits.DEFAULT_BACKLOG_BYTES * limits.TICK_S / 3600
 
@@ -175,7 +175,7 @@ def test_strict_waits_instead_of_dropping():
     with AsyncLogger(hung, strict=True, backlog_bytes=5_000) as logger:
         with ThreadPoolExecutor() as pool:
             training = pool.submit(log_in_batches, logger, range(100))
-            eventually(lambda: logger._pipeline._lanes[0].full)
+            eventually(lambda: logger._pipeline._sink_workers[0].full)
             with pytest.raises(TimeoutError):
                 training.result(timeout=0.5)
             assert logger.stats()["Faulty"]["pending"] < 20

@@ -77,7 +77,7 @@ def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(ranks, memory
         log(others, [1, 2])
         eventually(lambda: len(memory.history["loss"]) == 3)
     log([ranks[LEADER]], [3])
-    eventually(lambda: ranks[0].ranks._pool.marks[LEADER] == 6)
+    eventually(lambda: ranks[0].ranks._steps.watermarks[LEADER] == 6)
     log(others, [3])
     assert all(at_once(Pipeline.close, ranks))
     assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1), (2, WORLD - 1), (3, WORLD)]
@@ -101,7 +101,7 @@ def test_a_late_name_of_one_rank_waits_for_the_deadline_only_once(ranks, memory)
     log(ranks, [100])
     log(ranks[5:6], [1], {"evaluation": 1})
     eventually(lambda: "evaluation" in memory.history)
-    ranks[0].ranks._pool._counted._timeout_s = 1e6
+    ranks[0].ranks._steps._quorum._timeout_s = 1e6
     log(ranks[5:6], [2], {"evaluation": 1})
     eventually(lambda: memory.history["evaluation"] == [(1, 1), (2, 1)])
     assert all(at_once(Pipeline.close, ranks))

@@ -16,7 +16,7 @@ class FakeDevice:
         self._lock = threading.RLock()
         monkeypatch.setattr(plans, "is_host", lambda tensor: False)
         monkeypatch.setattr(devices, "record_event", lambda _: self.record())
-        monkeypatch.setattr(transfers, "PortableWriter", self._delayed(transfers.PortableWriter))
+        monkeypatch.setattr(transfers, "EventTransfer", self._delayed(transfers.EventTransfer))
         monkeypatch.setattr(devices, "device_in_use", lambda: None)
         monkeypatch.setattr(clocks, "_clocks", {None: FakeClock(self)})
         monkeypatch.setattr(clocks, "_cuda_clocks", {})
@@ -56,14 +56,14 @@ class FakeDevice:
     def _delayed(self, portable):
         device = self
 
-        class DelayedWriter(portable):
+        class DelayedTransfer(portable):
             def write(self, tensors, addresses, cell, stamp):
                 cells = self._cells[cell : cell + len(addresses)]
                 staging = portable(self._device, cells.clone())
                 staging.write(tensors, addresses, 0, stamp)
                 return (device.record(lambda: cells.copy_(staging._cells)),)
 
-        return DelayedWriter
+        return DelayedTransfer
 
 
 class FakeEvent:
