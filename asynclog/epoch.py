@@ -11,11 +11,12 @@ from typing import Any, Self, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog.aggregation.summaries import NO_SPAN, Span, SummaryRequest
 from asynclog.capture import torch_compile
 from asynclog.capture.torch_compile import uncompiled
-from asynclog.core.entries import NO_STEP, as_dict
+from asynclog.core.entries import as_dict
 from asynclog.core.exact import Number
+from asynclog.core.spans import NO_SPAN, Span
+from asynclog.core.tasks import SummaryRequest
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError
 from asynclog.timing.throughput import Throughput
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 
 class Epochs:
-    """The open epochs of one logger, innermost last. Changed under the recorder's lock."""
+    """The open epochs of one logger, innermost last. Changed under the queue's lock."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -33,8 +34,8 @@ class Epochs:
         self._shared: Counter[str] = Counter()
 
     def enter(self, name: str, local: bool) -> tuple[Span, int]:
-        """A new span, and how many shared epochs of this name came before, as on every rank."""
-        with self.pipeline.recorder.lock:
+        """A new span, and the number of shared epochs of this name so far."""
+        with self.pipeline.recorder.queue.lock:
             span = Span(next(self._ids), name)
             self.pipeline.summaries.open(span)
             self._open.append(span.id)
@@ -43,7 +44,7 @@ class Epochs:
             return span, self._shared[name]
 
     def leave(self, span: Span) -> None:
-        with self.pipeline.recorder.lock:
+        with self.pipeline.recorder.queue.lock:
             self._open.remove(span.id)
             self.pipeline.recorder.span_id = self._open[-1] if self._open else NO_SPAN
 
@@ -64,7 +65,10 @@ class Epoch:
         self._local = local
         self._span: Span | None = None
         self._open_id = NO_SPAN  # the span's id, inside the block
-        self._reads = 0
+        # The id again, for compiled code: there an int would be a constant, new in every epoch.
+        self._id_tensor: torch.Tensor | None = None
+        self._serial = 0  # counts the shared epochs of this name, alike on all ranks
+        self._reads = 0  # of the summary, inside the block
         self._final: SummaryRequest | None = None
         self._tracked: list[Generator[Any, None, None]] = []
 
@@ -74,7 +78,6 @@ class Epoch:
             raise AsyncLogError("an epoch is entered once: call logger.epoch() again for the next")
         self._span, self._serial = self._epochs.enter(self.name, self._local)
         self._open_id = self._span.id
-        # For compiled code, where an int attribute would be a constant that changes every epoch.
         self._id_tensor = torch.tensor(self._open_id, device="cpu")
         return self
 
@@ -91,12 +94,10 @@ class Epoch:
                 batches.close()
         self._open_id = NO_SPAN
         self._epochs.leave(self._entered())
-        if recorder.closed:
+        if recorder.queue.closed:
             return
-        with recorder.lock:
-            recorder.unplaced.place_ended(recorder.step, self._entered().id)
-        current = self.index if recorder.step == NO_STEP else recorder.step
-        step = current if self._step is None else self._step
+        recorder.stop_waiting_for_steps(self._entered().id)
+        step = recorder.steps.current_or(self.index) if self._step is None else self._step
         self._final = self._request(final=True, step=None if kind else step)
         self._owner = None
 
@@ -146,10 +147,12 @@ class Epoch:
     def _request(self, final: bool, step: int | None) -> SummaryRequest:
         span = self._entered()
         self._reads += not final
-        alone = self._local or (final and step is None)  # the latter: left by an exception
+        left_by_exception = final and step is None
+        alone = self._local or left_by_exception
+        # The ranks match their requests by this key, without talking to each other.
         key = None if alone else (self.name, self._serial, 0 if final else self._reads)
         request = SummaryRequest(span, key, final, step, time.time())
-        self._pipeline.recorder.submit(request)
+        self._pipeline.recorder.queue.submit(request)
         return request
 
     def _entered(self) -> Span:

@@ -16,8 +16,9 @@ from asynclog.capture.torch_compile import uncompiled
 from asynclog.capture.validation import check_step
 from asynclog.core.exact import Number
 from asynclog.core.names import check_name
-from asynclog.delivery.sink_worker import SinkStats
-from asynclog.distributed import join_ranks
+from asynclog.core.state import CloseReason
+from asynclog.delivery import SinkStats
+from asynclog.distributed import find_job
 from asynclog.engine.pipeline import Pipeline
 from asynclog.epoch import Epoch, Epochs
 from asynclog.limits import DEFAULT_BACKLOG_BYTES, RANK_TIMEOUT_S, SUMMARY_TIMEOUT_S
@@ -74,10 +75,10 @@ class AsyncLogger:
             on_nonfinite=on_nonfinite,
             strict=strict,
             backlog_bytes=check_count(backlog_bytes, "backlog_bytes"),
-            join_ranks=partial(join_ranks, distributed, rank_timeout, summary_timeout),
+            takes_wandb_objects=may_take_wandb_objects(sinks, targets),
+            job=find_job(distributed, rank_timeout, summary_timeout),
         )
         self._recorder = self._pipeline.recorder
-        self._recorder.takes_wandb_objects = may_take_wandb_objects(sinks, targets)
         self._epochs = Epochs(self._pipeline)
         self._token = self._pipeline.token
         _by_token[self._token] = self
@@ -167,7 +168,7 @@ class AsyncLogger:
     @property
     def step(self) -> int:
         """The current step: the highest that was given."""
-        return max(self._recorder.step, 0)
+        return self._recorder.steps.current_or(0)
 
     @property
     def distributed(self) -> bool:
@@ -189,7 +190,7 @@ class AsyncLogger:
 
     def close(self, timeout: float | None = None) -> bool:
         """Flush, close what the logger opened, and end its threads. Idempotent."""
-        return self._pipeline.close(timeout)
+        return self._pipeline.close(CloseReason.REQUESTED, timeout)
 
     def stats(self) -> dict[str, SinkStats]:
         """For each sink: how many values are written, pending and dropped, and the last error."""
@@ -207,11 +208,11 @@ class AsyncLogger:
         if kind is None:
             self.close()
         else:
-            self._pipeline.close_quietly(failed=True)
+            self._pipeline.close(CloseReason.EXCEPTION)
 
     def __del__(self) -> None:
         if hasattr(self, "_pipeline"):
-            self._pipeline.close_soon()
+            self._pipeline.close(CloseReason.COLLECTED)
 
     def __reduce__(self) -> tuple[Callable[..., "AsyncLogger"], tuple[str, bool]]:
         """A model or a dataset that holds a logger can be copied, saved and sent to workers."""
@@ -227,7 +228,10 @@ class AsyncLogger:
 
 
 def _restore(token: str, strict: bool) -> AsyncLogger:
-    """The logger itself where it exists, and elsewhere a stand-in that says why it cannot log."""
+    """The logger itself where it exists, and elsewhere a stand-in that says why it cannot log.
+
+    Users' pickles name this function, so it must keep its name and its module.
+    """
     logger = _by_token.get(token)
     if logger is None:
         logger = AsyncLogger(None, strict=strict)

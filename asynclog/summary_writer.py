@@ -2,7 +2,7 @@
 
 Plain scalars take the logger's fast path. Histograms are counted on the device. For the other
 methods that take tensors, those are copied without waiting, and torch's own method runs later, on
-the lane, which is what makes the data the same.
+the sink's thread, which is what makes the data the same.
 """
 
 import time
@@ -19,6 +19,7 @@ from asynclog.capture.media import Draft
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.batch import Batch
 from asynclog.core.media import Histogram, Media
+from asynclog.core.state import CloseReason, State
 from asynclog.delivery.dispatcher import UNMERGED
 from asynclog.device import devices
 from asynclog.engine.pipeline import Pipeline
@@ -133,15 +134,15 @@ class SummaryWriter(tensorboard.SummaryWriter):
 
     def close(self) -> None:
         if self._pipeline is not None:
-            self._pipeline.close()
-            if self._pipeline.recorder.orphaned:  # torch's close would wait for a missing thread
-                return
+            self._pipeline.close(CloseReason.REQUESTED)
+            if self._pipeline.state is State.ORPHANED:
+                return  # torch's close would wait for a thread that the fork left behind
             self._pipeline = None
         super().close()
 
     def __del__(self) -> None:
         if pipeline := getattr(self, "_pipeline", None):
-            pipeline.close_soon()
+            pipeline.close(CloseReason.COLLECTED)
 
     def _open(self) -> Pipeline:
         """As with torch, writing to a closed writer opens it again."""
@@ -150,7 +151,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         return self._pipeline
 
     def _defer(self, add: Callable[..., None], draft: Draft, step: Any, when: float | None) -> None:
-        """Have the lane call `add` with the draft's content."""
+        """Have the sink's thread call `add` with the draft's content."""
         step = _to_step(step)
         call = partial(add, global_step=step, walltime=time.time() if when is None else when)
         deferred = draft._replace(finish=lambda *arrived: partial(call, draft.finish(*arrived)))

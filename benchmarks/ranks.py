@@ -12,14 +12,13 @@ import tempfile
 import time
 from collections import deque
 from datetime import timedelta
-from functools import partial
 
 import numpy as np
 from torch.distributed import TCPStore
 
-from asynclog.core.entries import ENTRY
+from asynclog.core.entries import ENTRY, WATERMARK
 from asynclog.core.names import Names
-from asynclog.distributed import join_job
+from asynclog.core.state import CloseReason
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import FINISHED, Message
 from asynclog.distributed.transport import PeerTransport
@@ -33,8 +32,8 @@ SIMULATORS = 4
 PREFIX = "benchmark"
 
 
-def _job(index: int, world: int) -> Job:
-    return Job(index, range(world), rank_timeout=60, summary_timeout=60)
+def _job(store: TCPStore, index: int, world: int) -> Job:
+    return Job(store, PREFIX, index, range(world), rank_timeout=60, summary_timeout=60)
 
 
 def _connect(port: int) -> TCPStore:
@@ -53,7 +52,7 @@ def _host_store(pipe) -> None:
 def _simulate(port: int, ranks: range, world: int, steps: int, pipe) -> None:
     store, names = _connect(port), Names()
     ids = names.ids(NAMES)
-    transports = {rank: PeerTransport(store, PREFIX, _job(rank, world), names) for rank in ranks}
+    transports = {rank: PeerTransport(_job(store, rank, world), names) for rank in ranks}
     outboxes = {rank: deque() for rank in ranks}
     logged = dict.fromkeys(ranks, 0)
     pipe.send("connected")
@@ -65,7 +64,7 @@ def _simulate(port: int, ranks: range, world: int, steps: int, pipe) -> None:
             entries = np.zeros((reached - logged[rank], len(ids)), ENTRY)
             entries["name"], entries["rank"], entries["value"] = ids, rank, rank
             entries["step"] = np.arange(logged[rank], reached)[:, None]
-            entries["group"], entries["rest"], entries["weight"] = 2 * entries["step"], np.nan, 1
+            entries[WATERMARK], entries["rest"], entries["weight"] = 2 * entries["step"], np.nan, 1
             outboxes[rank].append(Message(entries.reshape(-1)))
             logged[rank] = reached
             leaving = time.time() > start + steps * STEP_S + 4 * ROUND_S
@@ -106,8 +105,8 @@ def _measure(world: int, steps: int) -> dict:
 
     with tempfile.TemporaryDirectory() as scratch:
         arrivals = _Arrivals()
-        join = partial(join_job, _connect(port), PREFIX, _job(0, world))
-        pipeline = Pipeline([TensorBoard(scratch), arrivals], every=1, join_ranks=join)
+        job = _job(_connect(port), 0, world)
+        pipeline = Pipeline([TensorBoard(scratch), arrivals], every=1, job=job)
         first_at = time.time() + 4 * ROUND_S  # by then, the ranks have found each other
         for simulator in simulators:
             simulator.send(first_at)
@@ -118,7 +117,7 @@ def _measure(world: int, steps: int) -> dict:
             pipeline.recorder.record(values, step, None, 1)
             time.sleep(max(first_at + (step + 1) * STEP_S - time.time(), 0))
         own, stores = time.process_time() - own, store_cpu() - stores
-        assert pipeline.close()
+        assert pipeline.close(CloseReason.REQUESTED)
     host.send(False)
     assert np.allclose(arrivals.values, [(world - 1) / 2] * steps * len(NAMES))
     delays = [arrivals.at[step] - first_at - step * STEP_S for step in range(steps - 1)]

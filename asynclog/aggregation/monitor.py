@@ -10,7 +10,7 @@ from asynclog.core.entries import NO_STEP, Entries, as_dict, select, sort_by
 from asynclog.core.exact import Number
 from asynclog.core.names import ID_COUNT, Names, Rule
 from asynclog.errors import NonFiniteError
-from asynclog.runtime.diagnostics import Diagnostics, warn
+from asynclog.runtime.diagnostics import Diagnostics
 
 OnNonFinite = Literal["warn", "raise", "ignore"] | Callable[[str, int, float], object]
 
@@ -85,4 +85,4 @@ class Monitor:
             if self._policy == "raise":
                 self._diagnostics.raise_later(NonFiniteError(message))
             else:
-                warn(message)
+                self._diagnostics.warn(message)

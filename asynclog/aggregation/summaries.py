@@ -1,15 +1,13 @@
 """Epoch summaries: accumulating them, and naming their points."""
 
-import threading
 from collections.abc import Container
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from asynclog.core.batch import Batch
 from asynclog.core.entries import (
-    NO_ENTRIES,
     NO_STEP,
+    SPAN,
     Entries,
     combine,
     join,
@@ -18,52 +16,8 @@ from asynclog.core.entries import (
     sort_by,
 )
 from asynclog.core.names import ID_COUNT, Names
-from asynclog.core.tasks import Task
+from asynclog.core.spans import NO_SPAN, Span, Summary
 from asynclog.runtime.diagnostics import Diagnostics
-
-NO_SPAN = 0  # the span id of a value logged outside every epoch
-
-
-@dataclass(eq=False)
-class Span:
-    """One epoch's accumulator. The worker replaces `entries`; any thread may read them."""
-
-    id: int
-    name: str
-    entries: Entries = field(default_factory=lambda: NO_ENTRIES)
-    spoiled: bool = False  # values that belong in it may have been lost
-
-
-@dataclass(eq=False)
-class SummaryRequest(Task):
-    """A request for a span's summary. The user's thread makes it, and the worker resolves it."""
-
-    span: Span
-    key: tuple[object, ...] | None  # the same on every rank; None: this rank's values only
-    final: bool  # the epoch is over
-    step: int | None  # where to write it, if anywhere
-    time: float
-    done: threading.Event = field(default_factory=threading.Event)
-    entries: Entries = field(default_factory=lambda: NO_ENTRIES)
-    error: str | None = None
-
-    def resolve(self, entries: Entries = NO_ENTRIES, error: str | None = None) -> None:
-        self.entries, self.error = entries, error
-        self.done.set()
-
-    def abandon(self) -> None:
-        self.resolve(error="this summary lacks values: the device or the worker failed")
-
-
-@dataclass(frozen=True)
-class Summary:
-    """A summary that is ready to be written."""
-
-    epoch_name: str
-    step: int
-    time: float
-    entries: Entries
-    corrects: bool = False  # it went out before, without some ranks
 
 
 class Summaries:
@@ -83,20 +37,20 @@ class Summaries:
     def close(self, span: Span) -> None:
         self._spans.pop(span.id, None)
 
-    def spoil(self, span_ids: Container[int] | None = None) -> None:
+    def note_loss(self, span_ids: Container[int] | None = None) -> None:
         """Values that belong in these spans, by default in any, are lost."""
         for span in list(self._spans.values()):
-            span.spoiled |= span_ids is None or span.id in span_ids
+            span.incomplete |= span_ids is None or span.id in span_ids
 
     def add(self, entries: Entries) -> None:
-        """Feed each entry to the span that its group names."""
-        entries = select(entries, entries["group"] != NO_SPAN)
-        starts = run_starts(entries["group"])
+        """Feed each entry to the span that it was logged in."""
+        entries = select(entries, entries[SPAN] != NO_SPAN)
+        starts = run_starts(entries[SPAN])
         if len(starts) > 1:
-            entries = sort_by(entries, "group")
-            starts = run_starts(entries["group"])
+            entries = sort_by(entries, SPAN)
+            starts = run_starts(entries[SPAN])
         for part in np.split(entries, starts[1:]) if len(entries) else ():
-            if span := self._spans.get(int(part["group"][0])):
+            if span := self._spans.get(int(part[SPAN][0])):
                 self._check_epoch_names(span, part)
                 span.entries = combine(sort_by(join((span.entries, part)), "name"), self._names)
 
@@ -120,9 +74,11 @@ class Summaries:
         return Batch._of(points, self._names.table)
 
     def _titles(self, epoch_name: str, metrics: list[str]) -> list[str]:
+        """`<epoch name>/<metric>` for each, with `_epoch` added until that name is free."""
         prefix = f"{epoch_name}/"
         titles: dict[str, str] = {}
         used: set[str] = set()
+        # Of "f1" and "val/f1", which both want "val/f1", the first gets it.
         for metric in sorted(metrics, key=lambda metric: metric.startswith(prefix)):
             title = metric if metric.startswith(prefix) else prefix + metric
             while title in used or self._is_taken(title):

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from asynclog.capture import plans
 from asynclog.capture.validation import plain_tensor
 from asynclog.core.media import Config, Histogram, Image, Text
 from asynclog.device import devices
@@ -87,7 +86,7 @@ def _count(chunk: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
     index.masked_fill_(~((chunk >= edges[0]) & (chunk <= edges[-1])), bins)
     if chunk.is_cuda:  # bincount would wait, to learn its size; integers are deterministic
         return torch.histc(index, bins + 1, 0, bins + 1)[:bins].long()
-    if plans.is_host(chunk):
+    if devices.is_host(chunk):
         return torch.bincount(index, minlength=bins + 1)[:bins]
     return torch.histc(index + 0.5, bins + 1, 0, bins + 1)[:bins].long()
 

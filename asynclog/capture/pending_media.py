@@ -2,10 +2,9 @@
 
 import torch
 
-from asynclog.capture import plans
 from asynclog.capture.media import Draft
 from asynclog.core.media import Media
-from asynclog.core.tasks import Task
+from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device import devices, pinned
 
 
@@ -16,7 +15,7 @@ class PendingMedia(Task):
         self.nbytes = nbytes
         self._envelope = name, step, time
         self._finish = draft.finish
-        in_use = {tensor.device for tensor in draft.tensors if not plans.is_host(tensor)}
+        in_use = {tensor.device for tensor in draft.tensors if not devices.is_host(tensor)}
         for device in in_use:
             devices.refuse_capture(device)
         self._copies = [_start_copy(tensor.detach()) for tensor in draft.tensors]
@@ -25,13 +24,13 @@ class PendingMedia(Task):
     def has_arrived(self) -> bool:
         return all(event.query() for event in self._events)
 
-    def finish(self) -> Media:
+    def run(self, worker: TaskHandler) -> None:
         content = self._finish(*(_unpin(copy, buffer) for copy, buffer in self._copies))
-        return Media(*self._envelope, content, self.nbytes)
+        worker.send_media(Media(*self._envelope, content, self.nbytes), self.position)
 
 
 def _start_copy(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    if plans.is_host(tensor):
+    if devices.is_host(tensor):
         return tensor.clone(), None
     devices.protect_from_reuse((tensor,), tensor.device)
     buffer = pinned.borrow(tensor.nbytes, tensor.device)
@@ -41,7 +40,8 @@ def _start_copy(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None
 def _unpin(copy: torch.Tensor, buffer: torch.Tensor | None) -> torch.Tensor:
     if buffer is None:
         return copy
-    # Through NumPy: torch would set its whole pool of threads to copying a large tensor.
+    # Through NumPy: torch would set its whole pool of threads to copying a large tensor. The spare
+    # byte is for an empty tensor, as torch cannot view an empty array as another dtype.
     kept = torch.from_numpy(buffer.numpy()[: copy.nbytes + 1].copy())
     pinned.give_back(buffer)
     return _view_like(kept, copy)

@@ -1,82 +1,116 @@
-"""The queue from the user's threads to the worker, taken strictly in the order of the calls."""
+"""The queue from the user's threads to the worker, in the order of the calls."""
 
+import threading
 from collections import deque
+from collections.abc import Callable
 
-from asynclog.capture.records import Snapshot, to_entries
-from asynclog.core.entries import Entries
-from asynclog.core.tasks import Task
-from asynclog.device import driver
-from asynclog.device.ring import Ring
+from asynclog.capture.records import Record
+from asynclog.core.state import State
+from asynclog.core.tasks import Barrier, Task
+from asynclog.errors import AsyncLogError
 from asynclog.runtime.diagnostics import Diagnostics
 
+_LOCK_PATIENCE_S = 0.2
 
-class Intake:
-    """The user's threads append to `queue` and read the counters. The rest is the worker's."""
 
-    def __init__(self, ring: Ring, diagnostics: Diagnostics) -> None:
-        self.queue: deque[Snapshot | Task] = deque()
-        self.position = 0  # the ring's cells before this one have been read
-        self.media_bytes = 0  # taken so far
-        self.lost = 0  # calls that the device never finished
-        self.lost_from_spans: set[int] = set()  # the worker empties it
-        self.skip_unfinished = False
-        self._ring = ring
+class CallQueue:
+    """The user's threads add to it, under `lock`. The worker takes from `items`, without the lock.
+
+    It holds the logger's state, because closing and refusing further calls must be one step.
+    """
+
+    def __init__(self, diagnostics: Diagnostics, unpark_worker: Callable[[], None]) -> None:
+        self.lock = threading.RLock()  # reentrant: a signal handler may log in the middle of a call
+        self.items: deque[Record | Task] = deque()
+        self.state = State.OPEN
+        self.position = 0  # the next free one: each value takes one, and so does each task
+        self.media_bytes = 0  # queued so far
+        # A call at a position up to this one is queued with no further check. Whatever needs the
+        # next call's attention (closing, a parked worker, a full sink) sets it to -1, so that all
+        # rare conditions together cost the loop one comparison.
+        self.unchecked_until = -1
         self._diagnostics = diagnostics
+        self._unpark_worker = unpark_worker
+        self._worker_is_parked = True
+        self._closing_barrier: Barrier | None = None
 
-    def take(self, tasks: list[Task]) -> Entries:
-        """All that has arrived, up to the first call that has not. Tasks go into `tasks`."""
-        driver.spare_graph_captures()
-        snapshots: list[Snapshot] = []
-        queue, position = self.queue, self.position
+    @property
+    def closed(self) -> bool:
+        return self.state in (State.CLOSING, State.CLOSED)
+
+    def submit(self, task: Task) -> None:
+        """Queue a task behind all that was logged.
+
+        It never waits for room, as it also runs while the user's exception leaves an epoch.
+        """
+        with self.lock:
+            if self.position > self.unchecked_until and not self.accepts_calls():
+                return
+            task.position = self.position
+            self.position += task.size
+            self.media_bytes += task.nbytes
+            self.items.append(task)
+
+    def submit_from_finalizer(self, task: Task) -> None:
+        """Takes no lock, as a finalizer may run under any. The caller must wake the worker."""
+        self.items.append(task)
+
+    def put_barrier(self, barrier: Barrier, submit_last_tasks: Callable[[], None]) -> Barrier:
+        """Queue the barrier and give it back. Once closing, give the barrier that closes."""
+        # A call that is stuck behind a hung device holds the lock, and must not hang this one.
+        locked = self.lock.acquire(timeout=_LOCK_PATIENCE_S)
         try:
-            for _ in range(len(queue)):
-                item = queue.popleft()
-                arrived = self._has_arrived(item)
-                if not arrived:
-                    if not self._will_never_arrive():
-                        queue.appendleft(item)
-                        break
-                    arrived = self._has_arrived(item)  # it may have, just before the failure
-                    self.lost += not arrived
-                if isinstance(item, tuple):
-                    position = item[1]
-                    if arrived:
-                        snapshots.append(item)
-                    else:
-                        self.lost_from_spans.add(item[5])
-                else:
-                    position = max(position, item.order)
-                    self.media_bytes += item.nbytes
-                    if arrived:
-                        tasks.append(item)
-                        snapshots += item.snapshots()
-            return to_entries(snapshots, self._ring)
+            if self._closing_barrier is not None:
+                return self._closing_barrier
+            if locked:
+                submit_last_tasks()
+            if barrier.closes:
+                self._closing_barrier, self.state = barrier, State.CLOSING
+            self.items.append(barrier)
+            return barrier
         finally:
-            self.position = position
+            self.check_next_call()
+            if locked:
+                self.lock.release()
 
-    def _has_arrived(self, item: Snapshot | Task) -> bool:
-        if isinstance(item, tuple):
-            count = item[0][1]
-            if not count:
-                return True
-            if not self._ring.has_arrived(item[1], count):
-                return False
+    def accepts_calls(self) -> bool:
+        """Whether a call can be queued. If so, the worker is sure to look at the queue soon."""
+        if self.state is State.ORPHANED:
+            message = (
+                "this logger belongs to another process, so what is logged here is not written: "
+                "return the values to that process, or make a logger in this one"
+            )
+            if self._diagnostics.strict:
+                raise AsyncLogError(message)
+            self._diagnostics.warn_once("orphan", message)
+            return False
+        self.refuse_if_closed()
+        if self._worker_is_parked:
+            self._unpark_worker()
+            self._worker_is_parked = False
+        return True
+
+    def refuse_if_closed(self) -> None:
+        if self.closed:
+            self.check_next_call()
+            raise AsyncLogError("this logger is closed: log before close(), or make a new logger")
+
+    def check_next_call(self) -> None:
+        """From any thread: send the next call through all the checks."""
+        self.unchecked_until = -1
+
+    def park_worker(self) -> bool:
+        """From the worker: whether it may sleep until the next call, which will then wake it."""
+        if not self.lock.acquire(blocking=False):  # a call is under way
+            return False
         try:
-            if isinstance(item, Task):
-                return item.has_arrived()
-            return not item[7] or all(event.query() for event in item[7])
-        except RuntimeError as error:  # the device has failed, and only stamps can be believed
-            self._note_failure(error)
-            return isinstance(item, tuple)
+            self._worker_is_parked = not self.items
+            self.check_next_call()
+            return self._worker_is_parked
+        finally:
+            self.lock.release()
 
-    def _will_never_arrive(self) -> bool:
-        if not self.skip_unfinished and (error := self._ring.device_failure()):
-            self._note_failure(error)
-        return self.skip_unfinished
-
-    def _note_failure(self, error: Exception) -> None:
-        self.skip_unfinished = True
-        reason = str(error).partition("\n")[0]
-        self._diagnostics.warn_once(
-            "device", f"the device has failed ({reason}); the values that it finished are written"
-        )
+    def orphan(self) -> None:
+        self.lock = threading.RLock()  # at a fork, another thread may have held the old one
+        self.state = State.ORPHANED
+        self.check_next_call()

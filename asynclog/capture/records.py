@@ -1,46 +1,71 @@
-"""Snapshots of scalars, and how the worker turns many of them into entries at once."""
+"""The queue's record of one call, and how the worker turns many of them into entries at once."""
 
 from collections.abc import Sequence
 from itertools import chain
-from operator import itemgetter
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.capture.plans import COLUMN, HOST_FLOAT, HOST_INTEGER, Leaves, Shape
-from asynclog.core.entries import ENTRY, NO_ENTRIES, Entries
+from asynclog.capture.plans import COLUMN, HOST_FLOAT, HOST_INTEGER, Leaves
+from asynclog.core.entries import ENTRY, NO_ENTRIES, SPAN, Entries
 from asynclog.core.exact import EXACT_BELOW, Floats, split
 from asynclog.core.names import WEIGHT_ID
+from asynclog.core.spans import NO_SPAN
 from asynclog.device.devices import Event
 from asynclog.device.ring import DTYPES, LAP, Ring, decode
 
-# One call: its layout's shape, position, step, time, weight, span id, host values and events.
-# Plain tuples of plain values, which the garbage collector stops tracking. A queue of objects
-# would set off its full collections, which stop a torch program for 100 ms.
-Snapshot = tuple[Shape, int, int, float, float, int, Leaves, tuple[Event, ...]]
-_FIELDS = 8
+# A record is a plain tuple of plain values, which the garbage collector stops tracking. It never
+# does so for objects or named tuples, and a long queue of those would set off its full collections,
+# which stop a torch program for 100 ms. So the fields have their names here instead.
+Record = tuple[bytes, int, int, int, float, float, int, Leaves, tuple[Event, ...]]
+COLUMNS: Final = 0  # of the call's plan
+DEVICE_SIZE: Final = 1  # how many of the columns, the first ones, are in the ring
+POSITION: Final = 2  # of the first column
+STEP: Final = 3
+TIME: Final = 4
+WEIGHT: Final = 5  # NaN if it is on a device, and so has a column
+SPAN_ID: Final = 6
+HOST_VALUES: Final = 7  # for the other columns
+EVENTS: Final = 8  # that must finish before the ring is read
+_FIELD_COUNT = 9
 
 
-def to_entries(snapshots: Sequence[Snapshot], ring: Ring) -> Entries:
-    """The values of snapshots that have arrived, in order, with their span ids as groups."""
-    if not snapshots:
+def float_record(
+    columns: bytes,
+    value: float,
+    *,
+    position: int,
+    step: int,
+    time: float,
+    weight: float = 1,
+    span_id: int = NO_SPAN,
+) -> Record:
+    """For a number that a task has measured."""
+    return columns, 0, position, step, time, weight, span_id, (value,), ()
+
+
+def to_entries(records: Sequence[Record], ring: Ring) -> Entries:
+    """An entry for each value of records that have arrived, in order."""
+    if not records:
         return NO_ENTRIES
-    fields: list[Any] = list(chain.from_iterable(snapshots))
-    shapes, positions, steps, times, weights, spans, numbers, _ = (
-        fields[field::_FIELDS] for field in range(_FIELDS)
-    )
-    each_columns = list(map(itemgetter(0), shapes))
+    fields: list[Any] = list(chain.from_iterable(records))
+
+    def each(field: int) -> list[Any]:
+        return fields[field::_FIELD_COUNT]
+
+    each_columns = each(COLUMNS)
     columns = np.frombuffer(b"".join(each_columns), COLUMN)
-    sizes = np.fromiter(map(len, each_columns), np.int64, len(shapes)) // COLUMN.itemsize
-    starts = np.array(positions, np.int64)
+    sizes = np.fromiter(map(len, each_columns), np.int64, len(records)) // COLUMN.itemsize
+    starts = np.array(each(POSITION), np.int64)
+    # Of each value within its call.
     offsets = np.arange(len(columns)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
     codes = columns["code"].copy()
     values, rests = np.empty(len(codes)), np.full(len(codes), np.nan)
     on_host = codes >= HOST_FLOAT
     if on_host.any():
-        flat = list(chain.from_iterable(numbers))
+        flat = list(chain.from_iterable(each(HOST_VALUES)))
         values[on_host], rests[on_host] = _read_host(flat, codes[on_host] == HOST_INTEGER)
     if not on_host.all():
         cells = np.repeat(starts % LAP, sizes) + offsets
@@ -48,9 +73,10 @@ def to_entries(snapshots: Sequence[Snapshot], ring: Ring) -> Entries:
             chosen = codes == code
             values[chosen], rests[chosen] = _widen(decode(ring.read(cells[chosen]), DTYPES[code]))
 
-    calls = np.zeros(len(shapes), ENTRY)
-    calls["step"], calls["time"], calls["weight"], calls["group"] = steps, times, weights, spans
-    calls["order"] = starts
+    calls = np.zeros(len(records), ENTRY)
+    calls["step"], calls["time"], calls["order"] = each(STEP), each(TIME), starts
+    calls["weight"], calls[SPAN] = each(WEIGHT), each(SPAN_ID)
+    # A weight that came through the ring is a column: move it to its call, and make no entry of it.
     is_weight = columns["name"] == WEIGHT_ID
     weighted = np.flatnonzero(is_weight)
     calls["weight"][np.searchsorted(np.cumsum(sizes), weighted, "right")] = values[weighted]

@@ -1,41 +1,89 @@
-"""Measurements that have no step yet, and take that of the next `log`."""
+"""Which step a value gets when it is given none."""
 
 from typing import Protocol
 
-_MOST = 1_000
+from asynclog.capture.plans import CallPlan
+from asynclog.core.entries import NO_STEP
+from asynclog.limits import MAX_STEP
+
+_MAX_WAITERS = 1_000
+_NO_NAMES: frozenset[int] = frozenset()
 
 
-class AwaitsStep(Protocol):
+class StepCounter:
+    """A call without a step stays at the current step until a name repeats, which starts the next.
+
+    Any thread may read `current`. `count` is called under the queue's lock.
+    """
+
+    __slots__ = ("_highest_given", "_names_at_step", "_plans_at_step", "current")
+
+    def __init__(self, first: int | None) -> None:
+        self.current = NO_STEP if first is None else first
+        self._highest_given = self.current
+        # The names logged at the current step are in these two together. Merging them takes time,
+        # so a call that has a step only notes its plan, and a call without one does the merging.
+        self._names_at_step = _NO_NAMES
+        self._plans_at_step: set[CallPlan] | None = None
+
+    def count(self, given: int | None, plan: CallPlan) -> int:
+        """The step of a call."""
+        if given is None:
+            return self._infer(plan)
+        if given > self._highest_given:
+            self.current = self._highest_given = given
+            self._names_at_step, self._plans_at_step = plan.name_ids, None
+            return given
+        self.current = self._highest_given
+        if given == self.current:
+            self._plans_at_step = self._plans_at_step or set()
+            self._plans_at_step.add(plan)
+        return given
+
+    def current_or(self, default: int) -> int:
+        return default if self.current == NO_STEP else self.current
+
+    def _infer(self, plan: CallPlan) -> int:
+        names = self._names_at_step.union(*(each.name_ids for each in self._plans_at_step or ()))
+        if self.current == NO_STEP or not names.isdisjoint(plan.name_ids):
+            self.current, names = min(self.current + 1, MAX_STEP), _NO_NAMES
+        self._names_at_step, self._plans_at_step = names | plan.name_ids, None
+        return self.current
+
+
+class StepWaiter(Protocol):
+    """A measurement, such as a timer's, that takes the step of the next `log`."""
+
     ended: bool
     span_id: int
 
-    def place(self, step: int) -> None: ...
+    def assign_step(self, step: int) -> None: ...
 
 
-class AwaitingStep(dict[AwaitsStep, None]):
-    """An ordered set. Any thread may add and discard; placing is under the recorder's lock."""
+class StepWaiters(dict[StepWaiter, None]):
+    """An ordered set. Any thread may add and discard; assigning is under the queue's lock."""
 
     @property
     def crowded(self) -> bool:
-        """No `log` seems to be coming."""
-        return len(self) >= _MOST
+        """So many are waiting that no `log` seems to be coming."""
+        return len(self) >= _MAX_WAITERS
 
-    def add(self, waiter: AwaitsStep) -> None:
+    def add(self, waiter: StepWaiter) -> None:
         self[waiter] = None
 
-    def discard(self, waiter: AwaitsStep) -> None:
+    def discard(self, waiter: StepWaiter) -> None:
         self.pop(waiter, None)
 
-    def place_all(self, step: int) -> None:
+    def assign_all(self, step: int) -> None:
         for waiter in list(self):
-            self._place(waiter, step)
+            self._assign(waiter, step)
 
-    def place_ended(self, step: int, span_id: int | None = None) -> None:
-        """When no `log` can be waited for. Those that still run may yet see one."""
+    def assign_ended(self, step: int, span_id: int | None = None) -> None:
+        """For when the next `log` cannot be waited for. Those that still run may yet see one."""
         for waiter in list(self):
             if waiter.ended and span_id in (None, waiter.span_id):
-                self._place(waiter, max(step, 0))
+                self._assign(waiter, step)
 
-    def _place(self, waiter: AwaitsStep, step: int) -> None:
-        if self.pop(waiter, True) is None:
-            waiter.place(step)
+    def _assign(self, waiter: StepWaiter, step: int) -> None:
+        if self.pop(waiter, True) is None:  # else another thread has just discarded it
+            waiter.assign_step(step)

@@ -1,6 +1,6 @@
 """Checking what the user passes, and bringing unusual values into a plain form.
 
-This is the slow way in. `layout` remembers the outcome for calls that needed no change.
+This is the slow way in. `plan_cache` remembers the outcome for calls that needed no change.
 """
 
 import math

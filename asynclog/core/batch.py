@@ -34,7 +34,7 @@ class Batch:
     steps: NDArray[np.int64]
     times: Floats
     values: Floats
-    _rests: Floats
+    _rests: Floats  # what makes integers exact: see `exact`
 
     @classmethod
     def _of(cls, entries: Entries, names: Sequence[str]) -> Self:
@@ -66,6 +66,15 @@ class Batch:
 
     def _slice(self, start: int, end: int | None = None) -> Self:
         return type(self)(self.names, *(column[start:end] for column in self._columns()))
+
+    def _ends_with(self, other: "Batch") -> bool:
+        """Whether this batch's last points are all of the other's."""
+        if len(other) > len(self):
+            return False
+        pairs = zip(self._slice(len(self) - len(other))._columns(), other._columns(), strict=True)
+        return all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs) and all(
+            self.names[name] == other.names[name] for name in np.unique(other.ids).tolist()
+        )
 
     def _newest(self) -> Self:
         """Only the last point of each name."""

@@ -16,7 +16,7 @@ from asynclog.core.names import Names, Rule
 ENTRY = np.dtype(
     [
         ("name", np.uint16),
-        ("reporters", np.uint16),  # how many ranks say with it that they have reached its step
+        ("reporters", np.uint16),  # how many ranks' values for this name and step are in it
         ("rank", np.int32),
         ("step", np.int64),
         ("time", np.float64),
@@ -24,17 +24,25 @@ ENTRY = np.dtype(
         ("rest", np.float64),
         ("weight", np.float64),
         ("order", np.int64),  # rises in the order of the calls
-        ("group", np.int64),  # each stage's own: the epoch, the window, the mark to wait for
+        ("tag", np.int64),  # see below
     ],
     align=True,
 )
+# Each stage needs one more number for an entry, and none needs an earlier stage's. So they share a
+# column, which keeps an entry at 64 bytes. A stage fills it, and reads it, under its own name:
+SPAN = "tag"  # capture and aggregation: the id of the epoch that the value was logged in
+WATERMARK = "tag"  # distributed: how far all ranks must be before the entry is written
+ARRIVED_MS = "tag"  # distributed, for late steps: when the entry reached the first rank
+WINDOW = "tag"  # delivery: the number of its window of `every` steps
+
 Entries = NDArray[np.void]
 Indices = NDArray[np.intp]
 
 NO_ENTRIES: Entries = np.empty(0, ENTRY)
 NO_STEP = -1  # the step of a value that goes into a summary only
 
-_OPAQUE = np.dtype((np.void, ENTRY.itemsize))  # copied whole, not field by field
+# NumPy concatenates a structured array field by field, but this view of it as whole rows.
+_OPAQUE = np.dtype((np.void, ENTRY.itemsize))
 
 
 def join(parts: Iterable[Entries]) -> Entries:
@@ -72,7 +80,7 @@ def combine_by_name(parts: Iterable[Entries], names: Names) -> Entries:
 def combine(entries: Entries, names: Names, *fields: str) -> Entries:
     """One entry for each run of neighbours with the same name and `fields`, by the name's rule.
 
-    It has the step, time and order of the run's last entry, and the group of its first. A run of
+    It has the step, time and order of the run's last entry, and the tag of its first. A run of
     one is left exactly as it is. "last" is the last value of the lowest rank.
     """
     starts = run_starts(entries["name"], *(entries[field] for field in fields))
@@ -80,7 +88,7 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
         return entries
     ends = np.append(starts[1:], len(entries))
     result = entries.take(ends - 1)
-    result["group"] = entries["group"][starts]
+    result["tag"] = entries["tag"][starts]
     for field in ("weight", "reporters"):
         result[field] = np.add.reduceat(entries[field], starts)
     several = ends - starts > 1
@@ -101,6 +109,7 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
 
 def _keep_last(entries: Entries, starts: Indices, runs: Indices, result: Entries) -> None:
     count = len(entries)
+    # The lowest rank wins, and within a rank the latest entry. The remainder is the entry's index.
     precedence = np.arange(count) - entries["rank"].astype(np.int64) * count
     chosen = np.maximum.reduceat(precedence, starts)[runs] % count
     for field in ("value", "rest", "rank"):
@@ -122,6 +131,7 @@ def _fold(
     result["value"][runs] = in_float64.reduceat(values, starts)[runs]
     rest = np.add.reduceat(rests, starts)[runs]  # NaN unless the whole run is integers
     result["rest"][runs] = rest
+    # Where float64 may have rounded, do the run again with Python's integers.
     integers = runs[rest == rest]
     magnitudes = np.add.reduceat(np.abs(values), starts)[integers]
     for run in integers[magnitudes >= EXACT_BELOW].tolist():

@@ -1,37 +1,97 @@
-"""What travels in the queue besides scalars, and keeps its place among them."""
+"""Tasks: all that the worker is asked to do besides reading scalars.
+
+They share the scalars' queue, and so keep their place among them. The worker treats all alike: it
+waits until one `has_arrived`, accumulates its `records` with the scalars around it, and then calls
+`run`.
+"""
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from asynclog.core.entries import NO_ENTRIES, Entries
+from asynclog.core.media import Media
+from asynclog.core.spans import Span
+from asynclog.core.state import CloseReason
+
+
+class TaskHandler(Protocol):
+    """What a running task can ask of the worker."""
+
+    def send_media(self, media: Media, position: int) -> None: ...
+
+    def summarize(self, request: "SummaryRequest") -> None: ...
+
+    def reach_barrier(self, barrier: "Barrier") -> None: ...
 
 
 class Task:
-    """The user's thread submits it. From then on it is the worker's."""
+    """The user's thread submits it. From then on it is the worker's. This base does nothing."""
 
-    order = 0  # its first position
+    position = 0  # its place in the queue, which gives it one
     size = 1  # how many positions it takes
     nbytes = 0  # media memory that it holds
 
     def has_arrived(self) -> bool:
+        """Whether the device has finished the work that the task depends on."""
         return True
 
-    def snapshots(self) -> list[Any]:
-        """Any scalars that it has measured."""
+    def records(self) -> list[Any]:
+        """Any scalars that it has measured, as queue records."""
         return []
 
-    def conclude(self) -> None:
+    def run(self, worker: TaskHandler) -> None:
         """Called once all that was logged before it has been accumulated."""
 
     def abandon(self) -> None:
-        """It will never be handled: let go whoever waits for it."""
+        """`run` has failed: release whoever waits for the task."""
+
+
+class FunctionTask(Task):
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function = function
+
+    def run(self, worker: TaskHandler) -> None:
+        self._function()
 
 
 class Barrier(Task):
-    """Everything before it is to reach the sinks, which are then told each of `methods`."""
+    """Behind `flush` and `close`: all that was queued before it is to reach the sinks."""
 
-    def __init__(self, *methods: str, hasty: bool = False) -> None:
-        self.methods = methods
-        self.closes = "close" in methods
-        self.hasty = hasty  # the run has failed, so ranks that go on are not waited for
-        self.passed = threading.Event()  # the worker has handed all before it to the lanes
-        self.marks: list[threading.Event] = []  # by then, one for each lane
+    def __init__(self, close_reason: CloseReason | None = None) -> None:
+        self.close_reason = close_reason  # None for a flush
+        self.passed = threading.Event()  # set once all before it is in the sinks' backlogs
+        self.sinks_done: list[threading.Event] = []  # by then, an event for each sink
         self.overdue = False  # its deadline is over: pass it without waiting for other ranks
+
+    @property
+    def closes(self) -> bool:
+        return self.close_reason is not None
+
+    def run(self, worker: TaskHandler) -> None:
+        worker.reach_barrier(self)
+
+
+@dataclass(eq=False)
+class SummaryRequest(Task):
+    """The user's thread makes it and may wait for `done`. The worker resolves it."""
+
+    span: Span
+    key: tuple[object, ...] | None  # the same on every rank; None: this rank's values only
+    final: bool  # the epoch is over
+    step: int | None  # where to write the summary, if anywhere
+    time: float
+    done: threading.Event = field(default_factory=threading.Event)
+    entries: Entries = field(default_factory=lambda: NO_ENTRIES)
+    error: str | None = None
+
+    def run(self, worker: TaskHandler) -> None:
+        worker.summarize(self)
+
+    def resolve(self, entries: Entries = NO_ENTRIES, error: str | None = None) -> None:
+        self.entries, self.error = entries, error
+        self.done.set()
+
+    def abandon(self) -> None:
+        self.resolve(error="this summary lacks values: the device or the worker failed")

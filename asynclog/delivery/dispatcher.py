@@ -1,34 +1,49 @@
-"""Where entries become batches, and fan out to the sink_workers."""
+"""Where entries become batches, and fan out to the sinks' backlogs."""
 
-import time
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from asynclog.core.batch import Batch
 from asynclog.core.entries import Entries
 from asynclog.core.names import Names
-from asynclog.delivery.sink_worker import Item, SinkWorker
+from asynclog.core.state import CloseReason
+from asynclog.delivery.backlog import Item
+from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.delivery.windows import Windows
 from asynclog.runtime.diagnostics import Diagnostics
 
 UNMERGED = 0  # as `every`: each value is a point of its own, as with torch's SummaryWriter
 
+Extra = tuple[int, Item]  # media or a summary, which no window reduces, after its position
+
 
 class Dispatcher:
-    """Lanes with the same `every` share their windows and their batches. Owned by the worker."""
+    """Sinks with the same `every` share their windows and their batches.
+
+    Owned by the worker. Any thread may read `needs_backpressure`.
+    """
 
     def __init__(
-        self, sink_workers: Sequence[tuple[SinkWorker, int]], names: Names, diagnostics: Diagnostics
+        self,
+        sink_workers: Sequence[SinkWorker],
+        default_every: int,
+        names: Names,
+        diagnostics: Diagnostics,
+        clock: Callable[[], float],
     ) -> None:
+        self._sink_workers = sink_workers
         self._names = names
         self._diagnostics = diagnostics
-        self._sink_workers: dict[int, list[SinkWorker]] = {}
-        for sink_worker, every in sink_workers:
-            self._sink_workers.setdefault(every, []).append(sink_worker)
+        self._clock = clock
+        self._by_every: dict[int, list[SinkWorker]] = {}
+        for sink_worker in sink_workers:
+            every = getattr(sink_worker.sink, "every", None) or default_every
+            self._by_every.setdefault(every, []).append(sink_worker)
         self._windows = {
             every: Windows(every, names, self._went_back)
-            for every in self._sink_workers
+            for every in self._by_every
             if every != UNMERGED
         }
 
@@ -36,21 +51,35 @@ class Dispatcher:
     def holding(self) -> bool:
         return any(windows.holding for windows in self._windows.values())
 
+    @property
+    def needs_backpressure(self) -> bool:
+        """Whether a backlog is full, and `strict` forbids it to drop."""
+        return self._diagnostics.strict and any(each.backlog.full for each in self._sink_workers)
+
     def advance(self, item: Item) -> None:
         """Note that the loop has reached this item's step, so that earlier steps go out first."""
         for windows in self._windows.values():
             windows.advance(int(item.steps[0]) if isinstance(item, Batch) else item.step)
 
-    def push(self, entries: Entries, extras: Sequence[tuple[int, Item]], end: bool) -> None:
-        """Send on the points that are due, with each extra (a summary, media) at its order."""
-        now = time.monotonic()
-        for every, sink_workers in self._sink_workers.items():
+    def push(self, entries: Entries, extras: Sequence[Extra], end: bool) -> None:
+        """Send on the points that are due, and the extras between them. `end` makes all due."""
+        now = self._clock()
+        for every, sink_workers in self._by_every.items():
             points = entries if every == UNMERGED else self._windows[every].push(entries, now, end)
             for item in self._interleave(points, extras):
                 for sink_worker in sink_workers:
                     sink_worker.put(item)
 
-    def _interleave(self, points: Entries, extras: Sequence[tuple[int, Item]]) -> list[Item]:
+    def flush(self, close_reason: CloseReason | None) -> list[threading.Event]:
+        """Have each sink flushed and, given a reason, closed. Gives an event for each."""
+        methods = ["flush"]
+        if close_reason is not None:
+            methods.append("close")
+        if close_reason is CloseReason.SIGNAL:
+            methods.append("terminate")
+        return [[each.command(method) for method in methods][-1] for each in self._sink_workers]
+
+    def _interleave(self, points: Entries, extras: Sequence[Extra]) -> list[Item]:
         cuts = np.searchsorted(points["order"], np.array([at for at, _ in extras], np.int64))
         items: list[Item] = []
         for index, part in enumerate(np.split(points, cuts)):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.core.entries import NO_ENTRIES, Entries, combine, join, run_starts, sort_by
+from asynclog.core.entries import NO_ENTRIES, WINDOW, Entries, combine, join, run_starts, sort_by
 from asynclog.core.names import Names
 from asynclog.limits import HOLD_S
 
@@ -48,7 +48,7 @@ class Windows:
         is_last[:-1] = merged["name"][1:] != merged["name"][:-1]
         last = merged.compress(is_last)
 
-        window = last["step"] if self._every == 1 else last["group"]
+        window = last["step"] if self._every == 1 else last[WINDOW]
         held = (last["order"] != _WRITTEN) & (window == self._open_window())
         if self._held_since is None or self._open_window() != before:
             self._held_since = now
@@ -62,7 +62,7 @@ class Windows:
 
         due = merged["order"] != _WRITTEN
         due[is_last] &= ~held
-        last["order"][~held] = last["group"][~held] = _WRITTEN
+        last["order"][~held] = last[WINDOW][~held] = _WRITTEN
         self._last = last
         chosen = np.flatnonzero(due)
         return merged.take(chosen[np.argsort(merged["order"][chosen], kind="stable")])
@@ -73,12 +73,12 @@ class Windows:
         if len(entries):
             self.advance(int(entries["step"].max()))
             if self._every > 1:
-                merged["group"][len(self._last) :] = self._assign_windows(entries["step"])
+                merged[WINDOW][len(self._last) :] = self._assign_windows(entries["step"])
         merged = combine(sort_by(merged, "name"), self._names, "step")
         name, step = merged["name"], merged["step"]
         for at in np.flatnonzero((step[1:] < step[:-1]) & (name[1:] == name[:-1]))[:1]:
             self._went_back(self._names.table[name[at]], int(step[at]), int(step[at + 1]))
-        return merged if self._every == 1 else combine(merged, self._names, "group")
+        return merged if self._every == 1 else combine(merged, self._names, WINDOW)
 
     def _open_window(self) -> int:
         return self._newest_step if self._every == 1 else self._window

@@ -1,11 +1,16 @@
 """Questions about accelerators, asked without starting one, and the events that answer them."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Protocol
 
 import torch
 
 from asynclog.device.torch_private import current_device, has_context, raw_stream
 from asynclog.errors import AsyncLogError
+
+# Whether a tensor can be read at the call, without waiting.
+is_host: Callable[[torch.Tensor], bool] = attrgetter("is_cpu")
 
 
 class Event(Protocol):

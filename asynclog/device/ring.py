@@ -32,12 +32,14 @@ DTYPES: tuple[torch.dtype, ...] = tuple(
 
 
 class Ring:
-    """The user's threads call `transfer`, under the recorder's lock. The worker does the rest."""
+    """The user's threads call `transfer`, under the queue's lock. The worker does the rest."""
 
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None  # borrowed when a device first needs it
+        self._cells: NDArray[np.uint32] = np.zeros((0, 4), np.uint32)  # a view of the memory
+        self._stamps = self._cells.reshape(-1).data  # another: two stamps for each cell
         self._transfers: dict[torch.device, Transfer] = {}
-        self._probes: list[devices.Event] = []
+        self._probes: list[devices.Event] = []  # an event on each device, to learn of failures
 
     def transfer(self, device: torch.device) -> Transfer:
         if device not in self._transfers:

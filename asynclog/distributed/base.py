@@ -1,11 +1,10 @@
 """What the worker needs from the other ranks, and the trivial case that there are none."""
 
-from collections.abc import Callable
 from typing import Protocol
 
-from asynclog.aggregation.summaries import Summary, SummaryRequest
 from asynclog.core.entries import Entries
-from asynclog.core.tasks import Barrier
+from asynclog.core.spans import Summary
+from asynclog.core.tasks import Barrier, SummaryRequest
 
 
 class Ranks(Protocol):
@@ -18,7 +17,8 @@ class Ranks(Protocol):
     extra_patience_s: float  # how much longer than usual it may stand still
     lost: bool  # values of this rank were dropped on the way
 
-    def start(self, wake_worker: Callable[[], None]) -> None: ...
+    def start(self) -> None:
+        """Called once, when the worker exists."""
 
     def hurry(self) -> None:
         """From any thread: somebody is waiting."""
@@ -44,7 +44,7 @@ class SingleRank:
     def __init__(self) -> None:
         self._summaries: list[tuple[int, Summary]] = []
 
-    def start(self, wake_worker: Callable[[], None]) -> None:
+    def start(self) -> None:
         pass
 
     def hurry(self) -> None:
@@ -54,7 +54,7 @@ class SingleRank:
         entries = request.span.entries
         if request.step is not None:
             summary = Summary(request.span.name, request.step, request.time, entries)
-            self._summaries.append((request.order, summary))
+            self._summaries.append((request.position, summary))
         request.resolve(entries)
 
     def exchange(

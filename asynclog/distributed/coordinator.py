@@ -1,14 +1,13 @@
 """The first rank: it merges the entries of all, and is the only one that writes."""
 
-import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from asynclog.aggregation.summaries import Summary
 from asynclog.core.entries import Entries
 from asynclog.core.names import Names
+from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import FINISHED, Key, Message, Share, SummaryResult
@@ -24,9 +23,14 @@ _FLUSH_GRACE_S = 2.0  # for the other ranks to flush too, though they need not
 
 class Coordinator(Rank):
     def __init__(
-        self, transport: CoordinatorTransport, job: Job, names: Names, diagnostics: Diagnostics
+        self,
+        transport: CoordinatorTransport,
+        job: Job,
+        names: Names,
+        diagnostics: Diagnostics,
+        wake_worker: Callable[[], None],
     ) -> None:
-        super().__init__(job, names, diagnostics)
+        super().__init__(job, names, diagnostics, wake_worker)
         self._transport = transport
         self._inbox: deque[Message] = deque()
         self._results: deque[SummaryResult] = deque()
@@ -39,7 +43,7 @@ class Coordinator(Rank):
             job.name_ranks,
             self._went_without,
         )
-        self._moved_at = time.monotonic()  # when another rank last had news
+        self._moved_at = self._job.clock()  # when another rank last had news
         self._heard_at = np.full(job.world, self._moved_at)
         self._gone = np.zeros(job.world, bool)
         self._listening = list(range(1, job.world))
@@ -47,7 +51,7 @@ class Coordinator(Rank):
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
-        now = time.monotonic()
+        now = self._job.clock()
         steps = self._steps
         entries, self._watermark = self._export(entries, barrier, now)
         steps.add(entries, now)
@@ -81,7 +85,7 @@ class Coordinator(Rank):
         return points, [(MAX_STEP, summary) for summary in summaries], settled
 
     def _send_share(self, key: Key, share: Share) -> None:
-        self._summaries.add(key, share, time.monotonic())
+        self._summaries.add(key, share, self._job.clock())
 
     def _receive(self, message: Message, now: float) -> None:
         self._steps.add(message.entries, now)
@@ -107,7 +111,9 @@ class Coordinator(Rank):
 
     def _may_close(self, barrier: Barrier, now: float) -> bool:
         """It leaves last, as it may host the store. But it waits only for ranks that get on."""
-        since = self._barrier_since if barrier.hasty else max(self._moved_at, self._barrier_since)
+        since = self._barrier_since
+        if barrier.close_reason is not None and not barrier.close_reason.is_failure:
+            since = max(since, self._moved_at)
         if self._listening and now - since <= self._job.rank_timeout and not barrier.overdue:
             return False
         if unfinished := np.flatnonzero(self._steps.watermarks != FINISHED).tolist():

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from asynclog.core.entries import ENTRY, NO_ENTRIES, Entries, combine, combine_by_name, join
+from asynclog.core.entries import (
+    ENTRY,
+    NO_ENTRIES,
+    WATERMARK,
+    Entries,
+    combine,
+    combine_by_name,
+    join,
+)
 from asynclog.core.names import ID_COUNT, Names
 
 Key = tuple[object, ...]
@@ -95,7 +103,7 @@ def merge_entries(shares: Iterable[Entries], names: Names) -> Entries:
     """One entry for each name, step and watermark, in the order of the steps."""
     entries = join(shares)
     entries = entries.take(np.lexsort((entries["name"], entries["step"])))
-    return combine(entries, names, "step", "group")
+    return combine(entries, names, "step", WATERMARK)
 
 
 def encode(message: Message, run: str, names: Names) -> bytes:

@@ -1,11 +1,11 @@
 """Every rank but the first: it sends its entries on, and writes nothing."""
 
-import time
 from collections import deque
+from collections.abc import Callable
 
-from asynclog.aggregation.summaries import Summary
 from asynclog.core.entries import NO_ENTRIES, Entries
 from asynclog.core.names import Names
+from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import Key, Message, Share, SummaryResult
@@ -18,9 +18,14 @@ _MAX_OUTBOX_ENTRIES = 2**22  # 256 MiB
 
 class Peer(Rank):
     def __init__(
-        self, transport: PeerTransport, job: Job, names: Names, diagnostics: Diagnostics
+        self,
+        transport: PeerTransport,
+        job: Job,
+        names: Names,
+        diagnostics: Diagnostics,
+        wake_worker: Callable[[], None],
     ) -> None:
-        super().__init__(job, names, diagnostics)
+        super().__init__(job, names, diagnostics, wake_worker)
         self._transport = transport
         self._outbox: deque[Message] = deque()
         self._results: deque[SummaryResult] = deque()
@@ -32,7 +37,7 @@ class Peer(Rank):
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
-        now = time.monotonic()
+        now = self._job.clock()
         entries, watermark = self._export(entries, barrier, now)
         if len(entries) or watermark != self._watermark:
             self._queue(Message(entries), watermark)
@@ -70,7 +75,7 @@ class Peer(Rank):
 
     def _queue(self, message: Message, watermark: int) -> None:
         if self._sent == self._queued:
-            self._waiting_since = time.monotonic()
+            self._waiting_since = self._job.clock()
         waiting = sum(len(each.entries) + 1 for each in self._outbox.copy())
         if waiting > _MAX_OUTBOX_ENTRIES or not self._connected:
             self.lost = True

@@ -7,7 +7,7 @@ reported it: all of them, or as many as had when its last deadline came.
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.core.entries import NO_ENTRIES, Entries, combine, join
+from asynclog.core.entries import ARRIVED_MS, NO_ENTRIES, Entries, combine, join
 from asynclog.core.names import ID_COUNT, Names
 
 _EVERYONE = 2**16
@@ -26,7 +26,7 @@ class QuorumBuffer:
 
     def add(self, entries: Entries, now: float) -> None:
         entries = entries.copy()
-        entries["group"] = now * 1e3
+        entries[ARRIVED_MS] = now * 1e3
         name = entries["name"]
         passed_over = (entries["step"] <= self._written_to[name]) & (entries["reporters"] > 0)
         self._enough[name[passed_over]] = _EVERYONE
@@ -40,7 +40,7 @@ class QuorumBuffer:
         name, step, reporters = entries["name"], entries["step"], entries["reporters"]
         np.maximum.at(self._most, name, reporters)
         complete = reporters >= np.minimum(self._enough[name], awaited_ranks)
-        expired = ~complete & (entries["group"] <= (now - self._timeout_s) * 1e3)
+        expired = ~complete & (entries[ARRIVED_MS] <= (now - self._timeout_s) * 1e3)
         behind = step < self._written_to[name]
         self._enough[name[expired & ~behind]] = np.maximum(reporters[expired & ~behind], 1)
 

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.aggregation.summaries import SummaryRequest
-from asynclog.core.entries import Entries, run_starts
+from asynclog.core.entries import WATERMARK, Entries, run_starts
 from asynclog.core.names import ID_COUNT, Names
-from asynclog.core.tasks import Barrier
+from asynclog.core.tasks import Barrier, SummaryRequest
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import FINISHED, LATE, Key, Share, SummaryResult, merge_entries
 from asynclog.limits import RANK_TIMEOUT_S, ROUND_S
@@ -32,15 +31,18 @@ class Rank(ABC):
 
     keeps_worker_awake = True
 
-    def __init__(self, job: Job, names: Names, diagnostics: Diagnostics) -> None:
+    def __init__(
+        self, job: Job, names: Names, diagnostics: Diagnostics, wake_worker: Callable[[], None]
+    ) -> None:
         self.rank: int | None = job.global_ranks[job.index]
-        self.writes = job.index == 0
+        self.writes = job.writes
         self.progress = 0
         self.extra_patience_s = max(job.rank_timeout - RANK_TIMEOUT_S, 0.0)
         self.lost = False
         self._job = job
         self._names = names
         self._diagnostics = diagnostics
+        self._wake_worker = wake_worker
         self._watermark = -1
         self._highest_step = -1
         self._reported_at = np.full(ID_COUNT, -1, np.int64)  # by name: its last step
@@ -48,14 +50,13 @@ class Rank(ABC):
         self._local_summaries = 0
         self._barrier: Barrier | None = None
         self._barrier_since = 0.0
-        self._connected = True  # the transport's thread is running
+        self._connected = True  # rounds are still being made
         self._stopping = False
-
-    def start(self, wake_worker: Callable[[], None]) -> None:
-        self._wake_worker = wake_worker
         self._thread = BackgroundThread("ranks")
+
+    def start(self) -> None:
         self._thread.wake(self._run_rounds)
-        wake_worker()
+        self._wake_worker()
 
     def hurry(self) -> None:
         if self._connected:
@@ -67,7 +68,7 @@ class Rank(ABC):
         key, mine = summary.key, 1 << self._job.index
         share = Share(summary.span.name, summary.step, summary.time, mine, entries, key is None)
         if key is not None:
-            self._requests[key] = summary, time.monotonic()
+            self._requests[key] = summary, self._job.clock()
             self._send_share(key, share)
             return
         summary.resolve(entries)
@@ -90,7 +91,7 @@ class Rank(ABC):
             reached = np.maximum.accumulate(np.maximum(steps, self._highest_step))
             self._highest_step = int(reached[-1])
             entries = entries.copy()
-            entries["group"] = np.where(steps < reached, LATE, 2 * steps)
+            entries[WATERMARK] = np.where(steps < reached, LATE, 2 * steps)
             entries["rank"] = self._job.index
             entries = merge_entries([entries], self._names)
             entries["reporters"] = self._is_first_report(entries)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynclog.core.entries import NO_ENTRIES, Entries, select
+from asynclog.core.entries import NO_ENTRIES, WATERMARK, Entries, select
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.distributed.messages import FINISHED, LATE, merge_entries
 from asynclog.distributed.quorum_buffer import QuorumBuffer
@@ -56,7 +56,7 @@ class StepBuffer:
         return any(chunk.lowest_watermark <= watermark for chunk in self._chunks)
 
     def add(self, entries: Entries, now: float) -> None:
-        late_names = entries["name"][entries["group"] == LATE]
+        late_names = entries["name"][entries[WATERMARK] == LATE]
         if not self._by_quorum[late_names].all():
             self._by_quorum[late_names] = True
             chunks, self._chunks = self._chunks, []
@@ -79,7 +79,7 @@ class StepBuffer:
             if chunk.lowest_watermark > threshold:
                 self._chunks.append(chunk)
             else:
-                is_due = chunk.entries["group"] <= threshold
+                is_due = chunk.entries[WATERMARK] <= threshold
                 due.append(select(chunk.entries, is_due))
                 self._keep(chunk.entries.compress(~is_due), chunk.since)
         if not any(map(len, due)):
@@ -106,7 +106,7 @@ class StepBuffer:
 
     def _keep(self, entries: Entries, since: float) -> None:
         if len(entries):
-            watermarks = entries["group"]
+            watermarks = entries[WATERMARK]
             self._chunks.append(
                 _Chunk(since, int(watermarks.min()), int(watermarks.max()), entries)
             )

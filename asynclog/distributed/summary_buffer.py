@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from asynclog.aggregation.summaries import Summary
 from asynclog.core.entries import NO_ENTRIES
 from asynclog.core.names import Names
+from asynclog.core.spans import Summary
 from asynclog.distributed.messages import Key, Share, SummaryResult
 
 _REMEMBERED_FAILURES = 1_000

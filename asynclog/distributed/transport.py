@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import time
 import uuid
 from collections import deque
 from datetime import timedelta
@@ -42,20 +41,19 @@ def followers(rank: int, world: int) -> range:
 class _Transport:
     """Made on the user's thread, and from then on used by the transport's thread only."""
 
-    def __init__(self, store: Any, prefix: str, job: Job, names: Names) -> None:
+    def __init__(self, job: Job, names: Names) -> None:
         self.rank = job.index
         self.world = job.world
-        self._host = store  # on the first rank this may be the server, which must outlive the group
-        self._store = store.clone()  # a blocking call holds up every user of a client
+        self._job = job  # keeps its store alive: on the first rank, that may be the server
+        self._store = job.store.clone()  # a blocking call holds up every user of a client
         self._store.set_timeout(timedelta(seconds=max(job.rank_timeout, _SHORTEST_STORE_TIMEOUT_S)))
-        self._prefix = prefix
-        self._board_key = f"{prefix}/board"
+        self._board_key = f"{job.prefix}/board"
         self._names = names
         self._silence_s = job.rank_timeout / 4  # after this long, the first rank bypasses a leader
         self._created: set[str] = set()
 
     def _slot(self, rank: int) -> str:
-        return f"{self._prefix}/{rank}"
+        return f"{self._job.prefix}/{rank}"
 
     def _read(self, keys: list[str]) -> list[bytes]:
         for key in keys:
@@ -80,9 +78,9 @@ class _Transport:
 class PeerTransport(_Transport):
     """Of every rank but the first."""
 
-    def __init__(self, store: Any, prefix: str, job: Job, names: Names) -> None:
-        super().__init__(store, prefix, job, names)
-        self.heard_at = time.monotonic()  # from the first rank
+    def __init__(self, job: Job, names: Names) -> None:
+        super().__init__(job, names)
+        self.heard_at = self._job.clock()  # from the first rank
         self._unsent: Message | None = None
         self._board: bytes | None = None
         self._alive = False
@@ -93,11 +91,11 @@ class PeerTransport(_Transport):
     ) -> tuple[list[SummaryResult], bool]:
         """Send what is in the outbox. Gives new results, and whether all has been sent."""
         sources = [self._slot(rank) for rank in followers(self.rank, self.world)]
-        began = time.monotonic()
+        began = self._job.clock()
         own, raw_board, *contents = self._read([self._slot(self.rank), self._board_key, *sources])
         # A board that was left by an earlier run never changes, so only a change is believed.
         if self._board is not None and raw_board not in (self._board, _EMPTY):
-            self._alive, self.heard_at = True, time.monotonic()
+            self._alive, self.heard_at = True, self._job.clock()
         self._board = raw_board
         if not self._alive or raw_board == _EMPTY:
             return [], False
@@ -115,7 +113,7 @@ class PeerTransport(_Transport):
         emptied: list[str] = []
         if self._unsent is None and self.rank not in board.bypassed:
             mail, emptied = self._open_mail(sources, contents, board.run)
-        if time.monotonic() - began > self._silence_s / 2:  # it may have been bypassed meanwhile
+        if self._job.clock() - began > self._silence_s / 2:  # it may have been bypassed meanwhile
             mail, emptied = [], []
         if self._unsent is None:
             mail += [outbox.popleft() for _ in range(len(outbox))]
@@ -136,10 +134,10 @@ class PeerTransport(_Transport):
 class CoordinatorTransport(_Transport):
     """Of the first rank."""
 
-    def __init__(self, store: Any, prefix: str, job: Job, names: Names) -> None:
-        super().__init__(store, prefix, job, names)
+    def __init__(self, job: Job, names: Names) -> None:
+        super().__init__(job, names)
         self.behind = True
-        self._began = time.monotonic()
+        self._began = self._job.clock()
         self._run = uuid.uuid4().hex
         self._beat = 0
         self._leaders = range(group_size(self.world), self.world, group_size(self.world))
@@ -151,7 +149,7 @@ class CoordinatorTransport(_Transport):
 
     def round(self, results: list[SummaryResult], listening: list[int]) -> Message:
         """Collect the mail, and keep results on the board until all `listening` have seen them."""
-        now = time.monotonic()
+        now = self._job.clock()
         sources = [*followers(0, self.world), *self._leaders]
         for leader, safe_at in self._bypassed_from.items():
             if now >= safe_at:

@@ -1,13 +1,13 @@
 """Lightning: what a module gives `self.log`, at every step, without waiting for the device."""
 
-import warnings
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog import AsyncLogger
 from asynclog.errors import needs_extra
 from asynclog.integrations import lightning_private
 from asynclog.integrations.feed import Feed
+from asynclog.runtime.diagnostics import warn
 
 with needs_extra("lightning"):
     try:
@@ -34,11 +34,9 @@ class AsyncLogCallback(pl.Callback):
         adapter = _Adapter(self._feed, trainer.default_root_dir)
         trainer.loggers = [*trainer.loggers, adapter]
         if not lightning_private.stop_reading(trainer, _Adapter):
-            warnings.warn(
-                "asynclog: AsyncLogCallback does not know this version of Lightning, so values are "
-                "logged only every `log_every_n_steps` steps, with a wait: upgrade torch-asynclog",
-                AsyncLogWarning,
-                stacklevel=2,
+            warn(
+                "AsyncLogCallback does not know this version of Lightning, so values are logged "
+                "only every `log_every_n_steps` steps, with a wait: upgrade torch-asynclog"
             )
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

@@ -2,15 +2,15 @@
 
 import copy
 import logging
-import warnings
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog import AsyncLogger
 from asynclog.errors import needs_extra
 from asynclog.integrations.feed import Feed
+from asynclog.runtime.diagnostics import warn
 
 with needs_extra("transformers"):
     from transformers import (
@@ -52,11 +52,9 @@ class AsyncLogTrainerMixin(_Base):
         self._reporter = _Reporter(self, async_logger)
         self.callback_handler.callbacks.insert(0, self._reporter)  # others edit what is logged
         if not hasattr(super(), "_get_grad_norm"):
-            warnings.warn(
-                "asynclog: AsyncLogTrainer does not know this version of transformers, so "
-                "train/grad_norm is not logged: upgrade torch-asynclog",
-                AsyncLogWarning,
-                stacklevel=2,
+            warn(
+                "AsyncLogTrainer does not know this version of transformers, so "
+                "train/grad_norm is not logged: upgrade torch-asynclog"
             )
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,39 +1,60 @@
-"""How a background thread tells the user that something is wrong."""
+"""Telling the user that something is wrong, from any thread."""
 
 import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from typing import Any
 
 from asynclog.errors import AsyncLogError, AsyncLogWarning
-from asynclog.runtime import terminal
+from asynclog.runtime import frames, terminal
+
+_Line = tuple[str, int, str]  # file, number, module
+_NO_LINE = ("asynclog", 0, "asynclog")
+
+_shown: dict[Any, Any] = {}  # where `warnings` notes what it need not repeat
 
 
-def warn(message: str) -> None:
-    """Warn without ever raising: a filter that turns warnings into errors must not end a thread."""
+def warn(message: str, fallback: _Line = _NO_LINE) -> None:
+    """Warn at the user's line that led here or, on a thread of ours, at `fallback`.
+
+    It never raises: a filter that turns warnings into errors must not end a thread.
+    """
+    message = f"asynclog: {message}"
     if not terminal.must_avoid_locks():
         with suppress(Exception):
-            warnings.warn(f"asynclog: {message}", AsyncLogWarning, stacklevel=2)
+            file, number, module = _users_line() or fallback
+            warnings.warn_explicit(message, AsyncLogWarning, file, number, module, _shown)
             return
     with suppress(Exception):
-        terminal.write(f"asynclog: {message}", sys.stderr)
+        terminal.write(message, sys.stderr)
+
+
+def _users_line() -> _Line | None:
+    frame = frames.users_frame(frames.calling_frames())
+    return frame and (frame.f_code.co_filename, frame.f_lineno, frames.module_of(frame))
 
 
 class Diagnostics:
-    """Reports each trouble once, and keeps what must happen on the user's thread until then.
+    """One logger's warnings, and the errors and callbacks that wait for the user's next call.
 
-    Any thread may report. Only the user's threads call `deliver`.
+    Any thread may report. Only the user's threads run what is deferred.
     """
 
     def __init__(self, strict: bool) -> None:
         self.strict = strict
-        self._reported: dict[Hashable, object] = {}
         self.deferred: deque[Callable[[], object]] = deque()
+        self._reported: dict[Hashable, object] = {}
+        self._made_at = _users_line() or _NO_LINE
+
+    def warn(self, message: str) -> None:
+        """From a background thread, this points at the line that made the logger."""
+        warn(message, self._made_at)
 
     def warn_once(self, key: Hashable, message: str) -> None:
         if self._is_new(key):
-            warn(message)
+            self.warn(message)
 
     def fail_once(self, key: Hashable, message: str, cause: BaseException | None = None) -> None:
         """A warning now, or under `strict` an error at the user's next call."""
@@ -53,7 +74,7 @@ class Diagnostics:
     def call_later(self, action: Callable[[], object]) -> None:
         self.deferred.append(action)
 
-    def deliver(self) -> None:
+    def run_deferred(self) -> None:
         """Run what was deferred. If one action raises, the others wait for the next call."""
         while True:
             try:
@@ -62,13 +83,13 @@ class Diagnostics:
                 return
             action()
 
-    def deliver_as_warnings(self) -> None:
+    def run_deferred_as_warnings(self) -> None:
         """For when raising would hide the user's own exception, or nobody is left to catch it."""
         while self.deferred:
             try:
-                self.deliver()
+                self.run_deferred()
             except Exception as error:
-                warn(str(error))
+                self.warn(str(error))
 
     def _is_new(self, key: Hashable) -> bool:
         claim = object()

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
+from asynclog.core.state import CloseReason
 from asynclog.runtime import terminal
 from asynclog.runtime.diagnostics import warn
 
@@ -21,7 +22,7 @@ _BEFORE_MULTIPROCESSING_JOINS = 100
 class Managed(Protocol):
     def drain(self) -> bool: ...
 
-    def close_quietly(self, failed: bool = False, process_ends: bool = False) -> None: ...
+    def close(self, reason: CloseReason) -> bool: ...
 
     def orphan(self) -> None: ...
 
@@ -33,7 +34,7 @@ _finalizer_pid = 0
 
 
 def register(pipeline: Managed, token: str | None = None) -> str:
-    """Have the pipeline closed at exit. Gives the token that it is known by."""
+    """Have the pipeline closed at exit. Gives its token, for pickles and compiled code."""
     global _finalizer_pid
     if token is not None:
         _open[token] = pipeline
@@ -72,13 +73,14 @@ class _SigtermHandler:
         self.earlier = earlier
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        # Lightning calls the handler that it replaced, and then means to stop by itself.
+        # If a later handler has replaced this one and only calls it, as Lightning's does, then that
+        # handler decides when the process ends.
         process_ends = self.earlier is signal.SIG_DFL and signal.getsignal(number) is self
         try:
             with terminal.avoiding_locks():
                 for pipeline in _newest_first():
                     if process_ends:
-                        pipeline.close_quietly(failed=True, process_ends=True)
+                        pipeline.close(CloseReason.SIGNAL)
                     else:
                         pipeline.drain()
         finally:
@@ -99,8 +101,9 @@ def _any_catching() -> bool:
 
 
 def _close_all() -> None:
+    uncaught = hasattr(sys, "last_value")  # Python sets it as it prints the traceback
     for pipeline in _newest_first():
-        pipeline.close_quietly(failed=hasattr(sys, "last_value"))  # an uncaught exception
+        pipeline.close(CloseReason.EXCEPTION if uncaught else CloseReason.EXIT)
 
 
 def _restore_handler() -> None:

@@ -5,37 +5,38 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-Job = Callable[[], None]
+Work = Callable[[], object]
 
 
 class BackgroundThread:
-    """Runs the jobs that it is woken with.
+    """Runs the functions that it is woken with.
 
-    A sleeping thread holds nothing, so a logger that nobody closes can be collected even when one
-    of its sinks refers back to it. `wake` is safe in signal handlers and finalizers.
+    An idle thread holds nothing, so a logger that nobody closes can be collected even when one of
+    its sinks refers back to it. `wake` is safe in signal handlers and finalizers.
     """
 
     def __init__(self, name: str) -> None:
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Work | None] = SimpleQueue()
         self._thread = threading.Thread(
             target=_serve, args=(self._inbox,), name=f"asynclog-{name}", daemon=True
         )
         self._thread.start()
 
-    def wake(self, job: Job) -> None:
-        """Run `job`, or end the nap of the job that is running."""
-        # One to start the job, and one to end a nap that it starts with.
+    def wake(self, work: Work) -> None:
+        """Run `work` or, if earlier work is napping, only end that nap."""
+        # Further wake-ups would change nothing. Two are kept because the first may start work that
+        # begins with a nap, which the second must then end.
         if self._inbox.qsize() < 2:
-            self._inbox.put(job)
+            self._inbox.put(work)
 
     def nap(self, seconds: float) -> None:
-        """From within a job: sleep, at most until the next `wake`."""
+        """From the thread itself: sleep, at most until the next `wake`."""
         with suppress(Empty):
             if self._inbox.get(timeout=seconds) is None:
                 self._inbox.put(None)
 
     def stop(self) -> None:
-        """Let the thread end after the job that is running."""
+        """Let the thread end after the work that it has."""
         self._inbox.put(None)
 
     def join(self, seconds: float) -> None:
@@ -46,7 +47,7 @@ class BackgroundThread:
         return self._thread is threading.current_thread()
 
 
-def _serve(inbox: SimpleQueue[Job | None]) -> None:
-    while (job := inbox.get()) is not None:
-        job()
-        del job
+def _serve(inbox: SimpleQueue[Work | None]) -> None:
+    while (work := inbox.get()) is not None:
+        work()
+        del work

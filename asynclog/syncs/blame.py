@@ -1,18 +1,13 @@
 """Reading the call stack: which of the user's lines a wait is charged to, if any."""
 
-import inspect
-import os
-import sysconfig
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from types import FrameType
 from typing import Self
 
+from asynclog.runtime import frames
+from asynclog.runtime.frames import belongs_to, module_of
 from asynclog.syncs.kinds import Kind
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_GENERATED = ("<frozen ", "<eval_with_key>")
-_INSTALLED = ("site-packages", "dist-packages")
 
 # Modules that only pass a call on, from the code that made it to the finder.
 _GO_BETWEENS = (
@@ -48,31 +43,26 @@ class Site:
 class Stack:
     """The calling thread's frames, innermost first, from the call into torch up to the script."""
 
-    def __init__(self, frames: list[FrameType]) -> None:
-        self._frames = frames
+    def __init__(self, stack: list[FrameType]) -> None:
+        self._frames = stack
 
     @classmethod
     def here(cls) -> Self:
-        frames = []
-        frame = inspect.currentframe()
-        frame = frame and frame.f_back  # a frame that held itself would keep its callers alive
-        while frame is not None and not belongs_to(frame, "asynclog.syncs.script"):
-            frames.append(frame)
-            frame = frame.f_back
-        return cls(list(dropwhile(_is_go_between, frames)))
+        outwards = frames.calling_frames()
+        in_script = takewhile(lambda f: not belongs_to(f, "asynclog.syncs.script"), outwards)
+        return cls(list(dropwhile(_is_go_between, in_script)))
 
     def site(self, kind: Kind) -> Site | None:
         """The innermost line of the user's own, or failing that, of any library but torch."""
         if any(belongs_to(frame, *_COMPILER) for frame in self._frames):
             return None
-        callers = [frame for frame in self._frames if not _is_machinery(frame)]
-        if not callers:
+        callers = frames.callers(self._frames)
+        if (charged := frames.users_frame(callers)) is None:
             return None
-        charged = next((frame for frame in callers if not _is_installed(frame)), callers[0])
         below = self._frames[: self._frames.index(charged)]
-        if any((_module(frame), frame.f_code.co_name) in _SETUP for frame in below):
+        if any((module_of(frame), frame.f_code.co_name) in _SETUP for frame in below):
             kind = Kind.SETUP
-        inside = None if charged is callers[0] else f"{_module(callers[0])}:{callers[0].f_lineno}"
+        inside = None if charged is callers[0] else f"{module_of(callers[0])}:{callers[0].f_lineno}"
         return Site(charged.f_code.co_filename, charged.f_lineno, kind, inside)
 
     def is_host_work(self) -> bool:
@@ -88,27 +78,5 @@ class Stack:
         return self._frames[0] if self._frames else None
 
 
-def belongs_to(frame: FrameType, *packages: str) -> bool:
-    module = f"{_module(frame)}."
-    return any(module.startswith(f"{package}.") for package in packages)
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
 def _is_go_between(frame: FrameType) -> bool:
     return belongs_to(frame, *_GO_BETWEENS) or frame.f_code.co_name == "__torch_function__"
-
-
-def _is_installed(frame: FrameType) -> bool:
-    return any(part in _INSTALLED for part in frame.f_code.co_filename.split(os.sep))
-
-
-def _is_machinery(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return (
-        belongs_to(frame, "torch", "asynclog")
-        or file.startswith(_GENERATED)
-        or (file.startswith(_STANDARD_LIBRARY) and not _is_installed(frame))
-    )

@@ -22,9 +22,9 @@ class DebugMode:
     def __init__(self, on_wait: Callable[[], None]) -> None:
         self._on_wait = on_wait
         self._earlier_mode: int | None = None
+        self._show = getattr(warnings, WARNING_HOOK)
 
     def __enter__(self) -> None:
-        self._show = getattr(warnings, WARNING_HOOK)
         setattr(warnings, WARNING_HOOK, self._hear)
 
     def __exit__(self, *_: object) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
-from asynclog.syncs.blame import belongs_to
+from asynclog.runtime.frames import belongs_to
 
 _INTERRUPTED = 128 + signal.SIGINT
 _STOP_AGAIN_S = 10  # a bare `except:` or a `__del__` may swallow the exception

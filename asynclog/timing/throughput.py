@@ -8,12 +8,12 @@ import time
 from collections.abc import Generator, Iterable, Sized
 from typing import Any, TypeVar
 
-from asynclog.aggregation.summaries import NO_SPAN, Span
 from asynclog.capture.recorder import Recorder
-from asynclog.capture.records import Snapshot
+from asynclog.capture.records import Record, float_record
 from asynclog.core.entries import NO_STEP, as_dict
 from asynclog.core.names import Names
-from asynclog.core.tasks import Task
+from asynclog.core.spans import NO_SPAN, Span
+from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device.clocks import Clock, current_clock
 from asynclog.timing import progress_bar
 
@@ -33,8 +33,8 @@ class Throughput(Task):
         self._shown = shown
         self._title = f"{span.name} {index}"
         prefix = "time" if span.name == "epoch" else f"time/{span.name}"
-        self.wait_shape = recorder.shape_of(f"{prefix}/data_wait")
-        self.rate_shape = recorder.shape_of(f"{prefix}/steps_per_second")
+        self.wait_columns = recorder.float_columns(f"{prefix}/data_wait")
+        self.rate_columns = recorder.float_columns(f"{prefix}/steps_per_second")
         self.totals = progress_bar.Totals()
 
     def batches(self, iterable: Iterable[T], total: int | None) -> Generator[T, None, None]:
@@ -46,29 +46,29 @@ class Throughput(Task):
             try:
                 for batch in iterable:
                     iteration = _Iteration(self, clock, asked, time.perf_counter() - began)
-                    self._recorder.unplaced.add(iteration)
+                    self._recorder.step_waiters.add(iteration)
                     try:
                         yield batch
                     finally:
-                        self._recorder.unplaced.discard(iteration)
+                        self._recorder.step_waiters.discard(iteration)
                     bar.advance()
                     asked = self._finish(iteration)
                     if clock.device is None and (clock := current_clock()).device is not None:
                         asked = clock.mark()  # the first step has only now started the device
                     began = time.perf_counter()
             finally:
-                if self._shown and not self._recorder.closed:
-                    self._recorder.submit(self)
+                if self._shown and not self._recorder.queue.closed:
+                    self._recorder.queue.submit(self)
 
-    def conclude(self) -> None:
+    def run(self, worker: TaskHandler) -> None:
         if self.totals.steps:
             progress_bar.print_report(self._title, self.totals, self._running_values())
 
     def _finish(self, iteration: "_Iteration") -> Any:
         iteration.done = iteration.clock.mark()
         if iteration.step == NO_STEP:  # nothing was logged, as in validation
-            iteration.place(self._index if self._recorder.step == NO_STEP else self._recorder.step)
-        self._recorder.submit(iteration)
+            iteration.step = self._recorder.steps.current_or(self._index)
+        self._recorder.queue.submit(iteration)
         return iteration.done
 
     def _running_values(self) -> dict[str, float]:
@@ -80,7 +80,7 @@ class _Iteration(Task):
     """One step: the batch was asked for, it came, and the work on it was done."""
 
     size = 2
-    ended = False  # it finds a step for itself when it ends
+    ended = False  # so that only a `log` assigns it a step: else `_finish` does
     span_id = NO_SPAN
 
     def __init__(self, throughput: Throughput, clock: Clock, asked: Any, wait_s: float) -> None:
@@ -91,9 +91,10 @@ class _Iteration(Task):
         self._asked = asked
         self._throughput = throughput
         self._wait_ms = wait_s * 1e3
+        self._step_ms = self._idle_ms = 0.0  # known once it has arrived
         self._time = time.time()
 
-    def place(self, step: int) -> None:
+    def assign_step(self, step: int) -> None:
         self.step = step
 
     def has_arrived(self) -> bool:
@@ -106,16 +107,23 @@ class _Iteration(Task):
         self._idle_ms = min(max(gap_ms, 0.0), self._wait_ms)
         return True
 
-    def snapshots(self) -> list[Snapshot]:
+    def records(self) -> list[Record]:
         clock, throughput, step_ms = self.clock, self._throughput, self._step_ms
-        clock.recycle(self._asked, self._came)  # `done` is the next iteration's `asked`
+        clock.recycle(self._asked, self._came)  # not `done`, which is the next step's `asked`
         throughput.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)
-        step, at, order = self.step, self._time, self.order
-        return [
-            (throughput.wait_shape, order, step, at, 1, NO_SPAN, (self._wait_ms,), ()),
-            # Weighted by its time, the mean of rates is the true rate.
-            (throughput.rate_shape, order + 1, step, at, step_ms, NO_SPAN, (1e3 / step_ms,), ()),
-        ]
+        position, step, when = self.position, self.step, self._time
+        wait = float_record(
+            throughput.wait_columns, self._wait_ms, position=position, step=step, time=when
+        )
+        rate = float_record(
+            throughput.rate_columns,
+            1e3 / step_ms,
+            position=position + 1,
+            step=step,
+            time=when,
+            weight=step_ms,  # so that a mean of rates is the true rate
+        )
+        return [wait, rate]
 
 
 def _length(iterable: Iterable[object]) -> int | None:

@@ -2,10 +2,10 @@
 
 import time
 from types import TracebackType
+from typing import Any
 
-from asynclog.capture.plans import Shape
 from asynclog.capture.recorder import Recorder
-from asynclog.capture.records import Snapshot
+from asynclog.capture.records import Record, float_record
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.tasks import Task
 from asynclog.device.clocks import current_clock
@@ -16,16 +16,16 @@ class Timer:
 
     def __init__(self, recorder: Recorder, name: str, step: int | None) -> None:
         self._recorder = recorder
-        self._shape = recorder.shape_of(f"time/{name}")
+        self._columns = recorder.float_columns(f"time/{name}")
         self._step = step
         self._running: list[_Timing] = []
 
     @uncompiled
     def __enter__(self) -> None:
-        timing = _Timing(self._recorder, self._shape, self._step)
+        timing = _Timing(self._recorder, self._columns, self._step)
         self._running.append(timing)
         if self._step is None:
-            self._recorder.unplaced.add(timing)
+            self._recorder.step_waiters.add(timing)
 
     @uncompiled
     def __exit__(
@@ -38,41 +38,51 @@ class Timer:
         if kind is None:
             timing.stop()
         else:
-            self._recorder.unplaced.discard(timing)
+            self._recorder.step_waiters.discard(timing)
 
 
 class _Timing(Task):
     """Goes to the worker once it has both its end and its step, which come in either order."""
 
-    def __init__(self, recorder: Recorder, shape: Shape, step: int | None) -> None:
+    def __init__(self, recorder: Recorder, columns: bytes, step: int | None) -> None:
         self._recorder = recorder
-        self._shape = shape
+        self._columns = columns
         self._step = step
         self.span_id = recorder.span_id
         self.ended = False
+        self._end: Any = None
+        self._ms: float | None = None
         self._time = time.time()
         self._clock = current_clock()
         self._start = self._clock.mark()
 
     def stop(self) -> None:
         self._end, recorder = self._clock.mark(), self._recorder
-        with recorder.lock:
+        with recorder.queue.lock:
             self.ended = True
             if self._step is not None:
-                recorder.submit(self)
-            elif recorder.unplaced.crowded:
-                recorder.unplaced.place_ended(recorder.step)
+                recorder.queue.submit(self)
+            elif recorder.step_waiters.crowded:
+                recorder.stop_waiting_for_steps()
 
-    def place(self, step: int) -> None:
+    def assign_step(self, step: int) -> None:
         self._step = step
         if self.ended:
-            self._recorder.submit(self)
+            self._recorder.queue.submit(self)
 
     def has_arrived(self) -> bool:
         self._ms = self._clock.milliseconds(self._start, self._end)
         return self._ms is not None
 
-    def snapshots(self) -> list[Snapshot]:
-        assert self._step is not None
+    def records(self) -> list[Record]:
+        assert self._step is not None and self._ms is not None
         self._clock.recycle(self._start, self._end)
-        return [(self._shape, self.order, self._step, self._time, 1, self.span_id, (self._ms,), ())]
+        record = float_record(
+            self._columns,
+            self._ms,
+            position=self.position,
+            step=self._step,
+            time=self._time,
+            span_id=self.span_id,
+        )
+        return [record]

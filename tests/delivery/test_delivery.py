@@ -150,7 +150,7 @@ def test_the_default_backlog_covers_an_hour():
             logger.log({str(index): 1.0 for index in range(32)}, step)
         with pytest.warns(AsyncLogWarning):
             logger.flush(timeout=0.2)
-        one_tick = logger._pipeline._sink_workers[0]._bytes
+        one_tick = logger._pipeline._sink_workers[0].backlog.nbytes
         hung.gate.set()
     assert 70 * 32 * 8 < one_tick < limits.DEFAULT_BACKLOG_BYTES * limits.TICK_S / 3600
 
@@ -175,7 +175,7 @@ def test_strict_waits_instead_of_dropping():
     with AsyncLogger(hung, strict=True, backlog_bytes=5_000) as logger:
         with ThreadPoolExecutor() as pool:
             training = pool.submit(log_in_batches, logger, range(100))
-            eventually(lambda: logger._pipeline._sink_workers[0].full)
+            eventually(lambda: logger._pipeline._sink_workers[0].backlog.full)
             with pytest.raises(TimeoutError):
                 training.result(timeout=0.5)
             assert logger.stats()["Faulty"]["pending"] < 20
@@ -230,8 +230,8 @@ def test_the_life_of_a_sink():
     with AsyncLogger(Recording()) as logger:
         logger.log(1, 0)
         logger.text("note", "hello", 1)
-    on_its_lane = [(m, "asynclog-Recording") for m in ("write", "write_media", "flush", "close")]
-    assert calls == [("open", threading.current_thread().name), *on_its_lane]
+    on_its_thread = [(m, "asynclog-Recording") for m in ("write", "write_media", "flush", "close")]
+    assert calls == [("open", threading.current_thread().name), *on_its_thread]
 
 
 def test_a_sink_that_cannot_open_closes_the_earlier_ones(tmp_path):
@@ -277,7 +277,7 @@ def test_strict_lets_an_exception_out_of_an_epoch_while_a_sink_is_full():
         hung.gate.set()
 
 
-def test_a_sink_that_fails_after_its_last_row_keeps_its_lane():
+def test_a_sink_that_fails_after_its_last_row_keeps_its_thread():
     class Ungrateful(Memory):
         def write(self, batch):
             super().write(batch)

@@ -193,7 +193,7 @@ def test_a_huge_histogram_neither_waits_nor_comes_to_the_host(logger, memory, hi
     busy = slow_kernel(1)
     logger.histogram("weights", values, 1)
     assert not busy.query()
-    assert logger._recorder._media_bytes < 4096
+    assert logger._recorder.queue.media_bytes < 4096
     history()
     histogram = memory.media["weights"][1][1]
     assert histogram.counts.sum() == histogram.finite == len(values) - 3

@@ -1,13 +1,13 @@
 """Jobs large enough to have leaders: loggers in one process, against a real TCPStore."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 from torch.distributed import TCPStore
 
 from asynclog import AsyncLogWarning
-from asynclog.distributed import join_job, transport
+from asynclog.core.state import CloseReason
+from asynclog.distributed import transport
 from asynclog.distributed.job import Job
 from asynclog.engine.pipeline import Pipeline
 from support.waiting import eventually
@@ -24,14 +24,18 @@ def store():
 @pytest.fixture
 def ranks(store, memory, monkeypatch):
     monkeypatch.setattr(transport, "_SMALLEST_GROUP", 3)
-    joins = [partial(join_job, store, "job", Job(r, range(WORLD), 4, 60)) for r in range(WORLD)]
-    return [Pipeline([memory], every=1, reduce={"*": "sum"}, join_ranks=join) for join in joins]
+    jobs = [Job(store, "job", rank, range(WORLD), 4, 60) for rank in range(WORLD)]
+    return [Pipeline([memory], every=1, reduce={"*": "sum"}, job=job) for job in jobs]
 
 
 def log(ranks, steps, value=1):
     for step in steps:
         for rank in ranks:
             rank.recorder.record(value, step, None, 1)
+
+
+def close(rank):
+    return rank.close(CloseReason.REQUESTED)
 
 
 def at_once(method, ranks):
@@ -46,22 +50,22 @@ def test_the_store_does_not_grow(store, ranks, memory):
         assert all(at_once(Pipeline.flush, ranks))
         assert memory.history["loss"][-1] == (step, WORLD)
         counts.add(store.num_keys())
-    assert all(at_once(Pipeline.close, ranks))
+    assert all(at_once(close, ranks))
     assert counts == {store.num_keys() + WORLD}
 
 
 def test_messages_too_large_for_one_value_go_in_parts(ranks, memory, monkeypatch):
     monkeypatch.setattr(transport, "_MAX_MESSAGE_ENTRIES", 50)
     log(ranks, range(100), dict.fromkeys("abc", 1))
-    assert all(at_once(Pipeline.close, ranks))
+    assert all(at_once(close, ranks))
     assert memory.history == {name: [(step, WORLD) for step in range(100)] for name in "abc"}
 
 
 def test_a_leader_that_finishes_early_hands_its_group_over(ranks, memory):
     log(ranks, [0])
-    assert ranks.pop(LEADER).close()
+    assert close(ranks.pop(LEADER))
     log(ranks, [1])
-    assert all(at_once(Pipeline.close, ranks))
+    assert all(at_once(close, ranks))
     assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1)]
 
 
@@ -79,7 +83,7 @@ def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(ranks, memory
     log([ranks[LEADER]], [3])
     eventually(lambda: ranks[0].ranks._steps.watermarks[LEADER] == 6)
     log(others, [3])
-    assert all(at_once(Pipeline.close, ranks))
+    assert all(at_once(close, ranks))
     assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1), (2, WORLD - 1), (3, WORLD)]
 
 
@@ -90,7 +94,7 @@ def test_names_on_different_axes_still_combine(ranks, memory, ahead):
     for step in range(4):
         log(ranks, [step, step])  # two micro-batches
         eventually(lambda step=step: memory.history.get("loss", [0])[-1] == (step, 2 * WORLD))
-    assert all(at_once(Pipeline.close, ranks))
+    assert all(at_once(close, ranks))
     assert memory.history == {
         "samples": [(1000, ahead)],
         "loss": [(step, 2 * WORLD) for step in range(4)],
@@ -104,4 +108,4 @@ def test_a_late_name_of_one_rank_waits_for_the_deadline_only_once(ranks, memory)
     ranks[0].ranks._steps._quorum._timeout_s = 1e6
     log(ranks[5:6], [2], {"evaluation": 1})
     eventually(lambda: memory.history["evaluation"] == [(1, 1), (2, 1)])
-    assert all(at_once(Pipeline.close, ranks))
+    assert all(at_once(close, ranks))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits
-from asynclog.capture import recorder
+from asynclog.capture import backpressure
 from asynclog.device import ring
 from support.waiting import eventually
 
@@ -86,7 +86,7 @@ def test_a_full_ring_makes_log_wait_and_overwrites_nothing(fake_device):
 
 
 def test_media_in_flight_is_bounded(fake_device, logger, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_MEDIA_BYTES_IN_FLIGHT", 250)
+    monkeypatch.setattr(backpressure, "MAX_MEDIA_BYTES_IN_FLIGHT", 250)
     logged = []
 
     def train():
@@ -113,8 +113,8 @@ def test_closing_with_a_hung_device_writes_what_finished(fake_device, memory):
 
 
 def test_closing_releases_a_call_that_waits_for_room(fake_device, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_VALUES_IN_FLIGHT", 9)
-    monkeypatch.setattr(recorder, "_CHECK_EVERY_VALUES", 1)
+    monkeypatch.setattr(backpressure, "MAX_VALUES_IN_FLIGHT", 9)
+    monkeypatch.setattr(backpressure, "_CHECK_EVERY_VALUES", 1)
     logger = AsyncLogger(None)
     with ThreadPoolExecutor() as pool:
         training = pool.submit(log_steps, logger, range(100))

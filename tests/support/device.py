@@ -3,7 +3,6 @@ their copies and events finish only when the test says so."""
 
 import threading
 
-from asynclog.capture import plans
 from asynclog.device import clocks, devices, transfers
 
 
@@ -14,7 +13,7 @@ class FakeDevice:
         self._running = False
         self._failed = False
         self._lock = threading.RLock()
-        monkeypatch.setattr(plans, "is_host", lambda tensor: False)
+        monkeypatch.setattr(devices, "is_host", lambda tensor: False)
         monkeypatch.setattr(devices, "record_event", lambda _: self.record())
         monkeypatch.setattr(transfers, "EventTransfer", self._delayed(transfers.EventTransfer))
         monkeypatch.setattr(devices, "device_in_use", lambda: None)
