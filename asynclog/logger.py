@@ -33,9 +33,9 @@ _by_token: "WeakValueDictionary[str, AsyncLogger]" = WeakValueDictionary()
 class AsyncLogger:
     """Logs tensors without waiting for them. Any thread may use it.
 
-    A target is a directory (TensorBoard), a path ending in `.jsonl`, a `SummaryWriter`, a wandb
-    run, a sink, or a `callable(step, values)`. `None` is skipped. With no target at all,
-    TensorBoard files go under `runs/`.
+    A target is a directory (TensorBoard), a path ending in `.jsonl` or `.ndjson`, a
+    `SummaryWriter`, a wandb run, a sink, or a `callable(step, values)`. `None` is skipped. With no
+    target at all, TensorBoard files go under `runs/`.
 
     Args:
         every: One point for each name and this many distinct steps, reduced over all of them.

@@ -12,13 +12,15 @@ SECOND_RUN_CURE = (
     "or use another path"
 )
 
+WarnOnce = Callable[[Hashable, str], None]  # takes a key for the problem, and the message
+
 
 @dataclass(frozen=True)
 class SinkContext:
     """What a sink's `open` is told about its logger."""
 
     resume_step: int | None  # old points from this step on are to be replaced
-    warn_once: Callable[[Hashable, str], None]  # takes a key for the trouble, and the message
+    warn_once: WarnOnce
     drain: Callable[[], bool]  # flushes the logger; never call it from the sink's own methods
 
 
@@ -32,8 +34,10 @@ class Sink(Protocol):
     - `flush()` and `close()`;
     - `terminate()`: called after `close` when a signal is about to end the process.
 
-    All but `open` are called from one thread, the sink's own, and may block. Whatever raises is
-    tried again, unless it raises `Rejected`.
+    A logger calls all but `open` from one thread, the sink's own, and they may block. If one
+    raises `Rejected`, its data is dropped. An error that looks like a bug, such as `TypeError` or
+    `KeyError`, gets four tries first. Any other is taken for an outage, and retried until `close`
+    reaches its deadline.
     """
 
     def write(self, batch: Batch) -> Iterator[int] | None:
@@ -41,7 +45,14 @@ class Sink(Protocol):
 
         A sink that can fail half-way makes this a generator, and yields how many more of
         `batch.rows()` it has written. After a failure it is offered only the others.
+
+        The built-in sinks have written when they return, so a subclass or a wrapper may ignore
+        their result, return it, or yield from it.
         """
+
+
+def ignore_warning(key: Hashable, message: str) -> None:
+    """What a sink warns with until it is opened."""
 
 
 def check_count(count: object, what: str) -> int:

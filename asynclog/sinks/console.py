@@ -12,8 +12,10 @@ from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media, Text
 from asynclog.runtime import terminal
 from asynclog.sinks.base import check_every
+from asynclog.sinks.guard import guarded
 
 
+@guarded
 class Console:
     """At most one line in `interval` seconds, with each value under its own step.
 

@@ -12,12 +12,14 @@ import numpy as np
 from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import Config, Histogram, Media, Text
-from asynclog.sinks import files
-from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
+from asynclog.sinks import files, formats
+from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, WarnOnce, check_every, ignore_warning
+from asynclog.sinks.guard import guarded
 
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
+@guarded
 class Jsonl:
     """Appends one row of valid JSON for each step. It never overwrites, nor shortens, a file."""
 
@@ -26,10 +28,13 @@ class Jsonl:
             raise ValueError(f"cannot append to {os.fspath(path)!r}: JSON Lines need a local file")
         self.every = check_every(every)
         self.path = os.path.abspath(os.path.expanduser(path))
+        self._size = 0  # of the file, as this sink left it
+        self._warn_once: WarnOnce = ignore_warning
 
     def open(self, context: SinkContext) -> None:
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
         self._warn_once = context.warn_once
+        formats.check_jsonl_name(self.path, context)
         if context.resume_step is None:
             self._size = 0
             self._append([])

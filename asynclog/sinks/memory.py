@@ -6,14 +6,16 @@ from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media
 from asynclog.sinks.base import SinkContext, check_every
+from asynclog.sinks.guard import guarded
 
 History = dict[str, list[tuple[int, Number]]]
 
 
+@guarded
 class Memory:
     """`history[name]` is a list of `(step, value)`, and `media[name]` one of `(step, content)`.
 
-    The sink's lane changes them. They are whole after the logger's `flush`.
+    The sink's thread changes them. They are whole after the logger's `flush`.
     """
 
     def __init__(self, *, every: int | None = None) -> None:

@@ -7,9 +7,11 @@ from typing import Any
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Image, Media, Text
-from asynclog.errors import Rejected, needs_extra
-from asynclog.sinks.base import SinkContext, check_every
+from asynclog.errors import AsyncLogError, Rejected, needs_extra
+from asynclog.sinks.base import SinkContext, WarnOnce, check_every, ignore_warning
+from asynclog.sinks.calls import current_caller
 from asynclog.sinks.escaping import escaper
+from asynclog.sinks.guard import guarded, open_loggers
 
 _METRICS_PER_REQUEST = 1_000
 _MAX_PARAMETER_LENGTH = 6_000
@@ -17,6 +19,7 @@ _MAX_PARAMETER_LENGTH = 6_000
 _key_of = escaper(r"[^\w.\- /]|^/|/\Z|(?<=/)/|^\.|(?<=/)\.", max_length=250)
 
 
+@guarded
 class MLflow:
     """Logs to the run `run_id`, else to the active one, else to a new one that it ends.
 
@@ -35,14 +38,20 @@ class MLflow:
         self.run_id = self._given_id = run_id
         self._tracking_uri = tracking_uri
         self._experiment = experiment
+        self._client: Any = None
+        self._owned = False  # it started the run, and so ends it
+        self._warn_once: WarnOnce = ignore_warning
 
     def open(self, context: SinkContext) -> None:
         with needs_extra("mlflow"):
             import mlflow
-        self._client: Any = mlflow.MlflowClient(self._tracking_uri)
         self._warn_once = context.warn_once
-        active = None if self._tracking_uri or self._experiment else mlflow.active_run()
-        run_id = self._given_id or (active.info.run_id if active else None)
+        run_id = self._given_id or self._active_run_id()
+        if loggers := open_loggers(self):
+            if run_id == (None if self._owned else self.run_id):
+                return  # this logger shares the run with those
+            self._leave_run(loggers)
+        self._client = mlflow.MlflowClient(self._tracking_uri)
         self._owned = run_id is None
         run = self._client.get_run(run_id) if run_id else self._create_run()
         self.run_id = run.info.run_id
@@ -78,6 +87,30 @@ class MLflow:
     def close(self) -> None:
         if self._owned:
             self._client.set_terminated(self.run_id)
+
+    def _active_run_id(self) -> str | None:
+        import mlflow
+
+        if self._tracking_uri or self._experiment:
+            return None
+        if current_caller() is not None:
+            self._warn_once(
+                "mlflow thread",
+                "the sink that wraps MLflow() does not pass on open(), so your thread's active run "
+                "is out of sight, and a new run is used: pass on open(), or give MLflow(run_id)",
+            )
+        active = mlflow.active_run()
+        return str(active.info.run_id) if active else None
+
+    def _leave_run(self, loggers: list[SinkContext]) -> None:
+        """The sink moves to another run, while loggers that were never closed are on this one."""
+        if self._client.get_run(self.run_id).info.status == "RUNNING":
+            raise AsyncLogError(
+                f"this MLflow sink is open in another logger, on the run {self.run_id}, and cannot "
+                "log to two runs: close that logger first, or give each its own MLflow()"
+            )
+        for logger in list(loggers):
+            logger.drain()
 
     def _create_run(self) -> Any:
         import mlflow

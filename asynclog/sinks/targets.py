@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import is_wandb_object
+from asynclog.sinks import formats
 from asynclog.sinks.base import Sink, check_every
+from asynclog.sinks.calls import run_to_end
 from asynclog.sinks.jsonl import Jsonl
 from asynclog.sinks.tensorboard import TensorBoard, is_summary_writer
 from asynclog.sinks.wandb import Wandb
@@ -20,7 +22,7 @@ class Callback:
 
     def write(self, batch: Batch) -> Iterator[int]:
         for step, _, values in batch.rows():
-            self._function(step, values)
+            run_to_end(self._function(step, values))
             yield 1
 
 
@@ -38,7 +40,7 @@ def may_take_wandb_objects(sinks: Sequence[Sink], targets: Sequence[object]) -> 
 def _to_sink(target: object) -> Sink:
     if isinstance(target, str | os.PathLike):
         path = os.fspath(target)
-        return Jsonl(path) if path.lower().endswith(".jsonl") else TensorBoard(path)
+        return Jsonl(path) if formats.names_jsonl(path) else TensorBoard(path)
     if is_summary_writer(target):
         return TensorBoard(target)
     if is_wandb_object(target) and hasattr(target, "define_metric"):

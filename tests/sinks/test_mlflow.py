@@ -10,22 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning
 from asynclog.sinks import MLflow, Wandb
 from asynclog.sinks.mlflow import _key_of
 from support.names import HARD_NAMES
 
 mlflow = pytest.importorskip("mlflow")
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("mlflow")
-    uri = f"sqlite:///{directory}/store.db"
-    mlflow.set_tracking_uri(uri)
-    experiment = mlflow.create_experiment("tests", artifact_location=str(directory / "artifacts"))
-    mlflow.set_experiment(experiment_id=experiment)
-    return mlflow.MlflowClient(uri)
 
 
 def curve(store, run_id, key):
@@ -64,6 +54,38 @@ def test_a_run_of_its_own_with_media(store, options):
     assert (artifacts / _key_of("../note") / "3.txt").read_text() == "hello"
     assert (artifacts / "sample/3.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((artifacts / "weights/3.json").read_text())["counts"] == [2, 1]
+
+
+def test_a_sink_that_is_open_on_a_running_run_refuses_another(store):
+    sink = MLflow()
+    with mlflow.start_run() as parent, AsyncLogger(sink) as logger:
+        with mlflow.start_run(nested=True), pytest.raises(AsyncLogError, match="two runs"):
+            AsyncLogger(sink)
+        logger.log(1, 0)
+    assert curve(store, parent.info.run_id, "loss") == [(0, 1)]
+
+
+def test_one_sink_serves_a_sweep_whose_loggers_are_never_closed(store):
+    sink, runs, loggers = MLflow(), [], []
+    for value in range(2):
+        with mlflow.start_run() as run:
+            runs.append(run.info.run_id)
+            loggers.append(AsyncLogger(sink))
+            loggers[-1].log(value, 0)
+    assert all(logger.close() for logger in loggers)
+    assert [curve(store, run_id, "loss") for run_id in runs] == [[(0, 0)], [(0, 1)]]
+
+
+def test_a_wrapper_that_hides_the_active_run_is_told(store):
+    class Wrapper:
+        inner = MLflow()
+
+        def write(self, batch):
+            self.inner.write(batch)
+
+    with pytest.warns(AsyncLogWarning, match=r"pass on open\(\)"), AsyncLogger(Wrapper()) as logger:
+        logger.log(1, 0)
+    assert curve(store, Wrapper.inner.run_id, "loss") == [(0, 1)]
 
 
 @given(st.lists(st.text("_x40@/.a", min_size=1, max_size=7), unique=True, max_size=30))

@@ -152,7 +152,7 @@ def log_until_helped(logger, sink):
     """How many steps it took."""
     for step in range(300):
         logger.log(step, step)
-    eventually(lambda: logger.log(logger.step + 1) or (logger.flush() and sink._helping))
+    eventually(lambda: logger.log(logger.step + 1) or (logger.flush() and sink._open_run._helping))
     return logger.step + 1
 
 
@@ -161,7 +161,7 @@ def log_until_helped(logger, sink):
 def test_a_fast_loop_goes_through_a_helper_without_torch(run, finished, native):
     logger = AsyncLogger(sink := Wandb(run, native_step=native))
     first = log_until_helped(logger, sink)
-    pid = sink._helper._process.pid
+    pid = sink._open_run._helper._process.pid
     if sys.platform == "linux":
         assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
     for step in range(first, first + 500):
@@ -179,8 +179,8 @@ def test_nothing_is_lost_when_the_helper_dies(run, finished):
         with pytest.warns(AsyncLogWarning, match="helper process for wandb died"):
             for step in range(first, first + 3000):
                 logger.log(step, step)
-            eventually(lambda: sink._helper._rows_done[0] > 100)
-            os.kill(sink._helper._process.pid, signal.SIGKILL)
+            eventually(lambda: sink._open_run._helper._rows_done[0] > 100)
+            os.kill(sink._open_run._helper._process.pid, signal.SIGKILL)
             assert logger.flush()
     points = curve(finished(), "loss")
     assert sorted(set(points)) == identity(first + 3000)
@@ -203,7 +203,7 @@ def test_a_slow_loop_starts_no_helper_and_every_is_per_sink(run):
         for step in range(5000):
             logger.log(step, step)
         logger.flush()
-        assert sink._helper is None
+        assert sink._open_run._helper is None
     assert [each["written"] for each in logger.stats().values()] == [50, 5000]
 
 
@@ -223,7 +223,7 @@ UNTIL_HELPED = """
     print("ran", flush=True)
     logger = AsyncLogger(sink := Wandb(wandb.init()))
     step = 0
-    while not sink._helping:
+    while not sink._open_run._helping:
         logger.log(step, step)
         step += 1
         time.sleep(0.005)
@@ -235,7 +235,7 @@ def test_the_helper_never_outlives_its_parent():
     if not os.fork():  # it keeps the helper's pipes open, as a DataLoader worker would
         sys.stdin.read()
         os._exit(0)
-    print(sink._helper._process.pid, flush=True)
+    print(sink._open_run._helper._process.pid, flush=True)
     time.sleep(600)
     """
     with start_python(write_script(UNTIL_HELPED + ending)) as parent:
@@ -275,3 +275,25 @@ def test_a_logger_that_replaces_another_keeps_the_run_alive(tmp_path):
     second.log(0, 0)
     assert second.close() and wandb.run is None
     assert curve(rows(tmp_path), "loss") == identity(1)
+
+
+def test_finishing_the_run_drains_all_loggers_that_share_the_sink(run, finished):
+    sink = Wandb(run)
+    loggers = {name: AsyncLogger(sink) for name in "abc"}
+    for name, logger in loggers.items():
+        logger.log(1, 0, name=name)
+    assert loggers["b"].close()
+    read = finished()
+    assert [curve(read, name) for name in loggers] == [[(0, 1)]] * 3
+    assert all(logger.close() for logger in loggers.values())
+
+
+def test_one_sink_serves_a_sweep_whose_loggers_are_closed_late(tmp_path):
+    sink, loggers = Wandb(), []
+    for value in range(2):
+        with wandb.init(dir=tmp_path / str(value)):
+            loggers.append(AsyncLogger(sink))
+            assert all(earlier.close() for earlier in loggers[:-1])
+            loggers[-1].log(value, 0)
+    assert loggers[-1].close()
+    assert [curve(rows(tmp_path / run), "loss") for run in "01"] == [[(0, 0)], [(0, 1)]]

@@ -23,7 +23,7 @@ class EventFiles:
 
         self._remote = "://" in directory and not directory.startswith("file://")
         self._system: Any
-        self._uploaded: bytes
+        self._uploaded = b""  # the content of the current file, if it is remote
         if self._remote:
             self._system, self._directory = fsspec.core.url_to_fs(directory)
         else:
@@ -31,7 +31,8 @@ class EventFiles:
             self._directory = os.path.abspath(os.path.expanduser(directory.removeprefix("file://")))
         self._start_file()
         self.append(b"")
-        self.had_others = len(self._event_files()) > 1  # after creating ours: one of two ranks sees
+        # Looked at after ours is created, so that of two ranks that start at once, one sees both.
+        self.had_others = len(self._event_files()) > 1
 
     def append(self, data: bytes) -> None:
         if self._remote:

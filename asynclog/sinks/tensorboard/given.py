@@ -1,12 +1,14 @@
 """Adding records to a `SummaryWriter` that belongs to the user.
 
 They go into the writer's own file, as the Python loader follows only a directory's newest file.
-They bypass its queue, which costs 100 µs a record. All private names of writers are used here.
+They bypass its queue, which costs 100 µs a record. The writers' private names are here.
 """
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
+from asynclog.core.batch import Batch
 from asynclog.sinks import files
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.files import EventFiles
@@ -14,21 +16,34 @@ from asynclog.sinks.tensorboard.files import EventFiles
 _STOCK_MODULES = (
     "torch.utils.tensorboard.writer",
     "tensorboardX.writer",
-    "asynclog.capture.torch_compile",
+    "asynclog.capture.torch_compile",  # where the wrapper on our drop-in's method is defined
 )
 
 
 class GivenWriter:
-    """Used by a lane, while the user's thread may be writing too."""
+    """Used by the sink's thread, while the user's thread may be writing too."""
 
     def __init__(self, writer: Any) -> None:
         self._writer = writer
         self._own_files: EventFiles | None = None
+        # The values of the unfinished row that `add_scalar` has taken, which a retry must skip.
+        self._added: set[tuple[str, int, float]] = set()
 
     def overrides_add_scalar(self) -> bool:
         # Not `__module__`, which functools.wraps copies to a patch.
         module = getattr(self._writer.add_scalar, "__globals__", {}).get("__name__")
         return module not in _STOCK_MODULES
+
+    def add_scalars(self, batch: Batch) -> Iterator[int]:
+        """Call the writer's `add_scalar` for each value. Yields for each row."""
+        for step, when, values in batch.rows():
+            for name, value in values.items():
+                if (name, step, when) not in self._added:
+                    self._writer.add_scalar(name, value, step, walltime=when)
+                    self._added.add((name, step, when))
+            self._added.clear()
+            yield 1
+        self.flush()
 
     def append(self, data: bytes) -> None:
         file_writer = self._writer.file_writer

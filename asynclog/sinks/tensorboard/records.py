@@ -4,7 +4,7 @@ import html
 import json
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -30,19 +30,23 @@ _HEAD = np.dtype(
 
 
 class ScalarEncoder:
-    """For the batches of one logger."""
+    """Keeps the bytes for each name, for as long as the batches come from one logger."""
 
     def __init__(self) -> None:
+        self._names: Sequence[str] = ()
         self._blanks: list[bytes] = []  # by name id: a Summary.Value, ending in 4 bytes for it
         self._sizes = np.zeros(0, np.int64)
 
     def encode(self, batch: Batch) -> bytes:
         """One record for each run of points with the same step and time."""
+        if batch.names is not self._names:  # the same ids now stand for other names
+            self._names, self._blanks = batch.names, []
         if new := batch.names[len(self._blanks) :]:
             self._blanks += map(_blank_value, new)
             self._sizes = np.fromiter(map(len, self._blanks), np.int64)
         ends = np.cumsum(self._sizes.take(batch.ids))
         filled = bytearray().join(map(self._blanks.__getitem__, batch.ids.tolist()))
+        # A float32 view that starts at every byte, since the values' places are not aligned.
         at_any_byte = np.ndarray((len(filled) - 3,), "<f4", filled, strides=(1,))
         with np.errstate(over="ignore"):  # scalars are float32, where 1e39 is inf
             at_any_byte[ends - 4] = batch.values.astype(np.float32)

@@ -8,12 +8,15 @@ from typing import Any
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Media
+from asynclog.sinks import formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
+from asynclog.sinks.guard import guarded
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.files import EventFiles
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
 
 
+@guarded
 class TensorBoard:
     """`target` is a directory (local, or a URL for fsspec) or a `SummaryWriter`, which stays open.
 
@@ -22,6 +25,8 @@ class TensorBoard:
 
     def __init__(self, target: Any = None, *, every: int | None = None) -> None:
         self.every = check_every(every)
+        self._encoder = records.ScalarEncoder()
+        self._output: EventFiles | GivenWriter | None = None
         self._writer: Any = target if is_summary_writer(target) else None
         if self._writer is not None:
             self.directory = directory_of(target)
@@ -34,11 +39,10 @@ class TensorBoard:
 
     def open(self, context: SinkContext) -> None:
         self._encoder = records.ScalarEncoder()
-        self._added = 0  # values of the current row that an overriding `add_scalar` has taken
-        self._output: EventFiles | GivenWriter
         if self._writer is not None:
             self._output = GivenWriter(self._writer)
         else:
+            formats.check_directory_name(self.directory, context)
             self._output = EventFiles(self.directory)
             if self._output.had_others and context.resume_step is None:
                 context.warn_once(
@@ -51,26 +55,21 @@ class TensorBoard:
 
     def write(self, batch: Batch) -> Iterator[int]:
         if isinstance(self._output, GivenWriter) and self._output.overrides_add_scalar():
-            yield from self._call_add_scalar(batch)
+            yield from self._output.add_scalars(batch)
         else:
-            self._output.append(self._encoder.encode(batch))
+            self._append(self._encoder.encode(batch))
 
     def write_media(self, media: Media) -> None:
         if data := records.encode_media(media):
-            self._output.append(data)
+            self._append(data)
 
     def flush(self) -> None:
         if isinstance(self._output, GivenWriter):
             self._output.flush()
 
-    def _call_add_scalar(self, batch: Batch) -> Iterator[int]:
-        for step, when, values in batch.rows():
-            for name, value in list(values.items())[self._added :]:
-                self._writer.add_scalar(name, value, step, walltime=when)
-                self._added += 1
-            self._added = 0
-            yield 1
-        self.flush()
+    def _append(self, data: bytes) -> None:
+        assert self._output is not None, "the guard opens the sink first"
+        self._output.append(data)
 
 
 def is_summary_writer(target: object) -> bool:

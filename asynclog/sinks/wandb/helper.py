@@ -40,7 +40,7 @@ class HelperFailed(Exception):
 
 
 class Helper:
-    """The parent's end. Owned by one lane."""
+    """The parent's end. Used by one thread at a time."""
 
     def __init__(self, run: Any, native: bool) -> None:
         self._ready = False

@@ -1,4 +1,4 @@
-"""Where asynclog reaches into a wandb run. All private names of wandb are used here."""
+"""Where asynclog reaches into a wandb run. No other module uses wandb's private names."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -43,7 +43,7 @@ class SharedRun:
     call with `step=` is turned into a row like ours, with that step as its `global_step`. Our rows
     would also commit a row that the user left open, so such a row is held here instead.
 
-    The user's threads and lanes all pass through it.
+    The user's threads and the sinks' all pass through it.
     """
 
     def __init__(self, run: Any) -> None:

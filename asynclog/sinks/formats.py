@@ -1,0 +1,49 @@
+"""What format a path's name promises, and a warning when a sink is about to write another."""
+
+import os
+
+from asynclog.sinks.base import SinkContext
+
+# A list, because directories have dots too: `lr0.001`, `gpt2.small`, `v1.2`.
+_JSON_LINES = {".jsonl", ".ndjson", ".jsonlines", ".ldjson"}
+_TEXT = {".json", ".log", ".txt"}  # often JSON Lines in practice
+_COMPRESSED = {".7z", ".br", ".bz2", ".gz", ".lz4", ".tar", ".tgz", ".xz", ".zip", ".zst"}
+_TABLES = {".arrow", ".csv", ".feather", ".orc", ".parquet", ".tsv", ".xls", ".xlsx"}
+_STORES = {".db", ".duckdb", ".h5", ".hdf5", ".sqlite", ".sqlite3"}
+_OBJECTS = {".npy", ".npz", ".pickle", ".pkl", ".pt", ".pth", ".toml", ".xml", ".yaml", ".yml"}
+_OTHER_FORMATS = _COMPRESSED | _TABLES | _STORES | _OBJECTS
+
+
+def names_jsonl(path: str) -> bool:
+    """Whether a bare path means a JSON Lines file, and not a TensorBoard directory.
+
+    Only `.jsonl` always does. A run that is resumed may have a directory with one of the other
+    suffixes, which release 0.1 made, and a URL can only be a directory.
+    """
+    if path.lower().endswith(".jsonl"):
+        return True
+    is_directory = "://" in path or os.path.isdir(os.path.expanduser(path))
+    return _suffix(path) in _JSON_LINES and not is_directory
+
+
+def check_directory_name(path: str, context: SinkContext) -> None:
+    if (suffix := _suffix(path)) in _JSON_LINES | _TEXT | _OTHER_FORMATS:
+        context.warn_once(
+            ("format", path),
+            f"{path} is named like a {suffix} file, but it is written as a TensorBoard directory: "
+            "for a file, use a local path that ends in .jsonl; for a directory, end it with /",
+        )
+
+
+def check_jsonl_name(path: str, context: SinkContext) -> None:
+    if (suffix := _suffix(path)) in _OTHER_FORMATS:
+        context.warn_once(
+            ("format", path),
+            f"{path} is named like a {suffix} file, but it is written as plain JSON Lines: "
+            "end its name in .jsonl",
+        )
+
+
+def _suffix(path: str) -> str:
+    """Empty if the path ends in a separator, and so plainly names a directory."""
+    return os.path.splitext(path)[1].lower()
