@@ -138,21 +138,24 @@ def test_a_stalled_rank_delays_points_by_the_deadline_and_then_rejoins():
     reports = torchrun(
         3,
         """
-        logger = AsyncLogger("run.jsonl", distributed=True, rank_timeout=3, summary_timeout=5)
+        clock = JobClock(world)
+        logger = clock.logger("run.jsonl", rank_timeout=3, summary_timeout=5)
         dist.barrier()
         error = None
         if rank == 2:
-            dist.barrier()
+            with clock.running():
+                dist.barrier()
         with logger.epoch(0) as epoch:
             for step in range(3):
                 logger.log(rank, step)
         try:
-            epoch["loss"]
+            with clock.running():
+                epoch["loss"]
         except AsyncLogError as caught:
             error = str(caught)
         if rank != 2:
             logger.log(rank, 3)
-            eventually(lambda: len(read_jsonl("run.jsonl").get("loss", ())) == 4)
+            clock.run_until(lambda: len(read_jsonl("run.jsonl").get("loss", ())) == 4)
             dist.barrier()
         dist.barrier()
         logger.log(rank, 4)
@@ -175,19 +178,22 @@ def test_a_killed_rank_hangs_nobody(victim):
         3,
         f"""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or torchrun would end the others at once
-        logger = AsyncLogger("run.jsonl", distributed=True, rank_timeout=3)
+        clock = JobClock(world)
+        logger = clock.logger("run.jsonl", rank_timeout=3)
         dist.barrier()
         logger.log(rank, 0)
         logger.flush()
         dist.barrier()
         if rank == {victim}:
+            clock.leave(rank)
             os.kill(os.getpid(), signal.SIGKILL)
         with logger.epoch(0) as epoch:
             logger.log(rank, 1)
-        try:
-            epoch["loss"]
-        except AsyncLogError as error:
-            report(error=str(error), closed=logger.close())
+        with clock.running():
+            try:
+                epoch["loss"]
+            except AsyncLogError as error:
+                report(error=str(error), closed=logger.close())
         """,
         status=1,
     )

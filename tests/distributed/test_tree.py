@@ -10,6 +10,7 @@ from asynclog.core.state import CloseReason
 from asynclog.distributed import transport
 from asynclog.distributed.job import Job
 from asynclog.engine.pipeline import Pipeline
+from support.clock import JobClock
 from support.waiting import eventually
 
 WORLD = 8
@@ -22,10 +23,19 @@ def store():
 
 
 @pytest.fixture
-def ranks(store, memory, monkeypatch):
+def clock(monkeypatch):
+    JobClock.shorten_pauses(monkeypatch.setattr)
+    return JobClock(WORLD)
+
+
+@pytest.fixture
+def ranks(store, memory, clock, monkeypatch):
     monkeypatch.setattr(transport, "_SMALLEST_GROUP", 3)
-    jobs = [Job(store, "job", rank, range(WORLD), 4, 60) for rank in range(WORLD)]
-    return [Pipeline([memory], every=1, reduce={"*": "sum"}, job=job) for job in jobs]
+    jobs = [Job(store, "job", rank, range(WORLD), 4, 60, clock) for rank in range(WORLD)]
+    pipelines = [Pipeline([memory], every=1, reduce={"*": "sum"}, job=job) for job in jobs]
+    for pipeline in pipelines:
+        clock.follow(pipeline)
+    return pipelines
 
 
 def log(ranks, steps, value=1):
@@ -69,17 +79,19 @@ def test_a_leader_that_finishes_early_hands_its_group_over(ranks, memory):
     assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1)]
 
 
-def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(ranks, memory, monkeypatch):
+def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(
+    ranks, memory, clock, monkeypatch
+):
     log(ranks, [0])
     at_once(Pipeline.flush, ranks)
     with (
         monkeypatch.context() as patch,
         pytest.warns(AsyncLogWarning, match=f": rank {LEADER} did"),
     ):
-        patch.setattr(ranks[LEADER].ranks, "_round", lambda: False)
+        patch.setattr(ranks[LEADER].ranks._transport, "round", lambda *_: ([], False))
         others = ranks[:LEADER] + ranks[LEADER + 1 :]
         log(others, [1, 2])
-        eventually(lambda: len(memory.history["loss"]) == 3)
+        clock.run_until(lambda: len(memory.history["loss"]) == 3)
     log([ranks[LEADER]], [3])
     eventually(lambda: ranks[0].ranks._steps.watermarks[LEADER] == 6)
     log(others, [3])
@@ -89,11 +101,11 @@ def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(ranks, memory
 
 @pytest.mark.parametrize("ahead", [1, WORLD], ids=["on one rank", "on all"])
 @pytest.mark.filterwarnings("ignore:asynclog. ranks .* did not report")
-def test_names_on_different_axes_still_combine(ranks, memory, ahead):
+def test_names_on_different_axes_still_combine(ranks, memory, clock, ahead):
     log(ranks[:ahead], [1000], {"samples": 1})
     for step in range(4):
         log(ranks, [step, step])  # two micro-batches
-        eventually(lambda step=step: memory.history.get("loss", [0])[-1] == (step, 2 * WORLD))
+        clock.run_until(lambda step=step: memory.history.get("loss", [0])[-1] == (step, 2 * WORLD))
     assert all(at_once(close, ranks))
     assert memory.history == {
         "samples": [(1000, ahead)],
@@ -101,11 +113,10 @@ def test_names_on_different_axes_still_combine(ranks, memory, ahead):
     }
 
 
-def test_a_late_name_of_one_rank_waits_for_the_deadline_only_once(ranks, memory):
+def test_a_late_name_of_one_rank_waits_for_the_deadline_only_once(ranks, memory, clock):
     log(ranks, [100])
     log(ranks[5:6], [1], {"evaluation": 1})
-    eventually(lambda: "evaluation" in memory.history)
-    ranks[0].ranks._steps._quorum._timeout_s = 1e6
+    clock.run_until(lambda: "evaluation" in memory.history)
     log(ranks[5:6], [2], {"evaluation": 1})
-    eventually(lambda: memory.history["evaluation"] == [(1, 1), (2, 1)])
+    eventually(lambda: memory.history["evaluation"] == [(1, 1), (2, 1)])  # the clock stands
     assert all(at_once(close, ranks))
