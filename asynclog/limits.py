@@ -1,4 +1,7 @@
-"""Every bound on what a logger accepts, holds and waits for; docs/guarantees.md states them."""
+"""The limits and intervals that users meet, or that several stages share.
+
+A bound that matters to one module alone stands in that module.
+"""
 
 MAX_NAMES = 20_000
 MAX_NAME_LENGTH = 1_000
@@ -7,6 +10,7 @@ MAX_VALUES_PER_CALL = 10_000
 MAX_STEP = 2**63 - 1
 
 # Between `log` and the worker. Past either bound, the call waits for the device.
+# The ring is sized for the first: capture/backpressure.py has the sum.
 MAX_VALUES_IN_FLIGHT = 200_000
 MAX_MEDIA_BYTES_IN_FLIGHT = 256 * 2**20
 

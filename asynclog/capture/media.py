@@ -84,7 +84,8 @@ def _count(chunk: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
     bins = len(edges) - 1
     index = torch.bucketize(chunk, edges[1:-1], out_int32=True, right=True)
     index.masked_fill_(~((chunk >= edges[0]) & (chunk <= edges[-1])), bins)
-    if chunk.is_cuda:  # bincount would wait, to learn its size; integers are deterministic
+    if chunk.is_cuda:
+        # bincount would wait, to learn its size. Deterministic mode allows histc for integers.
         return torch.histc(index, bins + 1, 0, bins + 1)[:bins].long()
     if devices.is_host(chunk):
         return torch.bincount(index, minlength=bins + 1)[:bins]

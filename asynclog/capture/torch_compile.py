@@ -71,7 +71,9 @@ def _flatten(value: Any, name: str | None, depth: int) -> dict[str, Any]:
 def _tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach()
-    if isinstance(value, float):  # as a factor it stays an input; as a fill value it would not
+    if isinstance(value, float):
+        # The compiler makes a fill value a constant, and recompiles when it changes. A factor
+        # stays an input.
         return torch.ones((), dtype=torch.float64, device="cpu") * value
     if isinstance(value, int):
         return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")

@@ -16,7 +16,7 @@ import torch
 from asynclog.core.media import is_wandb_object
 from asynclog.core.names import check_name
 from asynclog.device.ring import DTYPES
-from asynclog.device.torch_private import is_dtensor, overrides_dispatch
+from asynclog.device.torch_private import is_dtensor, is_zero_tensor, overrides_dispatch
 from asynclog.limits import MAX_NESTING, MAX_STEP, MAX_VALUES_PER_CALL
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -102,7 +102,7 @@ def plain_tensor(tensor: torch.Tensor, what: str) -> torch.Tensor:
         tensor = tensor.as_subclass(torch.Tensor)
     if type(tensor) in PLAIN_TENSORS and is_backed(tensor):
         return tensor.resolve_neg()
-    if type(tensor) in PLAIN_TENSORS and not tensor._is_zerotensor():
+    if type(tensor) in PLAIN_TENSORS and not is_zero_tensor(tensor):
         raise ValueError(
             f"{what} has no memory of its own (its storage was freed, as FSDP does, or it is "
             "inside a torch.func transform): log it where its value exists"
@@ -143,7 +143,8 @@ def _is_for_wandb(value: object) -> bool:
 def _walk(
     value: object, name: str | None, depth: int, budget: Iterator[int]
 ) -> Iterator[tuple[str, object]]:
-    if next(budget, None) is None:  # mappings count too, or shared empty ones could go on for ever
+    # Mappings use up the budget too: a few that share their children can unfold into billions.
+    if next(budget, None) is None:
         _check_count(MAX_VALUES_PER_CALL + 1, f"{name!r:.80}")
     if not isinstance(value, Mapping):
         yield check_name(name or "loss"), value

@@ -1,7 +1,8 @@
 """Numbers as two float64 columns, in which integers stay exact.
 
-A float is `(value, NaN)`. An integer is `(value, rest)`, where `rest` is what rounding to float64
-left out: 0 up to 2**53, and exact itself up to 2**106.
+An integer is `(value, rest)`, where `rest` is what rounding to float64 left out. That is 0 up to
+2**53, and is itself exact up to 2**106. A float is `(value, NaN)`, so `rests == rests` picks out
+the integers.
 """
 
 import math

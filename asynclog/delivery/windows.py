@@ -9,14 +9,16 @@ from asynclog.core.entries import NO_ENTRIES, WINDOW, Entries, combine, join, ru
 from asynclog.core.names import Names
 from asynclog.limits import HOLD_S
 
-_WRITTEN = -1  # as an entry's order, and as its window: it has gone out, and its window is over
+# Put in a kept entry's order to say that it has been sent, and in its window, to close that.
+_WRITTEN = -1
 
 
 class Windows:
     """Combines each name's values until their window is over. Owned by the worker.
 
-    Each name's last point is kept after it has gone out. If more values come for its step, they
-    join it, and it goes out again, corrected.
+    A window is one step, or `every` distinct steps. It is over when a later one begins, or HOLD_S
+    after its last step has begun. Each name's last point is kept after it has been sent. If more
+    values come for its step, they join it, and it is sent again, corrected.
     """
 
     def __init__(self, every: int, names: Names, went_back: Callable[[str, int, int], None]):
@@ -48,6 +50,7 @@ class Windows:
         is_last[:-1] = merged["name"][1:] != merged["name"][:-1]
         last = merged.compress(is_last)
 
+        # Only a name's last point can be held back, and only if it is in the newest window.
         window = last["step"] if self._every == 1 else last[WINDOW]
         held = (last["order"] != _WRITTEN) & (window == self._open_window())
         if self._held_since is None or self._open_window() != before:

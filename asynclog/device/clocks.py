@@ -74,7 +74,7 @@ class DeviceClock:
 
 
 _clocks: dict[torch.device | None, Clock] = {None: HostClock()}
-_cuda_clocks: dict[int, Clock] = {}  # the same again, quicker to find
+_cuda_clocks: dict[int, Clock] = {}  # by index, which is quicker to get than a torch.device
 
 
 def current_clock() -> Clock:

@@ -81,7 +81,7 @@ def milliseconds_between(start: int, end: int) -> float | None:
 
 
 def spare_graph_captures() -> None:
-    """Let this thread query events without ending a CUDA graph capture on another thread."""
+    """Let this thread query events without ruining a CUDA graph capture on another thread."""
     if torch.cuda.is_initialized() and torch.version.hip is None:
         with suppress(OSError):
             mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)

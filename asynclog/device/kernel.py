@@ -18,7 +18,8 @@ _CAPACITIES = (4, 64, MOST_PER_LAUNCH)
 _HEADER = "<QI4x"
 _NON_BLOCKING_STREAM = 1
 
-# For one count and stream: what packs `cell, stamp, *addresses`, the launch's config, the function.
+# All that is needed to launch for one count of addresses on one stream: a function that packs
+# `(cell, stamp, *addresses)` into the argument block, the launch's config, and the kernel.
 Launch = tuple[Callable[..., bytes], object, c_void_p]
 
 

@@ -1,4 +1,4 @@
-"""Every private name of torch that capture uses, each with a slower public stand-in."""
+"""Private names of torch that capture uses. Those that are only for speed have a fallback."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -24,6 +24,11 @@ has_context: Callable[[int], bool] = _private(
 def overrides_dispatch(tensor: torch.Tensor) -> bool:
     """Whether a subclass computes by itself, so that its own memory may not hold its value."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd makes these: they stand for zeros, and have no memory."""
+    return tensor._is_zerotensor()
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:

@@ -18,32 +18,33 @@ from asynclog.runtime.diagnostics import warn
 Tensors = tuple[torch.Tensor, ...]
 
 
-# Copies every element of the tensors (whose addresses are given) to the cells from an index on,
-# with a stamp. Gives any events to wait for.
-Write = Callable[[Tensors, Sequence[int], int, int], tuple[Event, ...]]
+# Takes tensors, their elements' addresses, the first cell's index and the stamp. Starts copying
+# each element into a cell, and gives any events to wait for.
+Copy = Callable[[Tensors, Sequence[int], int, int], tuple[Event, ...]]
 
 
 class Transfer(Protocol):
-    def prepare(self, count: int) -> Write:
-        """A function that writes this many elements."""
+    def prepare(self, count: int) -> Copy:
+        """A function that copies this many elements."""
 
 
 class EventTransfer:
-    """Torch ops: for ROCm, XPU and MPS, and the reference for the kernel."""
+    """Torch ops and an event: for ROCm, XPU and MPS, and the reference for the kernel."""
 
     def __init__(self, device: torch.device, memory: torch.Tensor) -> None:
         self._device = device
         self._cells = memory.view(torch.int32).view(-1, 4)
 
-    def prepare(self, count: int) -> Write:
-        return self.write
+    def prepare(self, count: int) -> Copy:
+        return self.copy
 
-    def write(
+    def copy(
         self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
     ) -> tuple[Event, ...]:
         devices.refuse_capture(self._device)
         devices.protect_from_reuse(tensors, self._device)
         count = len(addresses)
+        # Build whole cells on the device, so that one copy brings them to the host.
         cells = torch.full((count, 4), stamp, dtype=torch.int32, device=self._device)
         halves = cells.view(torch.uint8).view(count, 2, 8)
         at = 0
@@ -63,19 +64,19 @@ class KernelTransfer:
 
     def __init__(self, device: torch.device, memory: torch.Tensor) -> None:
         self._device = device
-        self._portable = partial(EventTransfer, device, memory)
+        self._fallback = partial(EventTransfer, device, memory)
         self._kernel = kernel.load(device.index)
         self._base = self._kernel.address_of(memory)
         self._warned = False
 
-    def prepare(self, count: int) -> Write:
+    def prepare(self, count: int) -> Copy:
         if count > kernel.MOST_PER_LAUNCH:
-            return self._write_anyhow
-        index, base, write_anyhow = self._device.index, self._base, self._write_anyhow
+            return self._copy_in_general
+        index, base, copy_in_general = self._device.index, self._base, self._copy_in_general
         pack, config, function = self._kernel.prepare(count, 0)
         launch, only_device = self._kernel.launch, torch.cuda.device_count() == 1
 
-        def write(
+        def copy(
             tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
         ) -> tuple[Event, ...]:
             """The usual case: the current device's default stream, which no graph can capture."""
@@ -83,13 +84,14 @@ class KernelTransfer:
                 arguments = c_char_p(pack(base + cell * CELL_BYTES, stamp, *addresses))
                 if not launch(config, function, byref(arguments), None):
                     return ()
-            return write_anyhow(tensors, addresses, cell, stamp)
+            return copy_in_general(tensors, addresses, cell, stamp)
 
-        return write
+        return copy
 
-    def _write_anyhow(
+    def _copy_in_general(
         self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
     ) -> tuple[Event, ...]:
+        """On any stream, from any thread, and for any number of elements."""
         devices.refuse_capture(self._device)
         devices.protect_from_reuse(tensors, self._device)
         stream = raw_stream(self._device.index)
@@ -99,7 +101,7 @@ class KernelTransfer:
         except driver.DriverError as error:
             failure = error
         # If the device has failed, torch now raises the error that the user needs to see.
-        events = self._portable().write(tensors, addresses, cell, stamp)
+        events = self._fallback().copy(tensors, addresses, cell, stamp)
         if not self._warned:
             self._warned = True
             _warn_of_fallback(failure)

@@ -29,7 +29,7 @@ class Ranks(Protocol):
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
-        """Take this rank's entries. Give the entries and the summaries (each with its order) that
+        """Take this rank's entries. Give the entries and the summaries (with positions) that
         are to be written, and whether `barrier` has nothing more to wait for."""
 
 

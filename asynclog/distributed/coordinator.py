@@ -1,4 +1,4 @@
-"""The first rank: it merges the entries of all, and is the only one that writes."""
+"""The first rank of a job: it merges the entries of all, and is the only one that writes."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -46,7 +46,7 @@ class Coordinator(Rank):
         self._moved_at = self._job.clock()  # when another rank last had news
         self._heard_at = np.full(job.world, self._moved_at)
         self._gone = np.zeros(job.world, bool)
-        self._listening = list(range(1, job.world))
+        self._listening = list(range(1, job.world))  # the peers that are still heard from
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
@@ -67,8 +67,8 @@ class Coordinator(Rank):
         points = steps.release(now, flushing, closing)
         summaries: list[Summary] = []
         if self._summaries:
-            out = ~present | (steps.watermarks == FINISHED) | closing
-            bits = int.from_bytes(np.packbits(out, bitorder="little").tobytes(), "little")
+            ended = ~present | (steps.watermarks == FINISHED) | closing
+            bits = int.from_bytes(np.packbits(ended, bitorder="little").tobytes(), "little")
             results, summaries = self._summaries.conclude(now, bits)
             self._resolve(results)
             self._results.extend(results)
@@ -96,11 +96,8 @@ class Coordinator(Rank):
             ranks = np.fromiter(message.statuses, np.int64)
             watermarks, _, gone = zip(*message.statuses.values(), strict=True)
             moved |= bool((self._steps.watermarks[ranks] != watermarks).any())
-            self._steps.watermarks[ranks], self._gone[ranks], self._heard_at[ranks] = (
-                watermarks,
-                gone,
-                now,
-            )
+            self._steps.watermarks[ranks] = watermarks
+            self._gone[ranks], self._heard_at[ranks] = gone, now
         if moved:
             self._moved_at = now
             self.progress += 1
@@ -110,7 +107,11 @@ class Coordinator(Rank):
         return together or now - self._barrier_since >= _FLUSH_GRACE_S
 
     def _may_close(self, barrier: Barrier, now: float) -> bool:
-        """It leaves last, as it may host the store. But it waits only for ranks that get on."""
+        """The coordinator leaves last, as it may host the store.
+
+        It waits for as long as the peers make progress. After a failure it waits only for
+        `rank_timeout`, since they may well train on.
+        """
         since = self._barrier_since
         if barrier.close_reason is not None and not barrier.close_reason.is_failure:
             since = max(since, self._moved_at)

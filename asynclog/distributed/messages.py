@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -20,10 +20,17 @@ from asynclog.core.names import ID_COUNT, Names
 
 Key = tuple[object, ...]
 
-# A watermark says how far a rank is: 2 * step once it has logged at a step, and one more if it
-# has flushed there. An entry's group is the watermark that all ranks must reach before it is due.
-FINISHED = 2**63 - 1
-LATE = -1  # as the group of an entry whose rank had already been at a higher step
+# A rank's watermark says how far it has got: 2 * step once it has logged at a step, plus 1 if it
+# has flushed there. An entry's WATERMARK is what every rank's must reach before it is written.
+FINISHED = 2**63 - 1  # the watermark of a rank that is closing
+LATE = -1  # the WATERMARK of an entry whose rank had already logged at a higher step
+
+
+class Packed(NamedTuple):
+    """Entries with their names spelled out, since ids differ between ranks."""
+
+    names: list[str]
+    entries: bytes  # their ids are indices into `names`
 
 
 class Status(NamedTuple):
@@ -64,7 +71,10 @@ class Message:
     more: bool = False  # it was cut to size, and the rest is waiting
 
     def split(self, max_entries: int) -> tuple[Self, Self | None]:
-        """What fits one value of the store, and the rest. Statuses vouch for all, so go last."""
+        """What fits one value of the store, and the rest.
+
+        The statuses go with the last piece, as a watermark says that all before it has been sent.
+        """
         room = max_entries - len(self.entries)
         shares: dict[Key, Share] = {}
         for key, share in self.shares.items():
@@ -99,9 +109,9 @@ def merge(messages: Sequence[Message], names: Names) -> Message:
     return merged
 
 
-def merge_entries(shares: Iterable[Entries], names: Names) -> Entries:
+def merge_entries(parts: Iterable[Entries], names: Names) -> Entries:
     """One entry for each name, step and watermark, in the order of the steps."""
-    entries = join(shares)
+    entries = join(parts)
     entries = entries.take(np.lexsort((entries["name"], entries["step"])))
     return combine(entries, names, "step", WATERMARK)
 
@@ -128,15 +138,14 @@ def decode(data: bytes, run: str, names: Names) -> Message | None:
     )
 
 
-def pack(entries: Entries, names: Names) -> tuple[list[str], bytes]:
-    """Entries with their names spelled out, since ids differ between ranks."""
+def pack(entries: Entries, names: Names) -> Packed:
     used = np.flatnonzero(np.bincount(entries["name"]))
     packed = entries.copy()
     packed["name"] = np.searchsorted(used, entries["name"])
-    return [names.table[name] for name in used.tolist()], packed.tobytes()
+    return Packed([names.table[name] for name in used.tolist()], packed.tobytes())
 
 
-def unpack(packed: Any, names: Names) -> Entries:
+def unpack(packed: Packed, names: Names) -> Entries:
     spelled, data = packed
     entries = np.frombuffer(bytearray(data), ENTRY)
     entries["name"] = np.array(names.ids(spelled, ID_COUNT), np.uint16)[entries["name"]]

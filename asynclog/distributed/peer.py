@@ -29,9 +29,9 @@ class Peer(Rank):
         self._transport = transport
         self._outbox: deque[Message] = deque()
         self._results: deque[SummaryResult] = deque()
-        self._queued = 0  # how often the worker has had news, and
-        self._sent = 0  # how much of it the transport has passed on
-        self._waiting_since = 0.0  # for that to happen
+        self._queued = 0  # counts the messages and watermarks that the worker has queued
+        self._sent = 0  # how many of those are in the store
+        self._waiting_since = 0.0  # since when the two have differed
         self._leaving = False
 
     def exchange(
@@ -64,6 +64,7 @@ class Peer(Rank):
                 return NO_ENTRIES, [], False
             self._queue(Message(), watermark)
             self._leaving = True
+        # A flush is over once all is in the store. A close also waits for the last round to end.
         has_left = not self._connected
         settled = giving_up or (self._sent == self._queued and (has_left or not barrier.closes))
         if settled and barrier.closes:
@@ -84,7 +85,7 @@ class Peer(Rank):
             )
         else:
             self._outbox.append(message)
-        self._watermark = watermark  # after the entries that it vouches for
+        self._watermark = watermark  # the order of these writes matters: see `_round`
         self._queued += 1
 
     def _expire_requests(self, now: float, cut_off: bool) -> None:
@@ -98,10 +99,9 @@ class Peer(Rank):
         if self._stopping:
             self._connected = False
             return False
-        leaving, queued = (
-            self._leaving,
-            self._queued,
-        )  # before the watermark, and that before the outbox
+        # The worker writes the outbox, then the watermark, then these two. Reading them in reverse
+        # means that we never report progress for entries that were not sent.
+        leaving, queued = self._leaving, self._queued
         results, all_sent = self._transport.round(self._outbox, self._watermark, leaving)
         self._results.extend(results)
         if all_sent:

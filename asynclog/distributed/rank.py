@@ -62,17 +62,17 @@ class Rank(ABC):
         if self._connected:
             self._thread.wake(self._run_rounds)
 
-    def summarize(self, summary: SummaryRequest) -> None:
-        entries = summary.span.entries.copy()
+    def summarize(self, request: SummaryRequest) -> None:
+        entries = request.span.entries.copy()
         entries["rank"] = self._job.index
-        key, mine = summary.key, 1 << self._job.index
-        share = Share(summary.span.name, summary.step, summary.time, mine, entries, key is None)
+        key, mine = request.key, 1 << self._job.index
+        share = Share(request.span.name, request.step, request.time, mine, entries, key is None)
         if key is not None:
-            self._requests[key] = summary, self._job.clock()
+            self._requests[key] = request, self._job.clock()
             self._send_share(key, share)
             return
-        summary.resolve(entries)
-        if summary.step is not None:
+        request.resolve(entries)
+        if request.step is not None:
             self._local_summaries += 1
             self._send_share((self._job.index, self._local_summaries), share)
 
@@ -97,12 +97,13 @@ class Rank(ABC):
             entries["reporters"] = self._is_first_report(entries)
             watermark = 2 * self._highest_step
         if barrier is not None:
-            watermark = FINISHED if barrier.closes else watermark | 1
+            watermark = FINISHED if barrier.closes else watermark | 1  # odd: it has flushed
             if barrier is not self._barrier:
                 self._barrier, self._barrier_since = barrier, now
         return entries, watermark
 
     def _is_first_report(self, merged: Entries) -> NDArray[np.bool_]:
+        """True once for each name and step, so that a quorum counts ranks and not calls."""
         first = np.zeros(len(merged), bool)
         first[run_starts(merged["name"], merged["step"])] = True
         first &= merged["step"] != self._reported_at[merged["name"]]

@@ -1,4 +1,4 @@
-"""On the first rank: entries wait here until every rank has reached their step, or a deadline."""
+"""On the first rank: entries wait here for all ranks to reach their step, or for a deadline."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from asynclog.distributed.messages import FINISHED, LATE, merge_entries
 from asynclog.distributed.quorum_buffer import QuorumBuffer
 
 _NEVER_EXCUSED = -2
-_FIRST_ORDER = 2**62  # after all of this rank's own positions
+_FIRST_ORDER = 2**62  # released entries are numbered anew, after all of this rank's own positions
 
 
 class _Chunk(NamedTuple):
@@ -35,7 +35,7 @@ class StepBuffer:
         self._timeout_s = timeout_s
         self._names = names
         self._went_without = went_without
-        # A rank that missed a deadline is not waited for again until it moves.
+        # A rank that misses a deadline is excused: not waited for until its watermark has moved on.
         self._excused_at = np.full(world, _NEVER_EXCUSED, np.int64)
         self._chunks: list[_Chunk] = []
         self._written_to = np.full(ID_COUNT, -1, np.int64)  # by name: the step of its last point
@@ -58,6 +58,7 @@ class StepBuffer:
     def add(self, entries: Entries, now: float) -> None:
         late_names = entries["name"][entries[WATERMARK] == LATE]
         if not self._by_quorum[late_names].all():
+            # Move what is already waiting under these names to the quorum buffer too.
             self._by_quorum[late_names] = True
             chunks, self._chunks = self._chunks, []
             for chunk in chunks:

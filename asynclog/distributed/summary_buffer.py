@@ -19,8 +19,11 @@ class _Pending:
 
 
 class SummaryBuffer:
-    """Owned by the worker. A summary is written like a point: after `rank_timeout`, from the ranks
-    that have reported. But it is only ever read whole, so that all ranks read the same number."""
+    """Owned by the worker.
+
+    A summary is written like a point: after `rank_timeout`, from the ranks that have reported. But
+    it is only ever read whole, so that all ranks read the same number.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class SummaryBuffer:
         self._went_without = went_without
         self._open: dict[Key, _Pending] = {}
         self._failed: dict[Key, SummaryResult] = {}
-        self._repeats: list[SummaryResult] = []
+        self._repeats: list[SummaryResult] = []  # failures to post again, for ranks that came late
 
     def __bool__(self) -> bool:
         return bool(self._open or self._repeats)
@@ -58,14 +61,14 @@ class SummaryBuffer:
         else:
             self._open[key] = _Pending(share, now)
 
-    def conclude(self, now: float, out: int) -> tuple[list[SummaryResult], list[Summary]]:
-        """`out` has a bit for each rank that will report no more."""
+    def conclude(self, now: float, ended: int) -> tuple[list[SummaryResult], list[Summary]]:
+        """What to answer, and what to write. `ended` has a bit for each rank that is done."""
         results, self._repeats = self._repeats, []
         summaries = []
         for key, pending in list(self._open.items()):
             share, waited = pending.share, now - pending.since
             missing = 0 if share.local else self._everyone & ~share.ranks
-            over = not missing & ~out or waited >= self._summary_timeout
+            over = not missing & ~ended or waited >= self._summary_timeout
             is_due = over or (waited >= self._rank_timeout and not pending.written)
             if is_due and share.step is not None:
                 if missing:

@@ -1,11 +1,16 @@
-"""One rank's connection to the store. Whatever the size of the job, a round is two calls."""
+"""One rank's connection to the store. A round is one read and one write, whatever the job's size.
+
+Ranks form groups of neighbours, and the first of each group is its leader. A leader merges its
+followers' messages into its own. The coordinator leads the first group, and reads the other
+leaders. If one leaves or goes silent, the coordinator bypasses it, and reads its followers itself.
+"""
 
 import math
 import pickle
 import uuid
 from collections import deque
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asynclog.core.names import Names
 from asynclog.distributed import messages
@@ -18,12 +23,19 @@ _MAX_MESSAGE_ENTRIES = 2**15  # 2 MiB: a value over 8 MiB breaks the connection
 _MAX_BOARD_ENTRIES = 2**15
 _SHORTEST_STORE_TIMEOUT_S = 10.0
 
-_Posted = tuple[int, messages.Key, Any, str | None]  # a result: serial, key, packed entries, error
+
+class _Posted(NamedTuple):
+    """A summary's result, as it stands on the board."""
+
+    serial: int
+    key: messages.Key
+    entries: messages.Packed
+    error: str | None
 
 
 class Board(NamedTuple):
     run: str  # new for each logger, and so for each restart
-    beat: int
+    beat: int  # rises with each round, so that the board changes while the coordinator lives
     bypassed: frozenset[int]  # leaders whose groups the first rank reads by itself
     results: list[_Posted]
 
@@ -39,7 +51,7 @@ def followers(rank: int, world: int) -> range:
 
 
 class _Transport:
-    """Made on the user's thread, and from then on used by the transport's thread only."""
+    """Made on the user's thread, and from then on used by the rank's own thread only."""
 
     def __init__(self, job: Job, names: Names) -> None:
         self.rank = job.index
@@ -81,9 +93,9 @@ class PeerTransport(_Transport):
     def __init__(self, job: Job, names: Names) -> None:
         super().__init__(job, names)
         self.heard_at = self._job.clock()  # from the first rank
-        self._unsent: Message | None = None
+        self._unsent: Message | None = None  # the rest of one that was too large for the store
         self._board: bytes | None = None
-        self._alive = False
+        self._alive = False  # the coordinator has been seen to be
         self._results_seen = 0
 
     def round(
@@ -105,7 +117,7 @@ class PeerTransport(_Transport):
             for serial, key, entries, error in board.results
             if serial > self._results_seen
         ]
-        self._results_seen = max([self._results_seen, *(result[0] for result in board.results)])
+        self._results_seen = max([self._results_seen, *(result.serial for result in board.results)])
         if own != _EMPTY:
             return results, False
 
@@ -113,12 +125,15 @@ class PeerTransport(_Transport):
         emptied: list[str] = []
         if self._unsent is None and self.rank not in board.bypassed:
             mail, emptied = self._open_mail(sources, contents, board.run)
-        if self._job.clock() - began > self._silence_s / 2:  # it may have been bypassed meanwhile
+        if self._job.clock() - began > self._silence_s / 2:
+            # After such a stall the coordinator may have bypassed this leader, and be reading the
+            # same slots. Leave the mail where it is, or it could count twice.
             mail, emptied = [], []
         if self._unsent is None:
             mail += [outbox.popleft() for _ in range(len(outbox))]
             self._unsent = messages.merge(mail, self._names)
             self._unsent.statuses[self.rank] = Status(watermark, self._results_seen, leaving)
+        # Only the status that went with the message tells whether it holds all up to `watermark`.
         fresh = self._unsent.statuses[self.rank] == Status(watermark, self._results_seen, leaving)
         message, self._unsent = self._unsent.split(_MAX_MESSAGE_ENTRIES)
         self._write(
@@ -128,6 +143,7 @@ class PeerTransport(_Transport):
 
     @property
     def behind(self) -> bool:
+        """Whether the next round should come soon."""
         return self._unsent is not None or not self._alive
 
 
@@ -136,7 +152,7 @@ class CoordinatorTransport(_Transport):
 
     def __init__(self, job: Job, names: Names) -> None:
         super().__init__(job, names)
-        self.behind = True
+        self.behind = True  # the next round should come soon
         self._began = self._job.clock()
         self._run = uuid.uuid4().hex
         self._beat = 0
@@ -168,7 +184,7 @@ class CoordinatorTransport(_Transport):
         return message
 
     def delete_keys(self) -> None:
-        """Only of ranks that have left: another would block on a key that is missing."""
+        """Only once all peers have left: one that reads a missing key would block."""
         gone = [rank for rank, status in self._statuses.items() if status.gone]
         if len(gone) == self.world - 1:
             for key in (self._board_key, *map(self._slot, gone)):
@@ -183,21 +199,24 @@ class CoordinatorTransport(_Transport):
                 self._heard_at[leader] = now
                 self._bypassed_from.pop(leader, None)
             elif now - self._heard_at[leader] > self._silence_s:
+                # The leader may be half-way through a round, and gets time to finish it first.
                 self._bypassed_from.setdefault(leader, now + self._silence_s / 2)
 
     def _post(self, results: list[SummaryResult], listening: list[int]) -> list[_Posted]:
         for key, entries, error in results:
             self._serial += 1
-            self._results.append((self._serial, key, messages.pack(entries, self._names), error))
+            self._results.append(
+                _Posted(self._serial, key, messages.pack(entries, self._names), error)
+            )
         if self._results:
             seen = [self._statuses[r].results_seen if r in self._statuses else 0 for r in listening]
             seen_by_all = min(seen, default=self._serial)
-            while self._results and self._results[0][0] <= seen_by_all:
+            while self._results and self._results[0].serial <= seen_by_all:
                 self._results.popleft()
         posted: list[_Posted] = []
         room = _MAX_BOARD_ENTRIES
         for result in self._results:
-            room -= len(result[2][0]) + 1
+            room -= len(result.entries.names) + 1
             if room < 0 and posted:
                 break
             posted.append(result)

@@ -1,4 +1,4 @@
-"""Every private name of Lightning that asynclog uses.
+"""The part of the Lightning integration that depends on Lightning's private names.
 
 Lightning's logger connector reads each tensor before a logger or the progress bar sees it, and the
 public hooks show neither validation's per-step values nor the step that loggers get. So for the
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from asynclog import AsyncLogger
 
-NAMES = (  # as seen from a trainer
+NAMES = (  # paths from a trainer; if one is missing, the connector is left as it is
     "__class__._results",
     "_logger_connector.__class__.metrics",
     "_logger_connector.__class__.progress_bar_metrics",
@@ -64,6 +64,7 @@ def _without_reads(stock: Any) -> type:
             shown = [result for _, result in results.valid_items() if result.meta.prog_bar]
             if not shown:
                 return super().metrics
+            # Lightning reads whatever is meant for the bar, so hide that flag from it.
             for result in shown:
                 result.meta.prog_bar = False
             try:

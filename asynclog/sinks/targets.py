@@ -33,7 +33,7 @@ def to_sinks(targets: Sequence[object]) -> list[Sink]:
 
 
 def may_take_wandb_objects(sinks: Sequence[Sink], targets: Sequence[object]) -> bool:
-    """`None` counts: it is what `wandb.run` is on most ranks, which run the same code."""
+    """`None` counts too: on all ranks but the first, that is what the target `wandb.run` is."""
     return any(target is None for target in targets) or any(isinstance(s, Wandb) for s in sinks)
 
 

@@ -1,4 +1,4 @@
-"""Every private name of torch and of Python that the finder uses, each with a fallback."""
+"""Private names of torch and of Python that the finder needs, each with a fallback."""
 
 import warnings
 from collections.abc import Callable

@@ -56,10 +56,10 @@ class FakeDevice:
         device = self
 
         class DelayedTransfer(portable):
-            def write(self, tensors, addresses, cell, stamp):
+            def copy(self, tensors, addresses, cell, stamp):
                 cells = self._cells[cell : cell + len(addresses)]
                 staging = portable(self._device, cells.clone())
-                staging.write(tensors, addresses, 0, stamp)
+                staging.copy(tensors, addresses, 0, stamp)
                 return (device.record(lambda: cells.copy_(staging._cells)),)
 
         return DelayedTransfer

@@ -137,7 +137,7 @@ class OpenRun:
             )
 
     def _do_without_helper(self, error: HelperFailed) -> None:
-        if self._helper is not None or not self._helping:  # else it was retired on purpose
+        if self._helper is not None or not self._helping:  # else `run.finish()` has retired it
             self._warn_once(
                 "wandb helper",
                 f"the helper process for wandb {error}; logging goes on in this process, which "
