@@ -69,6 +69,8 @@ class Message:
     shares: dict[Key, Share] = field(default_factory=dict)
     statuses: dict[int, Status] = field(default_factory=dict)
     more: bool = False  # it was cut to size, and the rest is waiting
+    sender: int = 0  # the rank that put it into the store
+    serial: int = 0  # counts that rank's messages
 
     def split(self, max_entries: int) -> tuple[Self, Self | None]:
         """What fits one value of the store, and the rest.
@@ -122,19 +124,20 @@ def encode(message: Message, run: str, names: Names) -> bytes:
         for key, p in message.shares.items()
     }
     statuses = [(rank, *status) for rank, status in message.statuses.items()]
-    return pickle.dumps((run, pack(message.entries, names), shares, statuses, message.more))
+    envelope = message.more, message.sender, message.serial
+    return pickle.dumps((run, pack(message.entries, names), shares, statuses, envelope))
 
 
 def decode(data: bytes, run: str, names: Names) -> Message | None:
     """None for a message of an earlier run: keys survive a restart."""
-    its_run, entries, shares, statuses, more = pickle.loads(data)
+    its_run, entries, shares, statuses, envelope = pickle.loads(data)
     if its_run != run:
         return None
     return Message(
         unpack(entries, names),
         {key: replace(share, entries=unpack(own, names)) for key, (share, own) in shares.items()},
         {rank: Status(*status) for rank, *status in statuses},
-        more,
+        *envelope,
     )
 
 

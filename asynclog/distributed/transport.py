@@ -83,7 +83,7 @@ class _Transport:
         return [message for message in mail if message is not None], list(filled)
 
     def _write(self, key: str, value: bytes, emptied: list[str]) -> None:
-        """In one call, so that a leader's death neither loses nor doubles its group's mail."""
+        """In one call, which leaves little room for a leader to die between the two."""
         self._store.multi_set([key, *emptied], [value] + [_EMPTY] * len(emptied))
 
 
@@ -97,6 +97,7 @@ class PeerTransport(_Transport):
         self._board: bytes | None = None
         self._alive = False  # the coordinator has been seen to be
         self._results_seen = 0
+        self._messages_sent = 0
 
     def round(
         self, outbox: deque[Message], watermark: int, leaving: bool
@@ -136,9 +137,10 @@ class PeerTransport(_Transport):
         # Only the status that went with the message tells whether it holds all up to `watermark`.
         fresh = self._unsent.statuses[self.rank] == Status(watermark, self._results_seen, leaving)
         message, self._unsent = self._unsent.split(_MAX_MESSAGE_ENTRIES)
-        self._write(
-            self._slot(self.rank), messages.encode(message, board.run, self._names), emptied
-        )
+        self._messages_sent += 1
+        message.sender, message.serial = self.rank, self._messages_sent
+        encoded = messages.encode(message, board.run, self._names)
+        self._write(self._slot(self.rank), encoded, emptied)
         return results, fresh and self._unsent is None
 
     @property
@@ -161,7 +163,8 @@ class CoordinatorTransport(_Transport):
         self._bypassed_from: dict[int, float] = {}  # when it is safe to read the leader's group
         self._statuses: dict[int, Status] = {}
         self._results: deque[_Posted] = deque()
-        self._serial = 0
+        self._serial = 0  # of the last result
+        self._last_read: dict[int, int] = {}  # by sender: the serial of its last message
 
     def round(self, results: list[SummaryResult], listening: list[int]) -> Message:
         """Collect the mail, and keep results on the board until all `listening` have seen them."""
@@ -172,7 +175,7 @@ class CoordinatorTransport(_Transport):
                 sources += followers(leader, self.world)
         slots = [self._slot(rank) for rank in sources]
         mail, emptied = self._open_mail(slots, self._read(slots), self._run)
-        message = messages.merge(mail, self._names)
+        message = messages.merge(self._without_repeats(mail), self._names)
         self._statuses.update(message.statuses)
         self._watch_leaders(message, now)
         self._beat += 1
@@ -189,6 +192,15 @@ class CoordinatorTransport(_Transport):
         if len(gone) == self.world - 1:
             for key in (self._board_key, *map(self._slot, gone)):
                 self._store.delete_key(key)
+
+    def _without_repeats(self, mail: list[Message]) -> list[Message]:
+        """A leader's message can come back to a slot that has been read and emptied.
+
+        When a `multi_set` arrives in pieces, the store's server sets its first keys with each.
+        """
+        new = [each for each in mail if each.serial != self._last_read.get(each.sender)]
+        self._last_read.update((each.sender, each.serial) for each in new)
+        return new
 
     def _watch_leaders(self, message: Message, now: float) -> None:
         for leader in self._leaders:

@@ -120,3 +120,22 @@ def test_a_late_name_of_one_rank_waits_for_the_deadline_only_once(ranks, memory,
     log(ranks[5:6], [2], {"evaluation": 1})
     eventually(lambda: memory.history["evaluation"] == [(1, 1), (2, 1)])  # the clock stands
     assert all(at_once(close, ranks))
+
+
+def test_a_message_that_the_store_delivers_twice_counts_once(store, ranks, memory, monkeypatch):
+    """Its server applies the first keys of a `multi_set` again as more of the request arrives."""
+    leader = ranks[LEADER].ranks._transport
+    write = leader._write
+
+    def write_in_two_pieces(key, value, emptied):
+        store.set(key, value)
+        eventually(lambda: store.get(key) != value)
+        write(key, value, emptied)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(leader, "_write", write_in_two_pieces)
+        for step in range(3):
+            log(ranks, [step])
+            assert all(at_once(Pipeline.flush, ranks))
+    assert all(at_once(close, ranks))
+    assert memory.history["loss"] == [(step, WORLD) for step in range(3)]
