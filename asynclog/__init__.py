@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from asynclog.summary_writer import SummaryWriter
     from asynclog.syncs import find_syncs
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AsyncLogError",
     "AsyncLogWarning",
@@ -45,4 +47,4 @@ if not TYPE_CHECKING:
         return getattr(import_module(f"asynclog.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return [*__all__, "sinks"]
+        return [*__all__, "__version__", "sinks"]

@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+
+from asynclog import __version__
 
 _MAX_SECONDS = 1e8  # the most that every system's timer takes
 
@@ -13,7 +14,7 @@ _MAX_SECONDS = 1e8  # the most that every system's timer takes
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status."""
     parser = argparse.ArgumentParser(prog="asynclog", description="Tools for PyTorch training.")
-    parser.add_argument("--version", action="version", version=f"asynclog {_version()}")
+    parser.add_argument("--version", action="version", version=f"asynclog {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     syncs = commands.add_parser(
         "syncs",
@@ -74,10 +75,3 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
     return int(text)
-
-
-def _version() -> str:
-    try:
-        return metadata.version("torch-asynclog")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
