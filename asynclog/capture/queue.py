@@ -22,6 +22,7 @@ class CallQueue:
     def __init__(self, diagnostics: Diagnostics, unpark_worker: Callable[[], None]) -> None:
         self.lock = threading.RLock()  # reentrant: a signal handler may log in the middle of a call
         self.items: deque[Record | Task] = deque()
+        self.urgent: deque[Task] = deque()  # they do not wait for the items
         self.state = State.OPEN
         self.position = 0  # the next free one: each value takes one, and so does each task
         self.media_bytes = 0  # queued so far
@@ -36,7 +37,8 @@ class CallQueue:
 
     @property
     def closed(self) -> bool:
-        return self.state in (State.CLOSING, State.CLOSED)
+        """Whether `close` has begun. A copy of a closed logger is both closed and orphaned."""
+        return self._closing_barrier is not None
 
     def submit(self, task: Task) -> None:
         """Queue a task behind all that was logged.
@@ -51,9 +53,12 @@ class CallQueue:
             self.media_bytes += task.nbytes
             self.items.append(task)
 
-    def submit_from_finalizer(self, task: Task) -> None:
-        """Takes no lock, as a finalizer may run under any. The caller must wake the worker."""
-        self.items.append(task)
+    def submit_urgent(self, task: Task) -> None:
+        """Have a task run at the worker's next turn, even if the device is stuck.
+
+        It takes no lock, and so is safe in a finalizer. The caller must wake the worker.
+        """
+        self.urgent.append(task)
 
     def put_barrier(self, barrier: Barrier, submit_last_tasks: Callable[[], None]) -> Barrier:
         """Queue the barrier and give it back. Once closing, give the barrier that closes."""
@@ -104,7 +109,7 @@ class CallQueue:
         if not self.lock.acquire(blocking=False):  # a call is under way
             return False
         try:
-            self._worker_is_parked = not self.items
+            self._worker_is_parked = not (self.items or self.urgent)
             self.check_next_call()
             return self._worker_is_parked
         finally:

@@ -18,7 +18,7 @@ class QueueReader:
         self.lost = 0  # calls that the device never finished
         self.lost_from_spans: set[int] = set()  # their span ids; the worker empties it
         self.skip_unfinished = False  # the device has failed, or `close` has run out of time
-        self._items = queue.items
+        self._items, self._urgent = queue.items, queue.urgent
         self._ring = ring
         self._diagnostics = diagnostics
 
@@ -27,6 +27,7 @@ class QueueReader:
 
         Tasks are appended to `tasks`, where the caller still has them if decoding fails.
         """
+        tasks += [self._urgent.popleft() for _ in range(len(self._urgent))]
         driver.spare_graph_captures()
         records: list[Record] = []
         items, position = self._items, self.position

@@ -29,7 +29,7 @@ class TaskHandler(Protocol):
 class Task:
     """The user's thread submits it. From then on it is the worker's. This base does nothing."""
 
-    position = 0  # its place in the queue, which gives it one
+    position = 0  # set as it is queued
     size = 1  # how many positions it takes
     nbytes = 0  # media memory that it holds
 

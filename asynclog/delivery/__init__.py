@@ -1,4 +1,4 @@
-"""Fourth stage: reduce entries to points, and see that each sink gets each of them once."""
+"""Fourth stage: reduce entries to points, and carry those to each sink, with retries."""
 
 from asynclog.delivery.backlog import SinkStats
 

@@ -16,7 +16,7 @@ from asynclog.runtime.diagnostics import Diagnostics
 
 UNMERGED = 0  # as `every`: each value is a point of its own, as with torch's SummaryWriter
 
-Extra = tuple[int, Item]  # media or a summary, which no window reduces, after its position
+Extra = tuple[int, Item]  # a position in the queue, and media or a summary, which no window reduces
 
 
 class Dispatcher:

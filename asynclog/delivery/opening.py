@@ -8,30 +8,39 @@ from asynclog.delivery.backlog import Backlog
 from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.base import Sink, SinkContext
+from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import run_to_end
 
 
 @contextmanager
-def opening(sinks: Sequence[Sink], context: SinkContext) -> Iterator[None]:
+def opening(sinks: Sequence[Sink], context: SinkContext) -> Iterator[list[Binding]]:
     """Open the sinks. If one of them fails, or the block does, close those that are open."""
+    bindings = [Binding(sink, context) for sink in sinks]
     with ExitStack() as opened:
-        for sink in sinks:
-            run_to_end(getattr(sink, "open", lambda _: None)(context))
-            opened.callback(getattr(sink, "close", lambda: None))
-        yield
+        for binding in bindings:
+            _call(binding, "open", context)
+            binding.is_open = True
+            opened.callback(_call, binding, "close")
+        yield bindings
         opened.pop_all()
 
 
 def start_workers(
-    sinks: Sequence[Sink], context: SinkContext, backlog_bytes: int, diagnostics: Diagnostics
+    bindings: Sequence[Binding], backlog_bytes: int, diagnostics: Diagnostics
 ) -> list[SinkWorker]:
     """Each is labelled with its sink's class, and a number if that repeats."""
     seen: Counter[str] = Counter()
     workers = []
-    for sink in sinks:
-        kind = type(sink).__name__
+    for binding in bindings:
+        kind = type(binding.target).__name__
         seen[kind] += 1
         label = kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
         backlog = Backlog(backlog_bytes, drops_oldest=not diagnostics.strict)
-        workers.append(SinkWorker(label, sink, context, backlog, diagnostics))
+        workers.append(SinkWorker(label, binding, backlog, diagnostics))
     return workers
+
+
+def _call(binding: Binding, method: str, *arguments: object) -> None:
+    if hasattr(binding.target, method):
+        with binding.active():
+            run_to_end(getattr(binding.target, method)(*arguments))

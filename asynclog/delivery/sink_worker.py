@@ -14,7 +14,7 @@ from asynclog.delivery.backlog import Backlog, Command, Item
 from asynclog.errors import Rejected
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
-from asynclog.sinks.base import Sink, SinkContext
+from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import Cancelled, SinkCall, call_once
 
 _FIRST_RETRY_S = 0.05
@@ -30,24 +30,18 @@ class SinkWorker:
     """Any thread may call `put`, `command` and `stop`. Only its own thread calls the sink."""
 
     def __init__(
-        self,
-        label: str,
-        sink: Sink,
-        context: SinkContext,
-        backlog: Backlog,
-        diagnostics: Diagnostics,
+        self, label: str, binding: Binding, backlog: Backlog, diagnostics: Diagnostics
     ) -> None:
         self.label = label
-        self.sink = sink
-        self.context = context
+        self.sink = binding.target
         self.backlog = backlog
         self.progress = 0  # rises with all that the thread gets done
         self.thread = BackgroundThread(label)
         self._diagnostics = diagnostics
-        self._sinks: list[object] = [sink]  # that get the commands: see `adopt`
+        self._binding = binding
         self._failures = 0  # since the sink last wrote anything
         self._command_failed = False
-        self._written = self._dropped = 0  # of the current item, as the backlog was last told
+        self._written = self._dropped = self._confirmations = 0  # of the current call, at `_settle`
 
     @property
     def lost_something(self) -> bool:
@@ -77,23 +71,28 @@ class SinkWorker:
         self.thread.wake(self._work)
         self.thread.stop()
 
-    def adopt(self, sink: object) -> None:
-        """Flush and close this sink too: ours wraps it, but passes on only the writes."""
-        if not any(sink is known for known in self._sinks):
-            self._sinks.append(sink)
-
     def note_progress(self, call: SinkCall) -> None:
         self._settle(call)
-        self.progress += 1
         if self.backlog.closed and call.pending:
             raise Cancelled
+
+    def gives_up_on(self, error: BaseException) -> bool:
+        is_last_try = self._failures + 1 >= _TRIES_FOR_A_BUG
+        hopeless = isinstance(error, Rejected) or (isinstance(error, _BUGS) and is_last_try)
+        if hopeless:
+            self._report(error, "what it fails on is dropped")
+            self.progress += 1
+        return hopeless
 
     def _work(self) -> None:
         while (taken := self.backlog.take()) is not None:
             call = self._call_for(taken)
-            self._written = self._dropped = 0
-            while not call.done:
-                self._attempt(call)
+            self._written = self._dropped = self._confirmations = 0
+            while not self._attempt(call):
+                self._settle(call)
+                self._back_off()
+            self._settle(call)
+            self.progress += 1
             self.backlog.finish(taken)
 
     def _call_for(self, taken: Item | Command) -> SinkCall:
@@ -103,54 +102,48 @@ class SinkWorker:
         return SinkCall(lambda item: getattr(self.sink, method)(item), taken, self)
 
     def _run_command(self, method: str) -> None:
-        for sink in self._sinks:
+        for sink in self._binding.to_command:
             if hasattr(sink, method):
                 call_once(getattr(sink, method))
 
-    def _attempt(self, call: SinkCall) -> None:
+    def _attempt(self, call: SinkCall) -> bool:
+        """False if the call is to be tried again."""
         try:
-            call.attempt()
+            with self._binding.active():
+                call.attempt()
+            if not call.dropped:
+                self._failures = 0
         except Cancelled:
             call.drop_rest()
         except BaseException as error:  # a sink's sys.exit() must not end the thread either
-            self._settle(call)
-            hopeless = self._report(error)
-            if self.backlog.closed:
-                call.drop_rest()
-            elif hopeless:
-                call.drop_what_failed()
-            else:
-                self._back_off()
-                return
-        self._settle(call)
-        self.progress += 1
+            self._report(error, "its values are kept and retried")
+            if not self.backlog.closed:
+                return False
+            call.drop_rest()
+        return True
 
     def _settle(self, call: SinkCall) -> None:
+        """Bring the counts up to date with the call."""
         written, dropped = call.written - self._written, call.dropped - self._dropped
         self._written += written
         self._dropped += dropped
-        if written > 0:
-            self._failures = 0
+        if call.confirmations != self._confirmations:
+            self._confirmations, self._failures = call.confirmations, 0
+            self.progress += 1
         if call.item is None:
             self._command_failed |= dropped > 0
         else:
             self.backlog.settle(written, dropped)
 
-    def _report(self, error: BaseException) -> bool:
-        """Tell the user. True if trying the same data again is hopeless."""
+    def _report(self, error: BaseException, outcome: str) -> None:
         self._failures += 1
-        hopeless = isinstance(error, Rejected) or (
-            isinstance(error, _BUGS) and self._failures >= _TRIES_FOR_A_BUG
-        )
         self.backlog.note_error(error)
-        outcome = "what it fails on is dropped" if hopeless else "its values are kept and retried"
         self._diagnostics.fail_once(
             (self.label, "failed", isinstance(error, Rejected)),
             f"{self.label} failed with {type(error).__name__}: {error}; {outcome}, "
             "and stats() has the counts",
             error,
         )
-        return hopeless
 
     def _back_off(self) -> None:
         began = time.monotonic()

@@ -69,9 +69,9 @@ class Pipeline:
 
         sinks = sinks if job is None or job.writes else []
         context = SinkContext(resume_step, diagnostics.warn_once, self.drain)
-        with opening(sinks, context):
+        with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
-        self._sink_workers = start_workers(sinks, context, backlog_bytes, diagnostics)
+        self._sink_workers = start_workers(bindings, backlog_bytes, diagnostics)
         clock = time.monotonic if job is None else job.clock
         self._dispatcher = Dispatcher(self._sink_workers, every, names, diagnostics, clock)
 
@@ -126,7 +126,7 @@ class Pipeline:
             return self._close_now(reason, timeout)
         if self.state is State.OPEN:
             lifecycle.register(self, self.token)  # the collector has cleared weak references
-            self._queue.submit_from_finalizer(FunctionTask(partial(self._start_closer, reason)))
+            self._queue.submit_urgent(FunctionTask(partial(self._start_closer, reason)))
             self._worker.wake()
         return False
 
@@ -145,7 +145,8 @@ class Pipeline:
         if request.error is not None:
             raise AsyncLogError(request.error)
 
-    # The stages before the worker are made first, and reach those after it through these three.
+    # Capture and the ranks need the worker and the dispatcher, which are made after them. So they
+    # are given these three methods instead.
 
     def _wake_worker(self) -> None:
         self._worker.wake()

@@ -17,7 +17,7 @@ _shown: dict[Any, Any] = {}  # where `warnings` notes what it need not repeat
 
 
 def warn(message: str, fallback: _Line = _NO_LINE) -> None:
-    """Warn at the user's line that led here or, on a thread of ours, at `fallback`.
+    """Warn at the user's line that led here or, if the stack has none, at `fallback`.
 
     It never raises: a filter that turns warnings into errors must not end a thread.
     """
@@ -49,7 +49,7 @@ class Diagnostics:
         self._made_at = _users_line() or _NO_LINE
 
     def warn(self, message: str) -> None:
-        """From a background thread, this points at the line that made the logger."""
+        """If none of the user's code led here, this points at the line that made the logger."""
         warn(message, self._made_at)
 
     def warn_once(self, key: Hashable, message: str) -> None:

@@ -1,13 +1,13 @@
-"""Calling a sink so that a retry neither loses nor repeats anything, however the sink is wrapped.
+"""Calling a sink so that a retry loses nothing, and repeats nothing in a built-in sink.
 
 A cursor notes how far one method has got with one item. The logger keeps a cursor for the sink that
-it calls, and for each built-in sink beneath that one. Take a wrapper whose `write` passes a batch
-to sinks A and B, where B fails at row 3. The retry offers the wrapper the whole batch again. A's
-cursor is at the end, so A does nothing, and B goes on from row 3.
+it calls, and for each built-in sink that this one calls on the same thread. Take a wrapper whose
+`write` passes a batch to sinks A and B, where B fails at row 3. The retry offers the wrapper the
+whole batch again. A's cursor is at the end, so A does nothing, and B goes on from row 3.
 """
 
 import inspect
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Integral
@@ -16,29 +16,20 @@ from typing import Protocol
 from asynclog.core.batch import Batch
 from asynclog.core.media import Media
 from asynclog.errors import Rejected
-from asynclog.sinks.base import SinkContext
 
 Method = Callable[..., object]
 Argument = Batch | Media | None  # None for a method that takes none, such as `close`
-
-# A wrapper may build new batches at every attempt. Past this many, they get no cursor that lasts.
-_MAX_CURSORS = 64
+# How much a destination holds. If that falls between attempts, it was emptied and is written again.
+Extent = Callable[[], int]
 
 
 class Cancelled(BaseException):
     """The logger has given up waiting for the sink. It passes through a wrapper's `except`."""
 
 
-class Caller(Protocol):
-    """The logger, as the sinks beneath a call see it."""
-
-    context: SinkContext
-
-    def note_progress(self, call: "SinkCall") -> None:
-        """More rows are written. May raise Cancelled."""
-
-    def adopt(self, sink: object) -> None:
-        """Flush and close this sink along with the one that was called."""
+class TrackedRows(int):
+    """A count of rows that a cursor has already seen. If a wrapper yields it, it confirms nothing:
+    the wrapper may have more to do with those rows."""
 
 
 @dataclass(eq=False)
@@ -47,31 +38,52 @@ class _Cursor:
     item: Argument
     left: int  # values at the item's end that are neither written nor dropped
     confirms_rows: bool = False  # else the method writes all that it is given, or nothing
+    extent: int = 0  # once all was written
+
+    def is_for(self, method: Method, item: Argument) -> bool:
+        """A retry brings the same item, an equal one that a wrapper has built anew, or its rest."""
+        ours = self.item
+        if method != self.method:
+            return False
+        if isinstance(ours, Batch) and isinstance(item, Batch):
+            return item is ours or ours._ends_with(item)
+        if isinstance(ours, Media) and isinstance(item, Media):
+            return (item.name, item.step, item.time) == (ours.name, ours.step, ours.time)
+        return item is ours
 
     def rest(self, of: Batch) -> Batch:
         return of if self.left >= len(of) else of._slice(len(of) - self.left)
 
 
+class Supervisor(Protocol):
+    """Whoever makes a SinkCall, and decides what its failures mean."""
+
+    def note_progress(self, call: "SinkCall") -> None:
+        """The call's counts have changed. May raise Cancelled."""
+
+    def gives_up_on(self, error: BaseException) -> bool:
+        """Whether the data that caused the error is to be dropped, and not tried again."""
+
+
 class SinkCall:
     """One call from a logger into its sink, over as many attempts as it takes. For one thread."""
 
-    def __init__(self, method: Method, item: Argument, caller: Caller | None = None) -> None:
+    def __init__(self, method: Method, item: Argument, supervisor: Supervisor) -> None:
         self.item = item
-        self.caller = caller
         self.dropped = 0
+        self.confirmations = 0  # of rows that were not written before
+        self._supervisor = supervisor
         self._size = count_values(item)
         self._outermost = _Cursor(method, item, self._size)
-        self._cursors = [self._outermost]
-        self._latest = self._outermost  # the last one to move, or to fail
+        self._latest = self._outermost  # the last cursor to move, or to fail
         self._error: BaseException | None = None
-
-    @property
-    def done(self) -> bool:
-        return not self._outermost.left
+        # The cursors beneath the outermost: those that this attempt has used, and the others.
+        self._used: list[_Cursor] = []
+        self._unused: list[_Cursor] = []
 
     @property
     def pending(self) -> int:
-        """Exact for a sink that is called directly, or wrapped alone. Else it is an estimate."""
+        """Under a wrapper, this goes by the sink that was last at work."""
         return min(self._outermost.left, self._latest.left, self._size - self.dropped)
 
     @property
@@ -79,86 +91,107 @@ class SinkCall:
         return self._size - self.dropped - self.pending
 
     def attempt(self) -> None:
-        self._error = None
+        """Returns once all is written or dropped. Raises an error that is worth another try."""
+        self._error, self._used, self._unused = None, [], self._used + self._unused
+        known = set(self._unused)
         token = _current.set(self)
         try:
-            self.run(self._outermost.method, self.item)
+            self._run(self._outermost, self.item)
         finally:
             _current.reset(token)
+            if not known.issuperset(self._used):  # the wrapper has gone on to other items
+                self._unused.clear()
 
-    def run(self, method: Method, item: Argument) -> None:
+    def run_inner(self, method: Method, item: Argument, extent: Extent | None) -> None:
         """Within an attempt: give the method whatever it has not yet had of the item."""
         cursor = self._cursor_for(method, item)
-        if not cursor.left:
-            return
-        try:
-            if isinstance(item, Batch):
-                self._write_rows(cursor, cursor.rest(item))
-            else:
-                run_to_end(method() if item is None else method(item))
-            cursor.left = 0
-        except BaseException as error:
-            if error is not self._error:  # else it comes from a sink beneath this one
-                self._error = error
-                self._latest = cursor if cursor in self._cursors else self._outermost
-            raise
-
-    def drop_what_failed(self) -> None:
-        """After a failed attempt, pass over as little as possible: a row, if rows are confirmed."""
-        cursor = self._latest
-        count = cursor.left
-        if count and cursor.confirms_rows and isinstance(cursor.item, Batch):
-            count = int(cursor.rest(cursor.item)._row_bounds[1])
-        cursor.left -= count
-        self.dropped = min(self.dropped + count, self._size)
+        if not cursor.left and extent is not None and extent() < cursor.extent:
+            cursor.left = count_values(item)
+        if cursor.left:
+            self._run(cursor, item)
+            cursor.extent = 0 if extent is None else extent()
 
     def drop_rest(self) -> None:
         self.dropped += self.pending
         self._outermost.left = 0
 
+    def _cursor_for(self, method: Method, item: Argument) -> _Cursor:
+        """Within one attempt, a write that has finished is never matched: the repeat is meant.
+
+        One that has failed is matched, for a wrapper that does its own retries.
+        """
+        for cursor in self._used:
+            if cursor.left and cursor.is_for(method, item):
+                return cursor
+        for cursor in self._unused:
+            if cursor.is_for(method, item):
+                self._unused.remove(cursor)
+                break
+        else:
+            cursor = _Cursor(method, item, count_values(item))
+        self._used.append(cursor)
+        return cursor
+
+    def _run(self, cursor: _Cursor, item: Argument) -> None:
+        """Hopeless data is dropped here, so that no wrapper is run again for each bad row."""
+        used_before = len(self._used)
+        while cursor.left:
+            try:
+                if isinstance(item, Batch):
+                    self._write_rows(cursor, cursor.rest(item))
+                else:
+                    run_to_end(cursor.method() if item is None else cursor.method(item))
+                cursor.left = 0
+            except BaseException as error:
+                if error is self._error:  # from a sink beneath this one, and judged there
+                    raise
+                self._latest = cursor
+                if not self._supervisor.gives_up_on(error):
+                    self._error = error
+                    raise
+                self._drop_what_failed(cursor, item)
+                # For the sinks beneath this one, what follows is a retry.
+                self._unused[:0], self._used[used_before:] = self._used[used_before:], []
+                self._supervisor.note_progress(self)
+
+    def _drop_what_failed(self, cursor: _Cursor, item: Argument) -> None:
+        """As little as possible: a row, if the method confirms rows."""
+        count = cursor.left
+        if count and cursor.confirms_rows and isinstance(item, Batch):
+            count = int(cursor.rest(item)._row_bounds[1])
+        cursor.left -= count
+        self.dropped = min(self.dropped + count, self._size)
+
     def _write_rows(self, cursor: _Cursor, batch: Batch) -> None:
-        result = cursor.method(batch)
-        cursor.confirms_rows = _is_lazy(result)
+        counts = _unfinished_work(cursor.method(batch))
+        cursor.confirms_rows = counts is not None
         row = 0
-        for count in _steps_of(result):
-            if isinstance(count, Integral):
+        for count in counts or ():
+            if isinstance(count, Integral) and not isinstance(count, TrackedRows):
                 bounds = batch._row_bounds
                 row = min(row + int(count), len(bounds) - 1)
                 cursor.left = len(batch) - bounds.item(row)
                 self._latest = cursor
-                if self.caller is not None:
-                    self.caller.note_progress(self)
-
-    def _cursor_for(self, method: Method, item: Argument) -> _Cursor:
-        for cursor in self._cursors:
-            if cursor.method == method and _is_end_of(item, cursor.item):
-                return cursor
-        cursor = _Cursor(method, item, count_values(item))
-        if len(self._cursors) < _MAX_CURSORS:
-            self._cursors.append(cursor)
-        return cursor
+                # If earlier cursors go unmatched, the wrapper makes up new items at each attempt,
+                # and these rows are repeats. They must not keep a deadline from passing.
+                self.confirmations += cursor is self._outermost or not self._unused
+                self._supervisor.note_progress(self)
 
 
 _current: ContextVar[SinkCall | None] = ContextVar("asynclog_sink_call", default=None)
 
 
-def call_once(method: Method, item: Argument = None) -> None:
+def call_once(method: Method, item: Argument = None, extent: Extent | None = None) -> None:
     """Run a sink's method to its end, less what it did in earlier attempts of the current call."""
     if (call := _current.get()) is None:
-        SinkCall(method, item).attempt()
+        run_to_end(method() if item is None else method(item))
     else:
-        call.run(method, item)
-
-
-def current_caller() -> Caller | None:
-    """None unless this thread is a sink's own, in a call from its logger."""
-    call = _current.get()
-    return None if call is None else call.caller
+        call.run_inner(method, item, extent)
 
 
 def run_to_end(result: object) -> None:
     """If a method has only returned a generator, have it do its work."""
-    for _ in _steps_of(result):
+    for _ in _unfinished_work(result) or ():
         pass
 
 
@@ -166,24 +199,13 @@ def count_values(item: Argument) -> int:
     return len(item) if isinstance(item, Batch) else 1
 
 
-def _steps_of(result: object) -> Iterator[object]:
+def _unfinished_work(result: object) -> Iterator[object] | None:
     if inspect.iscoroutine(result) or inspect.isasyncgen(result):
         getattr(result, "close", lambda: None)()  # or Python warns too, that it was never awaited
         raise Rejected(
             f"{result.__qualname__} is async, and a sink's thread has no event loop: "
             "make it a plain function, which may call asyncio.run()"
         )
-    return result if _is_lazy(result) else iter(())  # type: ignore[return-value]
-
-
-def _is_lazy(result: object) -> bool:
-    """Not just any iterator: a sink may end in `return db.execute(...)`, whose cursor is one."""
-    is_pythons_own = type(result).__module__ in ("builtins", "itertools")
-    return isinstance(result, Generator) or (is_pythons_own and isinstance(result, Iterator))
-
-
-def _is_end_of(item: Argument, earlier: Argument) -> bool:
-    """A retry brings the same item, an equal one that a wrapper has built anew, or its rest."""
-    if isinstance(item, Batch) and isinstance(earlier, Batch):
-        return item is earlier or earlier._ends_with(item)
-    return item == earlier
+    # Database cursors and files are iterators too, and a sink may end in `return db.execute(...)`.
+    is_by_product = hasattr(result, "fetchone") or hasattr(result, "readline")
+    return result if isinstance(result, Iterator) and not is_by_product else None

@@ -37,7 +37,7 @@ class Console:
         for step, _, values in batch._newest().rows():
             self._unprinted.update({name: (step, value) for name, value in values.items()})
         if time.monotonic() - self._printed_at >= self._interval:
-            self.flush()
+            self._print_newest()
 
     def write_media(self, media: Media) -> None:
         if isinstance(media.content, Text):
@@ -47,6 +47,9 @@ class Console:
             self._print(terminal.printable(f"config: {settings}"))
 
     def flush(self) -> None:
+        self._print_newest()
+
+    def _print_newest(self) -> None:
         if not self._unprinted:
             return
         points = [(step, terminal.pair(name, x)) for name, (step, x) in self._unprinted.items()]

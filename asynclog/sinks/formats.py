@@ -6,8 +6,8 @@ from asynclog.sinks.base import SinkContext
 
 # A list, because directories have dots too: `lr0.001`, `gpt2.small`, `v1.2`.
 _JSON_LINES = {".jsonl", ".ndjson", ".jsonlines", ".ldjson"}
-_TEXT = {".json", ".log", ".txt"}  # often JSON Lines in practice
-_COMPRESSED = {".7z", ".br", ".bz2", ".gz", ".lz4", ".tar", ".tgz", ".xz", ".zip", ".zst"}
+_TEXT = {".jl", ".json", ".log", ".txt"}  # often JSON Lines in practice
+_COMPRESSED = {".7z", ".br", ".bz2", ".gz", ".lz4", ".tar", ".tgz", ".xz", ".zip", ".zst", ".zstd"}
 _TABLES = {".arrow", ".csv", ".feather", ".orc", ".parquet", ".tsv", ".xls", ".xlsx"}
 _STORES = {".db", ".duckdb", ".h5", ".hdf5", ".sqlite", ".sqlite3"}
 _OBJECTS = {".npy", ".npz", ".pickle", ".pkl", ".pt", ".pth", ".toml", ".xml", ".yaml", ".yml"}
@@ -27,7 +27,9 @@ def names_jsonl(path: str) -> bool:
 
 
 def check_directory_name(path: str, context: SinkContext) -> None:
-    if (suffix := _suffix(path)) in _JSON_LINES | _TEXT | _OTHER_FORMATS:
+    suffix = _suffix(path)
+    is_rotated = _suffix(os.path.splitext(path)[0]) in _JSON_LINES  # as `a.jsonl.1`
+    if is_rotated or suffix in _JSON_LINES | _TEXT | _OTHER_FORMATS:
         context.warn_once(
             ("format", path),
             f"{path} is named like a {suffix} file, but it is written as a TensorBoard directory: "

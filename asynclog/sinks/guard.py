@@ -3,138 +3,133 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Media
+from asynclog.errors import Rejected
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.base import SinkContext
-from asynclog.sinks.calls import Caller, Method, call_once, current_caller
+from asynclog.sinks.binding import current_binding
+from asynclog.sinks.calls import TrackedRows, call_once
 
 S = TypeVar("S", bound=type)
 
-_METHODS = ("open", "write", "write_media", "flush", "close", "terminate")
+# An attribute of a sink that has been opened: "logger", or "user" if that was outside any logger.
+_OPENED_BY = "_asynclog_opened_by"
 
 
 def guarded(sink_class: S) -> S:
-    """Route a sink's methods through its guard, which promises that:
+    """Route a sink's methods through a guard, which promises that:
 
     - `write` has done its work when it returns, even if it is written as a generator;
-    - a retry gives `write`, `write_media` and `close` only what they have not yet done;
-    - no method but `open` runs on two threads at once, or before `open`;
-    - `close` and `terminate` run only for the last logger that has the sink open.
+    - a retry gives `write` and `write_media` only what they have not yet written;
+    - `write`, `write_media` and `flush` never run on two threads at once;
+    - nothing runs before `open`, even under a wrapper that does not pass `open` on.
+
+    The sink's `close` must bear being called twice. What it needs for each logger, it keeps in that
+    logger's binding. A sink whose destination a subclass may empty between attempts has `_extent`:
+    see `calls`.
     """
-    for name in _METHODS:
+    guard = _Guard(sink_class)
+    for name in ("open", "write", "write_media", "flush", "close", "terminate"):
         if name in vars(sink_class):
-            setattr(sink_class, name, _routed(sink_class, name))
+            setattr(sink_class, name, _routed(vars(sink_class)[name], getattr(guard, name)))
     return sink_class
 
 
-def open_loggers(sink: object) -> list[SinkContext]:
-    """For a guarded `open`: the loggers that have opened the sink since it was last closed.
-
-    The list is live. The logger that is opening the sink now is added afterwards.
-    """
-    guard: _Guard = vars(sink)["_guard"]
-    return guard.loggers
-
-
-def _routed(sink_class: type, name: str) -> Callable[..., object]:
-    function, route = vars(sink_class)[name], getattr(_Guard, name)
-
+def _routed(function: Callable[..., object], route: Callable[..., object]) -> Callable[..., object]:
     @wraps(function)
     def method(sink: object, /, *args: object, **kwargs: object) -> object:
-        return route(_guard_of(sink, sink_class), MethodType(function, sink), *args, **kwargs)
+        return route(MethodType(function, sink), *args, **kwargs)
 
     return method
 
 
-def _guard_of(sink: object, sink_class: type) -> "_Guard":
-    """Made on first use, and anew in each process: sinks are copied, pickled and forked."""
-    state = vars(sink)
-    if "_guard" in state and getattr(state["_guard"], "pid", None) != os.getpid():
-        state.pop("_guard", None)
-    return state.get("_guard") or state.setdefault("_guard", _Guard(sink_class))
+class _Guard:
+    """Of one class. Each method takes a sink's unguarded method of that name, and its argument."""
+
+    def __init__(self, sink_class: type) -> None:
+        # The built-in `open`. If a subclass overrides it, the logger has called that one already.
+        self._open = getattr(sink_class, "open", None)
+        self._extent = getattr(sink_class, "_extent", None)
+
+    def open(self, method: MethodType, context: SinkContext) -> None:
+        sink, binding = method.__self__, current_binding()
+        method(context)
+        setattr(sink, _OPENED_BY, "user" if binding is None else "logger")
+        if binding is not None:
+            binding.note_opened(sink)
+
+    def write(self, method: MethodType, batch: Batch) -> Iterator[int]:
+        """The result is for subclasses that iterate over it, or `yield from` it."""
+        self._write(method, batch)
+        return iter([TrackedRows(len(batch._row_bounds) - 1)] if isinstance(batch, Batch) else [])
+
+    def write_media(self, method: MethodType, media: Media) -> None:
+        self._write(method, media)
+
+    def flush(self, method: MethodType) -> None:
+        with _lock_of(method.__self__):
+            method()
+
+    def close(self, method: MethodType) -> None:
+        """Without the lock: finishing a wandb run waits for other loggers' writes to it."""
+        if self._is_open(method.__self__):
+            method()
+
+    terminate = close
+
+    def _write(self, method: MethodType, item: Batch | Media) -> None:
+        sink = method.__self__
+        if not self._is_open(sink):
+            self._open_late(sink)
+        with _lock_of(sink):
+            call_once(method, item, self._extent and partial(self._extent, sink))
+
+    def _is_open(self, sink: object) -> bool:
+        """For the logger that is calling, if one is."""
+        opened_by, binding = getattr(sink, _OPENED_BY, None), current_binding()
+        if binding is None or opened_by == "user":
+            return opened_by is not None
+        return binding.has_opened(sink)
+
+    def _open_late(self, sink: object) -> None:
+        """A wrapper has not passed on `open`, and so may not pass on `flush` or `close` either."""
+        binding = current_binding()
+        if self._open is not None:
+            context = _context_without_logger() if binding is None else binding.context
+            try:
+                self.open(MethodType(self._open, sink), context)
+            except ValueError as error:  # such as a finished run, which no retry will mend
+                raise Rejected(str(error)) from error
+        if binding is not None:
+            binding.adopt(sink)
 
 
 def _context_without_logger() -> SinkContext:
     return SinkContext(None, Diagnostics(strict=False).warn_once, lambda: True)
 
 
-class _Guard:
-    """Any thread may call it. Each method takes the sink's own method of that name."""
+# The locks are kept here and not in the sinks, which users copy and pickle. Each lasts for as long
+# as a thread holds it or waits for it.
+_locks: "WeakValueDictionary[int, threading.RLock]" = WeakValueDictionary()
+_finding_lock = threading.RLock()
 
-    def __init__(self, sink_class: type) -> None:
-        self.pid = os.getpid()
-        self.loggers: list[SinkContext] = []
-        self._open = getattr(sink_class, "open", None)  # not a subclass's, which has had its turn
-        self._closes = hasattr(sink_class, "close")
-        self._lock = threading.RLock()  # held during any call but `open`
-        self._count_lock = threading.RLock()  # apart, so that a hung write cannot hang `open`
-        self._open_count = 0  # loggers that have opened the sink, and not yet closed it
-        self._has_opened = False
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()  # a copy of the sink is not open, and its pickle names nothing here
+def _lock_of(sink: object) -> "threading.RLock":
+    with _finding_lock:
+        return _locks.setdefault(id(sink), threading.RLock())
 
-    def open(self, method: Method, context: SinkContext) -> None:
-        with self._count_lock:  # counted first, so that the other loggers leave the sink open
-            self._open_count += 1
-        try:
-            method(context)
-        except BaseException:
-            with self._count_lock:
-                self._leave()
-            raise
-        self._has_opened = True
-        if self._closes:
-            self.loggers.append(context)
 
-    def write(self, method: MethodType, batch: Batch) -> Iterator[int]:
-        """The result confirms all rows, for a subclass that has `yield from super().write(...)`."""
-        self._write(method, batch)
-        return iter([len(batch._row_bounds) - 1])
+def _forget_locks() -> None:
+    """A forked child has none of the threads that held them."""
+    global _locks, _finding_lock
+    _locks, _finding_lock = WeakValueDictionary(), threading.RLock()
 
-    def write_media(self, method: MethodType, media: Media) -> None:
-        self._write(method, media)
 
-    def flush(self, method: Method) -> None:
-        with self._lock:
-            if self._has_opened or self._open is None:
-                method()
-
-    def close(self, method: Method) -> None:
-        with self._lock, self._count_lock:
-            call_once(self._leave)  # once, even if a wrapper's `close` is tried again
-            if self._has_opened and not self._open_count:
-                self.loggers = []
-                call_once(method)
-
-    def terminate(self, method: Method) -> None:
-        with self._lock:
-            if self._has_opened and not self._open_count:
-                method()
-
-    def _write(self, method: MethodType, item: Batch | Media) -> None:
-        with self._lock:
-            if not self._is_open_for(caller := current_caller()):
-                self._open_late(method.__self__, caller)
-            call_once(method, item)
-
-    def _is_open_for(self, caller: Caller | None) -> bool:
-        if caller is None or not self._closes:
-            return self._open_count > 0
-        # Each logger must be counted. `drain` tells them apart, even in a copy of a context.
-        return any(logger.drain == caller.context.drain for logger in self.loggers)
-
-    def _open_late(self, sink: object, caller: Caller | None) -> None:
-        """A wrapper has not passed on `open`, and so may not pass on `flush` or `close` either."""
-        if self._open is not None:
-            self._open(sink, _context_without_logger() if caller is None else caller.context)
-        if caller is not None:
-            caller.adopt(sink)
-
-    def _leave(self) -> None:
-        self._open_count = max(self._open_count - 1, 0)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_locks)

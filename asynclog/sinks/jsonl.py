@@ -57,6 +57,9 @@ class Jsonl:
             return
         self._append([_line(media.step, media.time, {}, **extra)])
 
+    def _extent(self) -> int:
+        return files.size(self.path)
+
     def _append(self, lines: list[str]) -> None:
         size = files.size(self.path)
         if size > self._size:

@@ -39,6 +39,9 @@ class Memory:
         else:
             self.media.setdefault(media.name, []).append((media.step, media.content))
 
+    def _extent(self) -> int:
+        return sum(map(len, [*self.history.values(), *self.media.values(), self.config]))
+
 
 def add_row(history: History, step: int, values: dict[str, Number]) -> None:
     """Append each value. One at the step of its name's last point corrects that point."""

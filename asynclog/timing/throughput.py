@@ -80,7 +80,9 @@ class _Iteration(Task):
     """One step: the batch was asked for, it came, and the work on it was done."""
 
     size = 2
-    ended = False  # so that only a `log` assigns it a step: else `_finish` does
+    # As a step waiter it never ends, so a flush leaves it alone. If no `log` comes in its step,
+    # `Throughput._finish` gives it the current one.
+    ended = False
     span_id = NO_SPAN
 
     def __init__(self, throughput: Throughput, clock: Clock, asked: Any, wait_s: float) -> None:

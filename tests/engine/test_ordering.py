@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits
 from asynclog.capture import backpressure
 from asynclog.device import ring
+from asynclog.engine import pipeline
 from support.waiting import eventually
 
 
@@ -158,3 +160,12 @@ def test_from_a_backward_hook(device, logger, history):
     for factor in range(3):
         (weight * factor).backward()
     assert history()["gradient"] == [(0, 0), (1, 1), (2, 2)]
+
+
+def test_a_forgotten_logger_closes_even_if_the_device_hangs(fake_device, monkeypatch):
+    monkeypatch.setattr(pipeline, "STALL_S", 0.2)
+    closed = threading.Event()
+    sink = SimpleNamespace(write=lambda batch: None, close=closed.set)
+    with pytest.warns(AsyncLogWarning, match="deadline"):
+        log_steps(AsyncLogger(sink), range(1))
+        assert closed.wait(60)

@@ -3,10 +3,12 @@
 import dataclasses
 import sqlite3
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
+from asynclog.engine import pipeline
 from asynclog.sinks import Jsonl, Memory, Rejected, TensorBoard
 from asynclog.sinks.guard import guarded
 from support.tensorboard import scalars
@@ -64,6 +66,13 @@ def test_a_wrapper_may_return_the_generator_of_a_users_sink():
     assert rows.steps == [0, 1, 2, 3, 4]
 
 
+class YieldingTee(Tee):
+    def write(self, batch):
+        for sink in self.sinks:
+            yield from sink.write(batch)
+
+
+@pytest.mark.parametrize("tee", [Tee, YieldingTee])
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
     ("errors", "kept"),
@@ -74,25 +83,105 @@ def test_a_wrapper_may_return_the_generator_of_a_users_sink():
     ],
     ids=["outage", "rejected", "bug"],
 )
-def test_of_two_wrapped_sinks_only_the_failing_one_pays(order, errors, kept):
+def test_of_two_wrapped_sinks_only_the_failing_one_pays(tee, order, errors, kept):
     failing, healthy = BuiltInRows({2: list(errors)}), BuiltInRows()
     with pytest.warns(AsyncLogWarning):
-        outcome = log_and_close(Tee(*[failing, healthy][::order]))
+        outcome = log_and_close(tee(*[failing, healthy][::order]))
     assert outcome == (len(kept) == 5, len(kept), 5 - len(kept))
     assert (failing.steps, healthy.steps) == (kept, [0, 1, 2, 3, 4])
 
 
-def test_a_generator_that_is_offered_the_rest_does_not_repeat_it_in_its_base():
-    own = Rows({3: [OSError()]})
+@pytest.mark.parametrize(("error", "kept"), [(OSError, [0, 1, 2, 3, 4]), (Rejected, [0, 1, 2, 4])])
+def test_a_generator_that_is_offered_the_rest_does_not_repeat_it_in_its_base(error, kept):
+    own = Rows({3: [error()]})
 
     class Both(Jsonl):
         def write(self, batch):
             super().write(batch)
             yield from own.write(batch)
 
+    with pytest.warns(AsyncLogWarning):
+        assert log_and_close(Both("run.jsonl")) == (len(kept) == 5, len(kept), 5 - len(kept))
+    assert own.steps == kept
+    assert [step for step, _ in read_jsonl("run.jsonl")["loss"]] == [0, 1, 2, 3, 4]
+
+
+def test_what_follows_a_yield_from_is_retried():
+    uploads = Rows({0: [OSError()]})
+
+    class Uploading(Jsonl):
+        def write(self, batch):
+            yield from super().write(batch)
+            list(uploads.write(batch))
+
     with pytest.warns(AsyncLogWarning, match="retried"):
-        assert log_and_close(Both("run.jsonl")) == (True, 5, 0)
-    assert own.steps == [step for step, _ in read_jsonl("run.jsonl")["loss"]] == [0, 1, 2, 3, 4]
+        assert log_and_close(Uploading("run.jsonl")) == (True, 5, 0)
+    assert uploads.steps == [s for s, _ in read_jsonl("run.jsonl")["loss"]] == [0, 1, 2, 3, 4]
+
+
+def test_a_subclass_may_write_one_batch_twice():
+    class Mirror(Jsonl):
+        def write(self, batch):
+            for path in ("a.jsonl", "b.jsonl"):
+                self.path = path
+                super().write(batch)
+
+    assert log_and_close(Mirror("a.jsonl")) == (True, 5, 0)
+    assert read_jsonl("a.jsonl") == read_jsonl("b.jsonl") == {"loss": [(s, s) for s in range(5)]}
+
+
+def test_a_retry_writes_again_what_a_subclass_has_emptied():
+    posted, errors = [], [OSError()]
+
+    class Spool(Memory):
+        def write(self, batch):
+            self.history.clear()
+            super().write(batch)
+            if errors:
+                raise errors.pop()
+            posted.extend(self.history["loss"])
+
+    with pytest.warns(AsyncLogWarning, match="retried"):
+        assert log_and_close(Spool()) == (True, 5, 0)
+    assert posted == [(step, step) for step in range(5)]
+
+
+def test_a_wrapper_may_buffer_many_batches_and_retry_by_itself():
+    class Buffer:
+        def __init__(self):
+            self.inner, self.batches = BuiltInRows({99: [OSError()] * 3}), []
+            self.write = self.batches.append
+
+        def close(self):
+            for batch in self.batches:
+                try:
+                    self.inner.write(batch)
+                except OSError:
+                    self.inner.write(batch)
+
+    with pytest.warns(AsyncLogWarning, match="retried"), AsyncLogger(sink := Buffer()) as logger:
+        for step in range(100):
+            logger.log(step, step)
+            logger.flush()
+    assert sink.inner.steps == list(range(100))
+
+
+def test_a_subclass_may_pass_on_a_view_that_only_has_rows():
+    class Prefixed(Jsonl):
+        def write(self, batch):
+            rows = [row._replace(values={"a/loss": row.values["loss"]}) for row in batch.rows()]
+            super().write(SimpleNamespace(rows=lambda: rows))
+
+    assert log_and_close(Prefixed("run.jsonl")) == (True, 5, 0)
+    assert read_jsonl("run.jsonl") == {"a/loss": [(step, step) for step in range(5)]}
+
+
+def test_a_wrapper_with_only_write_passes_on_each_loggers_resume_step():
+    wrapper = Tee(Jsonl("run.jsonl"))
+    log_and_close(wrapper)
+    with AsyncLogger(wrapper, resume_step=2) as logger:
+        logger.log(7)
+    assert read_jsonl("run.jsonl") == {"loss": [(0, 0), (1, 1), (2, 7)]}
 
 
 def test_a_wrapper_may_write_one_batch_under_two_names():
@@ -105,17 +194,28 @@ def test_a_wrapper_may_write_one_batch_under_two_names():
     assert scalars("run") == {f"{to}/loss": [(s, s) for s in range(5)] for to in "ab"}
 
 
-def test_a_wrapper_that_never_builds_the_same_batch_still_gets_past_a_rejected_row():
-    class Restamping(BuiltInRows):
-        attempts = 0
-
-        def write(self, batch):
-            self.attempts += 1
-            super().write(dataclasses.replace(batch, times=batch.times + self.attempts))
-
+def test_rejected_rows_do_not_run_the_wrapper_again():
+    seen = []
+    own = SimpleNamespace(write=lambda batch: seen.extend(batch.steps.tolist()))
+    rejecting = BuiltInRows({step: [Rejected()] for step in (0, 2, 4)})
     with pytest.warns(AsyncLogWarning):
-        complete, written, dropped = log_and_close(Restamping({0: [Rejected()] * 1000}))
-    assert (complete, written, dropped) == (False, 0, 5)
+        assert log_and_close(Tee(own, rejecting)) == (False, 2, 3)
+    assert (seen, rejecting.steps) == ([0, 1, 2, 3, 4], [1, 3])
+
+
+@pytest.mark.parametrize("error", [KeyError, OSError])
+def test_a_failing_wrapper_that_never_builds_the_same_batch_is_given_up(error, monkeypatch):
+    monkeypatch.setattr(pipeline, "STALL_S", 0.8)
+
+    class Restamping(BuiltInRows):
+        def write(self, batch):
+            super().write(dataclasses.replace(batch, times=batch.times + len(self.steps)))
+            raise error
+
+    logger = AsyncLogger(Restamping())
+    logger.log(1, 0)
+    with pytest.warns(AsyncLogWarning):
+        assert not logger.close()
 
 
 def test_a_wrapped_sink_shows_its_progress_and_stops_at_the_deadline():

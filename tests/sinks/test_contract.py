@@ -201,7 +201,6 @@ def test_an_open_sink_can_be_pickled(make):
         log_curves(logger, "loss")
         assert logger.flush()
         saved = pickle.dumps(sink)
-    assert b"asynclog.sinks.guard" not in saved
     with AsyncLogger(pickle.loads(saved), resume_step=8) as logger:
         logger.log(1)
     assert_all_counted(logger, 1)

@@ -27,7 +27,18 @@ def test_the_names_of_json_lines(path):
 
 
 @pytest.mark.parametrize(
-    "path", ["a.csv", "a.json", "a.jsonl.gz", "A.TSV", "a.parquet", "a.db", "a.txt", Path("a.log")]
+    "path",
+    [
+        "a.csv",
+        "a.json",
+        "a.jsonl.gz",
+        "a.jsonl.1",
+        "A.TSV",
+        "a.parquet",
+        "a.db",
+        "a.txt",
+        Path("a.log"),
+    ],
 )
 def test_the_name_of_another_file_warns_and_loses_nothing(path):
     (warning,) = warnings_from_logging_to(path)

@@ -1,7 +1,10 @@
 """The MLflow sink, against a real local store."""
 
+import contextlib
+import copy
 import json
 import math
+import pickle
 import sys
 from pathlib import Path
 
@@ -10,9 +13,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning
+from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.sinks import MLflow, Wandb
 from asynclog.sinks.mlflow import _key_of
+from support.destinations import OpenedTwice
 from support.names import HARD_NAMES
 
 mlflow = pytest.importorskip("mlflow")
@@ -56,24 +60,56 @@ def test_a_run_of_its_own_with_media(store, options):
     assert json.loads((artifacts / "weights/3.json").read_text())["counts"] == [2, 1]
 
 
-def test_a_sink_that_is_open_on_a_running_run_refuses_another(store):
+def test_one_sink_serves_a_run_and_a_nested_run(store):
     sink = MLflow()
-    with mlflow.start_run() as parent, AsyncLogger(sink) as logger:
-        with mlflow.start_run(nested=True), pytest.raises(AsyncLogError, match="two runs"):
-            AsyncLogger(sink)
-        logger.log(1, 0)
-    assert curve(store, parent.info.run_id, "loss") == [(0, 1)]
+    with mlflow.start_run() as parent, AsyncLogger(sink) as outer:
+        with mlflow.start_run(nested=True) as child, AsyncLogger(sink) as inner:
+            outer.log(1, 0)
+            inner.log(2, 0)
+        outer.log(1, 1)
+    assert curve(store, parent.info.run_id, "loss") == [(0, 1), (1, 1)]
+    assert curve(store, child.info.run_id, "loss") == [(0, 2)]
 
 
-def test_one_sink_serves_a_sweep_whose_loggers_are_never_closed(store):
+def test_loggers_that_start_together_share_the_sinks_own_run(store):
+    sink = MLflow(experiment="tests")
+    with AsyncLogger(sink) as train:
+        run_id = sink.run_id
+        with AsyncLogger(sink) as val:
+            val.log(2, 0, name="accuracy")
+        assert store.get_run(run_id).info.status == "RUNNING"
+        train.log(1, 0)
+    run = store.get_run(run_id)
+    assert (run.info.status, run.data.metrics) == ("FINISHED", {"loss": 1, "accuracy": 2})
+
+
+@pytest.mark.parametrize("active", [False, True])
+def test_one_sink_serves_a_sweep_whose_loggers_are_never_closed(store, active):
     sink, runs, loggers = MLflow(), [], []
     for value in range(2):
-        with mlflow.start_run() as run:
-            runs.append(run.info.run_id)
+        with mlflow.start_run() if active else contextlib.nullcontext():
             loggers.append(AsyncLogger(sink))
             loggers[-1].log(value, 0)
+            runs.append(sink.run_id)
     assert all(logger.close() for logger in loggers)
     assert [curve(store, run_id, "loss") for run_id in runs] == [[(0, 0)], [(0, 1)]]
+    assert {store.get_run(run_id).info.status for run_id in runs} == {"FINISHED"}
+
+
+def test_a_sink_that_is_opened_and_closed_twice_ends_its_one_run(store):
+    sink = MLflow(experiment="tests")
+    with AsyncLogger(OpenedTwice(sink)) as logger:
+        logger.log(0, 0)
+    assert curve(store, sink.run_id, "loss") == [(0, 0)]
+    assert store.get_run(sink.run_id).info.status == "FINISHED"
+
+
+def test_an_open_sink_can_be_copied_and_pickled(store):
+    with AsyncLogger(sink := MLflow(experiment="tests")):
+        copies = [copy.copy(sink), pickle.loads(pickle.dumps(sink))]
+        for each in copies:
+            assert AsyncLogger(each).close()
+    assert len({each.run_id for each in (sink, *copies)}) == 3
 
 
 def test_a_wrapper_that_hides_the_active_run_is_told(store):
@@ -86,6 +122,7 @@ def test_a_wrapper_that_hides_the_active_run_is_told(store):
     with pytest.warns(AsyncLogWarning, match=r"pass on open\(\)"), AsyncLogger(Wrapper()) as logger:
         logger.log(1, 0)
     assert curve(store, Wrapper.inner.run_id, "loss") == [(0, 1)]
+    assert store.get_run(Wrapper.inner.run_id).info.status == "FINISHED"
 
 
 @given(st.lists(st.text("_x40@/.a", min_size=1, max_size=7), unique=True, max_size=30))

@@ -16,6 +16,7 @@ from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.sinks import Memory, Wandb
 from asynclog.sinks.wandb import hooks
 from asynclog.sinks.wandb.rows import key_of
+from support.destinations import OpenedTwice
 from support.names import HARD_NAMES
 from support.waiting import eventually, is_running, run_script, start_python, write_script
 from support.wandb import axes, config, curve, rows
@@ -274,6 +275,13 @@ def test_a_logger_that_replaces_another_keeps_the_run_alive(tmp_path):
     first.close()
     second.log(0, 0)
     assert second.close() and wandb.run is None
+    assert curve(rows(tmp_path), "loss") == identity(1)
+
+
+def test_a_sink_that_is_opened_and_closed_twice_finishes_its_run(tmp_path):
+    with AsyncLogger(OpenedTwice(Wandb(project="tests", dir=tmp_path))) as logger:
+        logger.log(0, 0)
+    assert wandb.run is None
     assert curve(rows(tmp_path), "loss") == identity(1)
 
 

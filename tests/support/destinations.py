@@ -20,6 +20,21 @@ def as_curves(points):
     return dict(curves)
 
 
+class OpenedTwice:
+    """As a wrapper does that reaches one sink by two paths."""
+
+    def __init__(self, sink):
+        self.sink, self.write = sink, sink.write
+
+    def open(self, context):
+        self.sink.open(context)
+        self.sink.open(context)
+
+    def close(self):
+        self.sink.close()
+        self.sink.close()
+
+
 class Destination:
     """`curves` shows every point that arrived, with any repeats."""
 
@@ -175,6 +190,8 @@ class InMLflow(Destination):
     def __init__(self, request):
         super().__init__(request)
         self.store = request.getfixturevalue("store")
+        experiment = self.store.get_experiment_by_name("tests").experiment_id
+        self.run_id = self.store.create_run(experiment).info.run_id
         self.sent = []  # the store itself hides a point that is sent twice
         self.patch.setattr(mlflow, "_METRICS_PER_REQUEST", 4)
         log_batch = type(self.store).log_batch
@@ -185,22 +202,20 @@ class InMLflow(Destination):
 
         self.patch.setattr(type(self.store), "log_batch", noting)
 
-    def make(self, sink_class):
-        self.sink = sink_class(experiment="tests")
-        return self.sink
+    def arguments(self):
+        return (self.run_id,)
 
     def weak_spot(self):
         return type(self.store), "log_batch", 1
 
     def curves(self):
-        run = self.store.get_run(self.sink.run_id)
-        assert run.info.status == "FINISHED"
+        run = self.store.get_run(self.run_id)
         stored = [self.store.get_metric_history(run.info.run_id, key) for key in run.data.metrics]
         assert sum(map(len, stored)) == len(self.sent)
         return as_curves(sorted((p.key, p.step, p.value) for points in stored for p in points))
 
     def texts(self):
-        folder = Path(self.store.download_artifacts(self.sink.run_id, "note"))
+        folder = Path(self.store.download_artifacts(self.run_id, "note"))
         return [path.read_text() for path in folder.iterdir()]
 
 

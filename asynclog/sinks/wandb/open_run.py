@@ -1,7 +1,7 @@
 """Rows go to a run in this process while the loop is slow, and through a helper once it is fast."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,21 +16,18 @@ from asynclog.sinks.wandb.rows import key_of, log_row, wait_for_wandb
 
 
 class OpenRun:
-    """A run that a sink has open. Used by one sink's thread at a time, but for `_before_finish`."""
+    """A run as one logger writes to it. Used by the sink's thread, but for `_before_finish`."""
 
-    def __init__(
-        self, run: Any, native: bool, context: SinkContext, loggers: Sequence[SinkContext]
-    ) -> None:
-        """`loggers` is a live list of all that write through the sink."""
-        self._run = run
+    def __init__(self, run: Any, native: bool, context: SinkContext) -> None:
+        self.run = run
         self._native = native
-        self._warn_once = context.warn_once
-        self._loggers = loggers
+        self._context = context
         self._shared = None if native else hooks.SharedRun.of(run)
         self._native_step = run.step if native else 0
         self._helper: Helper | None = None
         self._helper_lock = threading.Lock()  # `run.finish()` retires it from the user's thread
         self._helping = False
+        self._closed = False
         self._fast = Rate(200, 4.0)  # at 50 rows a second, wandb takes 2% of the GIL
         self._too_many_rows, self._too_many_values = Rate(1_000, 10.0), Rate(100_000, 10.0)
         self._unhook = hooks.before_finish(run, self._before_finish)
@@ -51,29 +48,30 @@ class OpenRun:
         self._prepare([name])
         self._log(step, when, {name: content})
         if self._helping:
-            wait_for_wandb(self._run)  # or the helper's next rows could overtake this one
+            wait_for_wandb(self.run)  # or the helper's next rows could overtake this one
 
     def write_config(self, values: dict[str, Any]) -> None:
         self._prepare([])
-        self._run.config.update(values, allow_val_change=True)
+        self.run.config.update(values, allow_val_change=True)
 
     def close(self) -> None:
         self._retire_helper()
         if self._unhook is not None:
             self._unhook()
-        if self._shared is not None and not hooks.is_finished(self._run):
+        if self._shared is not None and not hooks.is_finished(self.run):
             self._shared.send_open_row()
-        runs.release(self._run)
+        if not self._closed:
+            self._closed = True
+            runs.release(self.run)
 
     def _before_finish(self) -> None:
         try:
-            for logger in list(self._loggers):
-                logger.drain()
+            self._context.drain()
         finally:
             self._retire_helper()  # or finish() would wait for it for ever
 
     def _prepare(self, names: list[str]) -> None:
-        if hooks.is_finished(self._run):
+        if hooks.is_finished(self.run):
             raise Rejected("the wandb run is finished: close the logger before wandb.finish()")
         if self._shared is not None:
             self._shared.claim_thread()
@@ -88,7 +86,7 @@ class OpenRun:
 
     def _log(self, step: int, when: float, values: dict[str, Any]) -> None:
         self._check_native_step(step)
-        log_row(self._run, step, when, values, self._native)
+        log_row(self.run, step, when, values, self._native)
         self._native_step = step
 
     def _in_process(self, batch: Batch) -> Iterator[int]:
@@ -115,7 +113,7 @@ class OpenRun:
     def _helper_is_ready(self) -> bool:
         try:
             if (helper := self._helper) is not None and helper.is_ready():
-                wait_for_wandb(self._run)  # our rows must be in before the helper's first
+                wait_for_wandb(self.run)  # our rows must be in before the helper's first
                 self._helping = True
         except HelperFailed as error:
             self._do_without_helper(error)
@@ -123,14 +121,14 @@ class OpenRun:
 
     def _watch_rate(self, batch: Batch, rows: int) -> None:
         span = float(batch.times[0]), float(batch.times[-1])
-        if self._fast.first_exceeded(rows, *span) and not self._run.disabled:
+        if self._fast.first_exceeded(rows, *span) and not self.run.disabled:
             try:
-                self._helper = Helper(self._run, self._native)
+                self._helper = Helper(self.run, self._native)
             except HelperFailed as error:
                 self._do_without_helper(error)
         too_many_rows = self._too_many_rows.first_exceeded(rows, *span)
         if self._too_many_values.first_exceeded(len(batch), *span) or too_many_rows:
-            self._warn_once(
+            self._context.warn_once(
                 "wandb rate",
                 "wandb advises at most 1,000 rows and 100,000 values a minute, and this run is far "
                 "over that: use Wandb(run, every=N), and the other sinks still keep every step",
@@ -138,7 +136,7 @@ class OpenRun:
 
     def _do_without_helper(self, error: HelperFailed) -> None:
         if self._helper is not None or not self._helping:  # else `run.finish()` has retired it
-            self._warn_once(
+            self._context.warn_once(
                 "wandb helper",
                 f"the helper process for wandb {error}; logging goes on in this process, which "
                 "loses nothing but may slow a fast loop",
@@ -153,7 +151,7 @@ class OpenRun:
                 helper.retire()
 
     def _warn_of_limits(self) -> None:
-        warn = self._warn_once
+        warn = self._context.warn_once
         if self._unhook is None or (self._shared is not None and not self._shared.guarded):
             warn(
                 "wandb version",

@@ -2,12 +2,13 @@
 
 import html
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Image, Media, Text, is_wandb_object
 from asynclog.sinks.base import SinkContext, check_every
-from asynclog.sinks.guard import guarded, open_loggers
+from asynclog.sinks.binding import recall, remember
+from asynclog.sinks.guard import guarded
 from asynclog.sinks.wandb import hooks, runs
 from asynclog.sinks.wandb.open_run import OpenRun
 
@@ -34,18 +35,17 @@ class Wandb:
         self.run = self._given = run
         self._native = native_step
         self._init = init
-        self._open_run: OpenRun | None = None
+        self._open_run: OpenRun | None = None  # the newest
 
     def open(self, context: SinkContext) -> None:
         if hooks.is_finished(self._given):
             raise ValueError("this wandb run is finished: pass one that is still running")
-        loggers = open_loggers(self)
-        if loggers:
-            if not hooks.is_finished(self.run):
-                return  # this logger shares the run with those
-            self._opened().close()
         self.run = runs.acquire(self._given, self._init)
-        self._open_run = OpenRun(self.run, self._native, context, loggers)
+        self._open_run = OpenRun(self.run, self._native, context)
+        earlier = recall(self)  # a wrapper may pass `open` on twice
+        remember(self, self._open_run)
+        if earlier is not None:
+            earlier.close()
 
     def write(self, batch: Batch) -> Iterator[int]:
         return self._opened().write(batch)
@@ -61,11 +61,10 @@ class Wandb:
 
     def terminate(self) -> None:
         """An offline run that is never finished loses its last seconds."""
-        self.run.finish()
+        self._opened().run.finish()
 
     def _opened(self) -> OpenRun:
-        assert self._open_run is not None, "the guard opens the sink first"
-        return self._open_run
+        return cast(OpenRun, recall(self) or self._open_run)
 
 
 def _as_wandb_object(content: object) -> object | None:
