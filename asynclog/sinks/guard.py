@@ -1,5 +1,6 @@
 """What makes each built-in sink safe to subclass, to wrap, and to share between loggers."""
 
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -102,6 +103,9 @@ class _Guard:
         binding = current_binding()
         if self._open is not None:
             context = _context_without_logger() if binding is None else binding.context
+            if binding is not None and sink is binding.target:
+                # A subclass has left `open` out, perhaps to keep the points that a restart voids.
+                context = dataclasses.replace(context, resume_step=None)
             try:
                 self.open(MethodType(self._open, sink), context)
             except ValueError as error:  # such as a finished run, which no retry will mend

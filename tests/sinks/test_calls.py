@@ -184,6 +184,17 @@ def test_a_wrapper_with_only_write_passes_on_each_loggers_resume_step():
     assert read_jsonl("run.jsonl") == {"loss": [(0, 0), (1, 1), (2, 7)]}
 
 
+def test_a_subclass_that_leaves_out_open_keeps_its_points_at_a_restart():
+    class Keeping(Memory):
+        def open(self, context):
+            pass
+
+    log_and_close(sink := Keeping())
+    with AsyncLogger(sink, resume_step=2) as logger:
+        logger.log(7)
+    assert [step for step, _ in sink.history["loss"]] == [0, 1, 2, 3, 4, 2]
+
+
 def test_a_wrapper_may_write_one_batch_under_two_names():
     class Twice(TensorBoard):
         def write(self, batch):
