@@ -62,6 +62,7 @@ def test_integrations_reports_and_errors():
     assert list(map(type, load("errors"))) == [NonFiniteError, Rejected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batch", "media", "used sinks"])
 def test_a_program_need_not_import_asynclog_first(name):
     source = """

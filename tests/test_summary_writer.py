@@ -111,6 +111,7 @@ def test_as_a_loggers_target():
         assert scalars("run") == {"loss": [(0, 1)]}
 
 
+@pytest.mark.slow
 def test_never_closed():
     run_script("""
         import torch
@@ -124,6 +125,7 @@ def test_never_closed():
     assert scalars("run/pair_a") == {"pair": [(0, 2)]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imported_first", [True, False])
 def test_under_sync_tensorboard_each_value_arrives_once(tmp_path, imported_first):
     run_script(f"""

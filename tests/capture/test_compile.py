@@ -17,6 +17,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_right_values_and_no_recompile_per_step(logger, history, where, backend):

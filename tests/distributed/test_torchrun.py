@@ -15,6 +15,7 @@ def as_lists(curves):
     return {name: [[s, pytest.approx(v)] for s, v in points] for name, points in curves.items()}
 
 
+@pytest.mark.slow
 def test_it_matches_all_reduce_and_uses_no_collective():
     reports = torchrun(
         4,
@@ -68,6 +69,7 @@ def test_it_matches_all_reduce_and_uses_no_collective():
     assert not any(report["warned"] for report in reports.values())
 
 
+@pytest.mark.slow
 def test_uneven_ranks_groups_several_loggers_and_dtensors():
     reports = torchrun(
         3,
@@ -134,6 +136,7 @@ def test_uneven_ranks_groups_several_loggers_and_dtensors():
         assert ["full_tensor" in refusal for refusal in report["refusals"]] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_delays_points_by_the_deadline_and_then_rejoins():
     reports = torchrun(
         3,
@@ -172,6 +175,7 @@ def test_a_stalled_rank_delays_points_by_the_deadline_and_then_rejoins():
     assert all("lacks rank 2" in report["error"] for report in reports.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_rank_hangs_nobody(victim):
     reports = torchrun(
@@ -204,6 +208,7 @@ def test_a_killed_rank_hangs_nobody(victim):
         assert reports[0]["closed"]
 
 
+@pytest.mark.slow
 def test_a_restart_ignores_the_keys_of_the_earlier_run():
     torchrun(
         2,
@@ -238,6 +243,7 @@ def test_a_restart_ignores_the_keys_of_the_earlier_run():
     }
 
 
+@pytest.mark.slow
 def test_mp_spawn_where_the_first_rank_hosts_the_store():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -273,6 +279,7 @@ def test_without_a_process_group_it_is_a_single_rank(memory, monkeypatch):
         AsyncLogger(None, distributed=True).close()
 
 
+@pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2)])
 def test_on_a_gpu_under_sync_debug_mode(backend, ranks):

@@ -93,6 +93,7 @@ def test_it_takes_images_as_the_stock_trackers_do(logger, memory):
     assert memory.media.keys() == images.keys()
 
 
+@pytest.mark.slow
 def test_a_missing_accelerate_is_named():
     source = """
         import sys
@@ -102,6 +103,7 @@ def test_a_missing_accelerate_is_named():
     assert "pip install accelerate" in run_script(source, status=1)[1]
 
 
+@pytest.mark.slow
 def test_the_example_runs():
     run_python(ROOT / "examples/with_accelerate.py")
     losses = scalars("runs/accelerate")["loss"]

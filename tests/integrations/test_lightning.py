@@ -305,6 +305,7 @@ def test_it_serves_pytorch_lightning_too(logger, history):
     assert history()["index_step"] == [(0, 0), (1, 1), (2, 2)]
 
 
+@pytest.mark.slow
 def test_of_two_ranks_the_first_logs_unless_the_logger_combines_them():
     script = Path("ranks.py")
     script.write_text(
@@ -339,6 +340,7 @@ with AsyncLogger("first.jsonl") as first, AsyncLogger("all.jsonl", distributed=T
     assert read_jsonl("all.jsonl")["rank"] == [(0, 0.5), (1, 0.5), (2, 0.5)]
 
 
+@pytest.mark.slow
 def test_a_missing_lightning_is_named():
     source = """
         import sys
@@ -348,6 +350,7 @@ def test_a_missing_lightning_is_named():
     assert "pip install lightning" in run_script(source, status=1)[1]
 
 
+@pytest.mark.slow
 def test_the_example_runs():
     run_python(ROOT / "examples/with_lightning.py")
     curves = scalars("runs/lightning")

@@ -190,6 +190,7 @@ def test_without_the_private_name_it_warns_and_logs_the_rest(logger, history, mo
     assert "train/grad_norm" not in history()
 
 
+@pytest.mark.slow
 def test_two_ranks_have_the_same_curves():
     script = Path("ranks.py")
     script.write_text(
@@ -217,6 +218,7 @@ for path, distributed in [("all.jsonl", True), ("first.jsonl", False)]:
     assert_same(first, stock)
 
 
+@pytest.mark.slow
 def test_a_missing_transformers_is_named():
     source = """
         import sys
@@ -226,6 +228,7 @@ def test_a_missing_transformers_is_named():
     assert "pip install transformers" in run_script(source, status=1)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="it downloads distilgpt2")
 def test_the_example_runs():
     run_python(ROOT / "examples/with_transformers.py", RES_OPTIONS="")  # it needs the name server

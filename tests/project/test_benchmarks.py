@@ -3,11 +3,14 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from support.waiting import run_python
 
 PARTS = ["calls", "profile", "cpu", "scale", "idle", "loops", "frameworks", "torchrun", "ranks"]
 
 
+@pytest.mark.slow
 def test_the_parts_run():
     options = ["--cpu", "--quick", "--json=results.json", "--chart=chart.png"]
     run_python("-m", "benchmarks", *PARTS, *options)

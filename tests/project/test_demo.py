@@ -24,6 +24,7 @@ def items(*targets):
     return list(enumerate(losses))
 
 
+@pytest.mark.slow
 def test_the_demo_in_both_dashboards():
     out, err = run_python(DEMO, "--epochs", 2, "--out", "out")
     assert "AsyncLogWarning" not in err
@@ -38,6 +39,7 @@ def test_the_demo_in_both_dashboards():
     assert Path(open_wandb.partition("wandb leet ")[2]).is_dir()
 
 
+@pytest.mark.slow
 def test_wandb_in_online_mode():
     with Backend() as backend:
         run_python(DEMO, "--epochs", 2, **backend.environment())
@@ -62,6 +64,7 @@ def test_training_under_sync_debug_mode(run, tmp_path, monkeypatch, kernel):
     assert tensorboard.scalars("run")["loss"] == curve(rows(tmp_path), "loss") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [0, 2])
 def test_the_ddp_example(ranks):
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *LOOPBACK]

@@ -22,11 +22,13 @@ def example(request):
     return run
 
 
+@pytest.mark.slow
 def test_wrong_timing_times_the_step_in_three_ways(example):
     output = example("wrong_timing")
     assert len(re.findall(r"took [\d.]+ s, and says: train_step +[\d.]+ ms", output)) == 3, output
 
 
+@pytest.mark.slow
 def test_data_wait_reports_on_each_way_to_load(example):
     output = example("data_wait")
     for way in ("row_by_row", "whole_pinned_batches", "kept_on_the_device"):
@@ -34,6 +36,7 @@ def test_data_wait_reports_on_each_way_to_load(example):
         assert re.search(f"{way} 0: loss=.*; 5 steps", output), output
 
 
+@pytest.mark.slow
 def test_hidden_syncs_names_four_lines_and_then_none(example):
     output = example("hidden_syncs")
     before, after = output.split("cured took")
@@ -42,6 +45,7 @@ def test_hidden_syncs_names_four_lines_and_then_none(example):
     assert "no line" in after, output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the memory in use from /proc")
 def test_growing_memory_stops_growing(example):
     output = example("growing_memory")

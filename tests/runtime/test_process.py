@@ -47,6 +47,7 @@ def signal_when_ready(source, number, status):
     return wait_for(process, status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "last_words"),
     [
@@ -62,12 +63,14 @@ def test_ending_without_close(ending, status, last_words):
     assert written() == CURVE
 
 
+@pytest.mark.slow
 def test_ctrl_c():
     _, err = signal_when_ready(script(), signal.SIGINT, -signal.SIGINT)
     assert err.endswith("KeyboardInterrupt\n")
     assert written() == CURVE
 
 
+@pytest.mark.slow
 def test_a_thread_that_outlives_the_main_one():
     after = """
         def go_on():
@@ -79,6 +82,7 @@ def test_a_thread_that_outlives_the_main_one():
     assert written() == {**CURVE, "late": [(0, 1)]}
 
 
+@pytest.mark.slow
 def test_exit_does_not_hang_on_a_hung_sink():
     before = "from asynclog.engine import pipeline; pipeline.STALL_S = 1"
     _, err = run_script(script(before, arguments="lambda *_: time.sleep(600)"))
@@ -86,6 +90,7 @@ def test_exit_does_not_hang_on_a_hung_sink():
     assert written() == CURVE
 
 
+@pytest.mark.slow
 def test_sigterm_drains_finishes_wandb_and_kills(tmp_path):
     source = script("import wandb", arguments="wandb.init(), catch_sigterm=True")
     signal_when_ready(source, signal.SIGTERM, -signal.SIGTERM)
@@ -93,12 +98,14 @@ def test_sigterm_drains_finishes_wandb_and_kills(tmp_path):
     assert wandb.curve(wandb.rows(tmp_path), "loss") == CURVE["loss"]
 
 
+@pytest.mark.slow
 def test_sigterm_with_an_earlier_handler():
     before = "signal.signal(signal.SIGTERM, lambda *_: os._exit(7))"
     signal_when_ready(script(before, arguments="catch_sigterm=True"), signal.SIGTERM, 7)
     assert written() == CURVE
 
 
+@pytest.mark.slow
 def test_sigterm_with_a_later_handler_that_calls_ours_and_goes_on():
     after = """
         def handler(*arguments):
@@ -111,6 +118,7 @@ def test_sigterm_with_a_later_handler_that_calls_ours_and_goes_on():
     assert written() == {**CURVE, "after": [(0, 1)]}
 
 
+@pytest.mark.slow
 def test_sigterm_in_the_middle_of_a_print():
     after = """
         class Interrupting(io.RawIOBase):
@@ -142,6 +150,7 @@ def test_catch_sigterm_off_the_main_thread_says_that_it_cannot():
         thread.join()
 
 
+@pytest.mark.slow
 def test_signal_handlers_that_log_and_flush_in_the_middle_of_calls():
     after = """
         def handler(*_):
@@ -162,6 +171,7 @@ def test_signal_handlers_that_log_and_flush_in_the_middle_of_calls():
     assert curves["loss"] == [(step, step) for step in range(len(curves["loss"]))]
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_readable_files_without_any_flush():
     process = start_python(write_script(script(after="time.sleep(600)")))
     eventually(lambda: Path("run.jsonl").exists() and read_jsonl("run.jsonl") == CURVE)
@@ -171,6 +181,7 @@ def test_sigkill_leaves_readable_files_without_any_flush():
     assert written() == CURVE
 
 
+@pytest.mark.slow
 def test_the_disk_fills_and_is_freed():
     after = """
         import resource
@@ -191,6 +202,7 @@ def test_the_disk_fills_and_is_freed():
     assert len(Path("run.jsonl").read_text().splitlines()) == 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_data_loader_workers(method):
     _, err = run_script(
@@ -224,6 +236,7 @@ def test_data_loader_workers(method):
     assert written() == CURVE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_logger_made_in_a_child_and_never_closed(method):
     run_script(
@@ -246,6 +259,7 @@ def test_a_logger_made_in_a_child_and_never_closed(method):
     assert written() == CURVE
 
 
+@pytest.mark.slow
 def test_a_bare_fork_writes_nothing_twice():
     after = """
         if not (child := os.fork()):
@@ -256,6 +270,7 @@ def test_a_bare_fork_writes_nothing_twice():
     assert len(Path("run.jsonl").read_text().splitlines()) == 100
 
 
+@pytest.mark.slow
 def test_importing_starts_no_cuda_and_no_extra():
     run_script("""
         import sys
@@ -271,6 +286,7 @@ def our_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("asynclog")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held_by_its_sink", [False, True])
 def test_forgotten_loggers_are_drained_and_leave_nothing_behind(device, held_by_its_sink):
     class Trainer:

@@ -31,6 +31,7 @@ def curve(steps, offset=0):
     return [(step, step + offset) for step in steps]
 
 
+@pytest.mark.slow
 @BOTH_LOADERS
 def test_the_server_shows_names_steps_late_points_and_restarts(fast):
     log_range("run", range(151))
@@ -103,6 +104,7 @@ def test_changing_the_working_directory_does_not_move_the_run(tmp_path, monkeypa
     assert scalars(tmp_path / "run") == {"loss": [(0, 0)]}
 
 
+@pytest.mark.slow
 @BOTH_LOADERS
 @pytest.mark.parametrize("kind", [SummaryWriter, tensorboardX.SummaryWriter], ids=["torch", "X"])
 def test_a_live_server_follows_a_given_writer_and_us(fast, kind):
@@ -160,6 +162,7 @@ def test_an_overriding_add_scalar_is_called_once_for_each_value():
     assert calls == ["a", "b"]
 
 
+@pytest.mark.slow
 @BOTH_LOADERS
 def test_the_server_shows_media(fast):
     with AsyncLogger("run") as logger:

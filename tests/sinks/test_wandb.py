@@ -157,6 +157,7 @@ def log_until_helped(logger, sink):
     return logger.step + 1
 
 
+@pytest.mark.slow
 @fast_loop
 @pytest.mark.parametrize("native", [False, True])
 def test_a_fast_loop_goes_through_a_helper_without_torch(run, finished, native):
@@ -173,6 +174,7 @@ def test_a_fast_loop_goes_through_a_helper_without_torch(run, finished, native):
     assert logger.close()
 
 
+@pytest.mark.slow
 @fast_loop
 def test_nothing_is_lost_when_the_helper_dies(run, finished):
     with AsyncLogger(sink := Wandb(run)) as logger:
@@ -231,6 +233,7 @@ UNTIL_HELPED = """
 """
 
 
+@pytest.mark.slow
 def test_the_helper_never_outlives_its_parent():
     ending = """
     if not os.fork():  # it keeps the helper's pipes open, as a DataLoader worker would
@@ -247,6 +250,7 @@ def test_the_helper_never_outlives_its_parent():
         assert eventually(lambda: not is_running(helper))
 
 
+@pytest.mark.slow
 def test_a_script_that_closes_nothing_loses_nothing(tmp_path):
     ending = """
     for step in range(step, step + 200):
@@ -258,6 +262,7 @@ def test_a_script_that_closes_nothing_loses_nothing(tmp_path):
     assert curve(rows(tmp_path), "loss") == identity(int(count))
 
 
+@pytest.mark.slow
 def test_a_run_of_its_own_at_exit(tmp_path):
     run_script("""
         from asynclog import AsyncLogger

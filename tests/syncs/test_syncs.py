@@ -353,6 +353,7 @@ ENDLESS = """
 
 
 class TestCommand:
+    @pytest.mark.slow
     def test_help_and_version_do_without_torch(self):
         for option in ("--help", "--version"):
             out, imports = run_python("-X", "importtime", "-m", "asynclog", option)
@@ -374,6 +375,7 @@ class TestCommand:
             main(arguments)
         assert message in capsys.readouterr().err
 
+    @pytest.mark.slow
     def test_the_script_sees_what_python_would_show_it(self):
         source = """
             import atexit, sys
@@ -386,6 +388,7 @@ class TestCommand:
         assert out == run_python("script.py", *arguments, status=3)[0]
         assert "no line would wait" in err
 
+    @pytest.mark.slow
     def test_an_exception_gives_the_scripts_traceback_and_then_the_table(self):
         source = """
             import torch
@@ -396,6 +399,7 @@ class TestCommand:
         assert err.startswith(run_python("script.py", status=1)[1])
         assert "script.py:3  torch.ones(()).item()" in err
 
+    @pytest.mark.slow
     def test_ctrl_c_gives_the_table(self):
         process = start_python("-m", "asynclog", "syncs", write_script(ENDLESS), **NO_GPU)
         assert process.stdout.readline() == "running\n"
@@ -403,11 +407,13 @@ class TestCommand:
         _, err = wait_for(process, status=130)
         assert "KeyboardInterrupt" in err and "script.py:3" in err
 
+    @pytest.mark.slow
     def test_stops_after_some_seconds(self):
         out, err = command(ENDLESS, options=["--seconds", "1"])
         assert "swallowed" not in out and "Traceback" not in err
         assert "stopped the script after 1 s" in err and "prediction" in err
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(("limit", "status"), [(2, 1), (3, 0)])
     def test_fails_over_a_count(self, limit, status):
         source = """
@@ -418,6 +424,7 @@ class TestCommand:
         _, err = command(source, options=["--fail-over", limit], status=status)
         assert ("failed" in err) == bool(status)
 
+    @pytest.mark.slow
     def test_children_work_and_print_no_table(self):
         source = """
             import os, sys, torch
@@ -473,6 +480,7 @@ PLANTED = """
 
 @pytest.mark.cuda
 class TestWithGpu:
+    @pytest.mark.slow
     def test_names_every_planted_wait_and_the_costly_one_first(self):
         _, err = command(PLANTED, env={})
         rows = re.findall(r"(\d+)  script\.py:(\d+)", err)
@@ -492,6 +500,7 @@ class TestWithGpu:
         assert report.on_gpu and not report.waits, report
         assert torch.cuda.get_sync_debug_mode() == 0
 
+    @pytest.mark.slow
     def test_does_not_start_cuda(self):
         source = """
             import torch
