@@ -1,7 +1,7 @@
 """Remembering call plans, so that only the first call of each form is checked in full."""
 
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -18,12 +18,6 @@ Key = tuple[object, ...]
 Prepared = tuple[CallPlan, TakeSnapshot]
 
 
-class CheckedCall(NamedTuple):
-    prepared: Prepared
-    leaves: Leaves  # in their plain form
-    wandb_objects: dict[str, object]
-
-
 class PlanCache:
     """The plans of one logger. Used under the queue's lock."""
 
@@ -38,15 +32,18 @@ class PlanCache:
 
     def check_call(
         self, key: Key, given: Leaves, value: Any, name: object, weights: Leaves
-    ) -> CheckedCall:
-        """The slow way, which takes any call. `given` are its leaves as the recorder saw them."""
+    ) -> tuple[Prepared, Leaves, dict[str, object]]:
+        """The slow way, for any call: gives its plan, its plain leaves, and its wandb objects.
+
+        `given` are its leaves as the recorder saw them.
+        """
         names, values, wandb_objects = validation.flatten(value, name)
         leaves = (*values, *weights)
         prepared = self.prepare(names, leaves, len(weights))
         was_plain = len(given) == len(leaves) and all(map(is_, given, leaves))
         if was_plain and not isinstance(name, list | tuple):
             self._remember(self.by_call_key, key, prepared)
-        return CheckedCall(prepared, leaves, wandb_objects)
+        return prepared, leaves, wandb_objects
 
     def prepare(self, names: list[str], leaves: Leaves, weight_count: int = 0) -> Prepared:
         kinds = [(x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in leaves]
