@@ -94,7 +94,16 @@ class Recorder:
                 queue.position = position + plan.size
                 numbers, events = take_snapshot(leaves, position)
 
-            step = NO_STEP if summary_only else self.steps.count(step, plan)
+            steps = self.steps
+            if summary_only:
+                step = NO_STEP
+            elif step is None:
+                step = steps.infer(plan)
+            elif step > steps.highest_given:
+                steps.current = steps.highest_given = step
+                steps.names_at_step, steps.plans_at_step = plan.name_ids, None
+            else:
+                steps.revisit(step, plan)
             span_id = summary_only or self.span_id
             when = time() if when is None else when
             queue.items.append(

@@ -13,42 +13,38 @@ _NO_NAMES: frozenset[int] = frozenset()
 class StepCounter:
     """A call without a step stays at the current step until a name repeats, which starts the next.
 
-    Any thread may read `current`. `count` is called under the queue's lock.
+    Any thread may read `current`. It changes only under the queue's lock. A step above
+    `highest_given` is the usual case, and has no method: `Recorder.record` sets the four fields
+    itself, because between real training steps one more call costs 1.5 µs.
     """
 
-    __slots__ = ("_highest_given", "_names_at_step", "_plans_at_step", "current")
+    __slots__ = ("current", "highest_given", "names_at_step", "plans_at_step")
 
     def __init__(self, first: int | None) -> None:
         self.current = NO_STEP if first is None else first
-        self._highest_given = self.current
+        self.highest_given = self.current
         # The names logged at the current step are in these two together. Merging them takes time,
         # so a call that has a step only notes its plan, and a call without one does the merging.
-        self._names_at_step = _NO_NAMES
-        self._plans_at_step: set[CallPlan] | None = None
+        self.names_at_step = _NO_NAMES
+        self.plans_at_step: set[CallPlan] | None = None
 
-    def count(self, given: int | None, plan: CallPlan) -> int:
-        """The step of a call."""
-        if given is None:
-            return self._infer(plan)
-        if given > self._highest_given:
-            self.current = self._highest_given = given
-            self._names_at_step, self._plans_at_step = plan.name_ids, None
-            return given
-        self.current = self._highest_given
+    def infer(self, plan: CallPlan) -> int:
+        """The step of a call that was given none."""
+        names = self.names_at_step.union(*(each.name_ids for each in self.plans_at_step or ()))
+        if self.current == NO_STEP or not names.isdisjoint(plan.name_ids):
+            self.current, names = min(self.current + 1, MAX_STEP), _NO_NAMES
+        self.names_at_step, self.plans_at_step = names | plan.name_ids, None
+        return self.current
+
+    def revisit(self, given: int, plan: CallPlan) -> None:
+        """Note a call whose step is not above `highest_given`."""
+        self.current = self.highest_given
         if given == self.current:
-            self._plans_at_step = self._plans_at_step or set()
-            self._plans_at_step.add(plan)
-        return given
+            self.plans_at_step = self.plans_at_step or set()
+            self.plans_at_step.add(plan)
 
     def current_or(self, default: int) -> int:
         return default if self.current == NO_STEP else self.current
-
-    def _infer(self, plan: CallPlan) -> int:
-        names = self._names_at_step.union(*(each.name_ids for each in self._plans_at_step or ()))
-        if self.current == NO_STEP or not names.isdisjoint(plan.name_ids):
-            self.current, names = min(self.current + 1, MAX_STEP), _NO_NAMES
-        self._names_at_step, self._plans_at_step = names | plan.name_ids, None
-        return self.current
 
 
 class StepWaiter(Protocol):
