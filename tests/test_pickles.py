@@ -55,6 +55,12 @@ def test_sinks_can_be_logged_to(name, capsys):
     assert capsys.readouterr().out == "step 7: accuracy=0.5\n"
 
 
+def test_a_closed_summary_writer_opens_again():
+    with load("closed writer") as writer:
+        writer.add_scalar("accuracy", 0.5, 7)
+    assert scalars("written") == {"accuracy": [(7, 0.5)]}
+
+
 def test_integrations_reports_and_errors():
     assert type(load("callback")).__name__ == "AsyncLogCallback"
     assert type(load("tracker").tracker) is AsyncLogger

@@ -32,6 +32,8 @@ with AsyncLogger(memory, keeper, *used, strict=True) as logger:
     logger.log(1.25, 1)
 with asynclog.find_syncs(quiet=True) as report:
     torch.ones(()).item()
+with asynclog.SummaryWriter("written") as writer:
+    writer.add_scalar("loss", 2.5, 0)
 
 objects = {
     "logger": logger,
@@ -42,6 +44,7 @@ objects = {
     "rows": keeper.rows,
     "new sinks": [TensorBoard("run"), Jsonl("run.jsonl"), Console(), MLflow(), Wandb(), Memory()],
     "used sinks": used,
+    "closed writer": writer,
     "callback": AsyncLogCallback(logger),
     "tracker": AsyncLogTracker(logger),
     "report": report,
