@@ -17,8 +17,9 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 45
     env:
-      # The runner has no GPU, and PyPI's torch brings gigabytes of CUDA libraries.
-      PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
+      # Optional: a repository variable with the address of a page of torch's CPU wheels. Without it,
+      # pip installs gigabytes of CUDA libraries, for a runner that has no GPU.
+      PIP_FIND_LINKS: ${{ vars.TORCH_CPU_WHEELS }}
     steps:
       - uses: actions/checkout@v4
         with:
