@@ -77,7 +77,8 @@ def test_a_full_ring_makes_log_wait_and_overwrites_nothing(fake_device):
 
     with AsyncLogger(Checker()) as logger, ThreadPoolExecutor() as pool:
         training = pool.submit(train)
-        eventually(lambda: len(fake_device.copies) * len(names) > limits.MAX_VALUES_IN_FLIGHT)
+        # It stops past the limit, or exactly at it if the worker asks for a check just then.
+        eventually(lambda: len(fake_device.copies) * len(names) >= limits.MAX_VALUES_IN_FLIGHT)
         with pytest.warns(AsyncLogWarning, match="wait for the device"):
             logger.flush(timeout=0.3)
         assert len(fake_device.copies) * len(names) < ring.LAP
