@@ -67,6 +67,11 @@ class Batch:
     def _slice(self, start: int, end: int | None = None) -> Self:
         return type(self)(self.names, *(column[start:end] for column in self._columns()))
 
+    def _where(self, mask: NDArray[np.bool_]) -> Self:
+        if mask.all():
+            return self
+        return type(self)(self.names, *(column[mask] for column in self._columns()))
+
     def _ends_with(self, other: "Batch") -> bool:
         """Whether this batch's last points are all of the other's."""
         if len(other) > len(self):

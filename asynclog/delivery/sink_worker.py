@@ -9,13 +9,14 @@ import time
 from functools import partial
 
 from asynclog.core.batch import Batch
-from asynclog.core.media import Media
+from asynclog.core.media import Config, Media
 from asynclog.delivery.backlog import Backlog, Command, Item
 from asynclog.errors import Rejected
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import Cancelled, SinkCall, call_once
+from asynclog.sinks.selection import globs_of, select
 
 _FIRST_RETRY_S = 0.05
 _LONGEST_RETRY_S = 5.0
@@ -39,6 +40,8 @@ class SinkWorker:
         self.thread = BackgroundThread(label)
         self._diagnostics = diagnostics
         self._binding = binding
+        self._only = globs_of(self.sink)
+        self._was_offered_names = self._took_a_name = False
         self._failures = 0  # since the sink last wrote anything
         self._command_failed = False
         self._written = self._dropped = self._confirmations = 0  # of the current call, at `_settle`
@@ -50,7 +53,13 @@ class SinkWorker:
     def put(self, item: Item) -> None:
         if isinstance(item, Media) and not hasattr(self.sink, "write_media"):
             return
-        overflowed = self.backlog.put(item)
+        taken = select(item, self._only)
+        if isinstance(item, Batch) or not isinstance(item.content, Config):
+            self._was_offered_names = True
+            self._took_a_name |= taken is not None
+        if taken is None:
+            return
+        overflowed = self.backlog.put(taken)
         self.thread.wake(self._work)
         if overflowed:
             self._diagnostics.warn_once(
@@ -67,6 +76,12 @@ class SinkWorker:
 
     def stop(self) -> None:
         """Drop what is still queued, give each command one last try, and end the thread."""
+        if self._only and self._was_offered_names and not self._took_a_name:
+            self._diagnostics.warn_once(
+                (self.label, "only"),
+                f"{self.label} got nothing, as no name that was logged matches "
+                f"only={list(self._only)}",
+            )
         self.backlog.close()
         self.thread.wake(self._work)
         self.thread.stop()

@@ -13,6 +13,7 @@ from asynclog.core.media import Config, Media, Text
 from asynclog.runtime import terminal
 from asynclog.sinks.base import check_every
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.selection import Only, check_only
 
 
 @guarded
@@ -23,11 +24,17 @@ class Console:
     """
 
     def __init__(
-        self, interval: float = 1.0, *, stream: TextIO | None = None, every: int | None = None
+        self,
+        interval: float = 1.0,
+        *,
+        stream: TextIO | None = None,
+        every: int | None = None,
+        only: Only = None,
     ) -> None:
         if not interval >= 0:
             raise ValueError(f"interval must be 0 or more seconds, not {interval!r}")
         self.every = check_every(every)
+        self._only_globs = check_only(only)
         self._interval = interval
         self._stream = stream
         self._printed_at = -math.inf

@@ -16,6 +16,7 @@ from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.calls import TrackedRows, call_once
+from asynclog.sinks.selection import globs_of, select
 
 S = TypeVar("S", bound=type)
 
@@ -29,7 +30,8 @@ def guarded(sink_class: S) -> S:
     - `write` has done its work when it returns, even if it is written as a generator;
     - a retry gives `write` and `write_media` only what they have not yet written;
     - `write`, `write_media` and `flush` never run on two threads at once;
-    - nothing runs before `open`, even under a wrapper that does not pass `open` on.
+    - nothing runs before `open`, even under a wrapper that does not pass `open` on;
+    - its `only` holds, even under a wrapper that hides it from the logger.
 
     The sink's `close` must bear being called twice. What it needs for each logger, it keeps in that
     logger's binding. A sink whose destination a subclass may empty between attempts has `_extent`:
@@ -88,8 +90,9 @@ class _Guard:
         sink = method.__self__
         if not self._is_open(sink):
             self._open_late(sink)
-        with _lock_of(sink):
-            call_once(method, item, self._extent and partial(self._extent, sink))
+        if (taken := select(item, globs_of(sink))) is not None:
+            with _lock_of(sink):
+                call_once(method, taken, self._extent and partial(self._extent, sink))
 
     def _is_open(self, sink: object) -> bool:
         """For the logger that is calling, if one is."""

@@ -15,6 +15,7 @@ from asynclog.core.media import Config, Histogram, Media, Text
 from asynclog.sinks import files, formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, WarnOnce, check_every, ignore_warning
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.selection import Only, check_only
 
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -23,10 +24,13 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 class Jsonl:
     """Appends one row of valid JSON for each step. It never overwrites, nor shortens, a file."""
 
-    def __init__(self, path: str | os.PathLike[str], *, every: int | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, every: int | None = None, only: Only = None
+    ) -> None:
         if "://" in os.fspath(path):
             raise ValueError(f"cannot append to {os.fspath(path)!r}: JSON Lines need a local file")
         self.every = check_every(every)
+        self._only_globs = check_only(only)
         self.path = os.path.abspath(os.path.expanduser(path))
         self._size = 0  # of the file, as this sink left it
         self._warn_once: WarnOnce = ignore_warning

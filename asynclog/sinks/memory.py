@@ -7,6 +7,7 @@ from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media
 from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.selection import Only, check_only
 
 History = dict[str, list[tuple[int, Number]]]
 
@@ -18,8 +19,9 @@ class Memory:
     The sink's thread changes them. They are whole after the logger's `flush`.
     """
 
-    def __init__(self, *, every: int | None = None) -> None:
+    def __init__(self, *, every: int | None = None, only: Only = None) -> None:
         self.every = check_every(every)
+        self._only_globs = check_only(only)
         self.history: History = {}
         self.media: dict[str, list[tuple[int, Any]]] = {}
         self.config: dict[str, Any] = {}

@@ -12,6 +12,7 @@ from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.binding import Binding, current_binding, recall, remember
 from asynclog.sinks.escaping import escaper
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.selection import Only, check_only
 
 _METRICS_PER_REQUEST = 1_000
 _MAX_PARAMETER_LENGTH = 6_000
@@ -33,8 +34,10 @@ class MLflow:
         tracking_uri: str | None = None,
         experiment: str | None = None,
         every: int | None = None,
+        only: Only = None,
     ) -> None:
         self.every = check_every(every)
+        self._only_globs = check_only(only)
         self.run_id = self._given_id = run_id
         self._tracking_uri = tracking_uri
         self._experiment = experiment

@@ -45,14 +45,14 @@ class Form:
     def __init__(self, style=None, subclassed=False, write_only=False):
         self.style, self.subclassed, self.write_only = style, subclassed, write_only
 
-    def make(self, destination):
+    def make(self, destination, **options):
         base, style = destination.sink_class, self.style
 
         class Subclass(base):
             def write(self, batch):
                 return style(super().write, batch)
 
-        return destination.make(Subclass if self.subclassed else base)
+        return destination.make(Subclass if self.subclassed else base, **options)
 
     def wrap(self, sink):
         style = self.style
@@ -136,6 +136,40 @@ def test_all_arrives(destination, form, warned):
     assert form.write_only or destination.texts() == ["hello"]
     assert_all_counted(logger, 2 * len(STEPS) + (not form.write_only))
     assert warned() == []
+
+
+@pytest.mark.parametrize("form", ["plain", "wrapper rebuilding"], indirect=True)
+def test_only_the_chosen_names_arrive(destination, form, memory, warned):
+    sink = form.wrap(form.make(destination, only=["val/*", "loss", "note"]))
+    with AsyncLogger(sink, memory) as logger:
+        log_curves(logger, "loss", "loss2", "val/accuracy")
+        logger.flush()
+        log_curves(logger, "other")
+        logger.text("note", "hello")
+        logger.text("other note", "not this")
+    assert_curves(destination, "loss", "val/accuracy")
+    assert destination.texts() == ["hello"]
+    assert len(memory.history) == 4 and warned() == []
+
+
+def test_only_covers_summaries_and_media_but_not_the_config():
+    with AsyncLogger(memory := sinks.Memory(only="epoch/*")) as logger:
+        logger.config({"lr": 0.1})
+        with logger.epoch(0):
+            logger.log(2, 0)
+            logger.text("note", "hello")
+    assert memory.history == {"epoch/loss": [(0, 2)]}
+    assert (memory.media, memory.config) == ({}, {"lr": 0.1})
+    assert_all_counted(logger, 2)
+
+
+def test_an_only_that_is_wrong_is_named():
+    with pytest.raises(TypeError, match="only takes names or globs"):
+        sinks.Memory(only=[1])
+    logger = AsyncLogger(sinks.Memory(only="los"))
+    logger.log(1)
+    with pytest.warns(AsyncLogWarning, match=r"Memory got nothing.*only=\['los'\]"):
+        logger.close()
 
 
 def test_an_outage_loses_nothing_and_repeats_nothing(destination, form, warned):

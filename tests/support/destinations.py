@@ -45,8 +45,8 @@ class Destination:
         self.patch = request.getfixturevalue("monkeypatch")
         self.failures = 0
 
-    def make(self, sink_class):
-        self.sink = sink_class(*self.arguments())
+    def make(self, sink_class, **options):
+        self.sink = sink_class(*self.arguments(), **options)
         return self.sink
 
     def fail_once(self):
@@ -84,9 +84,9 @@ class InConsole(Destination):
     sink_class = sinks.Console
     keeps_every_point = False  # only each name's newest
 
-    def make(self, sink_class):
+    def make(self, sink_class, **options):
         self.stream = io.StringIO()
-        return sink_class(3600, stream=self.stream)
+        return sink_class(3600, stream=self.stream, **options)
 
     def weak_spot(self):
         return self.stream, "write", 0

@@ -11,6 +11,7 @@ from asynclog.core.media import Media
 from asynclog.sinks import formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.files import EventFiles
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
@@ -23,8 +24,9 @@ class TensorBoard:
     By default it is a new directory under `runs/`. Scalars are stored as float32.
     """
 
-    def __init__(self, target: Any = None, *, every: int | None = None) -> None:
+    def __init__(self, target: Any = None, *, every: int | None = None, only: Only = None) -> None:
         self.every = check_every(every)
+        self._only_globs = check_only(only)
         self._encoder = records.ScalarEncoder()
         self._output: EventFiles | GivenWriter | None = None
         self._writer: Any = target if is_summary_writer(target) else None

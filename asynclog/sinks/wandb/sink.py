@@ -9,6 +9,7 @@ from asynclog.core.media import Config, Histogram, Image, Media, Text, is_wandb_
 from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.wandb import hooks, runs
 from asynclog.sinks.wandb.open_run import OpenRun
 
@@ -23,7 +24,13 @@ class Wandb:
     """
 
     def __init__(
-        self, run: Any = None, *, native_step: bool = False, every: int | None = None, **init: Any
+        self,
+        run: Any = None,
+        *,
+        native_step: bool = False,
+        every: int | None = None,
+        only: Only = None,
+        **init: Any,
     ) -> None:
         if run is not None and not hasattr(run, "define_metric"):
             raise TypeError(
@@ -32,6 +39,7 @@ class Wandb:
         if run is not None and init:
             raise TypeError(f"{', '.join(init)} would start a new run, but a run is given too")
         self.every = check_every(every)
+        self._only_globs = check_only(only)
         self.run = self._given = run
         self._native = native_step
         self._init = init
