@@ -11,7 +11,13 @@ OFFLINE = {
     "WANDB_BASE_URL": NOWHERE,
     "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": NOWHERE,
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",  # TRL's reports too
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # of datasets
+    "GRADIO_ANALYTICS_ENABLED": "False",  # trackio has no telemetry but that of gradio and the hub
+    "DVC_TEST": "true",  # the only variable that stops both its analytics and its update check
+    "DVC_STUDIO_OFFLINE": "true",
+    "ITERATIVE_DO_NOT_TRACK": "1",
     # torch's TCPStore asks the name server who each loopback peer is, which can take seconds.
     "RES_OPTIONS": "attempts:0",
 }
