@@ -4,13 +4,18 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# Most installed modules are never imported, so pip compiles none. Python compiles the others at
+# their first import, and must be allowed to keep the result.
+unset PYTHONDONTWRITEBYTECODE
+install_into() { "$1/bin/python" -m pip install --quiet --no-compile "${@:2}"; }
+
 use_environment() {
     local directory=".venv-$1" wanted
-    wanted=$({ pwd; cat pyproject.toml scripts/requirements-*.txt; } | cksum)
+    wanted=$({ pwd; cat pyproject.toml "scripts/requirements-$1.txt"; } | cksum)
     if [ "$(cat "$directory/installed" 2>/dev/null)" != "$wanted" ]; then
         echo "Setting up $directory ..." >&2
         "${PYTHON:-python3}" -m venv --clear "$directory"
-        "$directory/bin/python" -m pip install --quiet -r "scripts/requirements-$1.txt"
+        install_into "$directory" -r "scripts/requirements-$1.txt"
         echo "$wanted" >"$directory/installed"
     fi
     export PATH="$PWD/$directory/bin:$PATH"
