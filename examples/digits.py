@@ -79,7 +79,7 @@ def main() -> None:
 
     options.out.mkdir(parents=True, exist_ok=True)
     events = options.out / "tensorboard"
-    with wandb.init(project="asynclog-demo", dir=options.out) as run:
+    with wandb.init(project="asynclog-demo", dir=str(options.out)) as run:
         with AsyncLogger(events, run, reduce={"lr": "last"}) as logger:
             train(logger, options.epochs)
         wandb_directory = Path(run.dir).parent

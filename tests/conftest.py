@@ -70,7 +70,7 @@ def run(tmp_path):
     """An offline wandb run."""
     import wandb
 
-    run = wandb.init(dir=tmp_path)
+    run = wandb.init(dir=str(tmp_path))
     yield run
     run.finish()
 

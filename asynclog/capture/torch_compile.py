@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog.device.torch_private import keep_in_compiled_graphs
+from asynclog.device.torch_private import define_effect
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_NESTING
 from asynclog.runtime import lifecycle
@@ -36,7 +36,8 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
 def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any = None) -> None:
     """What the compiler traces in place of `Recorder.record`. `into`: a span's id, as a tensor."""
-    if isinstance(name, list | tuple):
+    is_vector = isinstance(name, (list, tuple))  # torch 2.6 cannot trace `list | tuple`
+    if is_vector:
         names, values = list(name), [value]
     else:
         found = _flatten(value, name, 0)
@@ -44,7 +45,7 @@ def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any 
     _log(
         token,
         _SEPARATOR.join(names),
-        isinstance(name, list | tuple),
+        is_vector,
         [_tensor(value) for value in values],
         None if step is None else _tensor(step),
         _tensor(weight),
@@ -80,9 +81,7 @@ def _tensor(value: Any) -> torch.Tensor:
     return torch.as_tensor(value, device="cpu")
 
 
-# The tag keeps the op out of CUDA graphs, whose replays would not run it.
-@torch.library.custom_op("asynclog::log", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _log(
+def _run_log(
     token: str,
     names: str,
     is_vector: bool,
@@ -99,5 +98,9 @@ def _log(
     pipeline.recorder.record(value, step, name, weight, 0 if into is None else int(into))
 
 
-_log.register_fake(lambda *_: None)
-keep_in_compiled_graphs(_log)
+_log = define_effect(
+    "asynclog::log",
+    "str token, str names, bool is_vector, Tensor[] values, Tensor? step, Tensor weight, "
+    "Tensor? into",
+    _run_log,
+)

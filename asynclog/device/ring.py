@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from asynclog.core.exact import Floats
 from asynclog.device import devices, pinned
 from asynclog.device.kernel import CELL_BYTES
+from asynclog.device.torch_private import dtypes_named
 from asynclog.device.transfers import Transfer, choose_transfer
 from asynclog.limits import MAX_VALUES_PER_CALL
 
@@ -25,10 +26,7 @@ LAP = _CELLS - MAX_VALUES_PER_CALL - 1
 _FLOAT8S = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _PLAIN = ("float64", "float32", "float16", "int64", "int32", "int16", "int8")
 _UNSIGNED = ("uint64", "uint32", "uint16", "uint8", "bool")
-DTYPES: tuple[torch.dtype, ...] = tuple(
-    getattr(torch, name)
-    for name in (*_PLAIN, *_UNSIGNED, "bfloat16", *(f"float8_{kind}" for kind in _FLOAT8S))
-)
+DTYPES = dtypes_named(*_PLAIN, *_UNSIGNED, "bfloat16", *(f"float8_{kind}" for kind in _FLOAT8S))
 
 
 class Ring:

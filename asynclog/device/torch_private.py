@@ -1,10 +1,20 @@
-"""Private names of torch that capture uses. Those that are only for speed have a fallback."""
+"""Private names of torch, and what differs between its releases.
+
+The names that are only for speed have a fallback.
+"""
 
 import sys
+import uuid
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
+import torch.distributed as dist
+
+from asynclog.runtime.diagnostics import warn
 
 
 def _private(name: str, stand_in: Callable[..., Any]) -> Any:
@@ -36,14 +46,45 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def keep_in_compiled_graphs(op: Any) -> None:
-    """Stop the compiler from removing or reordering a custom op that returns nothing."""
-    try:
+def dtypes_named(*names: str) -> tuple[torch.dtype, ...]:
+    """Those that this release has."""
+    return tuple(getattr(torch, name) for name in names if hasattr(torch, name))
+
+
+def define_effect(name: str, arguments: str, function: Callable[..., None]) -> Callable[..., None]:
+    """A custom op that compiled code runs at every call and in order, though it returns nothing."""
+    # The schema is spelled out because torch 2.6 cannot read `list[Tensor]` in an annotation.
+    define: Any = partial(torch.library.custom_op, mutates_args=(), schema=f"({arguments}) -> ()")
+    if hasattr(torch.Tag, "cudagraph_unsafe"):  # from torch 2.8
+        # The tag keeps the op out of CUDA graphs, whose replays would not run it.
+        op = define(name, function, tags=(torch.Tag.cudagraph_unsafe,))
+        op.register_fake(lambda *_: None)
+    else:
+        op = define(name, function)
+        op.register_fake(_warn_of_cuda_graphs)
+
+    if hasattr(op, "register_effect"):  # from torch 2.10
         from torch._library.effects import EffectType
 
         op.register_effect(EffectType.ORDERED)
-    except (ImportError, AttributeError):
-        torch.fx.node.has_side_effect(op._opoverload)
+    else:
+        effects: Any = import_module("torch._higher_order_ops.effects")
+        effects._register_effectful_op(op._opoverload, effects._EffectType.ORDERED)
+    return op
+
+
+def _warn_of_cuda_graphs(*_: object) -> None:
+    """Runs while the compiler traces an op that lacks the tag.
+
+    No value is lost even so. The compiler makes no CUDA graph of code that has a CPU tensor, such
+    as a step, and a device's tensors refuse to be logged during a capture.
+    """
+    config = sys.modules.get("torch._inductor.config")
+    if config is not None and config.triton.cudagraphs:
+        warn(
+            f"with torch {torch.__version__}, a compiled function that logs cannot use CUDA "
+            "graphs: log its outputs after it returns, or upgrade to torch 2.9 or later"
+        )
 
 
 def tensor_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
@@ -56,3 +97,27 @@ def tensor_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool] | None
         return guards.check if guards.check(*examples) else None
     except (AttributeError, TypeError, RuntimeError):
         return None
+
+
+def store_of(group: "dist.ProcessGroup") -> "dist.Store":
+    if hasattr(group, "get_group_store"):  # from torch 2.7
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def connect_again(store: Any, timeout: timedelta) -> Any:
+    """The store over a connection of its own, since a blocking call holds up all users of one."""
+    if hasattr(store, "clone"):  # from torch 2.8
+        clone = store.clone()
+        clone.set_timeout(timeout)
+        return clone
+    inner = store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
+    if not isinstance(inner, dist.TCPStore):
+        return store  # a file or a hash table lets other calls through while one waits
+    client = dist.TCPStore(inner.host, inner.port, timeout=timeout, use_libuv=inner.libuvBackend)
+    if inner is store:
+        return client
+    # A store does not tell its prefix, which parts it from other groups and jobs on the server.
+    # So the ranks agree on a new one: the first to propose one wins.
+    prefix = store.compare_set("asynclog/prefix", "", uuid.uuid4().hex)
+    return dist.PrefixStore(prefix.decode(), client)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from asynclog.device.torch_private import store_of
 from asynclog.runtime.diagnostics import warn
 
 _NAMED_RANKS = 16
@@ -63,4 +64,4 @@ def find_job(distributed: Any, rank_timeout: float, summary_timeout: float) -> J
     _loggers_made[group.group_name] += 1
     prefix = f"asynclog/{_loggers_made[group.group_name]}"
     ranks = dist.get_process_group_ranks(group)
-    return Job(group.get_group_store(), prefix, group.rank(), ranks, rank_timeout, summary_timeout)
+    return Job(store_of(group), prefix, group.rank(), ranks, rank_timeout, summary_timeout)

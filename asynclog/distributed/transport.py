@@ -13,6 +13,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from asynclog.core.names import Names
+from asynclog.device.torch_private import connect_again
 from asynclog.distributed import messages
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import Message, Status, SummaryResult
@@ -57,8 +58,8 @@ class _Transport:
         self.rank = job.index
         self.world = job.world
         self._job = job  # keeps its store alive: on the first rank, that may be the server
-        self._store = job.store.clone()  # a blocking call holds up every user of a client
-        self._store.set_timeout(timedelta(seconds=max(job.rank_timeout, _SHORTEST_STORE_TIMEOUT_S)))
+        timeout = timedelta(seconds=max(job.rank_timeout, _SHORTEST_STORE_TIMEOUT_S))
+        self._store = connect_again(job.store, timeout)
         self._board_key = f"{job.prefix}/board"
         self._names = names
         self._silence_s = job.rank_timeout / 4  # after this long, the first rank bypasses a leader

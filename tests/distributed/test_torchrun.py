@@ -4,6 +4,7 @@ import socket
 from pathlib import Path
 
 import pytest
+from torch.distributed import Store
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from support.ranks import torchrun
@@ -77,7 +78,7 @@ def test_uneven_ranks_groups_several_loggers_and_dtensors():
         from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 
         mesh, pair = init_device_mesh("cpu", (3,)), dist.new_group([1, 2])
-        store = dist.group.WORLD.get_group_store()
+        store = dist.distributed_c10d._get_default_store()
         dist.barrier()
         keys = store.num_keys()
         logger = AsyncLogger("run.jsonl", distributed=True)
@@ -130,7 +131,8 @@ def test_uneven_ranks_groups_several_loggers_and_dtensors():
     assert read_jsonl("pair.jsonl") == {"loss": [(0, 1.5)]}
     warned = [reports[rank]["warned"] for rank in range(3)]
     assert warned == [[], ["asynclog: 'bad' is nan at step 4 on rank 1"], []]
-    assert reports[0]["keys"] == 0
+    # Without `clone`, each of the two groups keeps one key, however many loggers it has had.
+    assert reports[0]["keys"] == (0 if hasattr(Store, "clone") else 2)
     for report in reports.values():
         assert report["closed"] == [True, True] and report["loss"] == written["epoch/loss"][0][1]
         assert ["full_tensor" in refusal for refusal in report["refusals"]] == [True, True]
