@@ -1,18 +1,27 @@
 """The drop-in SummaryWriter puts the same data in TensorBoard as torch's."""
 
+import copy
+import errno
+import gc
 import inspect
+import os
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch.utils.tensorboard import FileWriter
 from torch.utils.tensorboard import SummaryWriter as Stock
 
-from asynclog import AsyncLogger, SummaryWriter
+from asynclog import AsyncLogger, AsyncLogWarning, SummaryWriter
+from asynclog.sinks import files
 from support import wandb
 from support.tensorboard import scalars
-from support.waiting import run_script
+from support.waiting import eventually, run_script
 
 
 def contents(directory):
@@ -111,17 +120,203 @@ def test_as_a_loggers_target():
         assert scalars("run") == {"loss": [(0, 1)]}
 
 
+def test_each_of_torchs_file_writers_flushes_everything():
+    with SummaryWriter("run") as writer:
+        writer.add_scalar("loss", 1, 0)
+        writer.file_writer.flush()
+        assert scalars("run") == {"loss": [(0, 1)]}
+        writer.add_scalars("pair", {"a": torch.ones(())}, 0)
+        writer.all_writers["run/pair_a"].flush()
+        assert scalars("run/pair_a") == {"pair": [(0, 1)]}
+
+
+def test_arguments_count_as_they_were_at_the_call(device):
+    def use(writer):
+        pixels, edges, step = np.zeros((1, 2, 2)), [0, 1, 2], torch.tensor(1)
+        values = {"a": torch.ones((), device=device), "b": np.ones(1)}
+        writer.add_image("image", pixels, step)
+        writer.add_scalars("pair", values, step)
+        writer.add_histogram("histogram", values["a"], step, edges)
+        for each in (pixels, step, *values.values()):
+            each += 1
+        edges[2] = 5
+
+    with Stock("stock") as stock, SummaryWriter("ours") as ours:
+        use(stock)
+        use(ours)
+    assert contents("ours") == contents("stock")
+
+
+def test_bfloat16_keeps_its_range(device):
+    value = torch.tensor([2.0**20], dtype=torch.bfloat16, device=device)
+    with SummaryWriter("run") as writer:
+        writer.add_scalar("scalar", value, 0)
+        writer.add_histogram("histogram", value, 0)
+    assert scalars("run") == {"scalar": [(0, 2**20)]}
+    assert contents("run")[".", "histogram"][0][2].histo.max == 2**20
+
+
+@pytest.mark.parametrize("bins", ["tensorflow", "auto", 4])
+def test_what_only_the_values_would_make_torch_refuse_is_a_warning(fake_device, bins):
+    fake_device.resume()
+    with pytest.warns(AsyncLogWarning) as caught, SummaryWriter("run") as writer:
+        writer.add_histogram("weights", torch.full((2,), torch.nan), 3, bins)
+        writer.add_scalar("loss", 1, 3)
+    assert "SummaryWriter failed with Rejected: 'weights' at step 3" in str(caught[0].message)
+    assert list(contents("run")) == [(".", "loss")]
+
+
+@pytest.mark.cuda
+def test_a_step_on_the_gpu_works_and_warns():
+    with pytest.warns(AsyncLogWarning, match="waits"), SummaryWriter("run") as writer:
+        writer.add_scalar("loss", 1, torch.tensor(3, device="cuda"))
+    assert scalars("run") == {"loss": [(3, 1)]}
+
+
+def test_copies_write_to_the_same_run():
+    with SummaryWriter("run") as writer:
+        assert copy.deepcopy(writer) is writer
+        copy.copy(writer).add_scalar("copied", 1, 0)
+        gc.collect()
+        writer.add_scalar("own", 2, 0)
+        with pickle.loads(pickle.dumps(writer)) as loaded:
+            loaded.add_scalar("loaded", 3, 0)
+    with copy.deepcopy(writer) as closed:
+        closed.add_scalar("closed", 4, 0)
+    assert writer.file_writer is None
+    assert list(scalars("run")) == ["copied", "own", "loaded", "closed"]
+
+
+def test_a_writer_that_is_dropped_writes_what_it_has():
+    SummaryWriter("run").add_scalar("loss", 1, 0)
+    assert eventually(lambda: scalars("run") == {"loss": [(0, 1)]})
+
+
+def test_several_threads():
+    def work(tag):
+        for step in range(50):
+            writer.add_scalar(tag, step, step, new_style=step % 2)
+            writer.add_scalars(tag, {"a": step}, step)
+        writer.flush()
+
+    with SummaryWriter("run") as writer, ThreadPoolExecutor() as pool:
+        list(pool.map(work, "abc"))
+    steps = [[step for step, *_ in points] for points in contents("run").values()]
+    assert steps == [list(range(50))] * 6
+
+
+def test_a_full_disk_loses_nothing(monkeypatch):
+    def full_once(path, data):
+        monkeypatch.setattr(files, "append", append)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    append = files.append
+    monkeypatch.setattr(files, "append", full_once)
+    with pytest.warns(AsyncLogWarning, match="SummaryWriter failed with OSError"):
+        writer = SummaryWriter("run")
+        writer.add_text("note", "hello", 0)
+        writer.add_scalar("loss", 1, 0)
+        writer.flush()
+    assert writer.stats()["SummaryWriter"]["written"] == 2
+    writer.close()
+    assert [len(points) for points in contents("run").values()] == [1, 1]
+
+
+@pytest.mark.parametrize("through_a_logger", [False, True])
+def test_a_removed_directory_comes_back(through_a_logger):
+    with (Stock if through_a_logger else SummaryWriter)("run") as writer:
+        shutil.rmtree("run")
+        if through_a_logger:
+            with AsyncLogger(writer) as logger:
+                logger.log(1, 0)
+        else:
+            writer.add_scalar("loss", 1, 0)
+    assert scalars("run") == {"loss": [(0, 1)]}
+
+
+def test_a_change_of_directory(tmp_path):
+    with SummaryWriter("run") as writer:
+        writer.add_scalar("loss", 1, 0)
+        os.chdir("run")
+    assert scalars(tmp_path / "run") == {"loss": [(0, 1)]}
+
+
+def test_a_remote_directory(tmp_path):
+    directory = f"memory://{tmp_path.name}"
+    with SummaryWriter(directory) as writer:
+        writer.add_scalar("loss", 1, 0)
+        writer.add_scalar("loss", "2", 1)
+    assert scalars(directory) == {"loss": [(0, 1), (1, 2)]}
+
+
+def test_a_tracker_that_patches_torchs_writer_sees_every_value(monkeypatch):
+    def add_summary(file_writer, summary, *args):
+        seen.append(summary.value[0].tag)
+        stock(file_writer, summary, *args)
+
+    seen, stock = [], FileWriter.add_summary
+    monkeypatch.setattr(FileWriter, "add_summary", add_summary)
+    with pytest.warns(AsyncLogWarning, match="patched") as caught, SummaryWriter("run") as writer:
+        writer.add_scalar("loss", torch.ones(()), 0)
+        writer.add_scalars("pair", {"a": torch.ones(())}, 0)
+        writer.add_image("image", torch.ones(1, 2, 2), 0)
+        assert seen == ["loss", "pair", "image"]
+    assert len(caught) == 1 and len(contents("run")) == 3
+
+
+@pytest.mark.slow
+def test_in_compiled_code():
+    @torch.compile(backend="eager")
+    def train(x, step):
+        writer.add_scalar("loss", x.sum(), step)
+        writer.add_histogram("x", x, step)
+        writer.add_text("note", "hello", step)
+        return x + 1
+
+    with SummaryWriter("run") as writer:
+        for step in range(3):
+            train(torch.full((2,), float(step)), step)
+    assert scalars("run") == {"loss": [(0, 0), (1, 2), (2, 4)]}
+    assert [len(points) for points in contents("run").values()] == [3, 3, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_warns_and_never_hangs():
+    _, errors = run_script("""
+        import torch
+        from asynclog import SummaryWriter
+
+        def collate(batch):
+            for step in range(20):
+                writer.add_scalar("child", 1, step)
+                writer.add_text("child", "more than torch's queue holds", step)
+            writer.file_writer.flush()
+            writer.close()
+
+        with SummaryWriter("run") as writer:
+            writer.add_scalar("loss", 1, 0)
+            options = {"num_workers": 1, "multiprocessing_context": "fork"}
+            list(torch.utils.data.DataLoader([0], collate_fn=collate, **options))
+            writer.add_scalar("loss", 2, 1)
+    """)
+    assert errors.count("belongs to another process") == 1
+    assert scalars("run") == {"loss": [(0, 1), (1, 2)]}
+
+
 @pytest.mark.slow
 def test_never_closed():
     run_script("""
-        import torch
+        import atexit, torch
+
+        atexit.register(lambda: writer.add_scalar("late", 3, 0))  # it runs after our own handler
         from asynclog import SummaryWriter
 
         writer = SummaryWriter("run")
         writer.add_scalar("loss", torch.ones(()), 0)
         writer.add_scalars("pair", {"a": 2}, 0)
     """)
-    assert scalars("run") == {"loss": [(0, 1)]}
+    assert scalars("run") == {"loss": [(0, 1)], "late": [(0, 3)]}
     assert scalars("run/pair_a") == {"pair": [(0, 2)]}
 
 

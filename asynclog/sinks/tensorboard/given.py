@@ -49,8 +49,11 @@ class GivenWriter:
         file_writer = self._writer.file_writer
         if file_writer is None:  # closed, and asking it for more would open what nobody closes
             self._append_to_own_files(data)
-        elif path := _path_open_to_appends(file_writer):
-            files.append(path, data)
+        elif path := _path_open_to_appends(getattr(file_writer, "event_writer", None)):
+            if os.path.exists(path):
+                files.append(path, data)
+            else:  # it was removed, perhaps with its directory
+                self._append_to_own_files(data)
         elif (events := _tensorboardx_events(file_writer)) is not None:
             self._append_for_tensorboardx(events, data)
         elif hasattr(file_writer, "event_writer"):  # tensorboardX has none if told not to write
@@ -75,21 +78,52 @@ class GivenWriter:
 
     def _add_events(self, file_writer: Any, data: bytes) -> None:
         """The public, slow way: for remote directories, and where TensorFlow does the writing."""
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        for event in map(Event.FromString, records.unframe(data)):
+        for event in _events_in(data):
             file_writer.add_event(event, walltime=event.wall_time)
         file_writer.flush()
+
+
+class WritersFile:
+    """The file of a TensorBoard `EventFileWriter` that nobody else writes through."""
+
+    def __init__(self, event_writer: Any) -> None:
+        self._event_writer = event_writer
+        path = _path_open_to_appends(event_writer)
+        self._path = path and os.path.abspath(path)  # the script may change its directory
+        self._successors: EventFiles | None = None
+        self._unflushed = False
+
+    def append(self, data: bytes) -> None:
+        if self._path is None:
+            for event in _events_in(data):
+                self._event_writer.add_event(event)
+            self._unflushed = True
+        elif self._successors is None and os.path.exists(self._path):
+            files.append(self._path, data)
+        else:  # it was removed, perhaps with its directory
+            self._successors = self._successors or EventFiles(os.path.dirname(self._path))
+            self._successors.append(data)
+
+    def flush(self) -> None:
+        if self._unflushed:
+            self._event_writer.flush()
+            self._unflushed = False
 
 
 def directory_of(writer: Any) -> str:
     return str(writer.logdir if hasattr(writer, "logdir") else writer.get_logdir())
 
 
-def _path_open_to_appends(file_writer: Any) -> str | None:
+def _events_in(data: bytes) -> Iterator[Any]:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    return map(Event.FromString, records.unframe(data))
+
+
+def _path_open_to_appends(event_writer: Any) -> str | None:
     """The file of a torch writer that opens it anew for each record, which makes sharing safe."""
     try:
-        file = file_writer.event_writer._general_file_writer
+        file = event_writer._general_file_writer
         if type(file.fs).__name__ == "LocalFileSystem" and file.write_started:
             return os.fsdecode(file.filename)
     except AttributeError:

@@ -30,9 +30,13 @@ _HEAD = np.dtype(
 
 
 class ScalarEncoder:
-    """Keeps the bytes for each name, for as long as the batches come from one logger."""
+    """Keeps the bytes for each name, for as long as the batches come from one logger.
 
-    def __init__(self) -> None:
+    `event_for_each` gives each point an event of its own, as torch's writer does.
+    """
+
+    def __init__(self, event_for_each: bool = False) -> None:
+        self._event_for_each = event_for_each
         self._names: Sequence[str] = ()
         self._blanks: list[bytes] = []  # by name id: a Summary.Value, ending in 4 bytes for it
         self._sizes = np.zeros(0, np.int64)
@@ -51,7 +55,8 @@ class ScalarEncoder:
         with np.errstate(over="ignore"):  # scalars are float32, where 1e39 is inf
             at_any_byte[ends - 4] = batch.values.astype(np.float32)
 
-        starts = run_starts(batch.steps, batch.times)
+        alone = self._event_for_each
+        starts = np.arange(len(batch)) if alone else run_starts(batch.steps, batch.times)
         bounds = np.concatenate([[0], ends[starts[1:] - 1], ends[-1:]])
         heads = np.empty(len(starts), _HEAD)
         heads["time_tag"], heads["step_tag"], heads["summary_tag"] = 0x09, 0x10, 0x2A

@@ -1,0 +1,149 @@
+"""The one queue that all of a writer's events pass through, whichever method made them.
+
+torch's file writers stay, and create the files. But each gets a `QueuedEventWriter` in place of its
+event writer, whose own thread would write out of order with ours, and dies at the first disk error.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from asynclog.capture.media import Draft
+from asynclog.capture.torch_compile import uncompiled
+from asynclog.core.batch import Batch
+from asynclog.core.media import Media
+from asynclog.core.state import CloseReason, State
+from asynclog.delivery.dispatcher import UNMERGED
+from asynclog.engine.pipeline import Pipeline
+from asynclog.errors import AsyncLogError, Rejected
+from asynclog.sinks.tensorboard import records
+from asynclog.sinks.tensorboard.given import WritersFile
+
+
+def new_event(step: int, walltime: Any) -> Any:
+    """Like `tag_text`, it raises whatever protobuf would raise in torch's call."""
+    event = Event(step=step)
+    event.wall_time = time.time() if walltime is None else walltime
+    return event
+
+
+def tag_text(tag: Any) -> str:
+    return tag if type(tag) is str and tag.isascii() else Summary.Value(tag=tag).tag
+
+
+class EventQueue:
+    """Any thread may use it. It closes when no writer refers to it any more."""
+
+    def __init__(self, file_writer: Any) -> None:
+        self._sink = _Sink()
+        self.pipeline = Pipeline([self._sink], every=UNMERGED)
+        self.recorder = self.pipeline.recorder  # its scalars go to this first file writer
+        self.scalar_tags: set[str] = set()  # those that are known to be fit for the recorder
+        self.adopt(file_writer)
+
+    @property
+    def is_orphaned(self) -> bool:
+        return self.pipeline.state is State.ORPHANED
+
+    def adopt(self, file_writer: Any) -> None:
+        file_writer.flush()  # the events of `purge_step` must come before any of ours
+        file = WritersFile(file_writer.event_writer)
+        self._sink.files.append(file)
+        file_writer.event_writer = QueuedEventWriter(self, file_writer.event_writer, file)
+
+    def put(self, draft: Draft) -> bool:
+        """False if the queue has closed, as it has for code that runs late in the exit."""
+        try:
+            self.recorder.record_media("", 0, draft)
+        except AsyncLogError:
+            if not self.recorder.queue.closed:
+                raise
+            return False
+        return True
+
+    def close(self) -> None:
+        self.pipeline.close(CloseReason.REQUESTED)
+
+    def __del__(self) -> None:
+        if hasattr(self, "pipeline"):
+            self.pipeline.close(CloseReason.COLLECTED)
+
+
+class QueuedEventWriter:
+    """Stands in for TensorBoard's `EventFileWriter`."""
+
+    def __init__(self, queue: EventQueue, stock: Any, file: WritersFile) -> None:
+        self.queue = queue
+        self._stock = stock
+        self._file = file
+
+    @uncompiled
+    def add_event(self, event: Any) -> None:
+        if not isinstance(event, Event):
+            raise TypeError(f"add_event takes an event_pb2.Event, not {type(event).__name__}")
+        data = event.SerializeToString()
+        write = _Write(self._file, lambda: data)
+        if not self.queue.put(Draft([], lambda: write, len(data))):
+            write.run()
+            self._file.flush()
+
+    def add_draft(self, event: Any, draft: Draft, tag: object) -> bool:
+        """Queue an event whose summary the draft will give. That is made on the sink's thread."""
+
+        def serialize(*arrived: Any) -> bytes:
+            try:
+                event.summary.CopyFrom(draft.finish(*arrived))
+            except Exception as error:
+                raise Rejected(f"{tag!r} at step {event.step}: {error}") from error
+            return event.SerializeToString()
+
+        def finish(*arrived: Any) -> _Write:
+            return _Write(self._file, partial(serialize, *arrived))
+
+        return self.queue.put(draft._replace(finish=finish))
+
+    @uncompiled
+    def flush(self) -> None:
+        self.queue.pipeline.flush()
+
+    def close(self) -> None:
+        self.flush()
+        if not self.queue.is_orphaned:  # it would wait for a thread that the fork left behind
+            self._stock.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stock"), name)
+
+
+class _Write(NamedTuple):
+    file: WritersFile
+    serialize: Callable[[], bytes]
+
+    def run(self) -> None:
+        self.file.append(records.frame([self.serialize()]))
+
+
+class _Sink:
+    """The user's threads append to `files`. The rest is the sink's thread's."""
+
+    def __init__(self) -> None:
+        self.files: list[WritersFile] = []
+        self._encoder = records.ScalarEncoder(event_for_each=True)
+
+    def write(self, batch: Batch) -> None:
+        self.files[0].append(self._encoder.encode(batch))
+        self.files[0].flush()
+
+    def write_media(self, media: Media) -> None:
+        cast(_Write, media.content).run()
+
+    def flush(self) -> None:
+        for file in list(self.files):
+            file.flush()
+
+
+_Sink.__name__ = "SummaryWriter"  # what warnings and `stats` call it
