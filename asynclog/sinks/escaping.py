@@ -1,13 +1,15 @@
 """Names for destinations that forbid some, mapped so that no two names become one."""
 
 import hashlib
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 from asynclog.limits import MAX_NAMES
 
 _DIGEST_LENGTH = 16
+_HASHED_START = 50  # characters: with the digest, a file name holds them however wide they are
 
 
 def escaper(forbidden: str, max_length: int | None = None) -> Callable[[str], str]:
@@ -23,7 +25,62 @@ def escaper(forbidden: str, max_length: int | None = None) -> Callable[[str], st
         escaped = pattern.sub(lambda match: f"_x{match[0].encode().hex()}_", name)
         if max_length is None or len(escaped) <= max_length:
             return escaped
-        digest = hashlib.sha256(name.encode()).hexdigest()[:_DIGEST_LENGTH]
-        return f"{escaped[: max_length - _DIGEST_LENGTH - 1]}-{digest}"
+        return _hashed(escaped[: max_length - _DIGEST_LENGTH - 1], name)
 
     return escape
+
+
+class Spellings:
+    """The key of each name in one run: the name itself if the destination takes it, else escaped.
+
+    `has` tells whether the run already holds a key. A resumed run's curves go on under the spelling
+    that they have. `renamed` is called with each name that does not stay as it is, and its key.
+    """
+
+    def __init__(
+        self,
+        *,
+        accepts: Callable[[str], bool],
+        escape: Callable[[str], str],
+        has: Callable[[str], bool],
+        renamed: Callable[[str, str], None],
+    ) -> None:
+        self._accepts = accepts
+        self._escape = escape
+        self._has = has
+        self._renamed = renamed
+        self._keys: dict[str, str] = {}  # by name
+        self._taken: set[str] = set()
+
+    def key_of(self, name: str) -> str:
+        if name not in self._keys:
+            key = self._keys[name] = next(filter(self._is_free, self._candidates(name)))
+            self._taken.add(key)
+            if key != name:
+                self._renamed(name, key)
+        return self._keys[name]
+
+    def withdraw(self, is_refused: Callable[[str], bool]) -> bool:
+        """Escape the names that the destination has refused after all. False if there are none."""
+        kept = [name for name, key in self._keys.items() if key == name != self._escape(name)]
+        refused = list(filter(is_refused, kept))
+        for name in refused:
+            del self._keys[name]  # its key stays taken, so the next candidate is chosen
+        return bool(refused)
+
+    def _candidates(self, name: str) -> Iterator[str]:
+        escaped = self._escape(name)
+        # For when the escaped form is some other metric's own name, or is refused for its bytes.
+        hashed = _hashed(escaped[:_HASHED_START], name)
+        if escaped != name:
+            yield from filter(self._has, (hashed, escaped))
+        yield from filter(self._accepts, (name, escaped))
+        yield hashed
+        yield from (f"{hashed}-{serial}" for serial in itertools.count(2))
+
+    def _is_free(self, key: str) -> bool:
+        return key not in self._taken
+
+
+def _hashed(start: str, name: str) -> str:
+    return f"{start}-{hashlib.sha256(name.encode()).hexdigest()[:_DIGEST_LENGTH]}"

@@ -2,22 +2,30 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import PureWindowsPath
 from typing import Any, cast
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Row
 from asynclog.core.media import Config, Histogram, Image, Media, Text
 from asynclog.errors import Rejected, needs_extra
 from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.binding import Binding, current_binding, recall, remember
-from asynclog.sinks.escaping import escaper
+from asynclog.sinks.escaping import Spellings, escaper
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.mlflow_runs import start_run
 from asynclog.sinks.selection import Only, check_only
 
 _METRICS_PER_REQUEST = 1_000
 _MAX_PARAMETER_LENGTH = 6_000
-# One bad key loses a whole request. Keys are also paths: no empty, `.` or `..` parts.
-_key_of = escaper(r"[^\w.\- /]|^/|/\Z|(?<=/)/|^\.|(?<=/)\.", max_length=250)
+_MAX_KEY_LENGTH = 250
+_MAX_FILE_NAME_BYTES = 255
+_MAX_PATH_BYTES = 750  # object stores allow 1,024, with the run's own prefix
+# What every release of MLflow takes, on every platform. Runs hold these spellings, so they must not
+# change. Keys are also paths: no empty, `.` or `..` parts.
+_key_of = escaper(r"[^\w.\- /]|^/|/\Z|(?<=/)/|^\.|(?<=/)\.", max_length=_MAX_KEY_LENGTH)
 
 
 @guarded
@@ -53,7 +61,8 @@ class MLflow:
         elif run is not None and run.owner is self and run.can_be_shared(context):
             run.share(context)
         else:
-            run = _Run(client, self._create_run(client).info.run_id, self, context)
+            run_id = start_run(client, self._tracking_uri, self._experiment)
+            run = _Run(client, run_id, self, context)
         self._newest, self.run_id = run, run.id
         remember(self, run)
 
@@ -83,18 +92,6 @@ class MLflow:
             )
         return str(active.info.run_id) if active else None
 
-    def _create_run(self, client: Any) -> Any:
-        import mlflow
-
-        if self._experiment is None and self._tracking_uri is None:
-            run = mlflow.start_run()  # honours mlflow.set_experiment() and the environment
-            mlflow.end_run("RUNNING")
-            return run
-        name = self._experiment or "Default"
-        known = client.get_experiment_by_name(name)
-        experiment_id = known.experiment_id if known else client.create_experiment(name)
-        return client.create_run(experiment_id)
-
 
 class _Run:
     """An MLflow run, as the loggers that have opened it write to it."""
@@ -108,6 +105,15 @@ class _Run:
         self._drains = {context.drain}
         self._open_for: set[Binding | None] = {current_binding()}
         self._is_empty = True
+        # Only a name that needs escaping makes these ask the server.
+        held = cache(lambda: client.get_run(run_id).data)
+        self._metrics = self._spellings("metric", _is_valid_key, lambda key: key in held().metrics)
+        self._parameters = self._spellings(
+            "parameter", _is_valid_key, lambda key: key in held().params
+        )
+        self._artifacts = self._spellings(
+            "artifact", _is_valid_path, lambda key: bool(client.list_artifacts(run_id, key))
+        )
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # a pickled sink leaves its run behind
@@ -134,28 +140,29 @@ class _Run:
             self._client.set_terminated(self.id)
 
     def write(self, batch: Batch) -> Iterator[int]:
-        from mlflow.entities import Metric
-
         self._is_empty = False
-        metrics: list[Metric] = []
-        rows = 0
-        for step, when, values in batch.rows():
-            if rows and len(metrics) + len(values) > _METRICS_PER_REQUEST:
-                self._log_batch(metrics=metrics)
-                yield rows
-                metrics, rows = [], 0
-            metrics += [
-                Metric(_key_of(k), float(v), int(when * 1e3), step) for k, v in values.items()
-            ]
-            rows += 1
-        self._log_batch(metrics=metrics)
+        rows: list[Row] = []
+        count = 0
+        for row in batch.rows():
+            if rows and count + len(row.values) > _METRICS_PER_REQUEST:
+                self._log_metrics(rows)
+                yield len(rows)
+                rows, count = [], 0
+            rows.append(row)
+            count += len(row.values)
+        self._log_metrics(rows)
 
     def write_media(self, media: Media) -> None:
         self._is_empty = False
-        content, path = media.content, f"{_key_of(media.name)}/{media.step}"
-        if isinstance(content, Config):
-            self._log_config(content)
-        elif isinstance(content, Image):
+        if isinstance(media.content, Config):
+            self._log_config(media.content)
+        elif isinstance(media.content, Image | Text | Histogram):
+            upload = partial(self._log_artifact, media)
+            _send(upload, lambda _: self._artifacts.withdraw(media.name.__eq__))
+
+    def _log_artifact(self, media: Media) -> None:
+        content, path = media.content, f"{self._artifacts.key_of(media.name)}/{media.step}"
+        if isinstance(content, Image):
             self._client.log_image(self.id, content.pillow(), f"{path}.png")
         elif isinstance(content, Text):
             self._client.log_text(self.id, content.text, f"{path}.txt")
@@ -166,23 +173,118 @@ class _Run:
     def _log_config(self, config: Config) -> None:
         from mlflow.entities import Param
 
-        wanted = {
-            _key_of(k or "_"): str(v)[:_MAX_PARAMETER_LENGTH] for k, v in config.flat().items()
-        }
-        known = self._client.get_run(self.id).data.params
-        if changed := [key for key, value in wanted.items() if known.get(key, value) != value]:
+        settings = {name: str(value) for name, value in config.flat().items()}
+        if len(settings) < _count_leaves(config.values):
             self._warn_once(
-                "mlflow parameters",
-                f"MLflow cannot change a parameter, so it keeps the first values of {changed}",
+                "mlflow nested parameters",
+                "the config has a key with a '/' that is also the path of a nested key. MLflow's "
+                "parameters are flat, so it gets only the later of the two: rename one",
             )
-        self._log_batch(params=[Param(k, v) for k, v in wanted.items() if k not in known])
+        if long := [name for name, text in settings.items() if len(text) > _MAX_PARAMETER_LENGTH]:
+            self._warn_once(
+                "mlflow long parameters",
+                f"MLflow keeps only the first {_MAX_PARAMETER_LENGTH:,} characters of a "
+                f"parameter's value, so {long[0]!r:.80} is cut: use logger.text() for long ones",
+            )
+        known = self._client.get_run(self.id).data.params
 
-    def _log_batch(self, **entities: Any) -> None:
-        from mlflow.exceptions import MlflowException
+        def parameters() -> list[Any]:
+            key_of = self._parameters.key_of
+            wanted = {key_of(k): text[:_MAX_PARAMETER_LENGTH] for k, text in settings.items()}
+            if changed := [key for key, text in wanted.items() if known.get(key, text) != text]:
+                self._warn_once(
+                    "mlflow parameters",
+                    f"MLflow cannot change a parameter, so it keeps the first values of {changed}",
+                )
+            return [Param(key, text) for key, text in wanted.items() if key not in known]
 
+        self._log_batch(self._parameters, lambda: {"params": parameters()})
+
+    def _log_metrics(self, rows: list[Row]) -> None:
+        from mlflow.entities import Metric
+
+        def metrics() -> list[Any]:
+            return [
+                Metric(self._metrics.key_of(name), float(value), int(when * 1e3), step)
+                for step, when, values in rows
+                for name, value in values.items()
+            ]
+
+        self._log_batch(self._metrics, lambda: {"metrics": metrics()})
+
+    def _log_batch(self, spellings: Spellings, entities: Callable[[], dict[str, Any]]) -> None:
+        _send(
+            lambda: self._client.log_batch(self.id, synchronous=True, **entities()),
+            lambda message: spellings.withdraw(partial(_is_quoted_in, message)),
+        )
+
+    def _spellings(
+        self, kind: str, accepts: Callable[[str], bool], has: Callable[[str], bool]
+    ) -> Spellings:
+        warn_once = self._warn_once
+
+        def renamed(name: str, key: str) -> None:
+            warn_once(
+                ("mlflow names", kind),
+                f"in MLflow, the {kind} {name!r:.80} is {key!r}, and others like it are respelled "
+                "too: MLflow forbids the name, or this run already has that spelling",
+            )
+
+        return Spellings(accepts=accepts, escape=_escape, has=has, renamed=renamed)
+
+
+def _send(request: Callable[[], object], respell: Callable[[str], bool]) -> None:
+    """A server may be stricter about names than its client, if it is older or on Windows.
+
+    So `respell` gets its refusal, and tells whether the request is worth making again.
+    """
+    from mlflow.exceptions import MlflowException
+
+    while True:
         try:
-            self._client.log_batch(self.id, synchronous=True, **entities)
+            request()
+            return
         except MlflowException as error:
-            if error.error_code == "INVALID_PARAMETER_VALUE":
+            if error.error_code != "INVALID_PARAMETER_VALUE":
+                raise
+            if not respell(str(error)):
                 raise Rejected(str(error)) from error
-            raise
+
+
+def _is_valid_key(name: str) -> bool:
+    """We ask MLflow, as its rule differs between releases and between platforms."""
+    from mlflow.exceptions import MlflowException
+    from mlflow.utils.validation import _validate_metric_name
+
+    try:
+        _validate_metric_name(name)
+    except MlflowException:
+        return False
+    return len(name) <= _MAX_KEY_LENGTH
+
+
+def _is_valid_path(name: str) -> bool:
+    """For an artifact, which may become a file or part of a URL."""
+    forbidden = set("\\#%?" + '<>:"|*' * (os.name == "nt"))
+    parts = name.split("/")
+    return (
+        name.isprintable()
+        and forbidden.isdisjoint(name)
+        and not name.startswith("..")
+        and not PureWindowsPath(name).is_absolute()
+        and all(part not in ("", ".", "..") for part in parts)
+        and all(len(part.encode()) <= _MAX_FILE_NAME_BYTES for part in parts)
+        and len(name.encode()) <= _MAX_PATH_BYTES
+    )
+
+
+def _escape(name: str) -> str:
+    return _key_of(name or "_")
+
+
+def _is_quoted_in(message: str, name: str) -> bool:
+    return json.dumps(name) in message or f"'{name}'" in message
+
+
+def _count_leaves(values: dict[str, Any]) -> int:
+    return sum(_count_leaves(v) if isinstance(v, dict) and v else 1 for v in values.values())

@@ -1,0 +1,73 @@
+"""Starting an MLflow run where MLflow's own calls would, in any store."""
+
+import os
+from typing import Any
+
+
+def start_run(client: Any, tracking_uri: str | None, experiment: str | None) -> str:
+    """As `mlflow.start_run()`, which knows only the default store. It is not made active."""
+    import mlflow
+    from mlflow.tracking.context.registry import resolve_tags
+
+    if tracking_uri is None and experiment is None:
+        run = mlflow.start_run()
+        mlflow.end_run("RUNNING")
+        return str(run.info.run_id)
+    if run_id := _resume_from_environment(client, experiment):
+        return run_id
+    where = _experiment_named(client, experiment) if experiment else _default_experiment(client)
+    return str(client.create_run(where, tags=resolve_tags()).info.run_id)
+
+
+def _resume_from_environment(client: Any, experiment: str | None) -> str | None:
+    """The run that MLFLOW_RUN_ID names, unless it is in another store or experiment than ours."""
+    from mlflow.exceptions import MlflowException
+
+    if not (run_id := os.environ.get("MLFLOW_RUN_ID")):
+        return None
+    try:
+        run = client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code == "RESOURCE_DOES_NOT_EXIST" and not _is_default_store(client):
+            return None
+        raise
+    if experiment not in (None, client.get_experiment(run.info.experiment_id).name):
+        return None
+    client.update_run(run_id, status="RUNNING")
+    del os.environ["MLFLOW_RUN_ID"]  # as MLflow does, so that the next run is a new one
+    return run_id
+
+
+def _default_experiment(client: Any) -> str | None:
+    import mlflow
+    from mlflow.tracking import fluent
+    from mlflow.tracking.default_experiment.registry import get_experiment_id
+
+    if _is_default_store(client):
+        return fluent._get_experiment_id()
+    # `set_experiment` chose in the default store, where its id may mean another experiment. It
+    # also puts that id into the environment.
+    chosen = fluent._active_experiment_id
+    if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        return _experiment_named(client, name)
+    if chosen:
+        return _experiment_named(client, mlflow.get_experiment(chosen).name)
+    return os.environ.get("MLFLOW_EXPERIMENT_ID") or get_experiment_id()
+
+
+def _is_default_store(client: Any) -> bool:
+    import mlflow
+
+    return bool(client.tracking_uri == mlflow.get_tracking_uri())
+
+
+def _experiment_named(client: Any, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if client.get_experiment_by_name(name) is None:
+        try:
+            return str(client.create_experiment(name))
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another trial has just made it
+                raise
+    return str(client.get_experiment_by_name(name).experiment_id)
