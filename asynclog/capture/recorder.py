@@ -6,6 +6,7 @@ from typing import Any
 
 from asynclog.capture import validation
 from asynclog.capture.backpressure import Backpressure
+from asynclog.capture.measures import Measure, Measures
 from asynclog.capture.media import Draft
 from asynclog.capture.pending_media import PendingMedia
 from asynclog.capture.plan_cache import PlanCache
@@ -45,7 +46,7 @@ class Recorder:
         self._plans = plans
         self._diagnostics = diagnostics
         self._takes_wandb_objects = takes_wandb_objects
-        self._float_columns: dict[str, bytes] = {}
+        self._measures = Measures(plans, diagnostics)
         # Shortcuts for the hot path.
         self._known_plans = plans.by_call_key
         self._deferred = diagnostics.deferred
@@ -93,6 +94,7 @@ class Recorder:
                 position = queue.position
                 queue.position = position + plan.size
                 numbers, events = take_snapshot(leaves, position)
+                self._measures.make_way_for(plan.name_ids)
 
             steps = self.steps
             if summary_only:
@@ -136,13 +138,12 @@ class Recorder:
             queue.submit(PendingMedia(name, step, time(), draft, nbytes))
         self._diagnostics.run_deferred()
 
-    def float_columns(self, name: str) -> bytes:
-        """The columns of a record that is one float under this name."""
-        if name not in self._float_columns:
-            with self.queue.lock:
-                plan, _ = self._plans.prepare([check_name(name)], (0.0,))
-            self._float_columns[name] = plan.columns
-        return self._float_columns[name]
+    def measure(self, source: str, name: str) -> Measure:
+        """Where the values go that the method `source` measures under this name."""
+        if known := self._measures.known.get((source, name)):
+            return known
+        with self.queue.lock:
+            return self._measures.add(source, check_name(name))
 
     def stop_waiting_for_steps(self, span_id: int | None = None) -> None:
         """Give the current step to the measurements that have ended: all, or those of a span."""

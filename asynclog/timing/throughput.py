@@ -33,8 +33,8 @@ class Throughput(Task):
         self._shown = shown
         self._title = f"{span.name} {index}"
         prefix = "time" if span.name == "epoch" else f"time/{span.name}"
-        self.wait_columns = recorder.float_columns(f"{prefix}/data_wait")
-        self.rate_columns = recorder.float_columns(f"{prefix}/steps_per_second")
+        self.wait = recorder.measure("track", f"{prefix}/data_wait")
+        self.rate = recorder.measure("track", f"{prefix}/steps_per_second")
         self.totals = progress_bar.Totals()
 
     def batches(self, iterable: Iterable[T], total: int | None) -> Generator[T, None, None]:
@@ -115,10 +115,10 @@ class _Iteration(Task):
         throughput.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)
         position, step, when = self.position, self.step, self._time
         wait = float_record(
-            throughput.wait_columns, self._wait_ms, position=position, step=step, time=when
+            throughput.wait.columns, self._wait_ms, position=position, step=step, time=when
         )
         rate = float_record(
-            throughput.rate_columns,
+            throughput.rate.columns,
             1e3 / step_ms,
             position=position + 1,
             step=step,

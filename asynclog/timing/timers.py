@@ -4,6 +4,7 @@ import time
 from types import TracebackType
 from typing import Any
 
+from asynclog.capture.measures import Measure
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.records import Record, float_record
 from asynclog.capture.torch_compile import uncompiled
@@ -16,13 +17,13 @@ class Timer:
 
     def __init__(self, recorder: Recorder, name: str, step: int | None) -> None:
         self._recorder = recorder
-        self._columns = recorder.float_columns(f"time/{name}")
+        self._measure = recorder.measure("timer", f"time/{name}")
         self._step = step
         self._running: list[_Timing] = []
 
     @uncompiled
     def __enter__(self) -> None:
-        timing = _Timing(self._recorder, self._columns, self._step)
+        timing = _Timing(self._recorder, self._measure, self._step)
         self._running.append(timing)
         if self._step is None:
             self._recorder.step_waiters.add(timing)
@@ -44,9 +45,9 @@ class Timer:
 class _Timing(Task):
     """Goes to the worker once it has both its end and its step, which come in either order."""
 
-    def __init__(self, recorder: Recorder, columns: bytes, step: int | None) -> None:
+    def __init__(self, recorder: Recorder, measure: Measure, step: int | None) -> None:
         self._recorder = recorder
-        self._columns = columns
+        self._measure = measure
         self._step = step
         self.span_id = recorder.span_id
         self.ended = False
@@ -78,7 +79,7 @@ class _Timing(Task):
         assert self._step is not None and self._ms is not None
         self._clock.recycle(self._start, self._end)
         record = float_record(
-            self._columns,
+            self._measure.columns,
             self._ms,
             position=self.position,
             step=self._step,

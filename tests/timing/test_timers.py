@@ -11,7 +11,38 @@ from contextlib import suppress
 
 import pytest
 
+from asynclog import AsyncLogWarning
 from support.waiting import environment, write_script
+
+
+@pytest.mark.parametrize("users_first", [True, False])
+def test_timings_make_way_for_the_users_names(fake_device, logger, history, users_first):
+    fake_device.resume()
+    mine = {"time/block": 7.0, "time/data_wait": 8.0}
+    with pytest.warns(AsyncLogWarning, match="is now written as 'time/.*_measured'") as caught:
+        if users_first:
+            logger.log(mine, 0)
+        with logger.epoch(0) as epoch:
+            for step in epoch.track([1, 2], quiet=True):
+                with logger.timer("block"):
+                    fake_device.work(2)
+                logger.log(mine, step)
+    curves = history()
+    assert len(caught) == 1
+    assert curves["time/block"][-2:] == [(1, 7), (2, 7)]
+    assert curves["time/data_wait"][-2:] == [(1, 8), (2, 8)]
+    assert curves["time/block_measured"] == [(1, 2), (2, 2)]
+    assert len(curves["time/data_wait_measured"]) == 2
+
+
+def test_a_timer_and_track_never_share_a_curve(fake_device, logger, history):
+    fake_device.resume()
+    with pytest.warns(AsyncLogWarning, match=r"what timer\(\) measures"), logger.epoch(0) as epoch:
+        for step in epoch.track([0], quiet=True):
+            with logger.timer("data_wait", step):
+                fake_device.work(2_000)
+    assert history()["time/data_wait_measured"] == [(0, 2_000)]
+    assert history()["time/data_wait"][0][1] < 1_000
 
 
 def test_timers_nest_and_take_the_step_of_the_next_log(fake_device, logger, history):

@@ -1,0 +1,60 @@
+"""The names of what the logger measures by itself: timers, data wait and throughput."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from asynclog.capture.plan_cache import PlanCache
+from asynclog.runtime.diagnostics import Diagnostics
+
+
+@dataclass
+class Measure:
+    """The worker reads `columns` for each value, as they change if the user takes the name."""
+
+    source: str  # the method that asked for it
+    name: str
+    columns: bytes = b""  # of a record that is one float
+
+
+class Measures:
+    """Keeps each measure in a curve of its own. Used under the queue's lock.
+
+    The user's own values always keep their name, whichever came first.
+    """
+
+    def __init__(self, plans: PlanCache, diagnostics: Diagnostics) -> None:
+        self.known: dict[tuple[str, str], Measure] = {}  # by source and name; any thread may read
+        self._plans = plans
+        self._diagnostics = diagnostics
+        self._by_id: dict[int, Measure] = {}
+        self._users_ids: set[int] = set()
+
+    def add(self, source: str, name: str) -> Measure:
+        if (source, name) not in self.known:
+            self.known[source, name] = self._place(Measure(source, name))
+        return self.known[source, name]
+
+    def make_way_for(self, name_ids: Set[int]) -> None:
+        """Note names that the user logs under."""
+        if not name_ids <= self._users_ids:
+            self._users_ids |= name_ids
+            for name_id in self._by_id.keys() & name_ids:
+                self._place(self._by_id.pop(name_id))
+
+    def _place(self, measure: Measure) -> Measure:
+        title = measure.name
+        while True:
+            plan, _ = self._plans.prepare([title], (0.0,))
+            [name_id] = plan.name_ids
+            if name_id not in self._users_ids and name_id not in self._by_id:
+                break
+            title += "_measured"
+        self._by_id[name_id], measure.columns = measure, plan.columns
+        if title != measure.name:
+            self._diagnostics.warn_once(
+                "measure renamed",
+                f"{measure.name!r} also names other values, so what {measure.source}() measures "
+                f"is now written as {title!r}. Any other timing whose name is taken gets that "
+                "suffix too",
+            )
+        return measure
