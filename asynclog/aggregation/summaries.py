@@ -30,6 +30,7 @@ class Summaries:
         self._stepwise = np.zeros(ID_COUNT, bool)  # by name id: it has per-step points
         self._logged_under: dict[int, str] = {}  # name id -> the epoch name it was first logged in
         self._written_at: dict[int, int] = {}  # a summary's name id -> its last step
+        self._summary_ids = np.zeros(0, np.int64)  # the same ids, for `note_points`
 
     def open(self, span: Span) -> None:
         self._spans[span.id] = span
@@ -57,6 +58,13 @@ class Summaries:
     def note_points(self, entries: Entries) -> None:
         """Note the names that have per-step points, which no summary may take."""
         self._stepwise[entries["name"]] = True
+        for name in self._summary_ids[self._stepwise[self._summary_ids]][:1].tolist():
+            title = self._names.table[name]
+            self._diagnostics.warn_once(
+                "summary renamed",
+                f"{title!r} was an epoch summary and is now given to log() too: "
+                f"later summaries go to '{title}_epoch'",
+            )
 
     def to_batch(self, summary: Summary) -> Batch:
         points = summary.entries.copy()
@@ -71,6 +79,8 @@ class Summaries:
                     "where dashboards show only the later: pass step= to epoch(), or another name",
                 )
             self._written_at[name] = summary.step
+        if len(self._summary_ids) != len(self._written_at):
+            self._summary_ids = np.fromiter(self._written_at, np.int64)
         return Batch._of(points, self._names.table)
 
     def _titles(self, epoch_name: str, metrics: list[str]) -> list[str]:
@@ -80,23 +90,28 @@ class Summaries:
         used: set[str] = set()
         # Of "f1" and "val/f1", which both want "val/f1", the first gets it.
         for metric in sorted(metrics, key=lambda metric: metric.startswith(prefix)):
-            title = metric if metric.startswith(prefix) else prefix + metric
+            title = wanted = metric if metric.startswith(prefix) else prefix + metric
             while title in used or self._is_taken(title):
                 title += "_epoch"
+            if title != wanted and not self._is_expected(metric, title):
+                self._diagnostics.warn_once(
+                    "summary renamed",
+                    f"the summary of {metric!r} is written as {title!r}, since {wanted!r} names "
+                    "other values. Any other summary whose name is taken gets that suffix too",
+                )
             used.add(titles.setdefault(metric, title))
         return [titles[metric] for metric in metrics]
 
     def _is_taken(self, title: str) -> bool:
         name = self._names.find(title)
-        if name is None or not self._stepwise[name]:
-            return self._names.is_media(title)
-        if name in self._written_at:
-            self._diagnostics.warn_once(
-                "summary renamed",
-                f"{title!r} was an epoch summary and is now given to log() too: "
-                f"later summaries go to '{title}_epoch'",
-            )
-        return True
+        return self._names.is_media(title) or (name is not None and bool(self._stepwise[name]))
+
+    def _is_expected(self, metric: str, title: str) -> bool:
+        """`train/loss_epoch` beside the `train/loss` that it sums up is ordinary use.
+
+        The user's curve has its name, and nothing else could be meant by either.
+        """
+        return title == f"{metric}_epoch" and self._names.find(metric) in self._logged_under
 
     def _check_epoch_names(self, span: Span, entries: Entries) -> None:
         logged = np.bincount(entries["name"][entries["step"] != NO_STEP])

@@ -51,7 +51,7 @@ class EventQueue:
 
     def adopt(self, file_writer: Any) -> None:
         file_writer.flush()  # the events of `purge_step` must come before any of ours
-        file = WritersFile(file_writer.event_writer)
+        file = WritersFile(file_writer)
         self._sink.files.append(file)
         file_writer.event_writer = QueuedEventWriter(self, file_writer.event_writer, file)
 

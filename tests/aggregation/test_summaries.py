@@ -37,9 +37,12 @@ def test_summaries_and_where_they_stand(logger, history):
 
 
 def test_summary_names_never_collide(logger, history):
-    with logger.epoch(0, "val") as epoch:
-        epoch.add({"val/accuracy": 1, "f1": 2, "val/f1": 3})
-        logger.log(4, 0, name="val/loss")
+    with pytest.warns(AsyncLogWarning, match="'val/f1' is written as 'val/f1_epoch'") as caught:
+        with logger.epoch(0, "val") as epoch:
+            epoch.add({"val/accuracy": 1, "f1": 2, "val/f1": 3})
+            logger.log(4, 0, name="val/loss")
+        logger.flush()
+    assert len(caught) == 1
     assert epoch["accuracy"] == epoch["val/accuracy"] == 1
     assert history() == {
         "val/accuracy": [(0, 1)],
@@ -48,6 +51,31 @@ def test_summary_names_never_collide(logger, history):
         "val/loss": [(0, 4)],
         "val/loss_epoch": [(0, 4)],
     }
+
+
+def test_a_summary_beside_its_own_curve_is_no_cause_for_a_warning(logger, history):
+    for step in range(2):
+        with logger.epoch(step, "train"):
+            logger.log(step, step, name="train/loss")
+    assert history() == {"train/loss": [(0, 0), (1, 1)], "train/loss_epoch": [(0, 0), (1, 1)]}
+
+
+def test_summaries_whose_names_are_taken_warn_once(logger, history):
+    with pytest.warns(AsyncLogWarning, match="'0' is written as 'val/0_epoch'") as caught:
+        logger.log(dict.fromkeys(map(str, range(100)), 1), 0, name="val")
+        with logger.epoch(0, "val") as epoch:
+            epoch.add(dict.fromkeys(map(str, range(100)), 2))
+        assert history()["val/99_epoch"] == [(0, 2)]
+    assert len(caught) == 1
+
+
+def test_logging_under_the_name_of_a_summary_warns(logger, history):
+    with logger.epoch(0, "val") as epoch:
+        epoch.add(1)
+    logger.flush()
+    with pytest.warns(AsyncLogWarning, match="'val/loss' was an epoch summary"):
+        logger.log(2, 1, name="val/loss")
+        logger.flush()
 
 
 def test_two_summaries_are_never_averaged():

@@ -162,6 +162,24 @@ def test_an_overriding_add_scalar_is_called_once_for_each_value():
     assert calls == ["a", "b"]
 
 
+def test_the_config_makes_way_for_a_name_of_the_users():
+    with pytest.warns(AsyncLogWarning, match="as 'config/text_config'") as caught:
+        with AsyncLogger("run") as logger:
+            logger.log(1, 0, name="config/text")
+            logger.flush()
+            logger.config({"lr": 0.1})
+            logger.config({"seed": 1})
+        assert scalars("run") == {"config/text": [(0, 1)]}
+    assert len(caught) == 1 and accumulate("run").Tags()["tensors"] == ["config/text_config"]
+
+
+def test_a_name_that_the_config_already_has_warns():
+    with pytest.warns(AsyncLogWarning, match="already holds the config"), AsyncLogger("run") as log:
+        log.config({"lr": 0.1})
+        log.text("config/text", "mine")
+    assert len(accumulate("run").Tensors("config/text")) == 2
+
+
 @pytest.mark.slow
 @BOTH_LOADERS
 def test_the_server_shows_media(fast):

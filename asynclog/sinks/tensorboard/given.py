@@ -49,7 +49,7 @@ class GivenWriter:
         file_writer = self._writer.file_writer
         if file_writer is None:  # closed, and asking it for more would open what nobody closes
             self._append_to_own_files(data)
-        elif path := _path_open_to_appends(getattr(file_writer, "event_writer", None)):
+        elif path := _path_open_to_appends(file_writer):
             if os.path.exists(path):
                 files.append(path, data)
             else:  # it was removed, perhaps with its directory
@@ -84,11 +84,11 @@ class GivenWriter:
 
 
 class WritersFile:
-    """The file of a TensorBoard `EventFileWriter` that nobody else writes through."""
+    """The file of a torch `FileWriter`, for the drop-in, which takes over all of its writing."""
 
-    def __init__(self, event_writer: Any) -> None:
-        self._event_writer = event_writer
-        path = _path_open_to_appends(event_writer)
+    def __init__(self, file_writer: Any) -> None:
+        self._event_writer = file_writer.event_writer
+        path = _path_open_to_appends(file_writer)
         self._path = path and os.path.abspath(path)  # the script may change its directory
         self._successors: EventFiles | None = None
         self._unflushed = False
@@ -120,10 +120,10 @@ def _events_in(data: bytes) -> Iterator[Any]:
     return map(Event.FromString, records.unframe(data))
 
 
-def _path_open_to_appends(event_writer: Any) -> str | None:
+def _path_open_to_appends(file_writer: Any) -> str | None:
     """The file of a torch writer that opens it anew for each record, which makes sharing safe."""
     try:
-        file = event_writer._general_file_writer
+        file = file_writer.event_writer._general_file_writer
         if type(file.fs).__name__ == "LocalFileSystem" and file.write_started:
             return os.fsdecode(file.filename)
     except AttributeError:

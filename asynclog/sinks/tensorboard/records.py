@@ -108,7 +108,7 @@ def encode_media(media: Media) -> bytes:
     elif isinstance(content, Text):
         value = _text(content.text)
     elif isinstance(content, Config):
-        value, tag = _text(json.dumps(content.values, indent=2, ensure_ascii=False)), "config/text"
+        value = _text(json.dumps(content.values, indent=2, ensure_ascii=False))
     else:
         return b""
     return _record(

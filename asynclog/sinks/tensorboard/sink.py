@@ -13,6 +13,7 @@ from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import records
+from asynclog.sinks.tensorboard.config_tag import ConfigTag
 from asynclog.sinks.tensorboard.files import EventFiles
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
 
@@ -41,6 +42,7 @@ class TensorBoard:
 
     def open(self, context: SinkContext) -> None:
         self._encoder = records.ScalarEncoder()
+        self._config_tag = ConfigTag(context.warn_once)
         if self._writer is not None:
             self._output = GivenWriter(self._writer)
         else:
@@ -56,13 +58,14 @@ class TensorBoard:
             self._output.append(records.restart(context.resume_step))
 
     def write(self, batch: Batch) -> Iterator[int]:
+        self._config_tag.note(batch)
         if isinstance(self._output, GivenWriter) and self._output.overrides_add_scalar():
             yield from self._output.add_scalars(batch)
         else:
             self._append(self._encoder.encode(batch))
 
     def write_media(self, media: Media) -> None:
-        if data := records.encode_media(media):
+        if data := records.encode_media(self._config_tag.tagged(media)):
             self._append(data)
 
     def flush(self) -> None:
