@@ -22,6 +22,7 @@ from asynclog.delivery.opening import opening, start_workers
 from asynclog.device import devices
 from asynclog.device.ring import Ring
 from asynclog.distributed import Job, join_job
+from asynclog.engine.loop import RecordedLoop
 from asynclog.engine.waiting import SecondsLeft, countdown, wait
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
@@ -68,7 +69,8 @@ class Pipeline:
         self._load_kernel_early()
 
         sinks = sinks if job is None or job.writes else []
-        context = SinkContext(resume_step, diagnostics.warn_once, self.drain)
+        loop = RecordedLoop(self.recorder, diagnostics, has_ranks=job is not None)
+        context = SinkContext(resume_step, diagnostics.warn_once, self.drain, loop)
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
         self._sink_workers = start_workers(bindings, backlog_bytes, diagnostics)

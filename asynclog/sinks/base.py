@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from asynclog.core.batch import Batch
@@ -15,6 +15,23 @@ SECOND_RUN_CURE = (
 WarnOnce = Callable[[Hashable, str], None]  # takes a key for the problem, and the message
 
 
+class Loop:
+    """The loop's side of a logger, for a sink that the loop also writes to directly.
+
+    Any thread may use it. This base is for a sink that has no logger.
+    """
+
+    has_ranks = False  # its values are combined with other ranks', which a flush waits for
+
+    @property
+    def step(self) -> int | None:
+        """The current step, once there is one."""
+        return None
+
+    def at_next_log(self, action: Callable[[int], None]) -> None:
+        """Have the next `log` call `action` with its step, once, on its own thread."""
+
+
 @dataclass(frozen=True)
 class SinkContext:
     """What a sink's `open` is told about its logger."""
@@ -22,6 +39,7 @@ class SinkContext:
     resume_step: int | None  # old points from this step on are to be replaced
     warn_once: WarnOnce
     drain: Callable[[], bool]  # flushes the logger; never call it from the sink's own methods
+    _loop: Loop = field(default_factory=Loop)
 
 
 @runtime_checkable

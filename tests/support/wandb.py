@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -61,6 +62,7 @@ class Backend(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Request)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lines = {}  # of the history file, by offset
+        self.summary, self.config, self.files = {}, {}, set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *error):
@@ -70,6 +72,34 @@ class Backend(ThreadingHTTPServer):
     def environment(self):
         return {"WANDB_MODE": "online", "WANDB_BASE_URL": self.url, "WANDB_API_KEY": "k" * 40}
 
+    def init_arguments(self):
+        """For `wandb.init` in this process."""
+        settings = {"base_url": self.url, "api_key": "k" * 40, "x_disable_meta": True}
+        return {"mode": "online", "settings": settings}
+
+    def definitions(self):
+        """Each metric's definition as the site gets it, with the axis under "axis"."""
+        metrics = self.config.get("_wandb", {}).get("value", {}).get("m", [])
+        named = {"axis": "5", "options": "6", "summary": "7"}  # protobuf's field numbers
+        found = {
+            metric["1"].replace("\\.", "."): {
+                word: metric.get(field) for word, field in named.items()
+            }
+            for metric in metrics
+            if "1" in metric
+        }
+        for definition in found.values():
+            definition["axis"] = definition["axis"] and metrics[definition["axis"] - 1]["1"]
+        return found
+
+    def settings(self):
+        return {key: entry["value"] for key, entry in self.config.items() if key != "_wandb"}
+
+    def media_files(self):
+        """Without the row number that wandb puts in a name, before the content's hash."""
+        names = (name for name in self.files if name.startswith("media/"))
+        return sorted(re.sub(r"_\d+_(?=[0-9a-f]{20})", "_", name) for name in names)
+
     def rows(self):
         return [json.loads(self.lines[offset]) for offset in sorted(self.lines)]
 
@@ -77,13 +107,17 @@ class Backend(ThreadingHTTPServer):
         if path.endswith("file_stream"):
             if history := (request.get("files") or {}).get("wandb-history.jsonl"):
                 self.lines.update(enumerate(history["content"], history["offset"]))
+            if summary := (request.get("files") or {}).get("wandb-summary.json"):
+                self.summary = json.loads(summary["content"][-1])
             return {}
         query, given = request.get("query", ""), request.get("variables") or {}
         if "mutation UpsertBucket" in query:
+            self.config = json.loads(given.get("config") or "null") or self.config
             project = {"id": "1", "name": "tests", "entity": {"id": "1", "name": "team"}}
             run = {"id": "1", "name": given.get("name"), "displayName": "run", "project": project}
             return {"data": {"upsertBucket": {"bucket": run}}}
         if "mutation CreateRunFiles" in query:
+            self.files.update(given["files"])
             files = [{"name": name, "uploadUrl": f"{self.url}/file"} for name in given["files"]]
             return {"data": {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}}
         return {"data": {}}

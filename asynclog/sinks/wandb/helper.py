@@ -20,7 +20,8 @@ from contextlib import suppress
 from typing import Any
 
 from asynclog.core.batch import Batch
-from asynclog.sinks.wandb.rows import log_row, wait_for_wandb
+from asynclog.sinks.wandb.hooks import wait_for_service
+from asynclog.sinks.wandb.rows import log_row
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -42,11 +43,11 @@ class HelperFailed(Exception):
 class Helper:
     """The parent's end. Used by one thread at a time."""
 
-    def __init__(self, run: Any, native: bool) -> None:
+    def __init__(self, run: Any) -> None:
         self._ready = False
         self._started_at = time.monotonic()
         try:
-            greeting = pickle.dumps((run, native))
+            greeting = pickle.dumps(run)
             with tempfile.TemporaryFile() as counter:
                 counter.truncate(8)
                 self._rows_done = _map_counter(counter.fileno())
@@ -75,9 +76,9 @@ class Helper:
                 raise HelperFailed("did not start in time")
         return self._ready
 
-    def log(self, batch: Batch) -> Iterator[int]:
+    def log(self, batch: Batch, axes: tuple[str, ...]) -> Iterator[int]:
         """Yields counts of rows as they are logged. Before it raises, it has yielded them all."""
-        self._unsent = memoryview(pickle.dumps(batch))
+        self._unsent = memoryview(pickle.dumps((batch, axes)))
         counted, heard_at = self._rows_done[0], time.monotonic()
         answered, failure = False, None
         while not answered and failure is None:
@@ -133,19 +134,20 @@ def serve(counter: int, parent: int) -> None:
     os.dup2(2, 1)  # nothing that wandb prints may pass for an answer
     rows_done = _map_counter(counter)
     try:
-        run, native = pickle.load(sys.stdin.buffer)
-        wait_for_wandb(run)
+        run = pickle.load(sys.stdin.buffer)
+        wait_for_service(run)
         os.write(answers, b".")
-        while (batch := pickle.load(sys.stdin.buffer)) is not None:
+        while (work := pickle.load(sys.stdin.buffer)) is not None:
+            batch, axes = work
             unconfirmed = 0
             for row in batch.rows():
-                log_row(run, row.step, row.time, row.values, native)
+                log_row(run, row.step, row.time, row.values, axes)
                 rows_done[0] += 1
                 unconfirmed += len(row.values) + _ROW_OVERHEAD_VALUES
                 if unconfirmed >= _VALUES_BETWEEN_WAITS:
-                    wait_for_wandb(run)
+                    wait_for_service(run)
                     unconfirmed = 0
-            wait_for_wandb(run)
+            wait_for_service(run)
             os.write(answers, b".")
     finally:
         os._exit(0)  # wandb's exit handlers belong to the process that owns the run

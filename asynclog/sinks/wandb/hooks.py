@@ -1,15 +1,73 @@
-"""Where asynclog reaches into a wandb run. No other module uses wandb's private names."""
+"""Where asynclog reaches into a wandb run. Its private names, and its versions' differences.
 
-import threading
-from collections.abc import Callable, Iterable, Mapping
+A run checks and encodes each call on the caller's thread, and then sends a protobuf message to
+wandb's service. asynclog steps in at that point, where the caller has had any error, and where
+nothing can change the data any more.
+"""
+
+import os
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from importlib import import_module
+from typing import Any, Literal
 
-from asynclog.sinks.wandb.rows import AXIS
+Message = Any  # one of wandb's protobuf messages
+Send = Callable[[Message], None]
+Undo = Callable[[], None]
+
+# The methods that a run's calls end in.
+ROW = "_publish_partial_history"  # run.log and run.watch
+DEFINITION = "_publish_metric"  # run.define_metric
+SUMMARY = "_publish_summary"  # writing to run.summary
+SUMMARY_READ = "deliver_get_summary"  # this and the next take no message
+STEP_READ = "deliver_history_step"  # older versions count run.step in the run itself
+
+_ANSWER_S = 30.0
 
 
-def before_finish(run: Any, action: Callable[[], None]) -> Callable[[], None] | None:
-    """Have `run.finish()` call `action` first. Gives the function that undoes it, if it worked."""
+def messages() -> Any:
+    """The module with the classes of wandb's messages."""
+    return import_module("wandb.proto.wandb_internal_pb2")
+
+
+def can_intercept(run: Any) -> bool:
+    return all(hasattr(_interface(run), name) for name in (ROW, DEFINITION, SUMMARY, SUMMARY_READ))
+
+
+def sender(run: Any, method: str) -> Send:
+    """The method as it is now, which a later `intercept` does not change."""
+    return getattr(_interface(run), method)
+
+
+def intercept(run: Any, method: str, handler: Callable[..., object]) -> Undo:
+    """Call `handler(original, *arguments)` in place of the method, but not in a forked child."""
+    interface, pid = _interface(run), os.getpid()
+    original, active = getattr(interface, method, None), [handler]
+    if original is None:
+        return active.clear
+
+    def call(*arguments: object) -> object:
+        for each in active[:] if os.getpid() == pid else ():
+            return each(original, *arguments)
+        return original(*arguments)
+
+    def undo() -> None:
+        active.clear()
+        if getattr(interface, method) is call:  # else a later one stands in front, and calls it
+            setattr(interface, method, original)
+
+    setattr(interface, method, call)
+    return undo
+
+
+def before_finish(
+    run: Any, action: Callable[[], object], place: Literal["first", "last"] = "first"
+) -> Undo | None:
+    """Have `run.finish()` call `action` before it begins, at this place among such actions.
+
+    Gives the function that undoes it, if it worked.
+    """
     active = [action]
 
     def call() -> None:
@@ -20,14 +78,41 @@ def before_finish(run: Any, action: Callable[[], None]) -> Callable[[], None] | 
     try:
         from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
-        run._teardown_hooks.append(TeardownHook(call, TeardownStage.EARLY))
+        hooks = run._teardown_hooks
+        hooks.insert(len(hooks) if place == "last" else 0, TeardownHook(call, TeardownStage.EARLY))
     except (ImportError, AttributeError):
         return None
     return active.clear  # removing the hook could make a running finish() skip another
 
 
+def wait_for_service(run: Any) -> None:
+    """wandb's service answers only after all that this process has sent."""
+    answer = _interface(run).deliver_status()
+    wait = answer.wait_or if hasattr(answer, "wait_or") else partial(answer.wait, cancel=True)
+    wait(timeout=_ANSWER_S)
+
+
+def send_filler(run: Any, text: str) -> None:
+    """Add a record to the run's log that means nothing, and holds this text."""
+    record = messages().Record(uuid=text)
+    record.telemetry.SetInParent()
+    _interface(run)._publish(record)
+
+
+def has_defined_metrics(run: Any) -> bool:
+    """Whether `define_metric` may have been called. The run does not keep for what."""
+    try:
+        return run._is_attached or run._telemetry_obj.feature.metric
+    except AttributeError:
+        return True
+
+
 def is_finished(run: Any) -> bool:
     return getattr(run, "_is_finished", False) is True
+
+
+def is_in_shared_mode(run: Any) -> bool:
+    return run.settings.mode == "shared"
 
 
 def syncs_tensorboard() -> bool:
@@ -36,73 +121,8 @@ def syncs_tensorboard() -> bool:
     return bool(getattr(wandb, "patched", {}).get("tensorboard"))
 
 
-class SharedRun:
-    """Keeps the user's own `run.log` calls safe beside our rows, for the rest of the run.
-
-    Each of our rows moves wandb's step on, and wandb drops a call whose `step=` is behind it. So a
-    call with `step=` is turned into a row like ours, with that step as its `global_step`. Our rows
-    would also commit a row that the user left open, so such a row is held here instead.
-
-    The user's threads and the sinks' all pass through it.
-    """
-
-    def __init__(self, run: Any) -> None:
-        self._run = run
-        self._lock = threading.RLock()
-        self._on_axis: set[str] = set()
-        self._open_row: dict[str, Any] = {}
-        self._ours = threading.local()
-        self._log = getattr(run, "_log", None)
-        self.guarded = callable(self._log)
-        if self.guarded:
-            run._log = self
-            before_finish(run, self.send_open_row)
-        run.define_metric(AXIS, hidden=True)
-
-    @classmethod
-    def of(cls, run: Any) -> "SharedRun":
-        known = getattr(run, "_log", None)
-        return known if isinstance(known, cls) else cls(run)
-
-    def put_on_axis(self, keys: Iterable[str]) -> None:
-        """By exact name: a glob would give the user's other metrics our stale step."""
-        for key in keys:
-            if key not in self._on_axis and key != AXIS and "*" not in key:
-                self._run.define_metric(key, step_metric=AXIS)
-                self._on_axis.add(key)
-
-    def claim_thread(self) -> None:
-        """Rows from the calling thread are ours."""
-        self._ours.claimed = True
-
-    def send_open_row(self) -> None:
-        """Hand the user's open row to wandb, still open."""
-        with self._lock:
-            row, self._open_row = self._open_row, {}
-        if row and self._log is not None:
-            self._log(data=row, step=None, commit=False)
-
-    def __call__(self, data: Any, step: int | None = None, commit: bool | None = None) -> None:
-        assert self._log is not None
-        plain = isinstance(data, Mapping) and all(isinstance(key, str) for key in data)
-        if plain and not hasattr(self._ours, "claimed"):
-            with self._lock:
-                if step is None and commit is False:
-                    self._open_row.update(data)
-                    return
-                data, self._open_row = {**self._open_row, **data}, {}
-            if step is not None:
-                self.put_on_axis(_flat_keys(data))
-                data, step, commit = {AXIS: step, **data}, None, True
-        self._log(data=data, step=step, commit=commit)
-
-
-def _flat_keys(data: Mapping[str, Any]) -> list[str]:
-    """wandb joins nested keys with dots."""
-    keys = []
-    for key, value in data.items():
-        if isinstance(value, Mapping):
-            keys += [f"{key}.{inner}" for inner in _flat_keys(value)]
-        elif not str(key).startswith("_"):
-            keys.append(str(key))
-    return keys
+def _interface(run: Any) -> Any:
+    """None for a disabled run."""
+    if run.disabled:  # asking also attaches a run that was unpickled
+        return None
+    return getattr(run, "_interface", None) or getattr(vars(run).get("_backend"), "interface", None)

@@ -12,7 +12,8 @@ from asynclog.sinks.base import SinkContext
 from asynclog.sinks.wandb import hooks, runs
 from asynclog.sinks.wandb.helper import Helper, HelperFailed
 from asynclog.sinks.wandb.rate import Rate
-from asynclog.sinks.wandb.rows import key_of, log_row, wait_for_wandb
+from asynclog.sinks.wandb.rows import AXIS, key_of, log_row
+from asynclog.sinks.wandb.shared_run import SharedRun
 
 
 class OpenRun:
@@ -20,10 +21,12 @@ class OpenRun:
 
     def __init__(self, run: Any, native: bool, context: SinkContext) -> None:
         self.run = run
-        self._native = native
+        self._native = native and not hooks.is_in_shared_mode(run)
         self._context = context
-        self._shared = None if native else hooks.SharedRun.of(run)
-        self._native_step = run.step if native else 0
+        self._shared = SharedRun.join(run, context, self._native)
+        self._axes: tuple[str, ...] = () if self._native else (AXIS,)
+        self._native_step = run.step if self._native else 0
+        self._defined: set[str] = set()  # only for a run that SharedRun cannot follow
         self._helper: Helper | None = None
         self._helper_lock = threading.Lock()  # `run.finish()` retires it from the user's thread
         self._helping = False
@@ -31,24 +34,28 @@ class OpenRun:
         self._fast = Rate(200, 4.0)  # at 50 rows a second, wandb takes 2% of the GIL
         self._too_many_rows, self._too_many_values = Rate(1_000, 10.0), Rate(100_000, 10.0)
         self._unhook = hooks.before_finish(run, self._before_finish)
-        self._warn_of_limits()
+        self._warn_of_limits(wanted_native=native)
 
     def write(self, batch: Batch) -> Iterator[int]:
-        self._prepare([batch.names[name] for name in np.unique(batch.ids).tolist()])
+        self._prepare(self._names_besides_axis(batch))
         rows = len(batch._row_bounds) - 1
         self._watch_rate(batch, rows)
         done = 0
-        while done < rows:
-            rest = batch._slice(int(batch._row_bounds[done]))
-            for count in self._through_helper(rest) if self._helping else self._in_process(rest):
-                done += count
-                yield count
+        try:
+            while done < rows:
+                rest = batch._slice(int(batch._row_bounds[done]))
+                for count in (self._through_helper if self._helping else self._in_process)(rest):
+                    done += count
+                    yield count
+        finally:
+            if self._shared is not None and done:
+                self._shared.restore_summary(batch._slice(0, int(batch._row_bounds[done])))
+                self._let_helper_follow()
 
     def write_object(self, name: str, step: int, when: float, content: object) -> None:
         self._prepare([name])
         self._log(step, when, {name: content})
-        if self._helping:
-            wait_for_wandb(self.run)  # or the helper's next rows could overtake this one
+        self._let_helper_follow()
 
     def write_config(self, values: dict[str, Any]) -> None:
         self._prepare([])
@@ -58,10 +65,10 @@ class OpenRun:
         self._retire_helper()
         if self._unhook is not None:
             self._unhook()
-        if self._shared is not None and not hooks.is_finished(self.run):
-            self._shared.send_open_row()
         if not self._closed:
             self._closed = True
+            if self._shared is not None:
+                self._shared.leave(self._context)
             runs.release(self.run)
 
     def _before_finish(self) -> None:
@@ -73,9 +80,32 @@ class OpenRun:
     def _prepare(self, names: list[str]) -> None:
         if hooks.is_finished(self.run):
             raise Rejected("the wandb run is finished: close the logger before wandb.finish()")
+        for name in names:
+            if key_of(name) != name:
+                self._warn_of_renaming(name)
+        if self._native or not names:
+            return
         if self._shared is not None:
-            self._shared.claim_thread()
-            self._shared.put_on_axis(map(key_of, names))
+            self._axes = self._shared.put_on_axis(list(map(key_of, names)))
+        else:
+            for name in set(names) - self._defined:
+                self.run.define_metric(key_of(name), step_metric=AXIS)
+                self._defined.add(name)
+        self._let_helper_follow()
+
+    def _names_besides_axis(self, batch: Batch) -> list[str]:
+        """A metric that has the axis's name, and the step for its value, is the axis."""
+        ids = {batch.names[name]: name for name in np.unique(batch.ids).tolist()}
+        if AXIS in ids and not self._native:
+            points = batch._where(batch.ids == ids[AXIS])
+            if (points.values == points.steps).all():
+                del ids[AXIS]
+        return list(ids)
+
+    def _let_helper_follow(self) -> None:
+        """The helper's next rows must not overtake what this process has sent."""
+        if self._helping:
+            hooks.wait_for_service(self.run)
 
     def _check_native_step(self, step: int) -> None:
         if self._native and step < self._native_step:
@@ -86,7 +116,7 @@ class OpenRun:
 
     def _log(self, step: int, when: float, values: dict[str, Any]) -> None:
         self._check_native_step(step)
-        log_row(self.run, step, when, values, self._native)
+        log_row(self.run, step, when, values, self._axes)
         self._native_step = step
 
     def _in_process(self, batch: Batch) -> Iterator[int]:
@@ -105,7 +135,7 @@ class OpenRun:
             if (helper := self._helper) is None:
                 self._helping = False
                 return
-            yield from helper.log(batch)
+            yield from helper.log(batch, self._axes)
             self._native_step = int(batch.steps[-1])
         except HelperFailed as error:
             self._do_without_helper(error)
@@ -113,7 +143,7 @@ class OpenRun:
     def _helper_is_ready(self) -> bool:
         try:
             if (helper := self._helper) is not None and helper.is_ready():
-                wait_for_wandb(self.run)  # our rows must be in before the helper's first
+                hooks.wait_for_service(self.run)  # our rows must be in before the helper's first
                 self._helping = True
         except HelperFailed as error:
             self._do_without_helper(error)
@@ -123,7 +153,7 @@ class OpenRun:
         span = float(batch.times[0]), float(batch.times[-1])
         if self._fast.first_exceeded(rows, *span) and not self.run.disabled:
             try:
-                self._helper = Helper(self.run, self._native)
+                self._helper = Helper(self.run)
             except HelperFailed as error:
                 self._do_without_helper(error)
         too_many_rows = self._too_many_rows.first_exceeded(rows, *span)
@@ -150,9 +180,25 @@ class OpenRun:
             if helper is not None:
                 helper.retire()
 
-    def _warn_of_limits(self) -> None:
+    def _warn_of_renaming(self, name: str) -> None:
+        if name == AXIS:
+            kind, reason = AXIS, "the name is that of the axis: pass the value as log()'s step"
+        elif "*" in name or "_x" in name:
+            kind, reason = "*", "wandb takes * for a glob, so here and in other names it is escaped"
+        else:
+            kind, reason = name, "wandb uses the name itself"
+        message = f"{name!r:.80} is {key_of(name)!r:.100} in wandb, because {reason}"
+        self._context.warn_once(("wandb name", kind), message)
+
+    def _warn_of_limits(self, wanted_native: bool) -> None:
         warn = self._context.warn_once
-        if self._unhook is None or (self._shared is not None and not self._shared.guarded):
+        if wanted_native and not self._native:
+            warn(
+                "wandb shared",
+                "wandb has no step of its own in shared mode, so native_step=True has no effect, "
+                f"and charts have {AXIS} as their axis",
+            )
+        if not self.run.disabled and (self._unhook is None or self._shared is None):
             warn(
                 "wandb version",
                 "asynclog cannot hook into this version of wandb: close the logger before "

@@ -1,6 +1,7 @@
 """How a row becomes a `run.log` call, in the training process and in the helper alike."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from asynclog.sinks.escaping import escaper
@@ -10,17 +11,22 @@ AXIS = "global_step"
 # `*` would make a glob in define_metric. The others are wandb's own keys, and our axis.
 key_of = escaper(rf"\*|^(?=(?:_step|_timestamp|_runtime|_wandb|{AXIS})\Z)")
 
+_sending = ContextVar("asynclog_wandb_row", default=False)
+is_sending_our_row = _sending.get
 
-def log_row(run: Any, step: int, when: float, values: Mapping[str, object], native: bool) -> None:
-    row = {key_of(name): value for name, value in values.items()}
+
+def log_row(
+    run: Any, step: int, when: float, values: Mapping[str, object], axes: tuple[str, ...]
+) -> None:
+    """`axes` are the keys for the step. With none, it is wandb's own step."""
+    row: dict[str, object] = dict.fromkeys(axes, step)
+    row |= {key_of(name): value for name, value in values.items()}
+    if axes and AXIS in values and values[AXIS] == step:  # scripts often log the step too
+        del row[key_of(AXIS)]
     row["_timestamp"] = when
-    if native:
-        run.log(row, step=step)  # stays open, so that further values and corrections join it
-    else:
-        row[AXIS] = step
-        run.log(row)
-
-
-def wait_for_wandb(run: Any) -> int:
-    """wandb's service answers this only after all that this process has sent."""
-    return int(run.step)
+    token = _sending.set(True)
+    try:
+        # With `step=`, the row stays open, so that further values and corrections join it.
+        run.log(row, step=None if axes else step)
+    finally:
+        _sending.reset(token)

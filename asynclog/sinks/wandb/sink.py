@@ -61,7 +61,7 @@ class Wandb:
     def write_media(self, media: Media) -> None:
         if isinstance(media.content, Config):
             self._opened().write_config(media.content.values)
-        elif (content := _as_wandb_object(media.content)) is not None:
+        elif (content := as_wandb_object(media.content)) is not None:
             self._opened().write_object(media.name, media.step, media.time, content)
 
     def close(self) -> None:
@@ -75,7 +75,7 @@ class Wandb:
         return cast(OpenRun, recall(self) or self._open_run)
 
 
-def _as_wandb_object(content: object) -> object | None:
+def as_wandb_object(content: object) -> object | None:
     import wandb
 
     if isinstance(content, Histogram):

@@ -1,0 +1,40 @@
+"""Shows a sink how far the loop has got, which is ahead of what the sink has been given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from asynclog.capture.recorder import Recorder
+from asynclog.core.entries import NO_STEP
+from asynclog.core.spans import NO_SPAN
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.sinks.base import Loop
+
+
+class RecordedLoop(Loop):
+    def __init__(self, recorder: Recorder, diagnostics: Diagnostics, *, has_ranks: bool) -> None:
+        self.has_ranks = has_ranks
+        self._steps = recorder.steps
+        self._waiters = recorder.step_waiters
+        self._diagnostics = diagnostics
+
+    @property
+    def step(self) -> int | None:
+        step = self._steps.current
+        return None if step == NO_STEP else step
+
+    def at_next_log(self, action: Callable[[int], None]) -> None:
+        self._waiters.add(_Waiter(action, self._diagnostics))
+
+
+@dataclass(unsafe_hash=True)  # so that asking twice for one action adds it once
+class _Waiter:
+    action: Callable[[int], None]
+    diagnostics: Diagnostics
+    ended: bool = False  # only a real `log` will do
+    span_id: int = NO_SPAN
+
+    def assign_step(self, step: int) -> None:
+        try:
+            self.action(step)
+        except Exception as error:  # a sink's failure must not end the training
+            self.diagnostics.fail_once("at next log", f"a sink failed with {error!r}", error)

@@ -1,0 +1,93 @@
+"""Each metric's x axis: the user's where they have defined one, and otherwise `global_step`."""
+
+from collections.abc import Collection
+
+from asynclog.sinks.base import WarnOnce
+from asynclog.sinks.wandb.hooks import Message, Send, messages
+from asynclog.sinks.wandb.rows import AXIS
+
+
+class Axes:
+    """Of one run. Used under SharedRun's lock.
+
+    We define metrics by exact name, as a glob would also catch the user's others. In wandb an exact
+    definition hides every glob, so ours repeat what the user's glob says for that name.
+    """
+
+    def __init__(self, send: Send, warn_once: WarnOnce) -> None:
+        # The frameworks' names for the same axis, such as `trainer/global_step`, that the user's
+        # definitions give to our metrics. Our rows carry them too, or wandb would fill in old ones.
+        self.aliases: tuple[str, ...] = ()
+        self._send = send
+        self._warn_once = warn_once
+        self._definitions: dict[str, Message] = {}  # the user's, by name or glob
+        self._seen: set[str] = set()  # the keys that have been given to `add`
+        self._defined: set[str] = set()  # those among them that we have put on our axis
+        self._comes_from_us: dict[str, bool] = {}  # for each of the user's axes: who logged it last
+
+    def note(self, definition: Message) -> None:
+        """Learn one of the user's definitions, which wandb already has."""
+        pattern = definition.name or definition.glob_name
+        if pattern not in self._definitions or definition._control.overwrite:
+            self._definitions[pattern] = messages().MetricRecord()
+        self._definitions[pattern].MergeFrom(definition)
+        for key in [key for key in self._defined if _matches(key, pattern)]:
+            self._define(key)
+
+    def add(self, keys: Collection[str]) -> None:
+        """These keys are about to come in rows that have `global_step`."""
+        if not self._seen and AXIS not in self._definitions:
+            options = {"defined": True, "hidden": True}
+            self._send(messages().MetricRecord(name=AXIS, options=options))
+        self._seen.add(AXIS)
+        for key in keys:
+            if key not in self._seen:
+                self._seen.add(key)
+                self._define(key)
+
+    def charts_any(self, keys: Collection[str]) -> bool:
+        """Whether we have put one of the keys on our axis."""
+        return not self._defined.isdisjoint(keys)
+
+    def check_row(self, keys: Collection[str], *, is_ours: bool) -> None:
+        """If a row lacks a metric's axis, wandb takes the newest value, and our rows come late."""
+        axes = {each.step_metric for each in self._definitions.values()}
+        for axis in axes - {"", AXIS, *self.aliases}:
+            if axis in keys:
+                self._comes_from_us[axis] = is_ours
+            elif self._comes_from_us.get(axis, is_ours) != is_ours:
+                for key in [key for key in keys if self._theirs(key).step_metric == axis][:1]:
+                    self._warn_once(
+                        "wandb axis apart",
+                        f"{key!r} is charted against {axis!r}, but one goes through the logger and "
+                        "the other through run.log, so wandb may pair the wrong values: "
+                        "log both in one call",
+                    )
+
+    def _define(self, key: str) -> None:
+        definition = self._theirs(key)
+        if not definition.step_metric:
+            definition.step_metric, definition.options.step_sync = AXIS, True
+            self._send(definition)
+            self._defined.add(key)
+            return
+        if key in self._defined:
+            self._send(definition)
+            self._defined.remove(key)
+        if definition.step_metric.endswith(f"/{AXIS}"):
+            self.aliases = tuple(dict.fromkeys((*self.aliases, definition.step_metric)))
+
+    def _theirs(self, key: str) -> Message:
+        """All that the user has defined for the key, as a new definition by its exact name."""
+        definition = messages().MetricRecord()
+        if patterns := [pattern for pattern in self._definitions if _matches(key, pattern)]:
+            definition.CopyFrom(
+                self._definitions[key if key in patterns else max(patterns, key=len)]
+            )
+        definition.name, definition.glob_name, definition.options.defined = key, "", True
+        definition.ClearField("_control")
+        return definition
+
+
+def _matches(key: str, pattern: str) -> bool:
+    return key.startswith(pattern[:-1]) if pattern.endswith("*") else key == pattern

@@ -1,0 +1,169 @@
+"""A run that the user's code writes to as well: all that they do with it is to stay as it was."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from asynclog.core.batch import Batch
+from asynclog.sinks.base import SinkContext
+from asynclog.sinks.binding import current_binding
+from asynclog.sinks.wandb import hooks, run_log
+from asynclog.sinks.wandb.axes import Axes
+from asynclog.sinks.wandb.hooks import Message, Send
+from asynclog.sinks.wandb.rows import AXIS, is_sending_our_row, key_of
+from asynclog.sinks.wandb.user_rows import UserRows, is_from_watch
+
+_ATTRIBUTE = "_asynclog_shared"
+
+
+class _SummaryEdit(NamedTuple):
+    message: Message
+    time: float
+    loop_step: int | None
+
+
+class SharedRun:
+    """One for each run, which it serves for the rest of its life: our rows have moved its step.
+
+    The user's threads and the sinks' all pass through it, under one lock.
+    """
+
+    def __init__(self, run: Any, context: SinkContext) -> None:
+        self._run = run
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._loggers: list[SinkContext] = []  # those that are open
+        self._closed_at: int | None = None  # the step of the last logger to close
+        self._counts_rows = False  # a logger has come that does not use wandb's own step
+        self._axes = Axes(hooks.sender(run, hooks.DEFINITION), self._warn_once)
+        self._user_rows = UserRows(hooks.sender(run, hooks.ROW), self._axes)
+        self._send_summary = hooks.sender(run, hooks.SUMMARY)
+        self._summary_edits: dict[str, _SummaryEdit] = {}
+        self._learn_definitions(context)
+        hooks.intercept(run, hooks.ROW, self._on_row)
+        hooks.intercept(run, hooks.DEFINITION, self._on_definition)
+        hooks.intercept(run, hooks.SUMMARY, self._on_summary_edit)
+        hooks.intercept(run, hooks.SUMMARY_READ, self._on_summary_read)
+        hooks.before_finish(run, self._finish, "last")
+        atexit.register(self._finish)  # wandb ends a run at exit without `finish()`
+
+    @classmethod
+    def join(cls, run: Any, context: SinkContext, native: bool) -> "SharedRun | None":
+        """None if the run is disabled, or of a version that cannot be followed."""
+        if not hooks.can_intercept(run):
+            return None
+        shared: SharedRun = vars(run).get(_ATTRIBUTE) or cls(run, context)
+        vars(run)[_ATTRIBUTE] = shared
+        with shared._lock:
+            shared._loggers.append(context)
+            shared._counts_rows |= not native
+        return shared
+
+    def leave(self, context: SinkContext) -> None:
+        with self._lock:
+            self._closed_at = self._loop_step()
+            self._loggers.remove(context)
+
+    def put_on_axis(self, keys: list[str]) -> tuple[str, ...]:
+        """Gives the keys that a row with them is to have its step under."""
+        with self._lock:
+            self._axes.add(keys)
+            self._axes.check_row(keys, is_ours=True)
+            return AXIS, *self._axes.aliases
+
+    def restore_summary(self, written: Batch) -> None:
+        """wandb has just put these points in the summary. Undo that where the user came later."""
+        if not self._summary_edits:
+            return
+        newest = written._newest()
+        with self._lock:
+            for name, when, step in zip(newest.ids, newest.times, newest.steps, strict=True):
+                key = key_of(newest.names[name])
+                edit = self._summary_edits.pop(key, None)
+                if edit is not None and self._came_later(edit, when, step):
+                    self._summary_edits[key] = edit
+                    self._send_summary(edit.message)
+
+    def _came_later(self, edit: _SummaryEdit, when: float, step: int) -> bool:
+        if edit.loop_step is not None and any(each._loop.has_ranks for each in self._loggers):
+            return step <= edit.loop_step  # the point's time may be that of a slower rank
+        return when <= edit.time
+
+    def _learn_definitions(self, context: SinkContext) -> None:
+        try:
+            if hooks.has_defined_metrics(self._run):
+                for definition in run_log.read_definitions(self._run):
+                    self._axes.note(definition)
+        except OSError as error:
+            context.warn_once(
+                "wandb definitions",
+                f"cannot read this run's earlier define_metric() calls ({error}), and so may "
+                "override them: make them after the logger",
+            )
+
+    def _on_row(self, send: Send, call: Message) -> None:
+        if is_sending_our_row():
+            send(call)
+        elif self._counts_rows:
+            with self._lock:
+                self._user_rows.log(call, self._loop_step())
+                self._follow_loop()
+        else:
+            if is_from_watch(call):
+                self._warn_once(
+                    "wandb watch",
+                    "with native_step=True, what run.watch() logs joins rows of earlier steps, "
+                    "and some is overwritten: leave out native_step",
+                )
+            send(call)
+
+    def _follow_loop(self) -> None:
+        if self._user_rows.wait_for_loop:
+            for context in self._loggers:
+                context._loop.at_next_log(self._on_loop_log)
+
+    def _on_loop_log(self, step: int) -> None:
+        with self._lock:
+            if not hooks.is_finished(self._run):
+                self._user_rows.loop_logged(step)
+                self._follow_loop()
+
+    def _on_definition(self, send: Send, definition: Message) -> None:
+        with self._lock:
+            send(definition)
+            self._axes.note(definition)
+
+    def _on_summary_edit(self, send: Send, message: Message) -> None:
+        with self._lock:
+            send(message)
+            for kind in ("update", "remove"):
+                for item in getattr(message, kind):
+                    alone = type(message)(**{kind: [item]})
+                    edit = _SummaryEdit(alone, time.time(), self._loop_step())
+                    self._summary_edits[item.key or ".".join(item.nested_key)] = edit
+
+    def _on_summary_read(self, read: Callable[[], object]) -> object:
+        """Wait for what was logged. But a sink would wait for itself, and a rank for others."""
+        if current_binding() is None and not hooks.is_finished(self._run):
+            for context in self._loggers[:]:
+                if not context._loop.has_ranks:
+                    context.drain()
+        return read()
+
+    def _finish(self) -> None:
+        atexit.unregister(self._finish)
+        if os.getpid() == self._pid:
+            with self._lock, suppress(Exception):  # at exit, wandb's service may be gone
+                self._user_rows.finish(self._loop_step())
+
+    def _warn_once(self, key: Hashable, message: str) -> None:
+        for context in self._loggers[:1]:
+            context.warn_once(key, message)
+
+    def _loop_step(self) -> int | None:
+        steps = [step for each in self._loggers if (step := each._loop.step) is not None]
+        return max(steps, default=self._closed_at)

@@ -1,0 +1,135 @@
+"""The rows that the user's own `run.log` and `run.watch` make, beside ours.
+
+wandb's service builds one row at a time, and counts steps by rows. Ours come late and in between,
+so they would commit the user's open row, and put their `step=` behind, where wandb drops it. So the
+user's rows are built here instead, by wandb's rules, and reach the service whole, with their step
+as `global_step`.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from asynclog.sinks.wandb.axes import Axes
+from asynclog.sinks.wandb.hooks import Message, Send, messages
+from asynclog.sinks.wandb.rows import AXIS
+
+_WATCH_PREFIXES = ("gradients/", "parameters/")
+
+Items = dict[tuple[str, ...], Message]  # a row's values, by the keys that each has when flattened
+
+
+@dataclass
+class _OpenRow:
+    items: Items = field(default_factory=dict)
+    step: int | None = None
+    keeps_pace: bool = False  # its step is not behind the loop's, which will thus pass it
+    followed_at: int | None = None  # the step of the first `logger.log` after it
+
+
+class UserRows:
+    """Of one run. Used under SharedRun's lock."""
+
+    def __init__(self, send: Send, axes: Axes) -> None:
+        self._send = send
+        self._axes = axes
+        self._row = _OpenRow()
+        self._watched: Items = {}  # `watch` leaves it to the next call to give these a step
+        self._own_step: int | None = None  # what wandb's step would be, once the user has set it
+
+    @property
+    def wait_for_loop(self) -> bool:
+        """Whether `loop_logged` has something to do."""
+        row = self._row
+        return bool(self._watched or (row.items and (row.keeps_pace or row.followed_at is None)))
+
+    def log(self, call: Message, loop_step: int | None) -> None:
+        """One call of the user's. `loop_step` is the loggers' current step, if they have one."""
+        items = {tuple(_flat_keys(item)): item for item in call.item}
+        if is_from_watch(call):
+            self._watched |= items
+            return
+        step = call.step.num if call.HasField("step") else None
+        commits = call.action.flush if call.HasField("action") else step is None
+        if self._is_over(step, commits):
+            self._commit(loop_step)
+        row = self._row
+        if step is not None:
+            row.step = self._own_step = step
+            row.keeps_pace = loop_step is None or loop_step <= step
+        if commits or step is not None:
+            items, self._watched = self._watched | items, {}
+        row.items |= items
+        row.followed_at = None
+        if commits:
+            self._commit(loop_step)
+
+    def loop_logged(self, step: int) -> None:
+        """`logger.log` has taken the place of a `run.log` that would have ended these rows."""
+        watched, self._watched = self._watched, {}
+        self._write(watched, step)
+        row = self._row
+        if row.items and row.followed_at is None:
+            row.followed_at = step
+        if row.keeps_pace and row.step is not None and step > row.step:
+            self._commit(step)
+
+    def finish(self, loop_step: int | None) -> None:
+        self._commit(loop_step)
+        watched, self._watched = self._watched, {}
+        self._write(watched, None if loop_step is None else loop_step + 1)
+
+    def _is_over(self, step: int | None, commits: bool) -> bool:
+        """Whether the open row ends before a call with these arguments."""
+        if self._row.step is not None:
+            return step is not None and step != self._row.step
+        return self._row.followed_at is not None and not (commits and step is None)
+
+    def _commit(self, loop_step: int | None) -> None:
+        row, self._row = self._row, _OpenRow()
+        if not row.items:
+            return
+        step = row.followed_at if row.step is None else row.step
+        if step is None and self._own_step is not None:
+            step = max(self._own_step, loop_step or 0)
+        elif step is None and self._axes.charts_any(_keys_of(row.items)):
+            step = loop_step  # wandb would fill in that of our last row, which is older
+        if step is not None and self._own_step is not None:
+            self._own_step = step + 1
+        self._write(row.items, step)
+
+    def _write(self, items: Items, step: int | None) -> None:
+        if not items:
+            return
+        row = messages().PartialHistoryRequest(action={"flush": True})
+        self._axes.check_row(_keys_of(items), is_ours=False)
+        if step is not None:
+            self._axes.add(_keys_of(items))
+            if (AXIS,) not in items:
+                row.item.add(key=AXIS, value_json=str(step))
+        row.item.extend(items.values())
+        self._send(row)
+
+
+def is_from_watch(call: Message) -> bool:
+    keys = [item.key for item in call.item if item.key != "_timestamp"]
+    leaves_open = call.HasField("action") and not call.action.flush and not call.HasField("step")
+    return leaves_open and len(keys) == 1 and keys[0].startswith(_WATCH_PREFIXES)
+
+
+def _keys_of(items: Items) -> list[str]:
+    return [key for keys in items for key in keys if not key.startswith("_")]
+
+
+def _flat_keys(item: Message) -> Iterator[str]:
+    """wandb joins nested keys with dots. A mapping with a `_type` is one value: an image, say."""
+
+    def walk(key: str, value: object) -> Iterator[str]:
+        if isinstance(value, dict) and value and "_type" not in value:
+            for inner in value:
+                yield from walk(f"{key}.{inner}", value[inner])
+        else:
+            yield key
+
+    text = item.value_json
+    return walk(item.key, json.loads(text) if text.startswith("{") else None)
