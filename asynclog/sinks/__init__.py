@@ -9,6 +9,7 @@ from asynclog.sinks.jsonl import Jsonl
 from asynclog.sinks.memory import Memory
 from asynclog.sinks.mlflow import MLflow
 from asynclog.sinks.tensorboard import TensorBoard
+from asynclog.sinks.tracker import Tracker
 from asynclog.sinks.wandb import Wandb
 
 __all__ = [
@@ -27,5 +28,6 @@ __all__ = [
     "SinkContext",
     "TensorBoard",
     "Text",
+    "Tracker",
     "Wandb",
 ]

@@ -11,6 +11,7 @@ from asynclog.sinks.base import Sink, check_every
 from asynclog.sinks.calls import run_to_end
 from asynclog.sinks.jsonl import Jsonl
 from asynclog.sinks.tensorboard import TensorBoard, is_summary_writer
+from asynclog.sinks.tracker import Tracker, is_tracker
 from asynclog.sinks.wandb import Wandb
 
 
@@ -34,7 +35,9 @@ def to_sinks(targets: Sequence[object]) -> list[Sink]:
 
 def may_take_wandb_objects(sinks: Sequence[Sink], targets: Sequence[object]) -> bool:
     """`None` counts too: on all ranks but the first, that is what the target `wandb.run` is."""
-    return any(target is None for target in targets) or any(isinstance(s, Wandb) for s in sinks)
+    return any(target is None for target in targets) or any(
+        isinstance(s, Wandb | Tracker) for s in sinks
+    )
 
 
 def _to_sink(target: object) -> Sink:
@@ -52,7 +55,9 @@ def _to_sink(target: object) -> Sink:
         return target
     if callable(target):
         return Callback(target)
+    if is_tracker(target):
+        return Tracker(target)
     raise TypeError(
         f"cannot log to {target!r:.80}: a target is a directory, a .jsonl path, a SummaryWriter, "
-        "a wandb run, a sink, or a callable(step, values)"
+        "a wandb run, a sink, a tracker, or a callable(step, values)"
     )

@@ -1,0 +1,54 @@
+"""Calling another library's tracker from a sink's thread, as if from the user's."""
+
+import contextvars
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from asynclog.core.media import is_wandb_object
+from asynclog.errors import Rejected
+
+
+class Caller:
+    """What trackers keep for each thread, as it is on the thread that makes this.
+
+    trackio finds its run in a context variable, and MLflow in a thread-local list.
+    """
+
+    def __init__(self) -> None:
+        self._context = contextvars.copy_context()
+        stack = _mlflow_run_stack()
+        self._mlflow_runs = [] if stack is None else list(stack.get())
+
+    def call(self, function: Callable[[], object]) -> None:
+        """Only an OSError is worth another try, which repeats what the tracker did before it."""
+        if (stack := _mlflow_run_stack()) is not None:
+            stack.set(self._mlflow_runs[:])
+        try:
+            self._context.run(function)
+        except OSError:
+            raise
+        except Exception as error:
+            raise Rejected(f"the tracker raised {error!r}") from error
+        finally:
+            if stack is not None:
+                stack.set([])
+
+
+def destination_of(tracker: Any) -> Any:
+    """The writer or run in a Lightning logger or an Accelerate tracker. Else the object itself."""
+    return getattr(tracker, "experiment", getattr(tracker, "tracker", tracker))
+
+
+def wandb_run_of(tracker: Any) -> Any:
+    destination = destination_of(tracker)
+    if destination is sys.modules.get("wandb"):
+        destination = destination.run
+    is_run = is_wandb_object(destination) and hasattr(destination, "define_metric")
+    return destination if is_run else None
+
+
+def _mlflow_run_stack() -> Any:
+    """Private. The public way to make a run active would start it again on the server."""
+    stack = getattr(sys.modules.get("mlflow.tracking.fluent"), "_active_run_stack", None)
+    return stack if hasattr(stack, "set") else None

@@ -1,0 +1,115 @@
+"""A sink for the trackers that asynclog has no sink of its own for."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from asynclog.core.batch import Batch
+from asynclog.core.media import Config, Media, Text
+from asynclog.sinks.base import SinkContext, WarnOnce, check_every, ignore_warning
+from asynclog.sinks.binding import recall, remember
+from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
+from asynclog.sinks.guard import guarded
+from asynclog.sinks.selection import Only, check_only
+from asynclog.sinks.tensorboard import is_summary_writer, records
+from asynclog.sinks.tensorboard.given import GivenWriter
+from asynclog.sinks.wandb import hooks
+from asynclog.sinks.wandb.sink import as_wandb_object
+
+
+class _Opened(NamedTuple):
+    caller: Caller
+    warn_once: WarnOnce
+    unhook: hooks.Undo | None = None
+
+
+@guarded
+class Tracker:
+    """Logs through a Lightning logger, an Accelerate tracker, or anything with wandb's
+    `log(values, step=)`. The tracker is yours: it is saved, but never finished.
+    """
+
+    def __init__(self, tracker: Any, *, every: int | None = None, only: Only = None) -> None:
+        if not is_tracker(tracker):
+            raise TypeError(
+                "Tracker takes an object with log_metrics(values, step) or log(values, step=), "
+                f"not {tracker!r:.80}"
+            )
+        self.every = check_every(every)
+        self._only_globs = check_only(only)
+        self.tracker = tracker
+
+    def open(self, context: SinkContext) -> None:
+        run = wandb_run_of(self.tracker)  # a Lightning logger starts it now, on the user's thread
+        unhook = None if run is None else hooks.before_finish(run, context.drain)
+        remember(self, _Opened(Caller(), context.warn_once, unhook))
+
+    def write(self, batch: Batch) -> Iterator[int]:
+        for step, _, values in batch.rows():
+            self._log(values, step)
+            yield 1
+        self._save()
+
+    def write_media(self, media: Media) -> None:
+        content, destination = media.content, destination_of(self.tracker)
+        if isinstance(content, Config):
+            self._write_config(content)
+        elif wandb_run_of(self.tracker) is not None:
+            self._log({media.name: as_wandb_object(content)}, media.step)
+        elif is_summary_writer(destination) and (data := records.encode_media(media)):
+            GivenWriter(destination).append(data)
+        elif isinstance(content, Text) and not hasattr(self.tracker, "log_metrics"):
+            self._log({media.name: content.text}, media.step)
+        else:
+            self._warn_of_loss(f"{type(content).__name__} content, such as {media.name!r}")
+
+    def flush(self) -> None:
+        self._save()
+        if is_summary_writer(writer := destination_of(self.tracker)):
+            writer.flush()
+
+    def close(self) -> None:
+        if (unhook := self._opened().unhook) is not None:
+            unhook()
+
+    def _log(self, values: dict[str, Any], step: int) -> None:
+        self._call(_log_method(self.tracker), values, step=step)
+
+    def _save(self) -> None:
+        if hasattr(self.tracker, "log_hyperparams") and hasattr(self.tracker, "save"):
+            self._call(self.tracker.save)  # a Lightning logger's; wandb's `save` is for files
+
+    def _write_config(self, config: Config) -> None:
+        for name in ("log_hyperparams", "store_init_configuration", "log_params"):
+            if hasattr(self.tracker, name):
+                return self._call(getattr(self.tracker, name), config.values)
+        if hasattr(getattr(self.tracker, "config", None), "update"):
+            return self._call(self.tracker.config.update, config.values)
+        return self._warn_of_loss("a config")
+
+    def _call(self, method: Callable[..., object], *args: object, **kwargs: object) -> None:
+        self._opened().caller.call(partial(method, *args, **kwargs))
+
+    def _warn_of_loss(self, what: str) -> None:
+        kind = type(self.tracker).__name__
+        self._opened().warn_once(
+            ("tracker", kind, what.split()[0]),
+            f"Tracker has no way to give {kind} {what}: log that to the tracker yourself, "
+            "or leave its name out with only=",
+        )
+
+    def _opened(self) -> _Opened:
+        return recall(self) or _Opened(Caller(), ignore_warning)
+
+
+def is_tracker(target: object) -> bool:
+    try:
+        inspect.signature(_log_method(target)).bind({}, step=0)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _log_method(tracker: Any) -> Any:
+    return tracker.log_metrics if hasattr(tracker, "log_metrics") else tracker.log
