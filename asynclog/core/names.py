@@ -48,6 +48,7 @@ class Names:
     def __init__(self, reduce: Mapping[str, str] | None = None) -> None:
         self.table: list[str] = []  # by id
         self.rules = np.zeros(ID_COUNT, np.uint8)  # by id
+        self.unwindowed = np.zeros(ID_COUNT, bool)  # by id: `every` does not apply to it
         self._patterns = _parse_rules({} if reduce is None else reduce)
         self._ids: dict[str, int] = {}
         self._media_kinds: dict[str, str] = {}
@@ -61,13 +62,25 @@ class Names:
                 self._check_kind(name, "scalar")
             self._check_room(new, limit)
             for name in new:
-                self.rules[len(self.table)] = self._rule(name)
+                self.rules[len(self.table)] = self.rule_for(name)
                 self.table.append(name)
                 self._ids[name] = len(self.table) - 1
             return [self._ids[name] for name in names]
 
     def find(self, name: str) -> int | None:
         return self._ids.get(name)
+
+    def keep_out_of_windows(self, names: Sequence[str]) -> None:
+        """For results that are already reduced, such as a validation's."""
+        self.unwindowed[self.ids(names)] = True
+
+    def default_to_last(self, names: Sequence[str]) -> None:
+        """Unless the user has given a rule for exactly that name."""
+        with self._lock:
+            for name in names:
+                rule = self._patterns.setdefault(name, Rule.LAST)
+                if name in self._ids:
+                    self.rules[self._ids[name]] = rule
 
     def is_media(self, name: str) -> bool:
         return name in self._media_kinds
@@ -94,7 +107,7 @@ class Names:
                 "and other changing parts out of names"
             )
 
-    def _rule(self, name: str) -> Rule:
+    def rule_for(self, name: str) -> Rule:
         if name in self._patterns:
             return self._patterns[name]
         matches = [glob for glob in self._patterns if fnmatchcase(name, glob)]

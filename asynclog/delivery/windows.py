@@ -76,7 +76,7 @@ class Windows:
         if len(entries):
             self.advance(int(entries["step"].max()))
             if self._every > 1:
-                merged[WINDOW][len(self._last) :] = self._assign_windows(entries["step"])
+                merged[WINDOW][len(self._last) :] = self._assign_windows(entries)
         merged = combine(sort_by(merged, "name"), self._names, "step")
         name, step = merged["name"], merged["step"]
         for at in np.flatnonzero((step[1:] < step[:-1]) & (name[1:] == name[:-1]))[:1]:
@@ -86,7 +86,14 @@ class Windows:
     def _open_window(self) -> int:
         return self._newest_step if self._every == 1 else self._window
 
-    def _assign_windows(self, steps: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _assign_windows(self, entries: Entries) -> NDArray[np.int64]:
+        """An entry that is kept out of windows gets one of its own, which is never the open one."""
+        windows = _WRITTEN - 1 - np.arange(len(entries), dtype=np.int64)
+        usual = ~self._names.unwindowed[entries["name"]]
+        windows[usual] = self._windows_of(entries["step"][usual])
+        return windows
+
+    def _windows_of(self, steps: NDArray[np.int64]) -> NDArray[np.int64]:
         starts = run_starts(steps)
         windows = []
         for step in steps[starts].tolist():

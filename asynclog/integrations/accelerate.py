@@ -1,6 +1,6 @@
-"""Accelerate: a tracker that takes tensors as they are, without waiting for the device."""
+"""Accelerate: `accelerator.log` takes tensors as they are, without waiting for the device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,35 @@ import torch
 
 from asynclog import AsyncLogger
 from asynclog.errors import needs_extra
+from asynclog.integrations.relay import Patch, Relay
 
 with needs_extra("accelerate"):
+    from accelerate import Accelerator
     from accelerate.tracking import GeneralTracker
 
-__all__ = ["AsyncLogTracker"]
+__all__ = ["AsyncLogTracker", "log_in_background"]
+
+
+def log_in_background(accelerator: Accelerator) -> None:
+    """Have `accelerator.log` return at once, and feed the accelerator's own trackers from a thread.
+
+    Give it tensors in place of their `.item()`. Call this before or after `init_trackers`.
+    """
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(f"expected an Accelerator, not {accelerator!r:.60}")
+
+    def take_over() -> None:
+        others = [each for each in accelerator.trackers if not isinstance(each, AsyncLogTracker)]
+        if new := [each for each in others if not isinstance(each.log, Patch)]:
+            Relay(new, later="log")  # the trackers hold it from here on
+
+    def init_trackers(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        take_over()
+
+    take_over()
+    if not isinstance(accelerator.init_trackers, Patch):
+        Patch(accelerator, "init_trackers", init_trackers)
 
 
 class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]

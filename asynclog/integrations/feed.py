@@ -1,13 +1,21 @@
 """How a framework's reports get into a logger: from the right ranks, and without false means."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Container, Mapping
 from typing import Any
 
 from asynclog import AsyncLogger
+from asynclog.capture.validation import flatten
+from asynclog.core.names import Rule
 
 
 class Feed:
     """Owned by the training thread."""
+
+    # Defaults, as a pickle of release 0.1 lacks these.
+    _first = True
+    _counters: Container[str] = ()
+    _has_told_of_repeats = False
 
     def __init__(self, logger: AsyncLogger) -> None:
         if not isinstance(logger, AsyncLogger):
@@ -16,34 +24,42 @@ class Feed:
         self._active = True
         self._last_steps: dict[str, int | None] = {}
 
-    def set_rank(self, *, first: bool) -> None:
-        """As with the frameworks' own loggers, only the first rank writes.
+    def start(self, *, first_rank: bool, counters: tuple[str, ...]) -> None:
+        """As with the frameworks' own loggers, only the first rank writes. Another takes part only
+        if its logger sends its values to the first.
 
-        Another takes part only if its logger sends its values to the first.
+        `counters` say where the run is, as `epoch` does. Of several values, the last is the one.
         """
-        self._active = first or self.logger.distributed
+        self._first = first_rank
+        self._active = first_rank or self.logger.distributed
+        self._counters = counters
+        self.logger._pipeline.names.default_to_last(counters)
 
-    def log(self, values: dict[str, Any], step: int | None) -> None:
-        """Log values that the framework has already reduced.
+    def log(
+        self,
+        values: Mapping[str, Any],
+        step: int | None,
+        *,
+        results: bool = False,
+        of_all_ranks: Container[str] = (),
+    ) -> None:
+        """Log a step's values, or `results` that cover many steps, which no window may reduce.
 
-        A second value for one name and step is another result, such as the best checkpoint's after
-        the last one's, and their mean would be true of neither. It gets no weight, so the first
-        stands, unless the logger's rule for that name is "last".
+        The values named in `of_all_ranks` are the same on each rank, and so must not be added up.
         """
         if not self._active:
             return
-        last_steps = self._last_steps
-        if step is not None and step in map(last_steps.get, values):
-            repeats = {name: v for name, v in values.items() if last_steps.get(name) == step}
-            self.logger.log(repeats, step, weight=0)
-            values = {name: v for name, v in values.items() if name not in repeats}
-        if values:
-            self.logger.log(values, step)
-            last_steps.update(dict.fromkeys(values, step))
+        values = self._without_repeats(values, step)
+        if not self._first:
+            values = {k: v for k, v in values.items() if k not in of_all_ranks or not self._sums(k)}
+        try:
+            self._log(values, step, results)
+        except (TypeError, ValueError):
+            for name, value in values.items():
+                self._log_or_warn(name, value, step, results)
 
-    def text(self, name: str, text: str, step: int) -> None:
-        if self._active:
-            self.logger.text(name, text, step)
+    def has_logged(self, name: str, step: int) -> bool:
+        return self._last_steps.get(name) == step
 
     def config(self, settings: Mapping[str, Any]) -> None:
         if self._active and settings:
@@ -52,3 +68,45 @@ class Feed:
     def flush(self) -> None:
         if self._active:
             self.logger.flush()
+
+    def _log(self, values: Mapping[str, Any], step: int | None, results: bool) -> None:
+        if not values:
+            return
+        if results:
+            names = [name for name in flatten(values, None)[0] if name not in self._counters]
+            self.logger._pipeline.names.keep_out_of_windows(names)
+        self.logger.log(values, step)
+        self._last_steps.update(dict.fromkeys(values, step))
+
+    def _log_or_warn(self, name: str, value: Any, step: int | None, results: bool) -> None:
+        """The frameworks' own loggers go on training too, when they cannot take a value."""
+        try:
+            self._log({name: value}, step, results)
+        except (TypeError, ValueError) as error:
+            message = f"{name!r} is left out of the log: {error}"
+            self.logger._pipeline.diagnostics.fail_once(("refused", name), message, error)
+
+    def _without_repeats(self, values: Mapping[str, Any], step: int | None) -> Mapping[str, Any]:
+        """A second value for one name and step is another result, such as the best checkpoint's
+        after the last one's. Their mean or sum would be true of neither, so the first stands,
+        unless the logger's rule for that name is "last".
+        """
+        if step is None or step not in map(self._last_steps.get, values):
+            return values
+        repeats = [name for name in values if self.has_logged(name, step)]
+        counters = [name for name in repeats if name in self._counters]
+        lost = [x for x in repeats if x not in counters and self._rule(x) is not Rule.LAST]
+        if lost and self._first and not self._has_told_of_repeats:
+            self._has_told_of_repeats = True
+            logging.getLogger("asynclog").warning(
+                "asynclog: %r was reported twice at step %d, and the logger keeps the first value: "
+                "to keep the later one, pass reduce={%r: 'last'}",
+                *(lost[0], step, lost[0]),
+            )
+        return {name: value for name, value in values.items() if name not in (*counters, *lost)}
+
+    def _sums(self, name: str) -> bool:
+        return self._rule(name) is Rule.SUM
+
+    def _rule(self, name: str) -> Rule:
+        return self.logger._pipeline.names.rule_for(str(name))

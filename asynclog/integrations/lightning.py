@@ -20,20 +20,29 @@ __all__ = ["AsyncLogCallback"]
 
 
 class AsyncLogCallback(pl.Callback):
-    """Sends `self.log`'s values to `logger`, under the names and steps of Lightning's own loggers.
+    """Logs `self.log`'s values from the background, under Lightning's own names and steps.
 
-    Use it with `Trainer(logger=False, callbacks=[AsyncLogCallback(logger)])`. It logs every step,
-    whatever `log_every_n_steps` is. It flushes the logger after each stage, and never closes it.
+    Without a `logger`, it feeds the trainer's own loggers at every step. With one, that gets every
+    step, and the trainer's keep to `log_every_n_steps`. It flushes the logger after each stage, and
+    never closes it.
+
+    Args:
+        every_step: Whether the trainer's own loggers get every step, to override the above.
     """
 
-    def __init__(self, logger: AsyncLogger) -> None:
-        self._feed = Feed(logger)
+    _every_step = False  # a pickle of release 0.1 lacks it
+
+    def __init__(
+        self, logger: AsyncLogger | None = None, *, every_step: bool | None = None
+    ) -> None:
+        self._feed = None if logger is None else Feed(logger)
+        self._every_step = logger is None if every_step is None else every_step
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._feed.set_rank(first=trainer.is_global_zero)
-        adapter = _Adapter(self._feed, trainer.default_root_dir)
-        trainer.loggers = [*trainer.loggers, adapter]
-        if not lightning_private.stop_reading(trainer, _Adapter):
+        if self._feed is not None:
+            self._feed.start(first_rank=trainer.is_global_zero, counters=("epoch",))
+            trainer.loggers = [*trainer.loggers, _Adapter(self._feed, trainer)]
+        if not lightning_private.stop_reading(trainer, _Adapter, self._every_step):
             warn(
                 "AsyncLogCallback does not know this version of Lightning, so values are logged "
                 "only every `log_every_n_steps` steps, with a wait: upgrade torch-asynclog"
@@ -41,7 +50,8 @@ class AsyncLogCallback(pl.Callback):
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._leave(trainer)
-        self._feed.flush()
+        if self._feed is not None:
+            self._feed.flush()
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
@@ -59,9 +69,9 @@ class _Adapter(pl.loggers.Logger):
     With no name and no version, it leaves checkpoints where they are without a logger.
     """
 
-    def __init__(self, feed: Feed, root: str) -> None:
+    def __init__(self, feed: Feed, trainer: pl.Trainer) -> None:
         self._feed = feed
-        self._root = root
+        self._trainer = trainer
 
     @property
     def name(self) -> str:
@@ -73,14 +83,20 @@ class _Adapter(pl.loggers.Logger):
 
     @property
     def save_dir(self) -> str:
-        return self._root
+        return self._trainer.default_root_dir
+
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
 
     @property
     def experiment(self) -> AsyncLogger:
         return self._feed.logger
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        self._feed.log(metrics, step)
+        results = lightning_private.is_between_epochs(self._trainer)
+        synced = () if self._trainer.is_global_zero else lightning_private.synced(self._trainer)
+        self._feed.log(metrics, step, results=results, of_all_ranks=synced)
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *_: Any, **__: Any) -> None:
         self._feed.config(vars(params) if isinstance(params, Namespace) else params)

@@ -6,12 +6,15 @@ length of a stage, the trainer's connector becomes a subclass that leaves tensor
 """
 
 from collections.abc import Mapping
+from functools import partial
+from inspect import signature
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from asynclog import AsyncLogger
+from asynclog.integrations.relay import Relay
 
 NAMES = (  # paths from a trainer; if one is missing, the connector is left as it is
     "__class__._results",
@@ -19,6 +22,7 @@ NAMES = (  # paths from a trainer; if one is missing, the connector is left as i
     "_logger_connector.__class__.progress_bar_metrics",
     "_logger_connector.__class__.should_update_logs",
     "_logger_connector._first_loop_iter",
+    "_logger_connector._logged_metrics",
     "_logger_connector._progress_bar_metrics",
     "_logger_connector.log_metrics",
     "_logger_connector.update_train_step_metrics",
@@ -30,32 +34,53 @@ NAMES = (  # paths from a trainer; if one is missing, the connector is left as i
 )
 
 
-def stop_reading(trainer: Any, takes_tensors: type) -> bool:
-    """Have loggers of the given class get tensors, at every step. False if that cannot be done."""
+def stop_reading(trainer: Any, adapter_class: type, every_step: bool) -> bool:
+    """Have adapters get tensors at every step, and feed other loggers from the background.
+
+    False if that cannot be done.
+    """
     try:
         attrgetter(*NAMES)(trainer)
     except AttributeError:
         return False
     connector = trainer._logger_connector
-    if not hasattr(connector, "relay"):
+    if not hasattr(connector, "router"):
+        connector.router = _Router(trainer, adapter_class)
         connector.__class__ = _without_reads(type(connector))
-        connector.relay = _Relay(trainer, takes_tensors)
+    connector.router.every_step |= every_step
     return True
 
 
 def restore(trainer: Any) -> None:
-    """Undo `stop_reading`, if it was done."""
+    """Undo `stop_reading`, if it was done. It waits until the user's loggers have everything."""
     connector: Any = getattr(trainer, "_logger_connector", None)
-    if hasattr(connector, "relay"):
-        connector.relay.bar.close()
-        del connector.relay
+    if hasattr(connector, "router"):
         connector.__class__ = type(connector).__base__
+        vars(connector).pop("router").close()
         _read(connector._progress_bar_metrics)
+
+
+def is_between_epochs(trainer: Any) -> bool:
+    """Then Lightning logs what it has reduced over an epoch or a validation."""
+    return getattr(getattr(trainer, "_logger_connector", None), "_first_loop_iter", True) is None
+
+
+def synced(trainer: Any) -> set[str]:
+    """The names whose values Lightning or torchmetrics has reduced over the ranks."""
+    try:
+        results, on_step = trainer._results or {}, not is_between_epochs(trainer)
+        return {
+            results._forked_name(result, on_step)[1]
+            for result in results.values()
+            if result.meta.sync.should or not (result.is_tensor or on_step)
+        }
+    except AttributeError:
+        return set()
 
 
 def _without_reads(stock: Any) -> type:
     class Connector(stock):  # type: ignore[misc]
-        relay: _Relay
+        router: _Router
 
         @property
         def metrics(self) -> Any:
@@ -82,8 +107,8 @@ def _without_reads(stock: Any) -> type:
         def progress_bar_metrics(self) -> dict[str, Any]:
             """Between epochs they are read, as the line that a bar leaves behind must be exact."""
             metrics = super().progress_bar_metrics
-            between_epochs = self._first_loop_iter is None
-            return _read(metrics) if between_epochs else self.relay.bar.arrived(metrics)
+            between_epochs = is_between_epochs(self.trainer)
+            return _read(metrics) if between_epochs else self.router.bar.arrived(metrics)
 
         def update_train_step_metrics(self) -> None:
             trainer = self.trainer
@@ -93,44 +118,63 @@ def _without_reads(stock: Any) -> type:
                 trainer.fit_loop._should_accumulate()
                 and trainer.lightning_module.automatic_optimization
             ):
-                self.relay.send(self.metrics["log"], None)
+                self.router.send(self.metrics["log"], None, is_due=False)
 
         def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
-            self.relay.send(metrics, step)
-            loggers = self.trainer.loggers
-            if others := [other for other in loggers if not isinstance(other, self.relay.takers)]:
-                self.trainer.loggers = others
-                try:
-                    super().log_metrics(metrics, step)
-                finally:
-                    self.trainer.loggers = loggers
+            self._logged_metrics.update(metrics if self.trainer.loggers else {})
+            self.router.send(metrics, step, is_due=True)
 
     return Connector
 
 
-class _Relay:
-    """Passes on what is new, at the step that Lightning would give it."""
+class _Router:
+    """Passes values on to the loggers, at the step that Lightning would give them."""
 
-    def __init__(self, trainer: Any, takers: type) -> None:
-        self.takers = takers
+    def __init__(self, trainer: Any, adapter_class: type) -> None:
         self.bar = _BarValues()
+        self.every_step = False  # for the user's own loggers too
         self._trainer = trainer
+        self._adapter_class = adapter_class
         self._sent: dict[str, Any] = {}
+        theirs = [each for each in trainer.loggers if not isinstance(each, adapter_class)]
+        self._relay = Relay(theirs, later="log_metrics") if theirs else None
 
-    def send(self, metrics: Mapping[str, Any], step: int | None) -> None:
+    def send(self, metrics: Mapping[str, Any], step: Any, *, is_due: bool) -> None:
+        """`is_due`: Lightning itself would log now."""
         if not metrics:
             return
-        fresh = {name: v for name, v in metrics.items() if not _is_same(v, self._sent.get(name))}
+        trainer, values = self._trainer, dict(metrics)
+        if step is None and (step := values.pop("step", None)) is None:
+            step = trainer.fit_loop.epoch_loop._batches_that_stepped
+            values.setdefault("epoch", trainer.current_epoch)
+        fresh = None
+        for logger in trainer.loggers:  # a tuner's trial runs put in others
+            if isinstance(logger, self._adapter_class):
+                fresh = self._take_fresh(values) if fresh is None else fresh
+                logger.log_metrics(fresh, int(step))  # type: ignore[attr-defined]
+            elif self._relay and (is_due or (self.every_step and trainer.log_every_n_steps)):
+                self._relay.call_later(partial(_log_to, logger, is_due), values, step)
+
+    def close(self) -> None:
+        self.bar.close()
+        if self._relay is not None:
+            self._relay.close()
+
+    def _take_fresh(self, values: dict[str, Any]) -> dict[str, Any]:
+        fresh = {name: v for name, v in values.items() if not _is_same(v, self._sent.get(name))}
         self._sent.update(fresh)
-        if step is None and "step" in metrics:
-            step = int(metrics["step"])
-            fresh.pop("step", None)
-        elif step is None:
-            step = self._trainer.fit_loop.epoch_loop._batches_that_stepped
-            fresh.setdefault("epoch", self._trainer.current_epoch)
-        for logger in self._trainer.loggers:  # a tuner's trial runs take ours out
-            if isinstance(logger, self.takers):
-                logger.log_metrics(fresh, step)  # type: ignore[attr-defined]
+        return fresh
+
+
+def _log_to(logger: Any, is_due: bool, values: dict[str, Any], step: float) -> None:
+    """Saving costs more than logging, so it keeps to Lightning's own pace."""
+    # DVCLive saves inside log_metrics, if it is told to or finds Lightning's functions on the stack.
+    options = (
+        {"sync": True} if is_due and "sync" in signature(logger.log_metrics).parameters else {}
+    )
+    logger.log_metrics(metrics=values, step=int(step), **options)
+    if is_due:
+        logger.save()
 
 
 class _BarValues:

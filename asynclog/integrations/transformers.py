@@ -1,8 +1,9 @@
-"""transformers: Trainer's own curves, at every optimizer step, without waiting for the device."""
+"""transformers: Trainer's own curves, at every optimizer step, without waiting for the device.
 
-import copy
-import logging
-from numbers import Real
+Trainer's own logging goes on as it is set. The private names in use are `_maybe_log_save_evaluate`
+and `_globalstep_last_logged`.
+"""
+
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +15,6 @@ from asynclog.runtime.diagnostics import warn
 
 with needs_extra("transformers"):
     from transformers import (
-        IntervalStrategy,
         ProgressCallback,
         Trainer,
         TrainerCallback,
@@ -25,11 +25,12 @@ with needs_extra("transformers"):
 
 __all__ = ["AsyncLogTrainer", "AsyncLogTrainerMixin"]
 
-_WITHOUT_WAITS = {
-    "logging_strategy": IntervalStrategy.NO,
-    "logging_first_step": False,
-    "logging_nan_inf_filter": False,
-}
+_LOSS, _GRAD_NORM = "train/loss", "train/grad_norm"
+_COUNTERS = _RATE, _EPOCH, _TOKENS = (
+    "train/learning_rate",
+    "train/epoch",
+    "train/num_input_tokens_seen",
+)
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -38,7 +39,7 @@ else:
 
 
 class AsyncLogTrainerMixin(_Base):
-    """Makes any `Trainer` log to `async_logger`. It goes first among the bases:
+    """Makes any `Trainer` log to `async_logger` too. It goes first among the bases:
 
         class MyTrainer(AsyncLogTrainerMixin, Seq2SeqTrainer): ...
 
@@ -48,19 +49,22 @@ class AsyncLogTrainerMixin(_Base):
     def __init__(self, *args: Any, async_logger: AsyncLogger, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.async_logger = async_logger
-        self.args = _without_waits(self.args)
         self._reporter = _Reporter(self, async_logger)
-        self.callback_handler.callbacks.insert(0, self._reporter)  # others edit what is logged
-        if not hasattr(super(), "_get_grad_norm"):
+        self._nan_filter = _NanFilter(self)
+        # First, as other callbacks edit what is logged, and must see the arguments as given.
+        self.callback_handler.callbacks[:0] = [self._reporter, self._nan_filter]
+        if not hasattr(super(), "_maybe_log_save_evaluate"):
+            self._nan_filter.is_possible = False
             warn(
-                "AsyncLogTrainer does not know this version of transformers, so "
-                "train/grad_norm is not logged: upgrade torch-asynclog"
+                "AsyncLogTrainer does not know this version of transformers, so train/grad_norm is "
+                "logged only at logging_steps, and logging_nan_inf_filter waits at every step: "
+                "upgrade torch-asynclog"
             )
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().training_step(*args, **kwargs)
         self._reporter.add_loss(loss)
-        return loss
+        return self._nan_filter.apply(loss)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.is_in_train and self.args.world_size > 1 and "train_loss" in logs:
@@ -69,12 +73,13 @@ class AsyncLogTrainerMixin(_Base):
             logs["train_loss"] = self.accelerator.reduce(own, "mean").item()
         super().log(logs, *args, **kwargs)
 
-    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
-        """The one private name in use: no public hook sees the norm from before clipping."""
-        norm = super()._get_grad_norm(*args, **kwargs)
-        if norm is not None:
-            self._reporter.pending["train/grad_norm"] = norm
-        return norm
+    def _maybe_log_save_evaluate(
+        self, tr_loss: torch.Tensor, grad_norm: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """It follows each step. No public hook sees the norm from before clipping."""
+        self._reporter.add_grad_norm(grad_norm)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        self._nan_filter.total = tr_loss
 
 
 class AsyncLogTrainer(AsyncLogTrainerMixin, Trainer):
@@ -82,39 +87,45 @@ class AsyncLogTrainer(AsyncLogTrainerMixin, Trainer):
 
 
 class _Reporter(TrainerCallback):
-    """Gathers the values of one optimizer step, and logs them in one call."""
+    """Gathers the values of one optimizer step, and logs them together."""
 
     def __init__(self, trainer: Trainer, logger: AsyncLogger) -> None:
-        self.pending: dict[str, Any] = {}
+        self._pending: dict[str, Any] = {}
         self._trainer = trainer
         self._feed = Feed(logger)
-        self._feed.set_rank(first=trainer.is_world_process_zero())
+        self._feed.start(first_rank=trainer.is_world_process_zero(), counters=_COUNTERS)
         self._bar: Any = None
 
     def add_loss(self, loss: torch.Tensor) -> None:
         """Trainer has scaled the micro-batches' losses so that the step's is their sum."""
         if self._trainer.args.gradient_accumulation_steps > 1:
-            loss = loss.float() + self.pending.get("train/loss", 0.0)
-        self.pending["train/loss"] = loss
+            loss = loss.float() + self._pending.get(_LOSS, 0.0)
+        self._pending[_LOSS] = loss
+
+    def add_grad_norm(self, norm: Any) -> None:
+        """Trainer passes it once more at the end of an epoch."""
+        step = self._trainer.state.global_step
+        if norm is not None and not self._feed.has_logged(_GRAD_NORM, step):
+            self._feed.log({_GRAD_NORM: norm}, step, of_all_ranks=(_GRAD_NORM,))
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        self.pending = {}
+        self._pending = {}
         self._feed.config(args.to_dict())
         callbacks = self._trainer.callback_handler.callbacks
         self._bar = next((c for c in callbacks if isinstance(c, ProgressCallback)), None)
 
     def on_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
         rate = kwargs["optimizer"].param_groups[0]["lr"]  # the scheduler is about to change it
-        self.pending["train/learning_rate"] = rate.clone() if torch.is_tensor(rate) else rate
+        self._pending[_RATE] = rate.clone() if torch.is_tensor(rate) else rate
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        values, self.pending = self.pending, {}
-        values["train/epoch"] = state.epoch
+        values, self._pending = self._pending, {}
+        values[_EPOCH] = state.epoch
         if args.include_num_input_tokens_seen != "no":
-            values["train/num_input_tokens_seen"] = state.num_input_tokens_seen
+            values[_TOKENS] = state.num_input_tokens_seen
         self._feed.log(values, state.global_step)
         if self._bar is not None and self._bar.training_bar is not None:
-            loss = self._feed.logger.latest.get("train/loss")
+            loss = self._feed.logger.latest.get(_LOSS)
             if loss is not None:
                 self._bar.training_bar.set_postfix_str(f"loss={loss:.4g}", refresh=False)
 
@@ -122,33 +133,52 @@ class _Reporter(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         """Evaluation results, the run's totals, and whatever else is given to `Trainer.log`."""
-        scalars = {}
-        for key, value in kwargs["logs"].items():
-            if isinstance(value, str):
-                self._feed.text(_name(key), value, state.global_step)
-            elif isinstance(value, Real) or (torch.is_tensor(value) and value.numel() == 1):
-                scalars[_name(key)] = value
-        self._feed.log(scalars, state.global_step)
+        values = {_name(str(key)): value for key, value in kwargs["logs"].items()}
+        for name in (_LOSS, _GRAD_NORM):  # the logger has had each step's own
+            if self._feed.has_logged(name, state.global_step):
+                values.pop(name, None)
+        self._feed.log(values, state.global_step, results=True, of_all_ranks=values)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._feed.flush()
 
 
+class _NanFilter(TrainerCallback):
+    """Does on the device what `logging_nan_inf_filter` does, which reads every loss to do it.
+
+    Trainer looks at that setting right after `training_step`, so it is off just for that moment.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.is_possible = True
+        self.total: torch.Tensor | float = 0.0  # of the losses since Trainer last logged
+        self._trainer = trainer
+        self._turned_off = False
+
+    def apply(self, loss: torch.Tensor) -> torch.Tensor:
+        trainer = self._trainer
+        self._turn_on()
+        logged_at = getattr(trainer, "_globalstep_last_logged", None)
+        if not (trainer.args.logging_nan_inf_filter and self.is_possible) or logged_at is None:
+            return loss
+        usual = self.total / (1 + trainer.state.global_step - logged_at)
+        loss = torch.where(loss.isfinite(), loss, usual)
+        if trainer.args.gradient_accumulation_steps > 1:
+            self.total = self.total + loss.float()
+        trainer.args.logging_nan_inf_filter, self._turned_off = False, True
+        return loss
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.total = 0.0
+        self._turn_on()
+
+    def _turn_on(self, *_: Any, **__: Any) -> None:
+        if self._turned_off:
+            self._trainer.args.logging_nan_inf_filter, self._turned_off = True, False
+
+    on_substep_end = on_pre_optimizer_step = on_step_end = _turn_on
+
+
 def _name(key: str) -> str:
     """As in Trainer's own reporting: `eval_loss` is `eval/loss`, and `loss` is `train/loss`."""
     return key.replace("_", "/", 1) if key.startswith(("eval_", "test_")) else f"train/{key}"
-
-
-def _without_waits(given: TrainingArguments) -> TrainingArguments:
-    """A copy, as another trainer may share the arguments."""
-    changes = {name: off for name, off in _WITHOUT_WAITS.items() if getattr(given, name) != off}
-    if not changes:
-        return given
-    args = copy.copy(given)
-    vars(args).update(changes)
-    if args.process_index == 0:
-        logging.getLogger("asynclog").warning(
-            "asynclog: logging every step, and turning off what would wait for the GPU: %s",
-            ", ".join(changes),
-        )
-    return args
