@@ -7,6 +7,9 @@ MAX_NAMES = 20_000
 MAX_NAME_LENGTH = 1_000
 MAX_NESTING = 16
 MAX_VALUES_PER_CALL = 10_000
+MAX_VECTOR_LENGTH = 1_000  # of a vector or a list in a mapping, where each element gets a name
+MAX_CONFIG_ENTRY_SIZE = 10_000  # elements of one container, or characters of one object's text
+MAX_CONFIG_PARTS = 100_000
 MAX_STEP = 2**63 - 1
 
 # Between `log` and the worker. Past either bound, the call waits for the device.

@@ -11,7 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from asynclog.aggregation.monitor import OnNonFinite, check_on_nonfinite
-from asynclog.capture import media, torch_compile
+from asynclog.capture import configs, images, media, torch_compile
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.capture.validation import check_step
 from asynclog.core.exact import Number
@@ -97,6 +97,7 @@ class AsyncLogger:
 
         Args:
             value: A one-element tensor, a number, or a mapping of them. Nested keys join with `/`.
+                A mapping may also hold None, text, short vectors, pictures and wandb's objects.
             step: By default the current step, which moves on by one when a name repeats.
             name: A bare value's name ("loss"), a mapping's prefix, or a name for each element of a
                 vector.
@@ -147,11 +148,16 @@ class AsyncLogger:
         layout: str | None = None,
         value_range: tuple[float, float] | None = None,
     ) -> None:
-        """Log an image, or a batch as a grid. Floats run from 0 to 1, and integers to 255.
+        """Log a tensor, an array, a PIL image or a figure. A batch or a list becomes a grid.
 
+        Without `value_range`, floats run from 0 to 1, or from -1 if many are negative, and
+        integers from 0 to 255.
         `layout` is "HW", "CHW", "HWC", "NHW", "NCHW" or "NHWC". By default the shape decides.
         """
-        self._media("image", name, step, lambda what: media.image(value, what, layout, value_range))
+        warn = self._pipeline.diagnostics.warn_once
+        self._media(
+            "image", name, step, lambda what: images.image(value, what, layout, value_range, warn)
+        )
 
     @uncompiled
     def text(self, name: str, value: str, step: int | None = None) -> None:
@@ -160,9 +166,12 @@ class AsyncLogger:
 
     @uncompiled
     def config(self, mapping: Any) -> None:
-        """Log the run's settings: a mapping, a dataclass or an `argparse.Namespace`."""
-        draft = media.config(mapping)
+        """Log the run's settings: a mapping, or any object that has them as attributes.
+
+        What JSON cannot hold becomes text. No entry makes it raise.
+        """
         if self._pipeline.ranks.writes:
+            draft = configs.config(mapping, self._pipeline.diagnostics.warn_once)
             self._recorder.record_media("config", self.step, draft)
 
     @property

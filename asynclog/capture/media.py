@@ -1,24 +1,22 @@
-"""Snapshots of media. Each kind is device work now, and a function that finishes on the worker."""
+"""Snapshots of media. Each kind is device work now, and a function that finishes on the worker.
 
-import argparse
-import dataclasses
+Histograms and text are here. Images, configs and wandb's objects each have a module.
+"""
+
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from asynclog.capture.validation import plain_tensor
-from asynclog.core.media import Config, Histogram, Image, Text
+from asynclog.capture.validation import plain_tensor, to_tensor
+from asynclog.core.media import Histogram, Text
 from asynclog.device import devices
-from asynclog.limits import MAX_NESTING, MAX_VALUES_PER_CALL
 
 MAX_BINS = 512  # wandb's limit
+CHANNELS = (1, 3, 4)
 _CHUNK = 2**23  # elements at a time: bounds the temporaries, and float32 counts this far exactly
-_GRID_COLUMNS = 8
-_CHANNELS = (1, 3, 4)
 
 
 class Draft(NamedTuple):
@@ -32,10 +30,7 @@ class Draft(NamedTuple):
 def as_tensor(value: Any, what: str) -> torch.Tensor:
     """A plain tensor with at least one element, that work may be queued on."""
     if not isinstance(value, torch.Tensor):
-        array = np.asarray(value)
-        if array.dtype.kind not in "biuf":
-            raise TypeError(f"{what} is of type {type(value).__name__}: pass a tensor or an array")
-        value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+        value = to_tensor(value, what)
     tensor = plain_tensor(value, what).detach()
     if not tensor.numel():
         raise ValueError(f"{what} has no elements: skip empty tensors")
@@ -92,32 +87,11 @@ def _count(chunk: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
     return torch.histc(index + 0.5, bins + 1, 0, bins + 1)[:bins].long()
 
 
-def image(
-    value: Any, what: str, axes: str | None, value_range: tuple[float, float] | None
-) -> Draft:
-    """Scale to bytes on the device, so that the least is copied."""
-    tensor = as_tensor(value, what)
-    axes = image_axes(tensor.shape, axes, what)
-    for axis in "NC":
-        if axis not in axes:
-            tensor, axes = tensor[None], axis + axes
-    tensor = tensor.permute([axes.index(axis) for axis in "NHWC"])
-    if tensor.shape[3] not in _CHANNELS:
-        raise ValueError(f"{what} has {tensor.shape[3]} channels: an image has 1, 3 or 4")
-    is_fraction = tensor.is_floating_point() or tensor.dtype is torch.bool
-    low, high = value_range or (0, 1 if is_fraction else 255)
-    if not low < high:
-        raise ValueError(f"value_range of {what} is {value_range}: pass (black, white), rising")
-    scaled = (tensor.float() - low) * (255 / (high - low))
-    pixels = scaled.nan_to_num_(0.0).clamp_(0, 255).round_().to(torch.uint8).contiguous()
-    return Draft([pixels], lambda pixels: Image(_grid(pixels.numpy())))
-
-
 def image_axes(shape: Sequence[int], axes: str | None, what: str) -> str:
     if axes is None and len(shape) in (2, 3, 4):
         if len(shape) == 2:
             return "HW"
-        channels_last = shape[-3] not in _CHANNELS and shape[-1] in _CHANNELS
+        channels_last = shape[-3] not in CHANNELS and shape[-1] in CHANNELS
         return ("NHWC" if channels_last else "NCHW")[-len(shape) :]
     given = (axes or "").upper()
     if not (len(set(given)) == len(given) == len(shape) and set("HW") <= set(given) <= set("NCHW")):
@@ -128,60 +102,12 @@ def image_axes(shape: Sequence[int], axes: str | None, what: str) -> str:
     return given
 
 
-def _grid(images: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    count, height, width, channels = images.shape
-    columns = min(count, _GRID_COLUMNS)
-    padded = np.pad(images, [(0, -count % columns), (0, 0), (0, 0), (0, 0)])
-    tiles = padded.reshape(-1, columns, height, width, channels)
-    return tiles.swapaxes(1, 2).reshape(-1, columns * width, channels)
-
-
 def text(value: object, what: str) -> Draft:
     if not isinstance(value, str):
         raise TypeError(f"{what} is of type {type(value).__name__}: pass a string")
-    content = Text(_encodable(value))
+    content = Text(encodable(value))
     return Draft([], lambda: content, len(value))
 
 
-def config(value: Any) -> Draft:
-    """Copy a mapping, a dataclass or parsed arguments. What JSON cannot hold becomes text."""
-    tensors: list[torch.Tensor] = []
-    copied = _copy(value, tensors, 0, iter(range(10 * MAX_VALUES_PER_CALL)))
-    if not isinstance(copied, dict):
-        raise TypeError(f"a config is a mapping, a dataclass or a Namespace, not {value!r:.60}")
-
-    def fill(node: Any, arrived: Sequence[torch.Tensor]) -> Any:
-        if isinstance(node, dict):
-            return {key: fill(inner, arrived) for key, inner in node.items()}
-        if isinstance(node, list):
-            return [fill(inner, arrived) for inner in node]
-        return arrived[node[0]].tolist() if isinstance(node, tuple) else node
-
-    return Draft(tensors, lambda *arrived: Config(fill(copied, arrived)), len(repr(copied)))
-
-
-def _copy(value: Any, tensors: list[torch.Tensor], depth: int, budget: Iterator[int]) -> Any:
-    """In the copy, a tensor is a tuple that holds its index in `tensors`."""
-    if depth > MAX_NESTING or next(budget, None) is None:
-        raise ValueError(
-            f"the config is nested more than {MAX_NESTING} deep, contains itself, or has more "
-            f"than {10 * MAX_VALUES_PER_CALL:,} parts: pass only the settings"
-        )
-    if isinstance(value, argparse.Namespace):
-        value = vars(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, torch.Tensor):
-        tensors.append(plain_tensor(value, "a tensor in the config"))
-        return (len(tensors) - 1,)
-    if isinstance(value, Mapping):
-        return {_encodable(str(k)): _copy(v, tensors, depth + 1, budget) for k, v in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_copy(inner, tensors, depth + 1, budget) for inner in value]
-    return value if type(value) in (bool, int, float, type(None)) else _encodable(str(value))
-
-
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

@@ -1,11 +1,10 @@
 """Remembering call plans, so that only the first call of each form is checked in full."""
 
 from operator import is_
-from typing import Any
 
 from torch import Tensor
 
-from asynclog.capture import validation
+from asynclog.capture.flattening import Call
 from asynclog.capture.plans import CallPlan, Leaves, make_plan
 from asynclog.capture.snapshots import TakeSnapshot, snapshot_function
 from asynclog.core.names import WEIGHT_ID, Names
@@ -25,32 +24,35 @@ class PlanCache:
         # The recorder's key has a call's names but not its dtypes, which are slow to collect. So
         # this is a guess, the plan of the last such call, and its snapshot function checks it.
         self.by_call_key: dict[Key, Prepared] = {}
-        self._by_form: dict[Key, Prepared] = {}  # by names, dtypes and devices: always right
-        self._names = names
+        self._by_form: dict[Key, Prepared] = {}  # by names, dtypes, devices and sizes: always right
+        self.names = names
         self._ring = ring
         self._cached_columns = 0
 
-    def check_call(
-        self, key: Key, given: Leaves, value: Any, name: object, weights: Leaves
-    ) -> tuple[Prepared, Leaves, dict[str, object]]:
-        """The slow way, for any call: gives its plan, its plain leaves, and its wandb objects.
+    def learn(
+        self, key: Key, given: Leaves, call: Call, weights: Leaves
+    ) -> tuple[Prepared, Leaves]:
+        """The plan and the plain leaves of a call that went through the full check.
 
-        `given` are its leaves as the recorder saw them.
+        `key` and `given` are its key and its leaves as the recorder saw them.
         """
-        names, values, wandb_objects = validation.flatten(value, name)
-        leaves = (*values, *weights)
-        prepared = self.prepare(names, leaves, len(weights))
+        leaves = (*call.leaves, *weights)
+        prepared = self.prepare(call.names, leaves, len(weights))
         was_plain = len(given) == len(leaves) and all(map(is_, given, leaves))
-        if was_plain and not isinstance(name, list | tuple):
+        # The short way checks neither a vector's shape nor its strides.
+        has_vectors = len(call.names) > len(call.leaves)
+        if was_plain and not has_vectors and _is_unambiguous(key):
             self._remember(self.by_call_key, key, prepared)
-        return prepared, leaves, wandb_objects
+        return prepared, leaves
 
     def prepare(self, names: list[str], leaves: Leaves, weight_count: int = 0) -> Prepared:
-        kinds = [(x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in leaves]
+        kinds = [
+            (x.dtype, x.device, x.numel()) if isinstance(x, Tensor) else type(x) for x in leaves
+        ]
         form = weight_count, *names, *kinds
         prepared = self._by_form.get(form)
         if prepared is None:
-            plan = make_plan(self._names.ids(names) + [WEIGHT_ID] * weight_count, leaves)
+            plan = make_plan(self.names.ids(names) + [WEIGHT_ID] * weight_count, leaves)
             prepared = plan, snapshot_function(plan, leaves, self._ring)
             self._remember(self._by_form, form, prepared)
         return prepared
@@ -64,3 +66,9 @@ class PlanCache:
             self._by_form.clear()
             self._cached_columns = 0
         cache[key] = prepared
+
+
+def _is_unambiguous(key: Key) -> bool:
+    """Only strings will do as names: 1, 1.0 and True are one key to a dict, and three names."""
+    name, mapping_keys = key[0], key[3:]
+    return isinstance(name, str | None) and all(isinstance(each, str) for each in mapping_keys)

@@ -11,6 +11,7 @@ device. For `log({"lr": 0.1, "loss": cuda_tensor})` they are `(0.1, cuda_tensor)
 """
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class DeviceGroup(NamedTuple):
     leaves: tuple[int, ...]  # their indices among the call's leaves
     device: torch.device
     dtypes: tuple[torch.dtype, ...]
-    sizes: tuple[int, ...]  # in elements: all are 1, but the first may be a vector
+    sizes: tuple[int, ...]  # in elements
     offset: int  # of the first cell, from the call's position
 
 
@@ -45,7 +46,7 @@ class HostTensorGroup(NamedTuple):
 
     leaves: tuple[int, ...]
     types: tuple[type, ...]  # what `.item()` gives for each
-    is_vector: bool
+    has_vectors: bool
 
 
 class NumberGroup(NamedTuple):
@@ -66,9 +67,9 @@ class CallPlan:
 
 
 def make_plan(ids: list[int], leaves: Leaves) -> CallPlan:
-    """`ids` has a name's id for each value. If it has more than `leaves`, the first is a vector."""
-    first_size = len(ids) - len(leaves) + 1
-    ids_of_leaf = [ids[:first_size], *([name] for name in ids[first_size:])]
+    """`ids` has a name's id for each element of the leaves."""
+    bounds = accumulate(map(_size, leaves), initial=0)
+    ids_of_leaf = [ids[start:end] for start, end in pairwise(bounds)]
 
     on_device: dict[torch.device, list[int]] = {}
     host_tensors, numbers = [], []
@@ -84,8 +85,8 @@ def make_plan(ids: list[int], leaves: Leaves) -> CallPlan:
     codes: dict[int, int] = {}  # by leaf, in the order of the columns
     device_size = 0
     for device, indices in on_device.items():
-        if first_size == 1:  # torch ops copy a run of one dtype at a time
-            indices.sort(key=lambda index: DTYPES.index(leaves[index].dtype))
+        # torch ops copy a run of one dtype at a time.
+        indices.sort(key=lambda index: DTYPES.index(leaves[index].dtype))
         dtypes = tuple(leaves[index].dtype for index in indices)
         sizes = tuple(len(ids_of_leaf[index]) for index in indices)
         groups.append(DeviceGroup(tuple(indices), device, dtypes, sizes, device_size))
@@ -93,9 +94,8 @@ def make_plan(ids: list[int], leaves: Leaves) -> CallPlan:
         device_size += sum(sizes)
     if host_tensors:
         types = tuple(_item_type(leaves[index]) for index in host_tensors)
-        groups.append(
-            HostTensorGroup(tuple(host_tensors), types, len(ids_of_leaf[host_tensors[0]]) > 1)
-        )
+        has_vectors = any(len(ids_of_leaf[index]) > 1 for index in host_tensors)
+        groups.append(HostTensorGroup(tuple(host_tensors), types, has_vectors))
         codes.update(zip(host_tensors, map(_host_code, types), strict=True))
     if numbers:
         types = tuple(type(leaves[index]) for index in numbers)
@@ -105,6 +105,10 @@ def make_plan(ids: list[int], leaves: Leaves) -> CallPlan:
     columns = [(name, code, 0) for index, code in codes.items() for name in ids_of_leaf[index]]
     packed = np.array(columns, COLUMN).tobytes()
     return CallPlan(tuple(groups), packed, len(ids), device_size, frozenset(ids) - {WEIGHT_ID})
+
+
+def _size(leaf: Any) -> int:
+    return leaf.numel() if isinstance(leaf, Tensor) else 1
 
 
 def _item_type(tensor: Tensor) -> type:

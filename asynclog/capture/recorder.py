@@ -6,6 +6,8 @@ from typing import Any
 
 from asynclog.capture import validation
 from asynclog.capture.backpressure import Backpressure
+from asynclog.capture.extras import Extras
+from asynclog.capture.flattening import flatten
 from asynclog.capture.measures import Measure, Measures
 from asynclog.capture.media import Draft
 from asynclog.capture.pending_media import PendingMedia
@@ -20,7 +22,6 @@ from asynclog.core.spans import NO_SPAN
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
-_WANDB_OBJECT_BYTES = 2**16  # a guess: they keep their data in files
 _DEFAULT_WEIGHT = 1  # compared by identity, which is safe for a tensor too
 _REAL = (int, float)
 
@@ -45,7 +46,7 @@ class Recorder:
         self._backpressure = backpressure
         self._plans = plans
         self._diagnostics = diagnostics
-        self._takes_wandb_objects = takes_wandb_objects
+        self._extras = Extras(plans.names, diagnostics, takes_wandb_objects)
         self._measures = Measures(plans, diagnostics)
         # Shortcuts for the hot path.
         self._known_plans = plans.by_call_key
@@ -79,7 +80,7 @@ class Recorder:
                 return
             # Positions are taken before the snapshot starts, and never given back: a snapshot that
             # fails half-way may already have stamped some cells.
-            objects = numbers = None
+            drafts = numbers = None
             try:
                 plan, take_snapshot = self._known_plans[key]
                 position = queue.position
@@ -88,9 +89,9 @@ class Recorder:
             except (KeyError, TypeError, PlanMismatch):  # TypeError: a list of names is no key
                 pass  # and go on outside this block, or the user's error would be chained to ours
             if numbers is None:
-                checked = self._plans.check_call(key, leaves, value, name, weights)
-                (plan, take_snapshot), leaves, objects = checked
-                self._check_wandb_objects(objects, summary_only)
+                call = flatten(value, name)
+                drafts = self._extras.drafts(call, bool(summary_only))
+                (plan, take_snapshot), leaves = self._plans.learn(key, leaves, call, weights)
                 position = queue.position
                 queue.position = position + plan.size
                 numbers, events = take_snapshot(leaves, position)
@@ -123,19 +124,18 @@ class Recorder:
             )
             if self.step_waiters and not summary_only:
                 self.step_waiters.assign_all(step)
-            if objects:
-                self._record_wandb_objects(objects, step)
+            if drafts:
+                for media_name, draft in drafts:
+                    self._submit_media(media_name, step, draft)
         if self._deferred:
             self._diagnostics.run_deferred()
 
     def record_media(self, name: str, step: int, draft: Draft) -> None:
-        nbytes = draft.nbytes + sum(tensor.nbytes for tensor in draft.tensors)
         queue = self.queue
         with queue.lock:
             if queue.position > queue.unchecked_until and not self._backpressure.admit():
                 return
-            self._backpressure.wait_for_media_room(nbytes)
-            queue.submit(PendingMedia(name, step, time(), draft, nbytes))
+            self._submit_media(name, step, draft)
         self._diagnostics.run_deferred()
 
     def measure(self, source: str, name: str) -> Measure:
@@ -150,15 +150,7 @@ class Recorder:
         with self.queue.lock:
             self.step_waiters.assign_ended(self.steps.current_or(0), span_id)
 
-    def _check_wandb_objects(self, objects: dict[str, object], summary_only: int) -> None:
-        for name in objects:
-            if summary_only or not self._takes_wandb_objects:
-                raise TypeError(
-                    f"{name!r} is a wandb object, which only log() with a wandb run takes: "
-                    "use logger.image(), histogram() or text() for other sinks"
-                )
-
-    def _record_wandb_objects(self, objects: dict[str, object], step: int) -> None:
-        for name, content in objects.items():
-            draft = Draft([], lambda content=content: content)
-            self.queue.submit(PendingMedia(name, step, time(), draft, _WANDB_OBJECT_BYTES))
+    def _submit_media(self, name: str, step: int, draft: Draft) -> None:
+        nbytes = draft.nbytes + sum(tensor.nbytes for tensor in draft.tensors)
+        self._backpressure.wait_for_media_room(nbytes)
+        self.queue.submit(PendingMedia(name, step, time(), draft, nbytes))

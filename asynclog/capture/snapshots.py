@@ -6,6 +6,7 @@ caches, so in a real loop each further function on the way costs far more than i
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from operator import itemgetter
 
 from torch import Tensor
@@ -52,7 +53,7 @@ def snapshot_function(plan: CallPlan, examples: Leaves, ring: Ring) -> TakeSnaps
 
 
 class _DeviceTensors:
-    __slots__ = ("_copy", "_expected", "_guard", "_offset", "_vector_bytes")
+    __slots__ = ("_copy", "_expected", "_guard", "_has_vectors", "_offset")
 
     def __init__(self, group: DeviceGroup, examples: Leaves, ring: Ring) -> None:
         self._copy = ring.transfer(group.device).prepare(sum(group.sizes))
@@ -60,7 +61,7 @@ class _DeviceTensors:
         self._guard = tensor_guard(examples) if len(examples) > _FEW else None
         index = examples[0].get_device()
         self._expected = [(t, index, n) for t, n in zip(group.dtypes, group.sizes, strict=True)]
-        self._vector_bytes = examples[0].nbytes if group.sizes[0] > 1 else 0
+        self._has_vectors = max(group.sizes) > 1
 
     def take(self, tensors: Leaves, position: int) -> Snapshot:
         """Launch only on what is known to be safe: a bad address would end the user's training."""
@@ -82,9 +83,8 @@ class _DeviceTensors:
             raise PlanMismatch from None
         if lowest < _LOWEST_UNSUSPICIOUS_ADDRESS and not all(map(is_backed, tensors)):
             raise PlanMismatch
-        if self._vector_bytes:
-            first = addresses[0]
-            addresses[:1] = range(first, first + self._vector_bytes, tensors[0].element_size())
+        if self._has_vectors:
+            addresses = _element_addresses(tensors)
         cell, stamp = position % LAP + self._offset, position // LAP + 1
         return (), self._copy(tensors, addresses, cell, stamp)
 
@@ -111,10 +111,13 @@ class _HostTensors:
         return numbers, ()
 
 
-class _HostVector:
+class _HostVectors:
     def take(self, tensors: Leaves, position: int) -> Snapshot:
         """It checks nothing, as a call with a vector always goes through the full check."""
-        return tuple(tensors[0].tolist()), ()
+        numbers: list[object] = []
+        for x in tensors:
+            numbers += x.flatten().tolist()
+        return tuple(numbers), ()
 
 
 class _Numbers:
@@ -147,12 +150,18 @@ class _SeveralGroups:
 
 def _reader(
     group: Group, examples: Leaves, ring: Ring
-) -> _DeviceTensors | _HostTensors | _HostVector | _Numbers:
+) -> _DeviceTensors | _HostTensors | _HostVectors | _Numbers:
     if isinstance(group, DeviceGroup):
         return _DeviceTensors(group, examples, ring)
     if isinstance(group, HostTensorGroup):
-        return _HostVector() if group.is_vector else _HostTensors(group, examples)
+        return _HostVectors() if group.has_vectors else _HostTensors(group, examples)
     return _Numbers(group)
+
+
+def _element_addresses(tensors: Leaves) -> list[int]:
+    """The full check has made each vector contiguous."""
+    each = (range(x.data_ptr(), x.data_ptr() + x.nbytes, x.element_size()) for x in tensors)
+    return list(chain.from_iterable(each))
 
 
 def _picker(indices: Sequence[int]) -> Callable[[Leaves], Leaves]:

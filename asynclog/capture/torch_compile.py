@@ -1,22 +1,28 @@
 """`log` inside `torch.compile`: the call becomes one custom op in the graph.
 
-Names are constants of the graph. The step and all values are its inputs, so that changing them
-compiles nothing anew.
+Names and text are constants of the graph. The step and all numbers are its inputs, so that changing
+them compiles nothing anew. A call that holds anything else breaks the graph.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from asynclog.capture.flattening import key_text
 from asynclog.device.torch_private import define_effect
 from asynclog.errors import AsyncLogError
-from asynclog.limits import MAX_NESTING
+from asynclog.limits import MAX_NESTING, MAX_VECTOR_LENGTH
 from asynclog.runtime import lifecycle
 
 _SEPARATOR = "\x1f\x1e"  # an op takes a string, but not a list of them
+# Tuples, as torch 2.6 cannot trace a union such as `list | tuple`.
+_LISTS = (list, tuple)
+_NUMERIC = (torch.Tensor, int, float, np.ndarray, np.generic)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,16 +42,24 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
 def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any = None) -> None:
     """What the compiler traces in place of `Recorder.record`. `into`: a span's id, as a tensor."""
-    is_vector = isinstance(name, (list, tuple))  # torch 2.6 cannot trace `list | tuple`
-    if is_vector:
-        names, values = list(name), [value]
+    is_bare = isinstance(name, _LISTS) or isinstance(value, _NUMERIC)
+    if is_bare:
+        strings = name if isinstance(name, _LISTS) else ["loss" if name is None else name]
+        values = [value]
     else:
         found = _flatten(value, name, 0)
-        names, values = list(found), list(found.values())
+        texts = [pair for pair in found if isinstance(pair[1], str) and _SEPARATOR not in pair[1]]
+        numbers = [pair for pair in found if isinstance(pair[1], _NUMERIC)]
+        distinct = {path for path, _ in texts + numbers if isinstance(path, str) and path}
+        if _entries(value) is None or len(distinct) < len(found):
+            _record_outside_graph(token, value, step, name, weight, into)  # or raise its error
+            return
+        strings = [path for path, _ in numbers] + [part for pair in texts for part in pair]
+        values = [number for _, number in numbers]
     _log(
         token,
-        _SEPARATOR.join(names),
-        is_vector,
+        _SEPARATOR.join(strings),
+        is_bare,
         [_tensor(value) for value in values],
         None if step is None else _tensor(step),
         _tensor(weight),
@@ -53,20 +67,51 @@ def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any 
     )
 
 
-def _flatten(value: Any, name: str | None, depth: int) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        return {"loss" if name is None else name: value}
-    if depth == MAX_NESTING:
-        raise ValueError(f"{name!r} is nested more than {MAX_NESTING} deep: flatten it")
-    found = {}
-    for key, inner in value.items():
-        for path, leaf in _flatten(
-            inner, key if name is None else f"{name}/{key}", depth + 1
-        ).items():
-            if path in found:
-                raise ValueError(f"{path!r} stands twice in one call: rename one of the two")
-            found[path] = leaf
+def _unpack(packed: str, is_bare: bool, values: list[torch.Tensor]) -> tuple[object, object]:
+    """The value and the name of a call. `packed`: the values' names, then each text behind its."""
+    strings = packed.split(_SEPARATOR) if packed else []
+    if is_bare:
+        return values[0], strings[0] if len(strings) == 1 else strings
+    texts = strings[len(values) :]
+    names, leaves = strings[: len(values)] + texts[::2], [*values, *texts[1::2]]
+    return dict(zip(names, leaves, strict=True)), None
+
+
+def _flatten(value: Any, name: Any, depth: int) -> list[tuple[Any, Any]]:
+    """As much of `flattening.flatten` as can be traced. What it cannot take apart stays whole."""
+    entries = _entries(value)
+    if entries is None and isinstance(value, _LISTS) and len(value) <= MAX_VECTOR_LENGTH:
+        if len(value) == 1 and _entries(value[0]) is None and depth < MAX_NESTING:
+            return _flatten(value[0], name, depth + 1)
+        entries = [(str(index), item) for index, item in enumerate(value)]
+    if entries is None or depth == MAX_NESTING or not all(isinstance(k, str) for k, _ in entries):
+        return [] if value is None else [(name, value)]
+    found = []
+    for key, inner in entries:
+        found += _flatten(inner, key if name is None else f"{name}/{key}", depth + 1)
     return found
+
+
+def _entries(value: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(value, Mapping):
+        return [(key_text(key), inner) for key, inner in value.items()]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return [(field, getattr(value, field)) for field in value._fields]
+    if value is None or isinstance(value, (*_NUMERIC, *_LISTS, str, type)):
+        return None
+    if hasattr(value, "__dataclass_fields__"):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def _record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any) -> None:
+    pipeline = lifecycle.find(token)
+    if pipeline is None:
+        raise AsyncLogError("this logger is closed, or belongs to another process")
+    pipeline.recorder.record(value, step, name, weight, 0 if into is None else int(into))
+
+
+_record_outside_graph = uncompiled(_record)
 
 
 def _tensor(value: Any) -> torch.Tensor:
@@ -84,23 +129,19 @@ def _tensor(value: Any) -> torch.Tensor:
 def _run_log(
     token: str,
     names: str,
-    is_vector: bool,
+    is_bare: bool,
     values: list[torch.Tensor],
     step: torch.Tensor | None,
     weight: torch.Tensor,
     into: torch.Tensor | None,
 ) -> None:
-    pipeline = lifecycle.find(token)
-    if pipeline is None:
-        raise AsyncLogError("this logger is closed, or belongs to another process")
-    keys = names.split(_SEPARATOR) if names else []
-    value, name = (values[0], keys) if is_vector else (dict(zip(keys, values, strict=True)), None)
-    pipeline.recorder.record(value, step, name, weight, 0 if into is None else int(into))
+    value, name = _unpack(names, is_bare, values)
+    _record(token, value, step, name, weight, into)
 
 
 _log = define_effect(
     "asynclog::log",
-    "str token, str names, bool is_vector, Tensor[] values, Tensor? step, Tensor weight, "
+    "str token, str names, bool is_bare, Tensor[] values, Tensor? step, Tensor weight, "
     "Tensor? into",
     _run_log,
 )

@@ -6,22 +6,21 @@ This is the slow way in. `plan_cache` remembers the outcome for calls that neede
 import math
 import numbers
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from asynclog.core.media import is_wandb_object
-from asynclog.core.names import check_name
+from asynclog.capture import protocols
 from asynclog.device.ring import DTYPES
 from asynclog.device.torch_private import is_dtensor, is_zero_tensor, overrides_dispatch
-from asynclog.limits import MAX_NESTING, MAX_STEP, MAX_VALUES_PER_CALL
+from asynclog.limits import MAX_STEP
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 INTEGERS = (int, np.integer, np.bool_)
-_NUMBERS = {bool, int, float, np.bool_} | {np.dtype(code).type for code in "bhilqBHILQefd"}
+NUMBERS = {bool, int, float, np.bool_} | {np.dtype(code).type for code in "bhilqBHILQefd"}
 
 
 def check_step(step: Any, what: str = "step") -> int:
@@ -46,40 +45,38 @@ def describe(value: object, name: object) -> str:
     return f"{name!r:.80}"
 
 
-def flatten(value: object, name: object) -> tuple[list[str], list[Any], dict[str, object]]:
-    """The names, the plain values, and any wandb objects by name.
-
-    A vector with a list of names stays whole: it is then the only value.
-    """
-    if isinstance(name, list | tuple):
-        return *_vector(value, name), {}
-    prefix = None if name is None else check_name(name)
-    found: dict[str, Any] = {}
-    for key, leaf in _walk(value, prefix, 0, iter(range(2 * MAX_VALUES_PER_CALL))):
-        if key in found:
-            raise ValueError(f"{key!r} stands twice in one call: rename one of the two")
-        found[key] = leaf
-    _check_count(len(found), describe(value, name))
-    objects = {key: found.pop(key) for key in list(found) if _is_for_wandb(found[key])}
-    return list(found), [plain(leaf, repr(key)) for key, leaf in found.items()], objects
-
-
 def plain(value: Any, what: str) -> Any:
     """A number, or a one-element tensor whose memory holds its value."""
-    if type(value) in _NUMBERS:
+    if type(value) in NUMBERS:
         return value
     if isinstance(value, torch.Tensor):
         value = plain_tensor(value, what)
         _check_one_element(value.numel(), value.shape, what)
         return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        _check_one_element(value.size, value.shape, what)
-        return plain(value.flat[0], what)
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if protocols.has(value, "__array__"):
+        array = protocols.as_array(value, what)
+        if array.dtype.kind in "biuf" and not protocols.has(value, "keys"):
+            _check_one_element(array.size, array.shape, what)
+            return array.flat[0]
+    elif protocols.has(value, "__float__") or protocols.has(value, "__index__"):
+        with suppress(Exception):
+            return operator.index(value) if protocols.has(value, "__index__") else float(value)
     cures = {str: "use logger.text() for text", type(None): "leave out values that are missing"}
     cure = cures.get(type(value), "pass a number, a one-element tensor or a mapping of them")
     raise TypeError(f"{what} is of type {type(value).__name__}, which cannot be logged: {cure}")
+
+
+def to_tensor(value: Any, what: str) -> torch.Tensor:
+    """A copy of an array, or of nested lists of numbers."""
+    array = protocols.as_array(value, what)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"{what} is of type {type(value).__name__}: pass a tensor or an array of real numbers"
+        )
+    # By kind and size: torch takes neither the other byte order nor NumPy's aliases of a dtype.
+    return torch.from_numpy(array.astype(f"{array.dtype.kind}{array.itemsize}", order="C"))
 
 
 def plain_weight(weight: Any, what: str) -> Any:
@@ -136,52 +133,6 @@ def is_backed(tensor: torch.Tensor) -> bool:
         return False
 
 
-def _is_for_wandb(value: object) -> bool:
-    return type(value) not in _NUMBERS and not torch.is_tensor(value) and is_wandb_object(value)
-
-
-def _walk(
-    value: object, name: str | None, depth: int, budget: Iterator[int]
-) -> Iterator[tuple[str, object]]:
-    # Mappings use up the budget too: a few that share their children can unfold into billions.
-    if next(budget, None) is None:
-        _check_count(MAX_VALUES_PER_CALL + 1, f"{name!r:.80}")
-    if not isinstance(value, Mapping):
-        yield check_name(name or "loss"), value
-        return
-    if depth == MAX_NESTING:
-        raise ValueError(
-            f"{name!r:.80} is nested more than {MAX_NESTING} deep, or contains itself: flatten it"
-        )
-    for key, inner in value.items():
-        key = check_name(key)
-        yield from _walk(inner, key if name is None else f"{name}/{key}", depth + 1, budget)
-
-
-@lru_cache(maxsize=64)
-def _vector_names(*given: str) -> tuple[list[str], str]:
-    """The checked names, and what to call them in an error."""
-    names = list(map(check_name, given))
-    what = f"{names[:3]}".removesuffix("]") + (", ...]" if len(names) > 3 else "]")
-    _check_count(len(names), what)
-    if len(set(names)) != len(names):
-        raise ValueError(f"the names {what} repeat: give each element its own")
-    return names, what
-
-
-def _vector(value: Any, given: Sequence[Any]) -> tuple[list[str], list[Any]]:
-    names, what = _vector_names(*given)
-    if isinstance(value, torch.Tensor):
-        value = plain_tensor(value, what)
-    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", None)
-    if shape != (len(names),):
-        found = type(value).__name__ if shape is None else f"shape {tuple(shape)}"
-        raise ValueError(f"the {len(names)} names {what} need a vector of as many, not {found}")
-    if isinstance(value, torch.Tensor) and len(names) > 1:
-        return names, [value.contiguous()]
-    return names, [plain(leaf, repr(name)) for name, leaf in zip(names, value, strict=True)]
-
-
 def _replica(tensor: Any, what: str) -> Any:
     spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     if any(size > 1 and not placement.is_replicate() for placement, size in spread):
@@ -208,12 +159,4 @@ def _check_one_element(count: int, shape: tuple[int, ...], what: str) -> None:
         raise ValueError(
             f"{what} has {count} elements, in shape {tuple(shape)}, and a scalar has one: "
             "log its .mean(), pass name=[...] with a name for each, or use logger.histogram()"
-        )
-
-
-def _check_count(count: int, what: str) -> None:
-    if count > MAX_VALUES_PER_CALL:
-        raise ValueError(
-            f"the call with {what} has more than {MAX_VALUES_PER_CALL:,} values: split it, "
-            "or use logger.histogram()"
         )

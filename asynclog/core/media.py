@@ -72,4 +72,10 @@ class Media:
 
 
 def is_wandb_object(value: object) -> bool:
+    """Whether it is wandb's own, or a list of such, which `run.log` takes as it is."""
+    items = value if isinstance(value, list) or type(value) is tuple else [value]
+    return bool(items) and all(map(_is_from_wandb, items))
+
+
+def _is_from_wandb(value: object) -> bool:
     return any(cls.__module__.startswith("wandb.") for cls in type(value).__mro__)

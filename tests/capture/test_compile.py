@@ -1,8 +1,11 @@
 """`log` inside `torch.compile`."""
 
-from collections import OrderedDict
+import dataclasses
+import enum
+from collections import OrderedDict, namedtuple
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -66,6 +69,45 @@ def test_a_mistake_is_still_named(logger):
     train = torch.compile(lambda x: logger.log(x + 1, 0), backend="aot_eager", fullgraph=True)
     with pytest.raises(ValueError, match="'loss' has 3 elements"):
         train(torch.ones(3))
+
+
+Split = enum.Enum("Split", ["TRAIN"])
+Pair = namedtuple("Pair", ["first", "second"])
+
+
+@dataclasses.dataclass
+class Output:
+    loss: torch.Tensor
+    missing: None = None
+
+
+def test_a_mapping_of_odd_entries_stays_in_the_graph(logger, memory, history):
+    def train(x, step, name):
+        odd = {"none": None, "note": "text", "lr": [0.5], "classes": x * 2, 7: [x[0], {"a": 2}]}
+        logger.log({**odd, Split.TRAIN: Pair(1, Output(x.sum())), "empty": []}, step, name=name)
+        logger.log({"none": None}, step, name=name)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(train, backend=counter, fullgraph=True)
+    for step in range(4):
+        compiled(torch.arange(2.0) + step, step, "compiled")
+        train(torch.arange(2.0) + step, step, "eager")
+    assert counter.frame_count <= 2
+    written = {**history(), **memory.media}
+    eager = {name[6:]: points for name, points in written.items() if name.startswith("eager/")}
+    assert len(eager) == 8 and len(written) == 16
+    assert eager == {name: written[f"compiled/{name}"] for name in eager}
+
+
+def test_what_cannot_be_traced_breaks_the_graph_but_works(logger, history):
+    @torch.compile(backend="eager")
+    def train(x, other):
+        logger.log({"loss": x.sum(), "other": other}, 3)
+
+    train(torch.ones(2), pd.Series({"a": 0.5}))
+    assert history() == {"loss": [(3, 2)], "other/a": [(3, 0.5)]}
+    with pytest.raises(ValueError, match="'other/1' stands twice"):
+        train(torch.ones(2), {1: 1, "1": 2})
 
 
 def test_timers_and_media_break_the_graph_but_work(logger, memory, history):

@@ -1,24 +1,12 @@
 """Histograms, images, text and configs, as they reach a sink."""
 
-import argparse
-import dataclasses
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from asynclog.capture import media
-
-
-@pytest.fixture
-def content(logger, memory):
-    def read(name):
-        assert logger.flush()
-        return memory.media[name][-1][1]
-
-    return read
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int32, torch.bool], ids=str)
@@ -62,49 +50,12 @@ def test_histograms_in_deterministic_mode(device, logger, content):
     assert content("weights").counts.tolist() == [2, 2]
 
 
-def test_image_layouts_and_ranges(device, logger, content):
-    pixels = torch.arange(90, dtype=torch.uint8, device=device).view(5, 6, 3)
-    for value, options in [
-        (pixels, {}),
-        (pixels.permute(2, 0, 1) / 255, {}),
-        (pixels[None].long(), {}),
-        (pixels.permute(1, 0, 2), {"layout": "WHC"}),
-        (pixels / 127.5 - 1, {"value_range": (-1, 1)}),
-        (pixels.cpu().numpy()[::-1].copy()[::-1], {}),
-    ]:
-        logger.image("sample", value, **options)
-        assert content("sample").pixels.tolist() == pixels.tolist()
-
-
-def test_a_batch_is_a_grid_and_values_are_clipped(device, logger, content):
-    batch = torch.tensor([2.0, -1, math.nan, *[0.2] * 6], device=device).view(9, 1, 1, 1)
-    logger.image("samples", batch)
-    batch.zero_()
-    grid = content("samples").pixels[:, :, 0].tolist()
-    assert grid == [[255, 0, 0, 51, 51, 51, 51, 51], [51, 0, 0, 0, 0, 0, 0, 0]]
-
-
 def test_media_take_the_current_step_and_do_not_move_it(logger, memory, content):
     logger.log(1, 7)
     logger.text("note", "first")
     logger.text("note", "second", 100)
     assert content("note").text == "second" and logger.step == 7
     assert [step for step, _ in memory.media["note"]] == [7, 100]
-
-
-def test_a_config_is_copied_at_the_call(device, logger, memory):
-    @dataclasses.dataclass
-    class Optimizer:
-        betas: tuple = (0.9, np.float32(0.5))
-
-    scale = torch.tensor([2, 3], device=device)
-    settings = argparse.Namespace(optimizer=Optimizer(), path=Path("a"), scale=scale, tags=["x"])
-    logger.config(settings)
-    settings.tags.append("y")
-    scale.zero_()
-    logger.flush()
-    expected = {"optimizer": {"betas": [0.9, 0.5]}, "path": "a", "scale": [2, 3], "tags": ["x"]}
-    assert memory.config == expected
 
 
 @pytest.mark.parametrize(
@@ -118,10 +69,11 @@ def test_a_config_is_copied_at_the_call(device, logger, memory):
         (lambda log: log.image("i", torch.ones(5)), "'i' has shape"),
         (lambda log: log.image("i", torch.ones(5, 5, 5)), "'i' has 5 channels"),
         (lambda log: log.image("i", torch.ones(5, 5), value_range=(1, 1)), "value_range of 'i'"),
+        (lambda log: log.image("i", []), "'i' has no elements"),
+        (lambda log: log.image("i", [[1], [2, 3]]), "'i' is a list that NumPy cannot read"),
+        (lambda log: log.image("i", [torch.ones(2, 2), None]), "'i' is of type NoneType"),
         (lambda log: log.text("t", 3), "'t' is of type int"),
         (lambda log: log.text("t", "", -1), "step of 't'"),
-        (lambda log: log.config([1]), "a config is a mapping"),
-        (lambda log: log.config((loop := {}).update(a=loop) or loop), "contains itself"),
     ],
 )
 def test_mistakes(logger, memory, history, mistake, message):

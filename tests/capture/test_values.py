@@ -105,8 +105,6 @@ def test_tensors_that_only_look_like_those_of_an_earlier_call(device, logger, hi
     whole.untyped_storage().resize_(0)
     for bad in (
         view,
-        whole[:0],
-        torch.ones(2, device=device),
         torch.ones(1).to(device).to_sparse(),
     ):
         with pytest.raises((TypeError, ValueError), match="'loss'"):
@@ -241,17 +239,14 @@ def doubling(depth):
 
 
 MISTAKES = {
-    "many": (torch.ones(3), "has 3 elements.*mean"),
-    "array": (np.ones((2, 2)), "has 4 elements"),
     "complex": (torch.tensor(1j), "complex.*abs"),
     "python complex": (1j, "type complex"),
     "sparse": (torch.ones(1).to_sparse(), "sparse.*to_dense"),
     "meta": (torch.ones((), device="meta"), "meta"),
     "fake": (fake_tensor(), "fake"),
     "frame": (pd.DataFrame({"a": [1]}), "DataFrame.*pass a number"),
-    "none": (None, "NoneType.*leave out"),
-    "text": ("0.5", "logger.text"),
-    "list": ([1.0], "list"),
+    "complex vector": (np.array([1j, 2j]), "real numbers"),
+    "set": ({1.0}, "type set.*pass a number"),
     "itself": (containing_itself(), "contains itself"),
     "endless": (doubling(14), "more than 10,000 values"),
 }
@@ -287,7 +282,14 @@ def test_a_bad_value_names_metric_and_cure_and_records_nothing(logger, history, 
         ({"name": ["a", "b"]}, "need a vector"),
         ({"value": torch.ones(2), "name": ["a", "a"]}, "repeat"),
         ({"value": {"a/b": 1, "a": {"b": 2}}}, "'a/b' stands twice"),
-        ({"value": {1: 1}}, "must be a string"),
+        ({"value": {None: 1}}, "must be a string"),
+        ({"value": {1: 1, "1": 2}}, "'1' stands twice"),
+        ({"value": {"a": torch.ones(2), "a/1": "text"}}, "'a/1' stands twice"),
+        ({"value": torch.ones(3)}, "has 3 elements.*mean"),
+        ({"value": np.ones((2, 2))}, "has 4 elements"),
+        ({"value": None}, "NoneType.*leave out"),
+        ({"value": "0.5"}, "logger.text"),
+        ({"value": [1.0]}, "list"),
         ({"value": dict.fromkeys(map(str, range(10_001)), 1)}, "more than 10,000 values"),
         ({"weight": -1}, "weight of 'loss'.*not negative"),
         ({"weight": math.nan}, "weight of 'loss'.*finite"),
