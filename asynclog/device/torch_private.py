@@ -12,7 +12,6 @@ from importlib import import_module
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from asynclog.runtime.diagnostics import warn
 
@@ -99,10 +98,10 @@ def tensor_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool] | None
         return None
 
 
-def store_of(group: "dist.ProcessGroup") -> "dist.Store":
+def store_of(group: Any) -> Any:
     if hasattr(group, "get_group_store"):  # from torch 2.7
         return group.get_group_store()
-    return dist.distributed_c10d._get_process_group_store(group)
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
 def connect_again(store: Any, timeout: timedelta) -> Any:
@@ -111,6 +110,7 @@ def connect_again(store: Any, timeout: timedelta) -> Any:
         clone = store.clone()
         clone.set_timeout(timeout)
         return clone
+    dist: Any = torch.distributed  # its stores have no annotations
     inner = store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
     if not isinstance(inner, dist.TCPStore):
         return store  # a file or a hash table lets other calls through while one waits

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
 from asynclog import AsyncLogger
 from asynclog.errors import needs_extra
 from asynclog.integrations.relay import Patch, Relay
@@ -60,19 +57,12 @@ class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]
         self._logger.config(values)
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
-        """Strings are logged as text, and `None` is skipped. `kwargs` go to `AsyncLogger.log`."""
-        scalars = {name: v for name, v in values.items() if not isinstance(v, str | None)}
-        if scalars:
-            self._logger.log(scalars, step, **kwargs)
-        for name, value in values.items():
-            if isinstance(value, str):
-                self._logger.text(name, value, step)
+        """`kwargs` go to `AsyncLogger.log`."""
+        self._logger.log(values, step, **kwargs)
 
     def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
         """Each value is an image, a batch or a list. `kwargs` go to `AsyncLogger.image`."""
         for name, images in values.items():
-            if isinstance(images, list | tuple):
-                images = torch.stack(images) if torch.is_tensor(images[0]) else np.stack(images)
             self._logger.image(name, images, step, **kwargs)
 
     def finish(self) -> None:

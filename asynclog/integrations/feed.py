@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from asynclog import AsyncLogger
-from asynclog.capture.validation import flatten
+from asynclog.capture.flattening import flatten
 from asynclog.core.names import Rule
 
 
@@ -73,7 +73,7 @@ class Feed:
         if not values:
             return
         if results:
-            names = [name for name in flatten(values, None)[0] if name not in self._counters]
+            names = [name for name in flatten(values, None).names if name not in self._counters]
             self.logger._pipeline.names.keep_out_of_windows(names)
         self.logger.log(values, step)
         self._last_steps.update(dict.fromkeys(values, step))

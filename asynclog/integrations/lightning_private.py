@@ -68,7 +68,8 @@ def is_between_epochs(trainer: Any) -> bool:
 def synced(trainer: Any) -> set[str]:
     """The names whose values Lightning or torchmetrics has reduced over the ranks."""
     try:
-        results, on_step = trainer._results or {}, not is_between_epochs(trainer)
+        results: Any = trainer._results or {}
+        on_step = not is_between_epochs(trainer)
         return {
             results._forked_name(result, on_step)[1]
             for result in results.values()
@@ -168,11 +169,9 @@ class _Router:
 
 def _log_to(logger: Any, is_due: bool, values: dict[str, Any], step: float) -> None:
     """Saving costs more than logging, so it keeps to Lightning's own pace."""
-    # DVCLive saves inside log_metrics, if it is told to or finds Lightning's functions on the stack.
-    options = (
-        {"sync": True} if is_due and "sync" in signature(logger.log_metrics).parameters else {}
-    )
-    logger.log_metrics(metrics=values, step=int(step), **options)
+    # DVCLive saves inside log_metrics, if told to or if Lightning's functions are on the stack.
+    can_be_told = is_due and "sync" in signature(logger.log_metrics).parameters
+    logger.log_metrics(metrics=values, step=int(step), **({"sync": True} if can_be_told else {}))
     if is_due:
         logger.save()
 

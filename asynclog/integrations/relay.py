@@ -63,7 +63,8 @@ class Relay:
         if self._may_call_directly():
             return function(*args, **kwargs)
         with suppress(TypeError, ValueError):
-            return self._queue(function, _Arguments(args, kwargs))
+            self._queue(function, _Arguments(args, kwargs))
+            return None
         args, kwargs = _map_leaves((args, kwargs), _read)
         return self._call_now(function, *args, **kwargs)
 
@@ -112,7 +113,7 @@ class Relay:
             self._in_turn.now = outer
 
     def _may_call_directly(self) -> bool:
-        """Inside a call whose turn has come, in a forked child, and after the exit has closed us."""
+        """Inside a call whose turn has come, in a forked child, and once the exit has closed us."""
         inside = getattr(self._in_turn, "now", False)
         return inside or os.getpid() != self._pid or self._pipeline.recorder.queue.closed
 
@@ -179,16 +180,20 @@ class Trackers:
     def write_media(self, media: Media) -> None:
         call, (serial, numbers) = media.content, self._numbers
         assert isinstance(call, _Call)
-        if call.has_numbers and serial != media.step:
-            raise Rejected("a call's values were lost")
-        call.run(numbers)
+        try:
+            if call.has_numbers and serial != media.step:
+                raise Rejected("a call's values were lost")
+            call.run(numbers)
+        except Rejected:  # any other error brings another try
+            self.done = media.step
+            raise
         self.done = media.step
 
 
 class _Slot(NamedTuple):
     """Where a tensor stood among a call's arguments."""
 
-    index: int
+    position: int
     kind: type | None  # of the number; None for a tensor of several elements
 
 
@@ -205,7 +210,8 @@ class _Arguments:
         def fill(leaf: object) -> object:
             if not isinstance(leaf, _Slot):
                 return leaf
-            return arrays[leaf.index] if leaf.kind is None else leaf.kind(numbers[str(leaf.index)])
+            at = leaf.position
+            return arrays[at] if leaf.kind is None else leaf.kind(numbers[str(at)])
 
         return _map_leaves(self._copy, fill)
 

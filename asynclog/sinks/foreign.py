@@ -42,7 +42,7 @@ def destination_of(tracker: Any) -> Any:
 
 def wandb_run_of(tracker: Any) -> Any:
     destination = destination_of(tracker)
-    if destination is sys.modules.get("wandb"):
+    if getattr(destination, "__name__", None) == "wandb":  # the module
         destination = destination.run
     is_run = is_wandb_object(destination) and hasattr(destination, "define_metric")
     return destination if is_run else None

@@ -1,8 +1,5 @@
 """AsyncLogTracker against Accelerate's own TensorBoard tracker, on the same seed."""
 
-import warnings
-from collections import Counter
-
 import numpy as np
 import pytest
 import torch
@@ -11,10 +8,11 @@ from PIL import Image
 from asynclog import AsyncLogger
 from support.tensorboard import scalars
 from support.waiting import ROOT, run_python, run_script
+from support.waits import Waits, assert_adds_none
 
 accelerate = pytest.importorskip("accelerate")
 
-from asynclog.integrations.accelerate import AsyncLogTracker  # noqa: E402
+from asynclog.integrations.accelerate import AsyncLogTracker, log_in_background  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +24,9 @@ def fresh_state():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def start(log_with, cpu=True, **options):
+def start(log_with, project="stock", cpu=True, **options):
     accelerator = accelerate.Accelerator(log_with=log_with, cpu=cpu, project_dir=".", **options)
-    accelerator.init_trackers("stock")
+    accelerator.init_trackers(project)
     return accelerator
 
 
@@ -69,6 +67,19 @@ def test_training_needs_no_value_to_arrive(fake_device, logger, history):
     assert not logger.latest
     fake_device.resume()
     assert len(history()["loss"]) == 12
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_nor_does_it_with_the_scripts_own_tracker(fake_device, first):
+    accelerator = accelerate.Accelerator(log_with="tensorboard", cpu=True, project_dir=".")
+    calls = [lambda: log_in_background(accelerator), lambda: accelerator.init_trackers("stock")]
+    for call in calls if first else calls[::-1]:
+        call()
+    train(accelerator)
+    assert not scalars("stock")
+    fake_device.resume()
+    accelerator.end_training()
+    assert len(scalars("stock")["loss"]) == 12
 
 
 def test_it_takes_a_config_text_nested_values_and_options(logger, memory, history):
@@ -112,26 +123,21 @@ def test_the_example_runs():
 
 
 def waits(accelerator, **options):
-    """Counts the waits for the GPU by place."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            train(accelerator, **options)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    found = (w for w in caught if "called a synchronizing" in str(w.message))
-    return Counter(f"{w.filename}:{w.lineno}" for w in found)
+    with Waits() as counter:
+        counter.start()
+        train(accelerator, **options)
+    accelerator.end_training()
+    return counter.places
 
 
 @pytest.mark.cuda
 def test_on_a_gpu_it_adds_no_wait(memory):
-    torch.zeros(1, device="cuda")  # so that the logger loads its kernel when it is made
+    torch.zeros(1, device="cuda")  # so that a logger loads its kernel when it is made
     none = waits(start(None, cpu=False))
     stock = waits(start("tensorboard", cpu=False), read=torch.Tensor.item)
     with AsyncLogger(memory) as logger:
-        ours = waits(start(AsyncLogTracker(logger), cpu=False))
-    found = f"\nnone: {none}\nstock: {stock}\nours: {ours}"
-    assert stock - none, found
-    assert not ours - none, found
-    assert dict(memory.history["loss"]) == pytest.approx(dict(scalars("stock")["loss"]), rel=1e-4)
+        assert_adds_none(waits(start(AsyncLogTracker(logger), cpu=False)), stock=stock, none=none)
+    log_in_background(accelerator := start("tensorboard", "own", cpu=False))
+    assert_adds_none(waits(accelerator), stock=stock, none=none)
+    for ours in (memory.history, scalars("own")):
+        assert dict(ours["loss"]) == pytest.approx(dict(scalars("stock")["loss"]), rel=1e-4)

@@ -1,8 +1,6 @@
 """AsyncLogCallback against Lightning's own TensorBoard logger, on the same seed."""
 
 import os
-import warnings
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from support.tensorboard import distinct, scalars
 from support.waiting import ROOT, eventually, run_python, run_script
+from support.waits import Waits, assert_adds_none
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -229,9 +228,51 @@ def test_another_logger_keeps_its_own_pace(logger, history):
     assert scalars("stock")["loss"] == history()["loss"][4::5]
 
 
+def test_windows_leave_results_alone(memory):
+    options = {"module": Thorough, "max_epochs": 5}
+    fit(logger=stock_logger(), **options)
+    with AsyncLogger(memory, every=50) as logger:
+        fit(callbacks=[AsyncLogCallback(logger)], **options)
+    for name in ("val_epoch", "val_accuracy", "worst", "both_epoch", "after_epoch"):
+        assert len(memory.history[name]) == 5
+        assert memory.history[name] == scalars("stock")[name]
+    assert len(memory.history["loss"]) == 1
+    assert memory.history["epoch"] == [(5 * BATCHES - 1, 4)]
+
+
+def test_a_module_finds_a_logger_and_its_folder_where_the_trainer_has_none(logger, memory):
+    class Drawing(Plain):
+        def on_train_end(self):
+            self.logger.experiment.image("weights", self.net.weight.sigmoid())
+            assert self.logger.log_dir == self.trainer.log_dir == self.trainer.default_root_dir
+
+    fit(Drawing, callbacks=[AsyncLogCallback(logger)])
+    assert list(memory.media) == ["weights"]
+
+
 def test_hyperparameters_become_the_config(logger, memory):
-    fit(callbacks=[AsyncLogCallback(logger)])
-    assert memory.config == {"lr": 0.1}
+    class WithTable(Plain):
+        def __init__(self):
+            super().__init__()
+            self.save_hyperparameters({"table": torch.zeros(1000, 128).numpy()})
+
+    with pytest.warns(AsyncLogWarning, match="a short text in place of 'table'"):
+        fit(WithTable, callbacks=[AsyncLogCallback(logger)])
+    assert memory.config == {"lr": 0.1, "table": "<ndarray of shape (1000, 128)>"}
+
+
+def test_the_trainers_own_logger_is_fed_though_the_device_lags(fake_device):
+    class Lagging(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if batch_idx == BATCHES - 1:
+                assert "loss" not in scalars("stock")
+                fake_device.resume()
+
+    try:
+        fit(logger=stock_logger(), callbacks=[AsyncLogCallback(), Lagging()], max_epochs=1, val=())
+    finally:
+        fake_device.resume()
+    assert [step for step, _ in scalars("stock")["loss"]] == list(range(BATCHES))
 
 
 def test_a_tuners_trial_steps_are_not_logged(logger, history):
@@ -320,12 +361,15 @@ class Module(pl.LightningModule):
         self.net = torch.nn.Linear(1, 1)
     def training_step(self, batch):
         self.log("rank", float(self.global_rank))
+        self.log("own/tokens", 1.0)
+        self.log("all/tokens", 1.0, sync_dist=True, reduce_fx="sum")
         return self.net(batch).sum()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
 torch.distributed.init_process_group("gloo")
-with AsyncLogger("first.jsonl") as first, AsyncLogger("all.jsonl", distributed=True) as combined:
+combined = AsyncLogger("all.jsonl", distributed=True, reduce={"*/tokens": "sum"})
+with AsyncLogger("first.jsonl") as first, combined:
     callbacks = [AsyncLogCallback(first), AsyncLogCallback(combined)]
     trainer = pl.Trainer(
         accelerator="cpu", devices=2, max_steps=3, logger=False, callbacks=callbacks
@@ -338,6 +382,8 @@ with AsyncLogger("first.jsonl") as first, AsyncLogger("all.jsonl", distributed=T
     assert "asynclog:" not in err
     assert read_jsonl("first.jsonl")["rank"] == [(0, 0), (1, 0), (2, 0)]
     assert read_jsonl("all.jsonl")["rank"] == [(0, 0.5), (1, 0.5), (2, 0.5)]
+    for name in ("own/tokens", "all/tokens"):  # what Lightning has added up is not added up again
+        assert read_jsonl("all.jsonl")[name] == [(0, 2), (1, 2), (2, 2)]
 
 
 @pytest.mark.slow
@@ -358,31 +404,15 @@ def test_the_example_runs():
     assert curves["val/accuracy"][-1][1] > 0.8
 
 
-class Waits(pl.Callback):
-    """Counts the waits for the GPU by place, from the second step to the last."""
-
-    def __init__(self, caught):
-        self.places = Counter()
-        self._caught = caught
-
-    def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step == 1:
-            torch.cuda.set_sync_debug_mode("warn")
-        if trainer.global_step == trainer.max_steps - 1:
-            torch.cuda.set_sync_debug_mode("default")
-            waits = (w for w in self._caught if "called a synchronizing" in str(w.message))
-            self.places.update(f"{w.filename}:{w.lineno}" for w in waits)
-
-
 def waits(module, callbacks=(), **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        counter = Waits(caught)
-        try:
-            fit(module, accelerator="cuda", callbacks=[*callbacks, counter], **options)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert not [str(w.message) for w in caught if w.category is AsyncLogWarning]
+    """From the second step to the last."""
+
+    class Counting(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            counter.start() if 1 <= trainer.global_step < trainer.max_steps - 1 else counter.stop()
+
+    with Waits() as counter:
+        fit(module, accelerator="cuda", callbacks=[*callbacks, Counting()], **options)
     return counter.places
 
 
@@ -398,7 +428,10 @@ def test_on_a_gpu_it_adds_no_wait(bar, logger, history):
     none = waits(Silent, **options)
     stock = waits(Plain, logger=stock_logger(), log_every_n_steps=1, **options)
     ours = waits(Plain, [AsyncLogCallback(logger)], **options)
-    found = f"\nnone: {none}\nstock: {stock}\nours: {ours}"
-    assert stock - none, found
-    assert not ours - none, found
+    assert_adds_none(ours, stock=stock, none=none)
     assert dict(history()["loss"]) == pytest.approx(dict(scalars("stock")["loss"]), rel=1e-4)
+
+    own = pl.loggers.TensorBoardLogger("own", name="", version="")
+    ours = waits(Plain, [AsyncLogCallback()], logger=own, log_every_n_steps=2, **options)
+    assert_adds_none(ours, stock=stock, none=none)
+    assert dict(scalars("own")["loss"]) == pytest.approx(dict(history()["loss"]), rel=1e-4)

@@ -1,16 +1,17 @@
 """AsyncLogTrainer against Trainer's own TensorBoard reporting, on the same seed."""
 
 import os
-import warnings
-from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
+from support import comparing
 from support.tensorboard import distinct, scalars
 from support.waiting import ROOT, eventually, run_python, run_script
+from support.waits import Waits, assert_adds_none
 
 pytest.importorskip("accelerate")
 hf = pytest.importorskip("transformers")
@@ -18,6 +19,17 @@ hf = pytest.importorskip("transformers")
 from asynclog.integrations.transformers import AsyncLogTrainer, AsyncLogTrainerMixin  # noqa: E402
 
 TIMINGS = ("runtime", "per_second")
+SETTINGS = {
+    "output_dir": "output",
+    "use_cpu": True,
+    "num_train_epochs": 2,
+    "per_device_train_batch_size": 2,
+    "learning_rate": 0.01,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 
 
 def examples(count):
@@ -28,18 +40,7 @@ def examples(count):
 
 
 def arguments(**settings):
-    defaults = {
-        "output_dir": "output",
-        "use_cpu": True,
-        "num_train_epochs": 2,
-        "per_device_train_batch_size": 2,
-        "learning_rate": 0.01,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    return hf.TrainingArguments(**defaults | settings)
+    return hf.TrainingArguments(**SETTINGS | settings)
 
 
 def make(kind=AsyncLogTrainer, args=None, **options):
@@ -50,13 +51,15 @@ def make(kind=AsyncLogTrainer, args=None, **options):
     return kind(model=model, args=args or arguments(), **data | options)
 
 
+def reported(output_dir="output"):
+    """Trainer writes `train/epoch` with every report, so several times at some steps."""
+    (folder,) = {path.parent for path in Path(output_dir).rglob("*tfevents*")}
+    return distinct(scalars(folder))
+
+
 def stock_curves(settings, resume=None, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TENSORBOARD_LOGGING_DIR", "stock")
-        trainer = make(hf.Trainer, arguments(**settings, report_to="tensorboard"), **options)
-    trainer.train(resume)
-    # Trainer writes `train/epoch` with every report, so several times at some steps.
-    return distinct(scalars("stock"))
+    make(hf.Trainer, arguments(**settings, report_to="tensorboard"), **options).train(resume)
+    return reported()
 
 
 def our_curves(settings, resume=None, **options):
@@ -65,18 +68,13 @@ def our_curves(settings, resume=None, **options):
     return scalars("ours")
 
 
-def assert_same(ours, stock):
-    assert ours.keys() == stock.keys()
-    for name, points in stock.items():
-        assert [step for step, _ in ours[name]] == [step for step, _ in points], name
-        if not name.endswith(TIMINGS):
-            assert dict(ours[name]) == pytest.approx(dict(points), rel=1e-6), name
+assert_same = partial(comparing.assert_same, rel=1e-6, loose=TIMINGS)
 
 
 @pytest.fixture(autouse=True)
 def no_warnings_from_the_worker(capsys):
     yield
-    assert "asynclog:" not in capsys.readouterr().err.replace("asynclog: logging every step", "")
+    assert "asynclog:" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -123,12 +121,23 @@ def test_counted_tokens_are_logged(logger, history):
 
 
 @pytest.mark.parametrize(("rule", "shown"), [("mean", 0), ("last", 1)])
-def test_two_evaluations_at_one_step_are_not_averaged(rule, shown, memory):
+def test_two_evaluations_at_one_step_are_not_averaged(rule, shown, memory, caplog):
     with AsyncLogger(memory, reduce={"eval/*": rule}) as logger:
         trainer = make(async_logger=logger)
         losses = [trainer.evaluate(examples(count))["eval_loss"] for count in (2, 3)]
     assert losses[0] != losses[1]
     assert memory.history["eval/loss"] == [(0, losses[shown])]
+    assert ("'eval/loss' was reported twice at step 0" in caplog.text) == (rule == "mean")
+
+
+def test_windows_leave_evaluations_alone(memory):
+    with AsyncLogger(memory, every=50) as logger:
+        trainer = make(args=arguments(eval_strategy="steps", eval_steps=4), async_logger=logger)
+        trainer.train()
+    results = [(x["step"], x["eval_loss"]) for x in trainer.state.log_history if "eval_loss" in x]
+    assert len(results) >= 3 and memory.history["eval/loss"] == results
+    assert len(memory.history["train/loss"]) == 1
+    assert memory.history["train/epoch"] == [(14, 2)]
 
 
 def test_the_mixin_serves_a_subclass_and_early_stopping_works(logger, history):
@@ -149,16 +158,15 @@ def test_it_logs_the_settings_and_what_is_given_to_log(logger, memory, history):
     trainer.train()
     trainer.log({"extra": 3, "note": "done", "table": [1, 2]})
     assert history()["train/extra"] == [(14, 3)]
+    assert history()["train/table/1"] == [(14, 2)]
     assert list(memory.media) == ["train/note"]
     assert memory.config["learning_rate"] == 0.01
 
 
-def test_it_says_what_it_turns_off_and_leaves_the_given_arguments_alone(logger, caplog):
-    args = arguments()
-    trainer = make(args=args, async_logger=logger)
-    assert "logging_strategy, logging_nan_inf_filter" in caplog.text
-    assert (trainer.args.logging_strategy, trainer.args.logging_nan_inf_filter) == ("no", False)
-    assert (args.logging_strategy, args.logging_nan_inf_filter) == ("steps", True)
+def test_a_value_that_it_cannot_take_warns_and_the_rest_is_logged(logger, history):
+    with pytest.warns(AsyncLogWarning, match="'train/odd' is left out"):
+        make(async_logger=logger).log({"odd": object(), "fine": 1})
+        assert history()["train/fine"] == [(0, 1)]
 
 
 def test_training_needs_no_value_to_arrive_and_the_bar_shows_those_that_do(fake_device, logger):
@@ -181,13 +189,14 @@ def test_training_needs_no_value_to_arrive_and_the_bar_shows_those_that_do(fake_
 
 
 def test_without_the_private_name_it_warns_and_logs_the_rest(logger, history, monkeypatch):
-    monkeypatch.delattr(hf.Trainer, "_get_grad_norm")
-    with pytest.warns(AsyncLogWarning, match="grad_norm is not logged"):
-        trainer = make(async_logger=logger)
-    trainer._get_grad_norm = lambda model, grad_norm: grad_norm  # as if it had been renamed
+    stock = hf.Trainer._maybe_log_save_evaluate
+    monkeypatch.delattr(hf.Trainer, "_maybe_log_save_evaluate")
+    with pytest.warns(AsyncLogWarning, match="grad_norm is logged only at logging_steps"):
+        trainer = make(args=arguments(logging_steps=5), async_logger=logger)
+    trainer._maybe_log_save_evaluate = partial(stock, trainer)  # as if it had been renamed
     trainer.train()
     assert len(history()["train/loss"]) == 14
-    assert "train/grad_norm" not in history()
+    assert [step for step, _ in history()["train/grad_norm"]] == [5, 10]
 
 
 @pytest.mark.slow
@@ -207,10 +216,9 @@ for path, distributed in [("all.jsonl", True), ("first.jsonl", False)]:
     )
     launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launch += ["--local-addr=127.0.0.1", script]
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "TENSORBOARD_LOGGING_DIR": "stock"}
-    _, err = run_python("-m", "torch.distributed.run", *launch, **hidden)
+    _, err = run_python("-m", "torch.distributed.run", *launch, CUDA_VISIBLE_DEVICES="")
     assert "AsyncLogWarning" not in err
-    stock = distinct(scalars("stock"))
+    stock = reported()
     assert_same(read_jsonl("all.jsonl"), stock)
 
     first = read_jsonl("first.jsonl")
@@ -237,46 +245,27 @@ def test_the_example_runs():
     assert [step for step, _ in curves["eval/loss"]] == [4, 8]
 
 
-class Waits(hf.TrainerCallback):
-    """Counts the waits for the GPU by place, from the third step to the last."""
-
-    def __init__(self, caught):
-        self.places = Counter()
-        self._caught = caught
-
-    def on_step_begin(self, args, state, control, **_):
-        if state.global_step == 2:
-            torch.cuda.set_sync_debug_mode("warn")
-        if state.global_step == state.max_steps - 1:
-            torch.cuda.set_sync_debug_mode("default")
-            waits = (w for w in self._caught if "called a synchronizing" in str(w.message))
-            self.places.update(f"{w.filename}:{w.lineno}" for w in waits)
-
-
 def waits(kind, settings, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        counter = Waits(caught)
-        args = arguments(use_cpu=False, accelerator_config={"non_blocking": True}, **settings)
-        assert args.device.type == "cuda"
-        try:
-            make(kind, args, callbacks=[counter], **options).train()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert not [str(w.message) for w in caught if w.category is AsyncLogWarning]
+    """From the third step to the last."""
+
+    class Counting(hf.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            counter.start() if 2 <= state.global_step < state.max_steps - 1 else counter.stop()
+
+    args = arguments(use_cpu=False, accelerator_config={"non_blocking": True}, **settings)
+    assert args.device.type == "cuda"
+    with Waits() as counter:
+        make(kind, args, callbacks=[Counting()], **options).train()
     return counter.places
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("accumulation", [1, 2])
-def test_on_a_gpu_it_adds_no_wait(accumulation, logger, history, monkeypatch):
-    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", "stock")
+def test_on_a_gpu_it_adds_no_wait_between_logging_steps(accumulation, logger, history):
     settings = {"gradient_accumulation_steps": accumulation, "disable_tqdm": False}
     none = waits(hf.Trainer, settings | {"logging_strategy": "no", "logging_nan_inf_filter": False})
     stock = waits(hf.Trainer, settings | {"report_to": "tensorboard"})
-    ours = waits(AsyncLogTrainer, settings, async_logger=logger)
-    found = f"\nnone: {none}\nstock: {stock}\nours: {ours}"
-    assert stock - none, found
-    assert not ours - none, found
+    ours = waits(AsyncLogTrainer, settings | {"logging_steps": 500}, async_logger=logger)
+    assert_adds_none(ours, stock=stock, none=none)
     for name in ("train/loss", "train/grad_norm", "train/learning_rate"):
-        assert dict(history()[name]) == pytest.approx(dict(scalars("stock")[name]), rel=1e-2)
+        assert_same(history()[name], reported()[name], rel=1e-2)

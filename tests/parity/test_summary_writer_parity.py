@@ -1,7 +1,6 @@
 """Scripts for torch's SummaryWriter leave the same directory when they are given ours."""
 
 import enum
-import time
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -10,43 +9,13 @@ import matplotlib.figure
 import numpy as np
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.graph_pb2 import GraphDef
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter as Stock
 
 from asynclog import SummaryWriter
-
-BEGAN = time.time()
-
-
-def comparable(record):
-    """Without what differs between any two runs, and with sums rounded."""
-    event = Event.FromString(record)
-    if event.wall_time >= BEGAN:
-        event.wall_time = -1
-    if event.graph_def:  # tracing numbers its nodes and its types anew each time
-        return [node.op for node in GraphDef.FromString(event.graph_def).node]
-    for value in event.summary.value:
-        if value.HasField("histo"):
-            value.histo.sum = round(value.histo.sum, 6)
-            value.histo.sum_squares = round(value.histo.sum_squares, 6)
-    return str(event)  # in which NaN equals NaN
-
-
-def everything(root):
-    """By directory and suffix, the events in their order. By path, the bytes of all other files."""
-    found = {}
-    for path in sorted(Path(root).rglob("*")):
-        where = path.relative_to(root)
-        if "tfevents" in path.name:
-            events = map(comparable, RawEventFileLoader(str(path)).Load())
-            found.setdefault((where.parent, path.name.endswith(".mine")), []).append(list(events))
-        elif path.is_file():
-            found[where] = path.read_bytes()
-    return found
+from support.comparing import everything
 
 
 def tutorial(writer_class, root, device):

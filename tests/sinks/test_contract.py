@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning, sinks
-from support.destinations import DESTINATIONS, InMLflow, InWandb
+from support.destinations import DESTINATIONS, InMLflow, InTracker, InWandb
 
 STEPS = range(8)
 
@@ -82,7 +82,7 @@ def form(request):
 
 @pytest.fixture(
     params=[
-        pytest.param(kind, marks=[pytest.mark.slow] * (kind in (InWandb, InMLflow)))
+        pytest.param(kind, marks=[pytest.mark.slow] * (kind in (InTracker, InWandb, InMLflow)))
         for kind in DESTINATIONS
     ]
 )

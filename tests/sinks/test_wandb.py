@@ -61,7 +61,7 @@ def test_hard_names_stay_apart(run, finished):
 
 
 def test_a_run_of_its_own_is_finished(tmp_path):
-    with AsyncLogger(Wandb(project="tests", dir=tmp_path)) as logger:
+    with AsyncLogger(Wandb(project="tests", dir=str(tmp_path))) as logger:
         logger.log(1, 3)
     assert wandb.run is None
     assert curve(rows(tmp_path), "loss") == [(3, 1)]
@@ -257,8 +257,8 @@ def test_a_script_that_closes_nothing_loses_nothing(tmp_path):
         logger.log(step, step)
     print(step + 1)
     """
-    ran, count = run_script(UNTIL_HELPED + ending)[0].split()
-    assert ran == "ran"
+    ran, count, *rest = run_script(UNTIL_HELPED + ending)[0].split()
+    assert ran == "ran" and ran not in rest
     assert curve(rows(tmp_path), "loss") == identity(int(count))
 
 
@@ -276,7 +276,7 @@ def test_a_run_of_its_own_at_exit(tmp_path):
 
 
 def test_a_logger_that_replaces_another_keeps_the_run_alive(tmp_path):
-    first, second = (AsyncLogger(Wandb(project="tests", dir=tmp_path)) for _ in range(2))
+    first, second = (AsyncLogger(Wandb(project="tests", dir=str(tmp_path))) for _ in range(2))
     first.close()
     second.log(0, 0)
     assert second.close() and wandb.run is None
@@ -284,7 +284,7 @@ def test_a_logger_that_replaces_another_keeps_the_run_alive(tmp_path):
 
 
 def test_a_sink_that_is_opened_and_closed_twice_finishes_its_run(tmp_path):
-    with AsyncLogger(OpenedTwice(Wandb(project="tests", dir=tmp_path))) as logger:
+    with AsyncLogger(OpenedTwice(Wandb(project="tests", dir=str(tmp_path)))) as logger:
         logger.log(0, 0)
     assert wandb.run is None
     assert curve(rows(tmp_path), "loss") == identity(1)
@@ -304,7 +304,8 @@ def test_finishing_the_run_drains_all_loggers_that_share_the_sink(run, finished)
 def test_one_sink_serves_a_sweep_whose_loggers_are_closed_late(tmp_path):
     sink, loggers = Wandb(), []
     for value in range(2):
-        with wandb.init(dir=tmp_path / str(value)):
+        (folder := tmp_path / str(value)).mkdir()
+        with wandb.init(dir=str(folder)):
             loggers.append(AsyncLogger(sink))
             assert all(earlier.close() for earlier in loggers[:-1])
             loggers[-1].log(value, 0)

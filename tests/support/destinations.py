@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 from torch.utils.tensorboard import SummaryWriter
 
 from asynclog import sinks
@@ -157,6 +158,22 @@ class InOverridingWriter(InWriter):
         return self.writer, "add_scalar", 3
 
 
+class InTracker(InDirectory):
+    sink_class = sinks.Tracker
+
+    def __init__(self, request):
+        super().__init__(request)
+        loggers = pytest.importorskip("lightning.pytorch.loggers")
+        self.tracker = loggers.TensorBoardLogger("run", name="", version="")
+        request.addfinalizer(self.tracker.experiment.close)
+
+    def arguments(self):
+        return (self.tracker,)
+
+    def weak_spot(self):
+        return self.tracker, "log_metrics", 3
+
+
 class InWandb(Destination):
     sink_class = sinks.Wandb
 
@@ -226,6 +243,7 @@ DESTINATIONS = [
     InDirectory,
     InWriter,
     InOverridingWriter,
+    InTracker,
     InWandb,
     InMLflow,
 ]

@@ -1,0 +1,120 @@
+"""A tracker behind the relay gets the calls that it would have got."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from asynclog import AsyncLogWarning
+from asynclog.integrations.relay import Relay
+from support.waiting import run_script
+
+
+class Tracker:
+    def __init__(self):
+        self.calls = []
+
+    def log(self, values, step=None):
+        if isinstance(error := values.get("raise"), str):
+            raise KeyError(error)
+        self.calls.append((values, step))
+        self.count()  # its own calls do not wait for themselves
+
+    def count(self):
+        return len(self.calls)
+
+
+@pytest.fixture
+def tracker():
+    relay = Relay([tracker := Tracker()], later="log")
+    yield tracker
+    relay.close()
+    assert vars(tracker).keys() == {"calls"}
+
+
+def test_calls_keep_their_order_and_their_types(device, tracker):
+    value, array = torch.zeros((), device=device), np.zeros(2)
+    for step in (5, 5, None, 2):
+        values = {"loss": value, "n": value.long(), "big": value > 1, "in": [{"a": value.half()}]}
+        tracker.log(values | {"text": "a", "none": None, "array": array}, step=step)
+        tracker.log({}, step)
+        value += 1
+        array += 1
+    assert tracker.count() == 8
+    for n, (values, step) in enumerate(tracker.calls[::2]):
+        assert step == (5, 5, None, 2)[n]
+        assert values.pop("array").tolist() == [n, n]
+        numbers = {"loss": float(n), "n": n, "big": n > 1, "in": [{"a": float(n)}]}
+        assert repr(values) == repr(numbers | {"text": "a", "none": None})
+
+
+def test_a_call_does_not_wait_and_holds_no_graph(fake_device, tracker):
+    loss = torch.ones((), requires_grad=True) * 2
+    tracker.log({"loss": loss, "vector": loss * torch.ones(2)}, loss.long())
+    loss, alive = None, weakref.ref(loss)
+    gc.collect()
+    assert not tracker.calls and alive() is None
+    fake_device.resume()
+    assert tracker.count() == 1
+    ((values, step),) = tracker.calls
+    assert (values["loss"], values["vector"].tolist(), step) == (2, [2, 2], 2)
+
+
+def test_a_call_with_an_object_is_made_at_once_and_in_its_turn(tracker):
+    tracker.log({"first": torch.ones(())})
+    tracker.log({"image": (image := object()), "loss": torch.ones(())})
+    assert tracker.calls == [({"first": 1}, None), ({"image": image, "loss": 1}, None)]
+
+
+def test_nan_passes_in_silence(tracker):
+    tracker.log({"loss": torch.tensor(float("nan"))})
+    assert tracker.count() == 1 and np.isnan(tracker.calls[0][0]["loss"])
+
+
+def test_an_error_warns_and_costs_no_other_call(tracker):
+    with pytest.warns(AsyncLogWarning, match="KeyError.'refused'"):
+        for values in ({"a": 1}, {"raise": "refused"}, {"b": 2}):
+            tracker.log(values)
+        assert tracker.count() == 2
+
+
+def test_several_threads_lose_nothing(tracker):
+    def log(name):
+        for step in range(300):
+            tracker.log({name: torch.tensor(step)}, step)
+
+    threads = [threading.Thread(target=log, args=(name,)) for name in "abc"]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert tracker.count() == 900
+    for name in "abc":
+        points = [(values[name], step) for values, step in tracker.calls if name in values]
+        assert points == [(step, step) for step in range(300)]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_the_tracker_is_a_plain_one(tracker, clone):
+    (other := clone(tracker)).log({"a": 1})
+    assert (len(other.calls), tracker.count()) == (1, 0)
+
+
+@pytest.mark.slow
+def test_a_script_that_just_ends_loses_nothing():
+    out, _ = run_script("""
+        import torch
+        from asynclog.integrations.relay import Relay
+
+        class Tracker:
+            def log(self, value):
+                print(value)
+
+        Relay([tracker := Tracker()], later="log")
+        for step in range(100):
+            tracker.log(torch.tensor(step))
+    """)
+    assert out.split() == list(map(str, range(100)))

@@ -1,0 +1,137 @@
+"""The Tracker sink, against real trackers that run locally. test_contract.py has the rest."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog.sinks import Tracker
+from support.tensorboard import accumulate, scalars
+from support.waiting import run_script
+from support.wandb import config, curve, rows
+
+pytestmark = pytest.mark.slow
+
+LOSSES = [(0, 0.5), (10, 0.25), (20, 0.125)]
+
+
+def train(target):
+    with AsyncLogger(target) as logger:
+        logger.config({"lr": 0.1})
+        for step, loss in LOSSES:
+            logger.log({"loss": torch.tensor(loss), "other": 1}, step)
+        return logger
+
+
+def table(path, **options):
+    with open(path) as file:
+        return list(csv.DictReader(file, **options))
+
+
+def test_lightnings_csv_logger():
+    loggers = pytest.importorskip("lightning.pytorch.loggers")
+    train(Tracker(loggers.CSVLogger("csv", name="", version=""), only="loss"))
+    assert table("csv/metrics.csv") == [{"loss": str(x), "step": str(step)} for step, x in LOSSES]
+    assert Path("csv/hparams.yaml").read_text() == "lr: 0.1\n"
+
+
+def test_dvclive():
+    lightning = pytest.importorskip("dvclive.lightning")
+    train(lightning.DVCLiveLogger(save_dvc_exp=False))  # a bare tracker is a target too
+    points = table("dvclive/plots/metrics/loss.tsv", delimiter="\t")
+    assert [(int(point["step"]), float(point["loss"])) for point in points] == LOSSES
+    assert Path("dvclive/params.yaml").read_text() == "lr: 0.1\n"
+
+
+def test_trackio_as_a_module_and_as_a_run(tmp_path):
+    pytest.importorskip("trackio")
+    source = """
+        import json, torch, trackio
+        from trackio.sqlite_storage import SQLiteStorage
+        from asynclog import AsyncLogger
+        from asynclog.sinks import Tracker
+
+        for name in ("module", "run"):
+            run = trackio.init(project="tests", name=name)
+            with AsyncLogger(Tracker(trackio if name == "module" else run)) as logger:
+                for step in (0, 10, 20):
+                    logger.log(torch.tensor(step / 4), step)
+            trackio.finish()
+        print(json.dumps([SQLiteStorage.get_logs("tests", name) for name in ("module", "run")]))
+    """
+    out, err = run_script(source, TRACKIO_DIR=str(tmp_path))
+    assert "asynclog:" not in err
+    for logs in json.loads(out.splitlines()[-1]):
+        assert curve(logs, "loss", "step") == [(0, 0), (10, 2.5), (20, 5)]
+
+
+def test_an_accelerate_tracker_with_a_writer_gets_media():
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(log_with="tensorboard", project_dir=".")
+    accelerator.init_trackers("run")
+    with AsyncLogger(accelerator.get_tracker("tensorboard")) as logger:
+        logger.log(0.5, 3)
+        logger.image("sample", torch.zeros(3, 2, 4), 3)
+    assert scalars("run") == {"loss": [(3, 0.5)]}
+    assert [(each.step, each.width) for each in accumulate("run").Images("sample")] == [(3, 4)]
+    accelerator.end_training()
+
+
+def test_a_wandb_logger_gets_media_and_may_be_finished_first(run, tmp_path):
+    loggers = pytest.importorskip("lightning.pytorch.loggers")
+    with AsyncLogger(loggers.WandbLogger(experiment=run)) as logger:
+        logger.config({"lr": 0.1})
+        logger.log(0.5, 3)
+        logger.image("sample", torch.zeros(3, 2, 4), 4)
+        run.finish()
+    assert curve(rows(tmp_path), "loss", "trainer/global_step") == [(3, 0.5)]
+    assert curve(rows(tmp_path), "sample.width", "trainer/global_step") == [(4, 4)]
+    assert config(tmp_path)["lr"] == 0.1
+
+
+def test_the_mlflow_module_logs_to_the_run_of_the_users_thread(store):
+    import mlflow
+
+    with mlflow.start_run() as run:
+        train(Tracker(mlflow))
+    points = store.get_metric_history(run.info.run_id, "loss")
+    assert [(point.step, point.value) for point in points] == LOSSES
+    assert store.get_run(run.info.run_id).data.params == {"lr": "0.1"}
+
+
+class Plain:
+    def __init__(self):
+        self.calls = []
+
+    def log(self, values, step=None):
+        if "bad" in values:
+            raise KeyError("bad")
+        self.calls.append((step, values))
+
+
+def test_what_a_tracker_cannot_take_is_named():
+    with pytest.warns(AsyncLogWarning) as caught, AsyncLogger(tracker := Plain()) as logger:
+        logger.config({"lr": 0.1})
+        logger.histogram("weights", torch.ones(3), 0)
+        logger.text("note", "hello", 1)
+    assert ["a config" in str(caught[0].message), "'weights'" in str(caught[1].message)] == [1, 1]
+    assert tracker.calls == [(1, {"note": "hello"})]
+
+
+def test_a_row_that_the_tracker_refuses_costs_no_other():
+    logger = AsyncLogger(tracker := Plain())
+    with pytest.warns(AsyncLogWarning, match="KeyError"):
+        for step, name in enumerate(["loss", "bad", "loss"]):
+            logger.log(1, step, name=name)
+        assert not logger.close()
+    assert tracker.calls == [(0, {"loss": 1}), (2, {"loss": 1})]
+
+
+def test_other_objects_are_refused():
+    import logging
+
+    with pytest.raises(TypeError, match="log_metrics"):
+        Tracker(logging.getLogger())

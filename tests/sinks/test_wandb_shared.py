@@ -1,0 +1,110 @@
+"""A wandb run that the script uses too: the cases that have no stock run to compare with."""
+
+import pytest
+import torch
+import wandb
+
+from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog.sinks import Wandb
+from asynclog.sinks.wandb import run_log
+from sinks.test_wandb import fast_loop, identity, log_until_helped
+from support.waiting import run_script
+from support.wandb import axes, curve, online, rows
+
+pytestmark = pytest.mark.slow
+
+
+def train(run, logger, steps, **watching):
+    model = torch.nn.Linear(2, 1)
+    run.watch(model, idx=0, **watching)
+    for step in steps:
+        (loss := model(torch.ones(2)).sum() * (step + 1)).backward()
+        logger.log(loss, step)
+
+
+@pytest.mark.parametrize("steps", [range(5), range(10, 60, 10)], ids=["from zero", "by tens"])
+@pytest.mark.parametrize("log_freq", [1, 2])
+def test_what_watch_logs_stands_at_its_own_step(steps, log_freq):
+    with online() as backend, wandb.init() as run, AsyncLogger(run) as logger:
+        train(run, logger, steps, log_freq=log_freq)
+    found = [(step, sum(bars["bins"]) / 2) for step, bars in backend.charts()["gradients/bias"]]
+    assert found == [(step, step + 1) for step in steps[log_freq - 1 :: log_freq]]
+
+
+def test_watch_with_the_native_step_warns(run):
+    logger = AsyncLogger(Wandb(run, native_step=True))
+    with pytest.warns(AsyncLogWarning, match="leave out native_step"), logger:
+        train(run, logger, range(2), log_freq=1)
+
+
+def test_a_metric_and_its_axis_that_come_by_different_ways_warn(run):
+    run.define_metric("ppl", step_metric="tokens")
+    with pytest.warns(AsyncLogWarning, match="log both in one call"), AsyncLogger(run) as logger:
+        run.log({"tokens": 100})
+        logger.log({"ppl": 3}, 0)
+
+
+def test_earlier_definitions_are_found_behind_many_rows(run, tmp_path):
+    for _ in range(20):
+        run.log({"filler": "x" * 20_000})
+    run.define_metric("ppl", step_metric="tokens")
+    with AsyncLogger(run) as logger:
+        logger.log({"ppl": 3, "tokens": 100}, 0)
+    run.finish()
+    assert axes(tmp_path)["ppl"] == "tokens"
+
+
+def test_it_warns_if_it_cannot_read_earlier_definitions(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_log, "_follow", lambda file: open("missing"))  # noqa: SIM115
+    run.define_metric("ppl")
+    with pytest.warns(AsyncLogWarning, match="make them after"), AsyncLogger(run) as logger:
+        logger.log(1, 0)
+    run.finish()
+    assert curve(rows(tmp_path), "loss") == [(0, 1)]
+
+
+def test_the_step_as_a_metric_is_the_axis_and_other_values_move_aside(run, tmp_path):
+    with AsyncLogger(run) as logger:
+        logger.log({"loss": 1, "global_step": 5}, 5)
+        assert logger.flush()
+        with pytest.warns(AsyncLogWarning, match="that of the axis"):
+            logger.log({"loss": 1, "global_step": 70}, 6)
+            assert logger.flush()
+    run.finish()
+    first, second = ({k: v for k, v in row.items() if "step" in k} for row in rows(tmp_path))
+    assert first == {"_step": 0, "global_step": 5}
+    assert sorted(second.values()) == [1, 6, 70]
+
+
+@fast_loop
+def test_the_summary_stands_against_rows_from_the_helper():
+    with online() as backend, wandb.init() as run, AsyncLogger(sink := Wandb(run)) as logger:
+        first = log_until_helped(logger, sink)
+        for step in range(first, first + 300):
+            logger.log({"loss": step, "acc": step}, step)
+        run.summary["acc"] = -1
+    assert (backend.summary["acc"], backend.summary["loss"]) == (-1, step)
+
+
+@fast_loop
+def test_shared_mode_works_with_the_helper_too():
+    with online() as backend, wandb.init(settings={"mode": "shared"}) as run:
+        with pytest.warns(AsyncLogWarning, match="native_step=True has no effect"):
+            logger = AsyncLogger(sink := Wandb(run, native_step=True))
+        with logger:
+            first = log_until_helped(logger, sink)
+            for step in range(first, first + 100):
+                logger.log(step, step)
+            assert logger.flush() and sink._open_run._helping
+    assert curve(backend.rows(), "loss") == identity(first + 100)
+
+
+def test_a_script_that_never_finishes_its_run_keeps_its_open_row(tmp_path):
+    run_script("""
+        import wandb
+        from asynclog import AsyncLogger
+
+        AsyncLogger(wandb.init()).log(1, 3)
+        wandb.log({"own": 2}, step=3)
+    """)
+    assert (curve(rows(tmp_path), "loss"), curve(rows(tmp_path), "own")) == ([(3, 1)], [(3, 2)])
