@@ -15,7 +15,7 @@ from support.wandb import config, curve, rows
 
 pytestmark = pytest.mark.slow
 
-LOSSES = [(0, 0.5), (10, 0.25), (20, 0.125)]
+LOSSES = [(5, 0.5), (10, 0.25), (20, 0.125)]
 
 
 def train(target):
@@ -117,16 +117,17 @@ def test_what_a_tracker_cannot_take_is_named():
         logger.config({"lr": 0.1})
         logger.histogram("weights", torch.ones(3), 0)
         logger.text("note", "hello", 1)
-    assert ["a config" in str(caught[0].message), "'weights'" in str(caught[1].message)] == [1, 1]
+    assert "a config" in str(caught[0].message) and "'weights'" in str(caught[1].message)
     assert tracker.calls == [(1, {"note": "hello"})]
 
 
 def test_a_row_that_the_tracker_refuses_costs_no_other():
     logger = AsyncLogger(tracker := Plain())
-    with pytest.warns(AsyncLogWarning, match="KeyError"):
+    with pytest.warns(AsyncLogWarning) as caught:
         for step, name in enumerate(["loss", "bad", "loss"]):
             logger.log(1, step, name=name)
         assert not logger.close()
+    assert "KeyError('bad')" in str(caught[0].message)
     assert tracker.calls == [(0, {"loss": 1}), (2, {"loss": 1})]
 
 
