@@ -96,7 +96,7 @@ def _entries(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, Mapping):
         return [(key_text(key), inner) for key, inner in value.items()]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return [(field, getattr(value, field)) for field in value._fields]
+        return [(field, getattr(value, field)) for field in type(value)._fields]
     if value is None or isinstance(value, (*_NUMERIC, *_LISTS, str, type)):
         return None
     if hasattr(value, "__dataclass_fields__"):

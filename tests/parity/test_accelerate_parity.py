@@ -1,5 +1,7 @@
 """Accelerate scripts leave the same runs when they add `log_in_background` and drop `.item()`."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -42,12 +44,13 @@ def test_tensorboard_and_wandb_as_in_the_diffusers_scripts():
             run.log({"direct": 1}, step=14)
             accelerator.log({"loss": 0.25}, step=15, log_kwargs={"wandb": {"commit": True}})
             accelerator.get_tracker("wandb").log_table("table", columns=["a"], data=[[1]])
-            accelerator.get_tracker("tensorboard").log_images(
-                {"more": images}, 15, dataformats="NHWC"
-            )
+            board = accelerator.get_tracker("tensorboard")
+            board.log_images({"more": images}, 15, dataformats="NHWC")
             accelerator.log({"loss": 0.125}, step=17)
             run.summary["step"] = run.step
             accelerator.end_training()
+        (hparams,) = filter(Path.is_dir, Path("logs/tests").iterdir())
+        hparams.rename("logs/hparams")  # its name is the time
         return backend.shown(), everything("logs")
 
     (shown, files), (stock_shown, stock_files) = with_and_without(script)
