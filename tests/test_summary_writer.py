@@ -18,9 +18,10 @@ from torch.utils.tensorboard import FileWriter
 from torch.utils.tensorboard import SummaryWriter as Stock
 
 from asynclog import AsyncLogger, AsyncLogWarning, SummaryWriter
+from asynclog.delivery.backlog import Backlog
 from asynclog.sinks import files
 from support import wandb
-from support.tensorboard import scalars
+from support.tensorboard import accumulate, scalars
 from support.waiting import eventually, run_script
 
 
@@ -334,3 +335,13 @@ def test_under_sync_tensorboard_each_value_arrives_once(tmp_path, imported_first
         wandb.finish()
     """)
     assert wandb.curve(wandb.rows(tmp_path), "loss") == [(step, step) for step in range(20)]
+
+
+def test_a_loop_that_outruns_the_disk_waits_and_loses_nothing(monkeypatch):
+    monkeypatch.setattr(Backlog, "full", property(lambda backlog: backlog.nbytes > 5_000))
+    with SummaryWriter("run") as writer:
+        for step in range(50):
+            writer.add_image("sample", torch.rand(3, 16, 16), step)
+            writer.add_scalar("loss", torch.tensor(0.5), step)
+    assert [each.step for each in accumulate("run").Images("sample")] == list(range(50))
+    assert scalars("run") == {"loss": [(step, 0.5) for step in range(50)]}

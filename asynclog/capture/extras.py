@@ -11,8 +11,6 @@ from asynclog.core.names import Names
 from asynclog.limits import MAX_VECTOR_LENGTH
 from asynclog.runtime.diagnostics import Diagnostics
 
-_WANDB_OBJECT_BYTES = 2**16  # a guess: they keep their data in files
-
 
 class Extras:
     """Used under the queue's lock."""
@@ -56,7 +54,7 @@ class Extras:
                 "use logger.image(), histogram() or text() for other sinks"
             )
         content = wandb_objects.snapshot(value)
-        return name, Draft([], lambda: content, _WANDB_OBJECT_BYTES)
+        return name, Draft([], lambda: content, wandb_objects.size(content))
 
     def _name_for_text(self, name: str) -> str:
         if self._names.find(name) is None and not self._names.is_media(name):

@@ -67,7 +67,7 @@ class CallQueue:
         try:
             if self._closing_barrier is not None:
                 return self._closing_barrier
-            if locked:
+            if locked and barrier.ends_windows:
                 submit_last_tasks()
             if barrier.closes:
                 self._closing_barrier, self.state = barrier, State.CLOSING

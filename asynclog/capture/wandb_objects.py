@@ -19,6 +19,7 @@ import torch
 from asynclog.core.media import is_wandb_object
 
 _ATOMS = {bool, int, float, str, type(None)}
+_OBJECT_BYTES, _CELL_BYTES = 2**16, 64  # guesses: most objects keep their data in files
 
 
 def snapshot(value: Any) -> Any:
@@ -26,6 +27,13 @@ def snapshot(value: Any) -> Any:
     if getattr(value, "log_mode", None) == "INCREMENTAL":
         return vars(value).setdefault("_asynclog_increments", _Increments()).snapshot(value)
     return _copy(value, {})
+
+
+def size(value: Any) -> int:
+    """Roughly, in bytes."""
+    table = getattr(value, "table", value)  # a chart has one
+    is_table = isinstance(table, sys.modules["wandb"].Table)
+    return _OBJECT_BYTES + (_CELL_BYTES * len(table.data) * len(table.columns) if is_table else 0)
 
 
 def _copy(value: Any, copies: dict[int, Any]) -> Any:

@@ -59,8 +59,11 @@ class FunctionTask(Task):
 class Barrier(Task):
     """Behind `flush` and `close`: all that was queued before it is to reach the sinks."""
 
-    def __init__(self, close_reason: CloseReason | None = None) -> None:
+    def __init__(
+        self, close_reason: CloseReason | None = None, *, ends_windows: bool = True
+    ) -> None:
         self.close_reason = close_reason  # None for a flush
+        self.ends_windows = ends_windows  # if not, it changes no point: it only hurries them
         self.passed = threading.Event()  # set once all before it is in the sinks' backlogs
         self.sinks_done: list[threading.Event] = []  # by then, an event for each sink
         self.overdue = False  # its deadline is over: pass it without waiting for other ranks

@@ -31,11 +31,10 @@ class Command(NamedTuple):
 class Backlog:
     """The worker puts, the sink's thread takes, and any thread may read. A lock guards it all."""
 
-    def __init__(self, max_bytes: int, drops_oldest: bool) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.nbytes = 0  # with the item that is being written
         self.closed = False
-        self._drops_oldest = drops_oldest
         self._lock = threading.RLock()
         self._items: deque[Item] = deque()
         self._commands: deque[Command] = deque()
@@ -55,7 +54,7 @@ class Backlog:
         with self._lock:
             return self._stats.copy()
 
-    def put(self, item: Item) -> bool:
+    def put(self, item: Item, may_drop: bool) -> bool:
         """True if older items were dropped to make room."""
         with self._lock:
             self._items_put += 1
@@ -66,7 +65,7 @@ class Backlog:
                 return False
             self._items.append(item)
             overflowed = False
-            while self.full and self._drops_oldest and len(self._items) > 1:
+            while self.full and may_drop and len(self._items) > 1:
                 self._drop(self._items.popleft())  # the last steps matter most
                 overflowed = True
             return overflowed

@@ -9,6 +9,7 @@ from asynclog.core.batch import Batch
 from asynclog.core.entries import Entries
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
+from asynclog.core.tasks import Barrier
 from asynclog.delivery.backlog import Item
 from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.delivery.windows import Windows
@@ -53,18 +54,19 @@ class Dispatcher:
 
     @property
     def needs_backpressure(self) -> bool:
-        """Whether a backlog is full, and `strict` forbids it to drop."""
-        return self._diagnostics.strict and any(each.backlog.full for each in self._sink_workers)
+        """Whether a backlog is full, and may not drop."""
+        return any(each.backlog.full and not each.may_drop for each in self._sink_workers)
 
     def advance(self, item: Item) -> None:
         """Note that the loop has reached this item's step, so that earlier steps go out first."""
         for windows in self._windows.values():
             windows.advance(int(item.steps[0]) if isinstance(item, Batch) else item.step)
 
-    def push(self, entries: Entries, extras: Sequence[Extra], end: bool) -> None:
-        """Send on the points that are due, and the extras between them. `end` makes all due."""
+    def push(self, entries: Entries, extras: Sequence[Extra], barriers: Sequence[Barrier]) -> None:
+        """Send on the points that are due, and the extras between them. Barriers make more due."""
         now = self._clock()
         for every, sink_workers in self._by_every.items():
+            end = any(every == 1 or barrier.ends_windows for barrier in barriers)
             points = entries if every == UNMERGED else self._windows[every].push(entries, now, end)
             for item in self._interleave(points, extras):
                 for sink_worker in sink_workers:

@@ -26,7 +26,7 @@ def opening(sinks: Sequence[Sink], context: SinkContext) -> Iterator[list[Bindin
 
 
 def start_workers(
-    bindings: Sequence[Binding], backlog_bytes: int, diagnostics: Diagnostics
+    bindings: Sequence[Binding], backlog_bytes: int, diagnostics: Diagnostics, is_patient: bool
 ) -> list[SinkWorker]:
     """Each is labelled with its sink's class, and a number if that repeats."""
     seen: Counter[str] = Counter()
@@ -35,8 +35,7 @@ def start_workers(
         kind = type(binding.target).__name__
         seen[kind] += 1
         label = kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
-        backlog = Backlog(backlog_bytes, drops_oldest=not diagnostics.strict)
-        workers.append(SinkWorker(label, binding, backlog, diagnostics))
+        workers.append(SinkWorker(label, binding, Backlog(backlog_bytes), diagnostics, is_patient))
     return workers
 
 

@@ -31,14 +31,21 @@ class SinkWorker:
     """Any thread may call `put`, `command` and `stop`. Only its own thread calls the sink."""
 
     def __init__(
-        self, label: str, binding: Binding, backlog: Backlog, diagnostics: Diagnostics
+        self,
+        label: str,
+        binding: Binding,
+        backlog: Backlog,
+        diagnostics: Diagnostics,
+        is_patient: bool,
     ) -> None:
+        """`is_patient`: a full backlog holds up the loop, as long as the sink is only slow."""
         self.label = label
         self.sink = binding.target
         self.backlog = backlog
         self.progress = 0  # rises with all that the thread gets done
         self.thread = BackgroundThread(label)
         self._diagnostics = diagnostics
+        self._is_patient = is_patient
         self._binding = binding
         self._only = globs_of(self.sink)
         self._was_offered_names = self._took_a_name = False
@@ -50,6 +57,11 @@ class SinkWorker:
     def lost_something(self) -> bool:
         return self._command_failed or self.backlog.stats()["dropped"] > 0
 
+    @property
+    def may_drop(self) -> bool:
+        """Whether a full backlog drops its oldest items. If not, the loop has to wait."""
+        return not self._diagnostics.strict and (not self._is_patient or self._failures > 0)
+
     def put(self, item: Item) -> None:
         if isinstance(item, Media) and not hasattr(self.sink, "write_media"):
             return
@@ -59,13 +71,14 @@ class SinkWorker:
             self._took_a_name |= taken is not None
         if taken is None:
             return
-        overflowed = self.backlog.put(taken)
+        overflowed = self.backlog.put(taken, self.may_drop)
         self.thread.wake(self._work)
         if overflowed:
             self._diagnostics.warn_once(
                 (self.label, "full"),
                 f"{self.label} is {self.backlog.max_bytes:,} bytes behind, so its oldest values "
-                "are being dropped; stats() counts them, and strict=True would wait instead",
+                "are being dropped; stats() counts them"
+                + ("" if self._is_patient else ", and strict=True would wait instead"),
             )
 
     def command(self, method: str) -> threading.Event:

@@ -5,22 +5,43 @@ from dataclasses import dataclass
 
 from asynclog.capture.recorder import Recorder
 from asynclog.core.entries import NO_STEP
+from asynclog.core.names import Names
 from asynclog.core.spans import NO_SPAN
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.base import Loop
 
 
 class RecordedLoop(Loop):
-    def __init__(self, recorder: Recorder, diagnostics: Diagnostics, *, has_ranks: bool) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        names: Names,
+        diagnostics: Diagnostics,
+        catch_up: Callable[[], None],
+        has_ranks: bool,
+    ) -> None:
         self.has_ranks = has_ranks
         self._steps = recorder.steps
         self._waiters = recorder.step_waiters
+        self._names = names
         self._diagnostics = diagnostics
+        self._catch_up = catch_up
 
     @property
     def step(self) -> int | None:
         step = self._steps.current
         return None if step == NO_STEP else step
+
+    @property
+    def counts_steps(self) -> bool:
+        return self._steps.current > self._steps.highest_given
+
+    def has_name(self, name: str) -> bool:
+        return self._names.find(name) is not None
+
+    def catch_up(self) -> None:
+        if not self.has_ranks:  # it would wait for ranks that are waiting for this one
+            self._catch_up()
 
     def at_next_log(self, action: Callable[[int], None]) -> None:
         self._waiters.add(_Waiter(action, self._diagnostics))

@@ -48,6 +48,7 @@ class Pipeline:
         on_nonfinite: OnNonFinite = "ignore",
         strict: bool = False,
         backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
+        waits_for_slow_sinks: bool = False,
         takes_wandb_objects: bool = True,
         job: Job | None = None,
     ) -> None:
@@ -69,11 +70,13 @@ class Pipeline:
         self._load_kernel_early()
 
         sinks = sinks if job is None or job.writes else []
-        loop = RecordedLoop(self.recorder, diagnostics, has_ranks=job is not None)
+        loop = RecordedLoop(self.recorder, names, diagnostics, self._catch_up, job is not None)
         context = SinkContext(resume_step, diagnostics.warn_once, self.drain, loop)
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
-        self._sink_workers = start_workers(bindings, backlog_bytes, diagnostics)
+        self._sink_workers = start_workers(
+            bindings, backlog_bytes, diagnostics, waits_for_slow_sinks
+        )
         clock = time.monotonic if job is None else job.clock
         self._dispatcher = Dispatcher(self._sink_workers, every, names, diagnostics, clock)
 
@@ -159,6 +162,10 @@ class Pipeline:
     def _must_wait_for_sinks(self) -> bool:
         """Not while an error is deferred: the call must go on, to raise it."""
         return self._dispatcher.needs_backpressure and not self.diagnostics.deferred
+
+    def _catch_up(self) -> None:
+        if not self._has_no_threads():
+            self._reach_sinks(self._put_barrier(Barrier(ends_windows=False)), None)
 
     def _load_kernel_early(self) -> None:
         """Loading it waits for the device, which is better done here than in the loop."""

@@ -132,7 +132,7 @@ class Worker:
         if alone:  # with other ranks, this rank's media prove nothing about their steps
             for _, item in extras:
                 self._dispatcher.advance(item)
-        self._dispatcher.push(points, extras, end=settled and barrier is not None)
+        self._dispatcher.push(points, extras, self._barriers if settled else ())
         return settled
 
     def _pass_barriers(self) -> None:

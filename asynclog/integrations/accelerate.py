@@ -5,7 +5,8 @@ from typing import Any
 
 from asynclog import AsyncLogger
 from asynclog.errors import needs_extra
-from asynclog.integrations.relay import Patch, Relay
+from asynclog.integrations.patch import Patch
+from asynclog.integrations.relay import Relay
 
 with needs_extra("accelerate"):
     from accelerate import Accelerator
@@ -23,9 +24,9 @@ def log_in_background(accelerator: Accelerator) -> None:
         raise TypeError(f"expected an Accelerator, not {accelerator!r:.60}")
 
     def take_over() -> None:
-        others = [each for each in accelerator.trackers if not isinstance(each, AsyncLogTracker)]
-        if new := [each for each in others if not isinstance(each.log, Patch)]:
-            Relay(new, later="log")  # the trackers hold it from here on
+        for tracker in accelerator.trackers:
+            if not isinstance(tracker, AsyncLogTracker) and not isinstance(tracker.log, Patch):
+                Relay(tracker, later="log")  # the tracker holds it from here on
 
     def init_trackers(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)

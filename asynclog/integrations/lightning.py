@@ -22,31 +22,44 @@ __all__ = ["AsyncLogCallback"]
 class AsyncLogCallback(pl.Callback):
     """Logs `self.log`'s values from the background, under Lightning's own names and steps.
 
-    Without a `logger`, it feeds the trainer's own loggers at every step. With one, that gets every
-    step, and the trainer's keep to `log_every_n_steps`. It flushes the logger after each stage, and
-    never closes it.
+    Without a `logger`, it feeds the trainer's own loggers. With one, that gets every step, and the
+    trainer's are left as they are. It flushes the logger after each stage, and never closes it.
 
     Args:
-        every_step: Whether the trainer's own loggers get every step, to override the above.
+        every_step: False keeps the trainer's own loggers to `log_every_n_steps`.
     """
 
-    _every_step = False  # a pickle of release 0.1 lacks it
-
-    def __init__(
-        self, logger: AsyncLogger | None = None, *, every_step: bool | None = None
-    ) -> None:
+    def __init__(self, logger: AsyncLogger | None = None, *, every_step: bool = True) -> None:
+        if logger is not None and not every_step:
+            raise TypeError("every_step is for the trainer's own loggers: use AsyncLogger(every=)")
         self._feed = None if logger is None else Feed(logger)
-        self._every_step = logger is None if every_step is None else every_step
+        self._every_step = every_step
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if self._feed is not None:
             self._feed.start(first_rank=trainer.is_global_zero, counters=("epoch",))
-            trainer.loggers = [*trainer.loggers, _Adapter(self._feed, trainer)]
-        if not lightning_private.stop_reading(trainer, _Adapter, self._every_step):
+        self._join_loggers(trainer, pl_module)
+        if (router := lightning_private.stop_reading(trainer, _Adapter)) is None:
             warn(
                 "AsyncLogCallback does not know this version of Lightning, so values are logged "
                 "only every `log_every_n_steps` steps, with a wait: upgrade torch-asynclog"
             )
+        elif self._feed is None:
+            router.take_over(self._every_step)
+
+    def _join_loggers(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Again as each loop starts, since the script may have set `trainer.logger` meanwhile."""
+        feeds = [each.feed for each in trainer.loggers if isinstance(each, _Adapter)]
+        if self._feed is not None and self._feed not in feeds:
+            trainer.loggers = [*trainer.loggers, _Adapter(self._feed, trainer)]
+
+    on_train_start = on_validation_start = on_test_start = _join_loggers
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """The hooks that follow may read the loggers' files."""
+        lightning_private.wait_for_loggers(trainer)
+
+    on_test_end = on_train_end
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._leave(trainer)
@@ -70,7 +83,7 @@ class _Adapter(pl.loggers.Logger):
     """
 
     def __init__(self, feed: Feed, trainer: pl.Trainer) -> None:
-        self._feed = feed
+        self.feed = feed
         self._trainer = trainer
 
     @property
@@ -91,12 +104,12 @@ class _Adapter(pl.loggers.Logger):
 
     @property
     def experiment(self) -> AsyncLogger:
-        return self._feed.logger
+        return self.feed.logger
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         results = lightning_private.is_between_epochs(self._trainer)
         synced = () if self._trainer.is_global_zero else lightning_private.synced(self._trainer)
-        self._feed.log(metrics, step, results=results, of_all_ranks=synced)
+        self.feed.log(metrics, step, results=results, of_all_ranks=synced)
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *_: Any, **__: Any) -> None:
-        self._feed.config(vars(params) if isinstance(params, Namespace) else params)
+        self.feed.config(vars(params) if isinstance(params, Namespace) else params)

@@ -6,15 +6,15 @@ length of a stage, the trainer's connector becomes a subclass that leaves tensor
 """
 
 from collections.abc import Mapping
-from functools import partial
-from inspect import signature
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from asynclog import AsyncLogger
-from asynclog.integrations.relay import Relay
+from asynclog.integrations.lightning_loggers import StockLogger, in_background
+from asynclog.integrations.patch import Function, Patch
 
 NAMES = (  # paths from a trainer; if one is missing, the connector is left as it is
     "__class__._results",
@@ -34,21 +34,22 @@ NAMES = (  # paths from a trainer; if one is missing, the connector is left as i
 )
 
 
-def stop_reading(trainer: Any, adapter_class: type, every_step: bool) -> bool:
-    """Have adapters get tensors at every step, and feed other loggers from the background.
-
-    False if that cannot be done.
-    """
+def stop_reading(trainer: Any, adapter_class: type) -> "_Router | None":
+    """Have adapters get tensors at every step. None if that cannot be done."""
     try:
         attrgetter(*NAMES)(trainer)
     except AttributeError:
-        return False
+        return None
     connector = trainer._logger_connector
     if not hasattr(connector, "router"):
         connector.router = _Router(trainer, adapter_class)
         connector.__class__ = _without_reads(type(connector))
-    connector.router.every_step |= every_step
-    return True
+    return connector.router
+
+
+def wait_for_loggers(trainer: Any) -> None:
+    if router := getattr(getattr(trainer, "_logger_connector", None), "router", None):
+        router.wait()
 
 
 def restore(trainer: Any) -> None:
@@ -106,10 +107,15 @@ def _without_reads(stock: Any) -> type:
 
         @property
         def progress_bar_metrics(self) -> dict[str, Any]:
-            """Between epochs they are read, as the line that a bar leaves behind must be exact."""
-            metrics = super().progress_bar_metrics
-            between_epochs = is_between_epochs(self.trainer)
-            return _read(metrics) if between_epochs else self.router.bar.arrived(metrics)
+            """Only the bar makes do with older values, and not in the line that it leaves."""
+            metrics, bar = super().progress_bar_metrics, self.router.bar
+            may_lag = bar.is_asking and not is_between_epochs(self.trainer)
+            return bar.arrived(metrics) if may_lag else _read(metrics)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            """A copy of the trainer has Lightning's own connector."""
+            state = {name: value for name, value in vars(self).items() if name != "router"}
+            return object.__new__, (stock,), state
 
         def update_train_step_metrics(self) -> None:
             trainer = self.trainer
@@ -132,13 +138,19 @@ class _Router:
     """Passes values on to the loggers, at the step that Lightning would give them."""
 
     def __init__(self, trainer: Any, adapter_class: type) -> None:
-        self.bar = _BarValues()
-        self.every_step = False  # for the user's own loggers too
+        self.bar = _BarValues(trainer.progress_bar_callback)
         self._trainer = trainer
         self._adapter_class = adapter_class
         self._sent: dict[str, Any] = {}
-        theirs = [each for each in trainer.loggers if not isinstance(each, adapter_class)]
-        self._relay = Relay(theirs, later="log_metrics") if theirs else None
+        self._theirs: dict[int, StockLogger] = {}  # by id: a script may add loggers at any time
+        self._in_background = self._every_step = False
+
+    def take_over(self, every_step: bool) -> None:
+        """Feed the trainer's own loggers from the background."""
+        self._in_background, self._every_step = True, every_step
+        for logger in self._trainer.loggers:
+            if not isinstance(logger, self._adapter_class):
+                self._own(logger)
 
     def send(self, metrics: Mapping[str, Any], step: Any, *, is_due: bool) -> None:
         """`is_due`: Lightning itself would log now."""
@@ -148,39 +160,41 @@ class _Router:
         if step is None and (step := values.pop("step", None)) is None:
             step = trainer.fit_loop.epoch_loop._batches_that_stepped
             values.setdefault("epoch", trainer.current_epoch)
-        fresh = None
-        for logger in trainer.loggers:  # a tuner's trial runs put in others
-            if isinstance(logger, self._adapter_class):
-                fresh = self._take_fresh(values) if fresh is None else fresh
-                logger.log_metrics(fresh, int(step))  # type: ignore[attr-defined]
-            elif self._relay and (is_due or (self.every_step and trainer.log_every_n_steps)):
-                self._relay.call_later(partial(_log_to, logger, is_due), values, step)
-
-    def close(self) -> None:
-        self.bar.close()
-        if self._relay is not None:
-            self._relay.close()
-
-    def _take_fresh(self, values: dict[str, Any]) -> dict[str, Any]:
         fresh = {name: v for name, v in values.items() if not _is_same(v, self._sent.get(name))}
         self._sent.update(fresh)
-        return fresh
+        for logger in trainer.loggers:
+            if isinstance(logger, self._adapter_class):
+                logger.log_metrics(fresh, int(step))  # type: ignore[attr-defined]
+            elif is_due:
+                self._own(logger).log(values, step)
+            elif self._every_step and trainer.log_every_n_steps and fresh.keys() - {"epoch"}:
+                self._own(logger).log_between(fresh, step)
 
+    def wait(self) -> None:
+        for each in self._theirs.values():
+            each.wait()
 
-def _log_to(logger: Any, is_due: bool, values: dict[str, Any], step: float) -> None:
-    """Saving costs more than logging, so it keeps to Lightning's own pace."""
-    # DVCLive saves inside log_metrics, if told to or if Lightning's functions are on the stack.
-    can_be_told = is_due and "sync" in signature(logger.log_metrics).parameters
-    logger.log_metrics(metrics=values, step=int(step), **({"sync": True} if can_be_told else {}))
-    if is_due:
-        logger.save()
+    def close(self) -> None:
+        with ExitStack() as closing:
+            closing.callback(self.bar.close)
+            for each in self._theirs.values():
+                closing.callback(each.close)
+
+    def _own(self, logger: Any) -> StockLogger:
+        if id(logger) not in self._theirs:
+            self._theirs[id(logger)] = (
+                in_background(logger, self._trainer) if self._in_background else StockLogger(logger)
+            )
+        return self._theirs[id(logger)]
 
 
 class _BarValues:
     """Brings the bar's tensors to the host. It has its own logger, as some are not to be logged."""
 
-    def __init__(self) -> None:
+    def __init__(self, bar: object) -> None:
+        self.is_asking = False
         self._logger: AsyncLogger | None = None
+        self._patch = None if bar is None else Patch(bar, "get_metrics", self._ask)
 
     def arrived(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """The metrics, with each tensor replaced by the newest number of that name, if any."""
@@ -197,8 +211,17 @@ class _BarValues:
         }
 
     def close(self) -> None:
+        if self._patch is not None:
+            self._patch.undo()
         if self._logger is not None:
             self._logger.close()
+
+    def _ask(self, get_metrics: Function, /, *args: object, **kwargs: object) -> object:
+        self.is_asking = True
+        try:
+            return get_metrics(*args, **kwargs)
+        finally:
+            self.is_asking = False
 
 
 def _is_same(value: Any, sent: Any) -> bool:

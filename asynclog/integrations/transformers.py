@@ -26,11 +26,8 @@ with needs_extra("transformers"):
 __all__ = ["AsyncLogTrainer", "AsyncLogTrainerMixin"]
 
 _LOSS, _GRAD_NORM = "train/loss", "train/grad_norm"
-_COUNTERS = _RATE, _EPOCH, _TOKENS = (
-    "train/learning_rate",
-    "train/epoch",
-    "train/num_input_tokens_seen",
-)
+_RATE, _EPOCH, _TOKENS = "train/learning_rate", "train/epoch", "train/num_input_tokens_seen"
+_COUNTERS = _RATE, _EPOCH, _TOKENS, "train/train_runtime", "train/train_tokens_per_second"
 
 if TYPE_CHECKING:
     _Base = Trainer

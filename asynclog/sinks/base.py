@@ -28,6 +28,17 @@ class Loop:
         """The current step, once there is one."""
         return None
 
+    @property
+    def counts_steps(self) -> bool:
+        """Whether the current step was not given, but counted."""
+        return False
+
+    def has_name(self, name: str) -> bool:
+        return False
+
+    def catch_up(self) -> None:
+        """Wait until the sinks have the points that are whole. Not for a sink's own thread."""
+
     def at_next_log(self, action: Callable[[int], None]) -> None:
         """Have the next `log` call `action` with its step, once, on its own thread."""
 

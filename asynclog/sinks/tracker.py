@@ -26,7 +26,7 @@ class _Opened(NamedTuple):
 
 @guarded
 class Tracker:
-    """Logs through a Lightning logger, an Accelerate tracker, or anything with wandb's
+    """Logs through a Lightning logger, an Accelerate tracker, DVCLive, or anything with wandb's
     `log(values, step=)`. The tracker is yours: it is saved, but never finished.
     """
 
@@ -79,6 +79,8 @@ class Tracker:
     def _save(self) -> None:
         if hasattr(self.tracker, "log_hyperparams") and hasattr(self.tracker, "save"):
             self._call(self.tracker.save)  # a Lightning logger's; wandb's `save` is for files
+        elif _has_own_step(self.tracker):
+            self._call(self.tracker.sync)
 
     def _write_config(self, config: Config) -> None:
         for name in ("log_hyperparams", "store_init_configuration", "log_params"):
@@ -112,4 +114,17 @@ def is_tracker(target: object) -> bool:
 
 
 def _log_method(tracker: Any) -> Any:
+    if _has_own_step(tracker):
+        return partial(_log_each, tracker)
     return tracker.log_metrics if hasattr(tracker, "log_metrics") else tracker.log
+
+
+def _has_own_step(tracker: object) -> bool:
+    """As DVCLive's `Live` does."""
+    return all(hasattr(type(tracker), name) for name in ("log_metric", "step", "sync"))
+
+
+def _log_each(tracker: Any, values: dict[str, Any], step: int) -> None:
+    tracker.step = step
+    for name, value in values.items():
+        tracker.log_metric(name, value)

@@ -1,6 +1,8 @@
 """AsyncLogCallback against Lightning's own TensorBoard logger, on the same seed."""
 
 import os
+import pickle
+import threading
 from pathlib import Path
 
 import pytest
@@ -259,6 +261,77 @@ def test_hyperparameters_become_the_config(logger, memory):
     with pytest.warns(AsyncLogWarning, match="a short text in place of 'table'"):
         fit(WithTable, callbacks=[AsyncLogCallback(logger)])
     assert memory.config == {"lr": 0.1, "table": "<ndarray of shape (1000, 128)>"}
+
+
+class Recording(pl.loggers.Logger):
+    name = version = ""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.threads = [], set()
+
+    def log_metrics(self, metrics, step):
+        self.rows.append({"step": step, **metrics})
+        self.threads.add(threading.current_thread().name)
+
+    def log_hyperparams(self, params):
+        pass
+
+    def steps(self, name):
+        return [row["step"] for row in self.rows if name in row]
+
+
+@pytest.mark.parametrize(("every_step", "steps"), [(True, range(BATCHES)), (False, [2, 5])])
+def test_a_logger_of_the_users_own_class_is_fed_from_the_background(every_step, steps):
+    class Sparse(Plain):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 0:
+                self.log("first", 1.0)
+
+        def on_train_end(self):
+            assert own.steps("loss") == list(steps)
+
+    options = {"logger": (own := Recording()), "log_every_n_steps": 3, "max_epochs": 1}
+    fit(Sparse, callbacks=[AsyncLogCallback(every_step=every_step)], **options)
+    assert own.threads == {"asynclog-Tracker"}
+    assert own.steps("first") == [0] * every_step + [2, 5]  # Lightning repeats it in its own rows
+
+
+def test_one_that_holds_the_trainer_is_called_as_before():
+    class Introducing(Plain):
+        def prepare_data(self):
+            self.logger.trainer = self.trainer
+
+    with pytest.warns(AsyncLogWarning, match="Recording is called as before"):
+        options = {"logger": (own := Recording()), "log_every_n_steps": 3, "max_epochs": 1}
+        fit(Introducing, callbacks=[AsyncLogCallback()], **options)
+    assert (own.threads, own.steps("loss")) == ({"MainThread"}, [2, 5])
+
+
+def test_a_logger_that_is_set_late_takes_nothing_away(logger, history):
+    class Late(Plain):
+        def on_fit_start(self):
+            self.trainer.logger = own
+
+    own = Recording()
+    fit(Late, callbacks=[AsyncLogCallback(), AsyncLogCallback(logger)])
+    assert own.steps("loss") == [step for step, _ in history()["loss"]] == list(range(2 * BATCHES))
+
+
+class Inspecting(pl.Callback):
+    batches = 0
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        assert trainer.progress_bar_metrics["loss"] == outputs["loss"].item()
+        self.batches += 1
+
+    def on_train_start(self, trainer, module):
+        assert pickle.loads(pickle.dumps(trainer)).logger.rows == trainer.logger.rows
+
+
+def test_callbacks_see_exact_values_and_can_copy_the_trainer():
+    fit(logger=Recording(), callbacks=[AsyncLogCallback(), watch := Inspecting()], max_epochs=1)
+    assert watch.batches == BATCHES
 
 
 def test_the_trainers_own_logger_is_fed_though_the_device_lags(fake_device):

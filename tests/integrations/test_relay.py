@@ -3,14 +3,17 @@
 import copy
 import gc
 import pickle
+import sqlite3
 import threading
 import weakref
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
 from asynclog import AsyncLogWarning
+from asynclog.delivery.backlog import Backlog
 from asynclog.integrations.relay import Relay
 from support.waiting import run_script
 
@@ -31,7 +34,7 @@ class Tracker:
 
 @pytest.fixture
 def tracker():
-    relay = Relay([tracker := Tracker()], later="log")
+    relay = Relay(tracker := Tracker(), later="log")
     yield tracker
     relay.close()
     assert vars(tracker).keys() == {"calls"}
@@ -76,11 +79,37 @@ def test_nan_passes_in_silence(tracker):
     assert tracker.count() == 1 and np.isnan(tracker.calls[0][0]["loss"])
 
 
-def test_an_error_warns_and_costs_no_other_call(tracker):
-    with pytest.warns(AsyncLogWarning, match="KeyError.'refused'"):
-        for values in ({"a": 1}, {"raise": "refused"}, {"b": 2}):
-            tracker.log(values)
-        assert tracker.count() == 2
+def test_an_error_is_raised_in_the_loop_and_costs_no_other_call(fake_device, tracker):
+    for values in ({"a": torch.ones(())}, {"raise": "refused"}, {"b": 2}):
+        tracker.log(values)
+    with pytest.warns(AsyncLogWarning, match="in the background"), pytest.raises(KeyError):
+        fake_device.resume()
+        tracker.count()
+    assert tracker.count() == 2
+
+
+def test_a_tracker_that_is_bound_to_its_thread_loses_nothing():
+    class InSqlite:
+        def log(self, value):
+            database.execute("INSERT INTO points VALUES (?)", [value])
+
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("CREATE TABLE points (value)")
+        relay = Relay(tracker := InSqlite(), later="log")
+        with pytest.warns(AsyncLogWarning, match="the loop calls it itself"):
+            for step in range(6):
+                tracker.log(torch.tensor(step))
+                if step == 2:
+                    relay.wait()
+        assert database.execute("SELECT * FROM points").fetchall() == [(x,) for x in range(6)]
+        relay.close()
+
+
+def test_a_slow_tracker_holds_up_the_loop_before_anything_is_dropped(tracker, monkeypatch):
+    monkeypatch.setattr(Backlog, "full", property(lambda backlog: backlog.nbytes > 5_000))
+    for step in range(200):
+        tracker.log({"loss": torch.tensor(step)})
+    assert tracker.count() == 200
 
 
 def test_several_threads_lose_nothing(tracker):
@@ -106,14 +135,15 @@ def test_a_copy_of_the_tracker_is_a_plain_one(tracker, clone):
 @pytest.mark.slow
 def test_a_script_that_just_ends_loses_nothing():
     out, _ = run_script("""
-        import torch
+        import threading, torch
         from asynclog.integrations.relay import Relay
 
         class Tracker:
             def log(self, value):
+                assert value < 50 or threading.current_thread() is threading.main_thread()
                 print(value)
 
-        Relay([tracker := Tracker()], later="log")
+        Relay(tracker := Tracker(), later="log")
         for step in range(100):
             tracker.log(torch.tensor(step))
     """)

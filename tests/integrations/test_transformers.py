@@ -68,7 +68,8 @@ def our_curves(settings, resume=None, **options):
     return scalars("ours")
 
 
-assert_same = partial(comparing.assert_same, rel=1e-6, loose=TIMINGS)
+ROUNDING = 6e-5 if hf.__version__ < "5" else 0  # before 5, Trainer rounds the loss to four places
+assert_same = partial(comparing.assert_same, rel=1e-6, abs=ROUNDING, loose=TIMINGS)
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +93,8 @@ def no_warnings_from_the_worker(capsys):
 )
 def test_the_curves_are_trainers_own(settings):
     ours = our_curves(settings)
-    assert {"train/loss", "train/grad_norm", "train/learning_rate", "train/train_loss"} < set(ours)
+    assert {"train/loss", "train/learning_rate", "train/train_loss"} < set(ours)
+    assert "train/grad_norm" in ours or "max_grad_norm" in settings
     assert_same(ours, stock_curves(settings))
 
 

@@ -49,8 +49,8 @@ def test_tensorboard_and_wandb_as_in_the_diffusers_scripts():
             accelerator.log({"loss": 0.125}, step=17)
             run.summary["step"] = run.step
             accelerator.end_training()
-        (hparams,) = filter(Path.is_dir, Path("logs/tests").iterdir())
-        hparams.rename("logs/hparams")  # its name is the time
+        for index, folder in enumerate(sorted(Path("logs/tests").glob("[0-9]*"))):
+            folder.rename(f"logs/hparams-{index}")  # its name is the time
         return backend.shown(), everything("logs")
 
     (shown, files), (stock_shown, stock_files) = with_and_without(script)
@@ -60,6 +60,22 @@ def test_tensorboard_and_wandb_as_in_the_diffusers_scripts():
     for found in (files, stock_files):  # the script's own calls to the writer do not wait
         found["tests/events"] = sorted(found["tests/events"][0])
     assert_same(files, stock_files)
+
+
+def test_dvclive_beside_the_scripts_own_calls():
+    pytest.importorskip("dvclive")
+
+    def script(ours):
+        accelerator = start("dvclive", ours, init_kwargs={"dvclive": {"save_dvc_exp": False}})
+        for step in (20, 30):
+            accelerator.log({"loss": 0.5}, step=step)
+            accelerator.get_tracker("dvclive", unwrap=True).log_metric("own", step)
+        accelerator.end_training()
+        return everything("dvclive")
+
+    ours, stock = with_and_without(script)
+    assert_same(ours, stock)
+    assert ours["plots/metrics/own.tsv"].split()[2:] == [b"21", b"20", b"31", b"30"]
 
 
 def test_mlflow(store):

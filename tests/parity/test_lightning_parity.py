@@ -127,11 +127,34 @@ def test_the_wandb_logger():
     assert "tests/run/checkpoints/last.ckpt" in files
 
 
+def test_the_scripts_own_wandb_steps_are_not_overtaken_by_the_added_rows():
+    class Stepping(Thorough):
+        def on_train_epoch_end(self):
+            self.logger.experiment.log({"own": self.current_epoch}, step=self.global_step)
+
+    def script(ours):
+        with online() as backend:
+            logger = pl.loggers.WandbLogger(project="tests")
+            train(Stepping, ours=ours, logger=logger, log_every_n_steps=50, max_epochs=4, val=(1,))
+            logger.experiment.log({"own": 4}, step=50)
+            logger.experiment.finish()
+        return [value for _, value in backend.charts()["own"]]
+
+    assert list(with_and_without(script)) == [[0, 1, 2, 3, 4]] * 2
+
+
+class UsingTheExperiment(Thorough):
+    def on_train_batch_end(self, *_):
+        self.logger.experiment.log_metric("own", self.global_step)
+
+
 def test_dvclive():
     dvclive = pytest.importorskip("dvclive.lightning")
 
     def script(ours):
-        return train(Thorough, ours=ours, logger=dvclive.DVCLiveLogger(save_dvc_exp=False))
+        return train(
+            UsingTheExperiment, ours=ours, logger=dvclive.DVCLiveLogger(save_dvc_exp=False)
+        )
 
     assert_same(*with_and_without(script))
     ours, stock = (everything(root, unread=".ckpt") for root in ("ours", "stock"))

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter as Stock
 
 from asynclog import SummaryWriter
-from support.comparing import everything
+from support.comparing import assert_same, everything
 
 
 def tutorial(writer_class, root, device):
@@ -146,4 +146,4 @@ def test_odd_arguments_give_the_same_data_or_the_same_error(device):
             assert (found is None) == (expected is None), (call, expected, found)
             if device == "cpu" and call[1][0] != "bins":  # NumPy meets bad bins at another place
                 assert isinstance(found, type(expected)), (call, expected, found)
-    assert everything("ours") == everything("stock")
+    assert_same(everything("ours"), everything("stock"))

@@ -148,3 +148,35 @@ def test_the_users_rows_are_put_together_as_by_wandb():
         run.log({"left open": 1}, step=50, commit=False)
 
     assert the_same(script)["charts"]["own"] == [(10, 2), (30, 4), (40, 5)]
+
+
+def test_the_users_calls_without_a_step_or_at_the_runs_step():
+    def script(run, log):
+        for step in (0, 100, 200):
+            log({"loss": step}, step)
+            run.log({"at run.step": step}, step=run.step)
+            if step:
+                run.log({"val": step})
+        run.log({"test": run.step})
+
+    charts = the_same(script)["charts"]
+    assert (charts["val"], charts["test"]) == ([(100, 100), (200, 200)], [(201, 201)])
+
+
+def test_a_row_that_is_open_when_the_logger_is_made():
+    def script(run, log):
+        run.log({"val": 2}, step=10, commit=True)
+        log({"loss": 1}, 50)
+
+    shown = the_same(script, lambda run: run.log({"val": 1}, step=5))
+    assert shown["charts"]["val"] == [(5, 1), (10, 2)]
+
+
+def test_the_summary_has_what_came_last_whichever_way_it_came():
+    def script(run, log):
+        log({"acc": 1, "both": 1, "spread": wandb.Histogram([1, 2])}, 0)
+        run.log({}, commit=True)
+        run.summary.update({"both": 2, "spread": "mine"})
+        run.log({"acc": 3, "both": 3}, step=1)
+
+    assert the_same(script)["summary"] == {"acc": 3, "both": 3, "spread": "mine"}

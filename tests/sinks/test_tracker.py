@@ -38,9 +38,10 @@ def test_lightnings_csv_logger():
     assert Path("csv/hparams.yaml").read_text() == "lr: 0.1\n"
 
 
-def test_dvclive():
-    lightning = pytest.importorskip("dvclive.lightning")
-    train(lightning.DVCLiveLogger(save_dvc_exp=False))  # a bare tracker is a target too
+@pytest.mark.parametrize(("module", "kind"), [("", "Live"), (".lightning", "DVCLiveLogger")])
+def test_dvclive(module, kind):
+    tracker = getattr(pytest.importorskip(f"dvclive{module}"), kind)(save_dvc_exp=False)
+    train(tracker)  # a bare tracker is a target too
     points = table("dvclive/plots/metrics/loss.tsv", delimiter="\t")
     assert [(int(point["step"]), float(point["loss"])) for point in points] == LOSSES
     assert Path("dvclive/params.yaml").read_text() == "lr: 0.1\n"

@@ -45,10 +45,10 @@ def test_one_row_a_step_on_the_global_step_axis(run, finished, tmp_path):
         logger.log(0.9, 20, name="late")
     run.log({"own": 1})
     read = finished()
-    assert [row.get("global_step") for row in read] == [0, 50, 20, None]
+    assert [row.get("global_step") for row in read] == [0, 50, 20, 50]
     assert curve(read, "count") == [(0, 2**60 + 1), (50, 2**60 + 1)]
     assert curve(read, "bad") == [(0, math.inf), (50, math.inf)]
-    on_axis = dict.fromkeys(["loss", "count", "bad", "late"], "global_step")
+    on_axis = dict.fromkeys(["loss", "count", "bad", "late", "own"], "global_step")
     assert axes(tmp_path) == {"global_step": "", **on_axis}
 
 
@@ -103,8 +103,10 @@ def test_our_rows_do_not_commit_the_users_open_row(run, finished):
         logger.flush()
         run.log({"second": 2})
         run.log({"left open": 3}, commit=False)
-    keys = [{key for key in row if not key.startswith("_")} for row in finished()]
-    assert keys == [{"loss", "global_step"}, {"first", "second"}, {"left open"}]
+    keys = [
+        {key for key in row if not key.endswith(("_step", "time", "stamp"))} for row in finished()
+    ]
+    assert keys == [{"loss"}, {"first", "second"}, {"left open"}]
 
 
 def test_without_the_hooks_it_works_and_names_the_cure(run, finished, monkeypatch):

@@ -6,7 +6,8 @@ import wandb
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.sinks import Wandb
-from asynclog.sinks.wandb import run_log
+from asynclog.sinks.wandb import run_log, shared_run
+from asynclog.sinks.wandb.user_rows import UserRows
 from sinks.test_wandb import fast_loop, identity, log_until_helped
 from support.waiting import run_script
 from support.wandb import axes, curve, online, rows
@@ -108,3 +109,72 @@ def test_a_script_that_never_finishes_its_run_keeps_its_open_row(tmp_path):
         wandb.log({"own": 2}, step=3)
     """)
     assert (curve(rows(tmp_path), "loss"), curve(rows(tmp_path), "own")) == ([(3, 1)], [(3, 2)])
+
+
+def test_nor_does_teardown_lose_it():
+    with online() as backend, AsyncLogger(wandb.init()):
+        wandb.log({"own": 2}, step=3)
+    assert backend.charts()["own"] == [(3, 2)]
+
+
+def test_reading_the_summary_changes_no_point(run, memory):
+    with AsyncLogger(Wandb(run, every=5), memory) as logger:
+        for step in range(10):
+            with logger.timer("work"):
+                pass
+            run.summary.get("loss")
+            logger.log(step, step)
+    assert [step for step, _ in memory.history["time/work"]] == list(range(10))
+    assert logger.stats()["Wandb"]["written"] == 2 * 2
+
+
+def test_a_curve_that_began_before_the_logger_warns(run):
+    run.log({"val": 1, "other": 1})
+    with pytest.warns(AsyncLogWarning, match="'val' has rows from before"), AsyncLogger(run) as log:
+        log.log({"val": 2}, 5)
+
+
+def test_a_nested_key_that_wandb_spells_with_a_dot_warns(run):
+    run.define_metric("val.acc", summary="max")
+    with pytest.warns(AsyncLogWarning, match=r"flat key 'val\.acc'"), AsyncLogger(run) as logger:
+        logger.log({"val": {"acc": 1}}, 0)
+
+
+def test_an_object_that_wandb_refuses_holds_up_nothing(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(wandb.Html, "bind_to_run", lambda *_, **__: int("refused"))
+    with pytest.warns(AsyncLogWarning) as caught, AsyncLogger(run) as logger:
+        logger.log({"page": wandb.Html("a")}, 0)
+        logger.log(1, 1)
+    run.finish()
+    assert "wandb refuses 'page'" in str(caught[0].message)
+    assert curve(rows(tmp_path), "loss") == [(1, 1)]
+
+
+def test_a_signal_handler_can_flush_in_the_middle_of_the_users_call(run, monkeypatch):
+    monkeypatch.setattr(shared_run, "_LOCK_PATIENCE_S", 0.01)
+    monkeypatch.setattr(UserRows, "log", lambda *_: flushed.append(logger.flush(20)))
+    flushed = []
+    with AsyncLogger(run) as logger:
+        logger.log(1, 0)
+        run.log({"own": 1})
+    assert flushed == [True]
+
+
+def test_a_logger_in_a_forked_child_has_its_axis(tmp_path):
+    run_script("""
+        import multiprocessing, wandb
+        from asynclog import AsyncLogger
+
+        def evaluate():
+            with AsyncLogger(run) as logger:
+                logger.log({"val": 1}, 100)
+
+        with wandb.init() as run, AsyncLogger(run) as logger:
+            logger.log(1, 0)
+            logger.flush()
+            child = multiprocessing.get_context("fork").Process(target=evaluate)
+            child.start()
+            child.join()
+    """)
+    assert curve(rows(tmp_path), "val") == [(100, 1)]
+    assert axes(tmp_path)["val"] == "global_step"

@@ -59,17 +59,17 @@ def _comparable(record):
     return str(event)  # in which NaN equals NaN
 
 
-def assert_same(ours, stock, *, rel=0, loose=(), path=""):
-    """Floats may differ by `rel`, and freely under a key that ends as one of `loose`."""
+def assert_same(ours, stock, *, rel=0, abs=0, loose=(), path=""):
+    """Floats may differ by `rel` or `abs`, and freely under a key that ends as one of `loose`."""
     if isinstance(stock, dict):
         assert sorted(ours) == sorted(stock), path
         for key, value in stock.items():
-            assert_same(ours[key], value, rel=rel, loose=loose, path=f"{path}/{key}")
+            assert_same(ours[key], value, rel=rel, abs=abs, loose=loose, path=f"{path}/{key}")
     elif isinstance(stock, list | tuple):
-        assert len(ours) == len(stock), (path, ours, stock)
+        assert len(ours) == len(stock), (path, len(ours), len(stock))
         for one, other in zip(ours, stock, strict=True):
-            assert_same(one, other, rel=rel, loose=loose, path=path)
+            assert_same(one, other, rel=rel, abs=abs, loose=loose, path=path)
     elif isinstance(stock, float) or isinstance(ours, float):
-        assert path.endswith(loose) or ours == pytest.approx(stock, rel, 0, nan_ok=True), path
+        assert path.endswith(loose) or ours == pytest.approx(stock, rel, abs, nan_ok=True), path
     else:
-        assert ours == stock, path
+        assert ours == stock, (path, ours, stock)

@@ -8,6 +8,7 @@ OFFLINE = {
     "WANDB_CONSOLE": "off",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_X_DISABLE_STATS": "true",
+    "WANDB_ALLOW_OFFLINE_ARTIFACTS": "false",  # or an offline wandb 0.19 asks the server of tables
     "WANDB_BASE_URL": NOWHERE,
     "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": NOWHERE,
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -166,6 +166,9 @@ class Backend(ThreadingHTTPServer):
                 return {"viewer": viewer, "serverInfo": server}
             case "InputFields":  # this and the rest are for tables
                 return {"TypeInfo": {"inputFields": []}}
+            case "ProbeServerCapabilities":
+                query, info = ({"fields": [{"name": x}]} for x in ("serverInfo", "cliVersionInfo"))
+                return {"QueryType": query, "ServerInfoType": info}
             case "ArtifactType":
                 return {"project": None}
             case "CreateArtifact":

@@ -18,6 +18,7 @@ class Axes:
         # The frameworks' names for the same axis, such as `trainer/global_step`, that the user's
         # definitions give to our metrics. Our rows carry them too, or wandb would fill in old ones.
         self.aliases: tuple[str, ...] = ()
+        self.earlier: Collection[str] = ()  # the keys that have rows without `global_step`
         self._send = send
         self._warn_once = warn_once
         self._definitions: dict[str, Message] = {}  # the user's, by name or glob
@@ -42,12 +43,9 @@ class Axes:
         self._seen.add(AXIS)
         for key in keys:
             if key not in self._seen:
-                self._seen.add(key)
                 self._define(key)
-
-    def charts_any(self, keys: Collection[str]) -> bool:
-        """Whether we have put one of the keys on our axis."""
-        return not self._defined.isdisjoint(keys)
+                self._seen.add(key)
+                self._check_curve(key)
 
     def check_row(self, keys: Collection[str], *, is_ours: bool) -> None:
         """If a row lacks a metric's axis, wandb takes the newest value, and our rows come late."""
@@ -63,6 +61,21 @@ class Axes:
                         "the other through run.log, so wandb may pair the wrong values: "
                         "log both in one call",
                     )
+
+    def _check_curve(self, key: str) -> None:
+        if key in self.earlier and key in self._defined:
+            self._warn_once(
+                "wandb earlier",
+                f"{key!r} has rows from before the logger was made, which lack {AXIS}: to see "
+                "them, choose Step as the chart's axis, or pass native_step=True",
+            )
+        dotted = key.replace("/", ".")
+        if dotted != key and (dotted in self._definitions or dotted in self._seen):
+            self._warn_once(
+                "wandb dots",
+                f"{key!r} is not the run's {dotted!r}: wandb joins nested keys with a dot, and "
+                f"the logger with a slash, so give it the flat key {dotted!r}",
+            )
 
     def _define(self, key: str) -> None:
         definition = self._theirs(key)

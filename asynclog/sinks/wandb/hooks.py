@@ -5,11 +5,14 @@ wandb's service. asynclog steps in at that point, where the caller has had any e
 nothing can change the data any more.
 """
 
+import atexit
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from enum import IntEnum
 from functools import partial
 from importlib import import_module
+from operator import itemgetter
 from typing import Any, Literal
 
 Message = Any  # one of wandb's protobuf messages
@@ -21,9 +24,18 @@ ROW = "_publish_partial_history"  # run.log and run.watch
 DEFINITION = "_publish_metric"  # run.define_metric
 SUMMARY = "_publish_summary"  # writing to run.summary
 SUMMARY_READ = "deliver_get_summary"  # this and the next take no message
-STEP_READ = "deliver_history_step"  # older versions count run.step in the run itself
+STEP_READ = "_asynclog_step"  # run.step
+METHODS = ROW, DEFINITION, SUMMARY, SUMMARY_READ, STEP_READ
 
 _ANSWER_S = 30.0
+
+
+class Layer(IntEnum):
+    """The order in which a call passes those who intercept it."""
+
+    RELAY = 1
+    SHARED_RUN = 2
+    ADDED_ROWS = 3
 
 
 def messages() -> Any:
@@ -36,29 +48,54 @@ def can_intercept(run: Any) -> bool:
 
 
 def sender(run: Any, method: str) -> Send:
-    """The method as it is now, which a later `intercept` does not change."""
-    return getattr(_interface(run), method)
+    """The method itself, past all that intercepts it."""
+    return _chain(run, method).original
 
 
-def intercept(run: Any, method: str, handler: Callable[..., object]) -> Undo:
-    """Call `handler(original, *arguments)` in place of the method, but not in a forked child."""
-    interface, pid = _interface(run), os.getpid()
-    original, active = getattr(interface, method, None), [handler]
-    if original is None:
-        return active.clear
+def intercept(run: Any, method: str, layer: Layer, handler: Callable[..., object]) -> Undo:
+    """Call `handler(go_on, *arguments)` in place of the method, but not in a forked child."""
+    return _chain(run, method).add(layer, handler)
 
-    def call(*arguments: object) -> object:
-        for each in active[:] if os.getpid() == pid else ():
-            return each(original, *arguments)
-        return original(*arguments)
 
-    def undo() -> None:
-        active.clear()
-        if getattr(interface, method) is call:  # else a later one stands in front, and calls it
-            setattr(interface, method, original)
+class _Chain:
+    """Stands in for a method, for the rest of the run's life."""
 
-    setattr(interface, method, call)
-    return undo
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
+        self._handlers: list[tuple[Layer, int, Callable[..., object]]] = []
+
+    def add(self, layer: Layer, handler: Callable[..., object]) -> Undo:
+        self._handlers.append(entry := (layer, os.getpid(), handler))
+        return partial(self._handlers.remove, entry)
+
+    def __call__(self, *arguments: object, **options: object) -> object:
+        call = self.original
+        for _, pid, handler in sorted(self._handlers, key=itemgetter(0), reverse=True):
+            if pid == os.getpid():
+                call = partial(handler, call)
+        return call(*arguments, **options)
+
+
+class _Step(property):
+    """`Run.step`, for a run that has a chain for it. Only some versions send a message."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(lambda run: vars(run).get(STEP_READ, partial(stock.fget, run))())
+        self.stock = stock
+
+
+def _chain(run: Any, method: str) -> _Chain:
+    if method == STEP_READ:
+        if not isinstance(type(run).step, _Step):
+            type(run).step = _Step(type(run).step)
+        return vars(run).setdefault(method, _Chain(partial(type(run).step.stock.fget, run)))
+    return _chain_at(_interface(run), method)
+
+
+def _chain_at(owner: object, method: str) -> _Chain:
+    if not isinstance(getattr(owner, method), _Chain):
+        setattr(owner, method, _Chain(getattr(owner, method)))
+    return getattr(owner, method)
 
 
 def before_finish(
@@ -85,6 +122,22 @@ def before_finish(
     return active.clear  # removing the hook could make a running finish() skip another
 
 
+def before_teardown(action: Callable[[], object]) -> Undo:
+    """`wandb.teardown()` and the exit end a run without its `finish()`."""
+    import wandb
+
+    def tear_down(go_on: Callable[..., object], **options: object) -> object:
+        action()
+        return go_on(**options)
+
+    undo = ExitStack()
+    undo.callback(atexit.unregister, atexit.register(action))
+    with suppress(AttributeError):
+        setup = getattr(wandb.setup(), "_instance", None) or wandb.setup()
+        undo.callback(_chain_at(setup, "_teardown").add(Layer.SHARED_RUN, tear_down))
+    return undo.close
+
+
 def wait_for_service(run: Any) -> None:
     """wandb's service answers only after all that this process has sent."""
     answer = _interface(run).deliver_status()
@@ -105,6 +158,13 @@ def has_defined_metrics(run: Any) -> bool:
         return run._is_attached or run._telemetry_obj.feature.metric
     except AttributeError:
         return True
+
+
+def has_had_steps(run: Any) -> bool:
+    """Whether `run.log` has been given a step, and so may have left its row open."""
+    with suppress(AttributeError):
+        return run._telemetry_obj.feature.set_step_log
+    return False
 
 
 def is_finished(run: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,12 +50,17 @@ class OpenRun:
                     yield count
         finally:
             if self._shared is not None and done:
-                self._shared.restore_summary(batch._slice(0, int(batch._row_bounds[done])))
+                self._shared.restore_summary(partial(_newest, batch, done))
                 self._let_helper_follow()
 
     def write_object(self, name: str, step: int, when: float, content: object) -> None:
         self._prepare([name])
-        self._log(step, when, {name: content})
+        try:
+            self._log(step, when, {name: content})
+        except (AssertionError, ValueError) as error:  # such as for an image of another run
+            raise Rejected(f"wandb refuses {name!r}: {error}") from error
+        if self._shared is not None:
+            self._shared.restore_summary(lambda: [(name, when, step)])
         self._let_helper_follow()
 
     def write_config(self, values: dict[str, Any]) -> None:
@@ -210,3 +216,9 @@ class OpenRun:
                 "this wandb run has sync_tensorboard=True, so it gets what goes to a SummaryWriter "
                 "twice, and ignores native_step: log to the run or to the writer, not to both",
             )
+
+
+def _newest(batch: Batch, rows: int) -> Iterator[tuple[str, float, int]]:
+    """Each name's last point in the first rows."""
+    last = batch._slice(0, int(batch._row_bounds[rows]))._newest()
+    return zip((last.names[name] for name in last.ids), last.times, last.steps, strict=True)

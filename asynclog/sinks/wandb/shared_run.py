@@ -1,14 +1,12 @@
 """A run that the user's code writes to as well: all that they do with it is to stay as it was."""
 
-import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from asynclog.core.batch import Batch
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.wandb import hooks, run_log
@@ -18,6 +16,7 @@ from asynclog.sinks.wandb.rows import AXIS, is_sending_our_row, key_of
 from asynclog.sinks.wandb.user_rows import UserRows, is_from_watch
 
 _ATTRIBUTE = "_asynclog_shared"
+_LOCK_PATIENCE_S = 2.0
 
 
 class _SummaryEdit(NamedTuple):
@@ -44,49 +43,74 @@ class SharedRun:
         self._send_summary = hooks.sender(run, hooks.SUMMARY)
         self._summary_edits: dict[str, _SummaryEdit] = {}
         self._learn_definitions(context)
-        hooks.intercept(run, hooks.ROW, self._on_row)
-        hooks.intercept(run, hooks.DEFINITION, self._on_definition)
-        hooks.intercept(run, hooks.SUMMARY, self._on_summary_edit)
-        hooks.intercept(run, hooks.SUMMARY_READ, self._on_summary_read)
+        handlers: dict[str, Callable[..., object]] = {
+            hooks.ROW: self._on_row,
+            hooks.DEFINITION: self._on_definition,
+            hooks.SUMMARY: self._on_summary_edit,
+            hooks.SUMMARY_READ: self._on_summary_read,
+            hooks.STEP_READ: self._on_step_read,
+        }
+        for method, handler in handlers.items():
+            hooks.intercept(run, method, hooks.Layer.SHARED_RUN, handler)
         hooks.before_finish(run, self._finish, "last")
-        atexit.register(self._finish)  # wandb ends a run at exit without `finish()`
+        self._unhook = hooks.before_teardown(self._finish)
 
     @classmethod
     def join(cls, run: Any, context: SinkContext, native: bool) -> "SharedRun | None":
         """None if the run is disabled, or of a version that cannot be followed."""
         if not hooks.can_intercept(run):
             return None
-        shared: SharedRun = vars(run).get(_ATTRIBUTE) or cls(run, context)
-        vars(run)[_ATTRIBUTE] = shared
-        with shared._lock:
+        shared: SharedRun | None = vars(run).get(_ATTRIBUTE)
+        if shared is None or shared._pid != os.getpid():
+            shared = vars(run)[_ATTRIBUTE] = cls(run, context)
+        if not (native or shared._counts_rows or hooks.is_in_shared_mode(run)):
+            shared._take_over_from_wandb()
+        with shared._locked():
             shared._loggers.append(context)
             shared._counts_rows |= not native
         return shared
 
     def leave(self, context: SinkContext) -> None:
-        with self._lock:
+        with self._locked():
             self._closed_at = self._loop_step()
             self._loggers.remove(context)
 
     def put_on_axis(self, keys: list[str]) -> tuple[str, ...]:
         """Gives the keys that a row with them is to have its step under."""
-        with self._lock:
+        with self._locked():
             self._axes.add(keys)
             self._axes.check_row(keys, is_ours=True)
             return AXIS, *self._axes.aliases
 
-    def restore_summary(self, written: Batch) -> None:
-        """wandb has just put these points in the summary. Undo that where the user came later."""
-        if not self._summary_edits:
-            return
-        newest = written._newest()
-        with self._lock:
-            for name, when, step in zip(newest.ids, newest.times, newest.steps, strict=True):
-                key = key_of(newest.names[name])
-                edit = self._summary_edits.pop(key, None)
+    def restore_summary(self, written: Callable[[], Iterable[tuple[str, float, int]]]) -> None:
+        """wandb has just put points in the summary. Undo that where the user came later.
+
+        `written` gives each name's newest, with its time and its step.
+        """
+        with self._locked():
+            for name, when, step in written() if self._summary_edits else ():
+                edit = self._summary_edits.pop(key := key_of(name), None)
                 if edit is not None and self._came_later(edit, when, step):
                     self._summary_edits[key] = edit
                     self._send_summary(edit.message)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """A signal handler that flushes may have stopped the lock's holder, and wait for us."""
+        is_held = self._lock.acquire(timeout=_LOCK_PATIENCE_S)
+        try:
+            yield
+        finally:
+            if is_held:
+                self._lock.release()
+
+    def _take_over_from_wandb(self) -> None:
+        """Until now, wandb's own step has been the axis."""
+        run, step = self._run, self._run.step
+        if (step or run.resumed) and AXIS not in (keys := set(run.summary.keys())):
+            self._axes.earlier = keys
+        if not run.resumed or hooks.has_had_steps(run):  # else the step may be a count of our rows
+            self._user_rows.start_at(step, is_open=hooks.has_had_steps(run))
 
     def _came_later(self, edit: _SummaryEdit, when: float, step: int) -> bool:
         if edit.loop_step is not None and any(each._loop.has_ranks for each in self._loggers):
@@ -109,7 +133,10 @@ class SharedRun:
         if is_sending_our_row():
             send(call)
         elif self._counts_rows:
-            with self._lock:
+            # The summary has the value that came last, so one of ours must not follow the user's.
+            keys = [item.key for item in call.item]
+            self._catch_up([x for x in self._loggers[:] if any(map(x._loop.has_name, keys))])
+            with self._locked():
                 self._user_rows.log(call, self._loop_step())
                 self._follow_loop()
         else:
@@ -127,18 +154,18 @@ class SharedRun:
                 context._loop.at_next_log(self._on_loop_log)
 
     def _on_loop_log(self, step: int) -> None:
-        with self._lock:
+        with self._locked():
             if not hooks.is_finished(self._run):
                 self._user_rows.loop_logged(step)
                 self._follow_loop()
 
     def _on_definition(self, send: Send, definition: Message) -> None:
-        with self._lock:
+        with self._locked():
             send(definition)
             self._axes.note(definition)
 
     def _on_summary_edit(self, send: Send, message: Message) -> None:
-        with self._lock:
+        with self._locked():
             send(message)
             for kind in ("update", "remove"):
                 for item in getattr(message, kind):
@@ -147,17 +174,25 @@ class SharedRun:
                     self._summary_edits[item.key or ".".join(item.nested_key)] = edit
 
     def _on_summary_read(self, read: Callable[[], object]) -> object:
-        """Wait for what was logged. But a sink would wait for itself, and a rank for others."""
-        if current_binding() is None and not hooks.is_finished(self._run):
-            for context in self._loggers[:]:
-                if not context._loop.has_ranks:
-                    context.drain()
+        self._catch_up(self._loggers[:])
         return read()
 
+    def _on_step_read(self, read: Callable[[], int]) -> int:
+        """The step as it would be if the loggers' calls were the run's own."""
+        if not self._counts_rows or hooks.is_in_shared_mode(self._run):
+            return read()
+        has_committed = any(each._loop.counts_steps for each in self._loggers[:])
+        return max(self._user_rows.step, (self._loop_step() or 0) + has_committed)
+
+    def _catch_up(self, loggers: list[SinkContext]) -> None:
+        if current_binding() is None and not hooks.is_finished(self._run):
+            for context in loggers:
+                context._loop.catch_up()
+
     def _finish(self) -> None:
-        atexit.unregister(self._finish)
         if os.getpid() == self._pid:
-            with self._lock, suppress(Exception):  # at exit, wandb's service may be gone
+            self._unhook()
+            with suppress(Exception), self._locked():  # at exit, wandb's service may be gone
                 self._user_rows.finish(self._loop_step())
 
     def _warn_once(self, key: Hashable, message: str) -> None:

@@ -35,13 +35,20 @@ class UserRows:
         self._axes = axes
         self._row = _OpenRow()
         self._watched: Items = {}  # `watch` leaves it to the next call to give these a step
-        self._own_step: int | None = None  # what wandb's step would be, once the user has set it
+        self.step = 0  # what wandb's own would be, if the user's were the only rows
 
     @property
     def wait_for_loop(self) -> bool:
         """Whether `loop_logged` has something to do."""
         row = self._row
         return bool(self._watched or (row.items and (row.keeps_pace or row.followed_at is None)))
+
+    def start_at(self, step: int, *, is_open: bool) -> None:
+        """`is_open`: the service may hold a row of that step, which our first would join."""
+        self.step = step
+        if is_open:
+            axis = {"key": AXIS, "value_json": str(step)}
+            self._send(messages().PartialHistoryRequest(item=[axis], action={"flush": True}))
 
     def log(self, call: Message, loop_step: int | None) -> None:
         """One call of the user's. `loop_step` is the loggers' current step, if they have one."""
@@ -55,7 +62,7 @@ class UserRows:
             self._commit(loop_step)
         row = self._row
         if step is not None:
-            row.step = self._own_step = step
+            row.step = self.step = step
             row.keeps_pace = loop_step is None or loop_step <= step
         if commits or step is not None:
             items, self._watched = self._watched | items, {}
@@ -77,7 +84,7 @@ class UserRows:
     def finish(self, loop_step: int | None) -> None:
         self._commit(loop_step)
         watched, self._watched = self._watched, {}
-        self._write(watched, None if loop_step is None else loop_step + 1)
+        self._write(watched, self.step if loop_step is None else max(self.step, loop_step + 1))
 
     def _is_over(self, step: int | None, commits: bool) -> bool:
         """Whether the open row ends before a call with these arguments."""
@@ -90,23 +97,18 @@ class UserRows:
         if not row.items:
             return
         step = row.followed_at if row.step is None else row.step
-        if step is None and self._own_step is not None:
-            step = max(self._own_step, loop_step or 0)
-        elif step is None and self._axes.charts_any(_keys_of(row.items)):
-            step = loop_step  # wandb would fill in that of our last row, which is older
-        if step is not None and self._own_step is not None:
-            self._own_step = step + 1
+        step = max(self.step, loop_step or 0) if step is None else step
+        self.step = step + 1
         self._write(row.items, step)
 
-    def _write(self, items: Items, step: int | None) -> None:
+    def _write(self, items: Items, step: int) -> None:
         if not items:
             return
         row = messages().PartialHistoryRequest(action={"flush": True})
         self._axes.check_row(_keys_of(items), is_ours=False)
-        if step is not None:
-            self._axes.add(_keys_of(items))
-            if (AXIS,) not in items:
-                row.item.add(key=AXIS, value_json=str(step))
+        self._axes.add(_keys_of(items))
+        if (AXIS,) not in items:
+            row.item.add(key=AXIS, value_json=str(step))
         row.item.extend(items.values())
         self._send(row)
 
