@@ -33,6 +33,7 @@ from asynclog.integrations.lightning import AsyncLogCallback
 from asynclog.integrations.transformers import AsyncLogTrainer
 
 BASELINE = "none"
+OWN_LOGGER = "asynclog, own logger"  # the callback feeds Lightning's TensorBoardLogger
 NAMES = ("train/loss", "train/grad_norm", "train/learning_rate")  # in both frameworks
 MIN_ROUNDS = 2
 SETTLE_S = 0.01  # for loggers' threads to finish starting, which a real run pays for once
@@ -131,14 +132,14 @@ class Module(pl.LightningModule):
 
 
 def train_lightning(work: Workload, variant: str, directory: Path, logger: Any) -> None:
-    stock = variant == "stock" and pl.loggers.TensorBoardLogger(directory, name="", version="")
+    has_own = variant in ("stock", OWN_LOGGER)
     trainer = pl.Trainer(
         accelerator=work.device.type,
         devices=1,
         max_epochs=1,
-        logger=stock,
+        logger=has_own and pl.loggers.TensorBoardLogger(directory, name="", version=""),
         log_every_n_steps=1,
-        callbacks=[AsyncLogCallback(logger)] if logger else [],
+        callbacks=[AsyncLogCallback(logger)] if logger or variant == OWN_LOGGER else [],
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,
@@ -164,7 +165,7 @@ def train_transformers(work: Workload, variant: str, directory: Path, logger: An
         dataloader_pin_memory=False,
         logging_strategy="steps" if stock else "no",
         logging_steps=1,
-        logging_nan_inf_filter=stock,
+        logging_nan_inf_filter=stock or logger is not None,  # it is on by default
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
@@ -187,7 +188,7 @@ def train_transformers(work: Workload, variant: str, directory: Path, logger: An
 Train = Callable[[Workload, str, Path, Any], None]
 VARIANTS = (BASELINE, "none again", "stock", "asynclog")
 FRAMEWORKS: dict[str, tuple[Train, tuple[str, ...]]] = {
-    "lightning": (train_lightning, (*VARIANTS, "no self.log")),
+    "lightning": (train_lightning, (*VARIANTS, OWN_LOGGER, "no self.log")),
     "transformers": (train_transformers, VARIANTS),
 }
 
@@ -198,7 +199,7 @@ def measure(train: Train, work: Workload, variant: str) -> float:
         with ExitStack() as stack:
             logger = stack.enter_context(AsyncLogger(directory)) if variant == "asynclog" else None
             train(work, variant, Path(directory), logger)
-        if variant in ("stock", "asynclog"):
+        if variant in ("stock", "asynclog", OWN_LOGGER):
             events = EventAccumulator(directory).Reload()
             counts = {name: len(events.Scalars(name)) for name in NAMES}
             if set(counts.values()) != {work.steps}:

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from asynclog import AsyncLogger
 from asynclog.integrations.lightning import AsyncLogCallback
 
 
@@ -37,12 +36,7 @@ def loader(size):
     return DataLoader(TensorDataset(x, x[:, :4].argmax(1)), batch_size=64)
 
 
-with AsyncLogger("runs/lightning") as logger:
-    trainer = L.Trainer(
-        logger=False,
-        callbacks=[AsyncLogCallback(logger)],
-        max_epochs=3,
-        devices=1,
-        enable_checkpointing=False,
-    )
-    trainer.fit(Classifier(), loader(4096), loader(512))
+trainer = L.Trainer(
+    default_root_dir="runs", callbacks=[AsyncLogCallback()], max_epochs=3, devices=1
+)
+trainer.fit(Classifier(), loader(4096), loader(512))

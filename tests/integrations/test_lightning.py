@@ -349,11 +349,13 @@ def test_the_trainers_own_logger_is_fed_though_the_device_lags(fake_device):
 
 
 def test_a_tuners_trial_steps_are_not_logged(logger, history):
-    finder = pl.callbacks.LearningRateFinder(num_training_steps=15, update_attr=False)
-    fit(callbacks=[AsyncLogCallback(logger), finder], max_epochs=1, val=())
-    steps = [step for step, _ in history()["loss"]]
-    assert 0 < len(steps) <= BATCHES
-    assert steps == sorted(set(steps))
+    def run(*callbacks, **options):
+        finder = pl.callbacks.LearningRateFinder(num_training_steps=15, update_attr=False)
+        fit(callbacks=[*callbacks, finder], max_epochs=4, val=(), **options)
+
+    run(AsyncLogCallback(logger))
+    run(logger=stock_logger(), log_every_n_steps=1)
+    assert history()["loss"] == scalars("stock")["loss"]
 
 
 @pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
@@ -472,7 +474,7 @@ def test_a_missing_lightning_is_named():
 @pytest.mark.slow
 def test_the_example_runs():
     run_python(ROOT / "examples/with_lightning.py")
-    curves = scalars("runs/lightning")
+    curves = scalars("runs/lightning_logs/version_0")
     assert len(curves["train/loss"]) == 192
     assert curves["val/accuracy"][-1][1] > 0.8
 

@@ -100,21 +100,17 @@ def test_shared_mode_works_with_the_helper_too():
     assert curve(backend.rows(), "loss") == identity(first + 100)
 
 
-def test_a_script_that_never_finishes_its_run_keeps_its_open_row(tmp_path):
-    run_script("""
+@pytest.mark.parametrize("ending", ["", "wandb.teardown()"])
+def test_a_script_that_never_finishes_its_run_loses_nothing(tmp_path, ending):
+    run_script(f"""
         import wandb
         from asynclog import AsyncLogger
 
-        AsyncLogger(wandb.init()).log(1, 3)
-        wandb.log({"own": 2}, step=3)
+        (logger := AsyncLogger(wandb.init())).log(1, 3)
+        wandb.log(dict(own=2), step=3)
+        {ending}
     """)
     assert (curve(rows(tmp_path), "loss"), curve(rows(tmp_path), "own")) == ([(3, 1)], [(3, 2)])
-
-
-def test_nor_does_teardown_lose_it():
-    with online() as backend, AsyncLogger(wandb.init()):
-        wandb.log({"own": 2}, step=3)
-    assert backend.charts()["own"] == [(3, 2)]
 
 
 def test_reading_the_summary_changes_no_point(run, memory):

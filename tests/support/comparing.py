@@ -56,7 +56,7 @@ def _comparable(record):
         if value.HasField("histo"):
             value.histo.sum = round(value.histo.sum, 6)
             value.histo.sum_squares = round(value.histo.sum_squares, 6)
-    return str(event)  # in which NaN equals NaN
+    return str(event).replace("-nan", "nan")  # so that NaN equals NaN
 
 
 def assert_same(ours, stock, *, rel=0, abs=0, loose=(), path=""):

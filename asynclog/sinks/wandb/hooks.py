@@ -5,7 +5,6 @@ wandb's service. asynclog steps in at that point, where the caller has had any e
 nothing can change the data any more.
 """
 
-import atexit
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -122,19 +121,19 @@ def before_finish(
     return active.clear  # removing the hook could make a running finish() skip another
 
 
-def before_teardown(action: Callable[[], object]) -> Undo:
-    """`wandb.teardown()` and the exit end a run without its `finish()`."""
+def before_teardown(run: Any, action: Callable[[], object]) -> Undo:
+    """`wandb.teardown()` ends a run without its `finish()`."""
     import wandb
 
     def tear_down(go_on: Callable[..., object], **options: object) -> object:
         action()
         return go_on(**options)
 
-    undo = ExitStack()
-    undo.callback(atexit.unregister, atexit.register(action))
+    undo = ExitStack()  # it may be closed twice
     with suppress(AttributeError):
-        setup = getattr(wandb.setup(), "_instance", None) or wandb.setup()
-        undo.callback(_chain_at(setup, "_teardown").add(Layer.SHARED_RUN, tear_down))
+        if not run.disabled:  # for which `setup` would start wandb's service
+            setup = getattr(wandb.setup(), "_instance", None) or wandb.setup()
+            undo.callback(_chain_at(setup, "_teardown").add(Layer.SHARED_RUN, tear_down))
     return undo.close
 
 

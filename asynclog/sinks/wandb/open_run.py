@@ -35,6 +35,7 @@ class OpenRun:
         self._fast = Rate(200, 4.0)  # at 50 rows a second, wandb takes 2% of the GIL
         self._too_many_rows, self._too_many_values = Rate(1_000, 10.0), Rate(100_000, 10.0)
         self._unhook = hooks.before_finish(run, self._before_finish)
+        self._unhook_teardown = hooks.before_teardown(run, self._before_finish)
         self._warn_of_limits(wanted_native=native)
 
     def write(self, batch: Batch) -> Iterator[int]:
@@ -69,6 +70,7 @@ class OpenRun:
 
     def close(self) -> None:
         self._retire_helper()
+        self._unhook_teardown()
         if self._unhook is not None:
             self._unhook()
         if not self._closed:

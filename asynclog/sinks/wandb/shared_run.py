@@ -1,5 +1,6 @@
 """A run that the user's code writes to as well: all that they do with it is to stay as it was."""
 
+import atexit
 import os
 import threading
 import time
@@ -53,7 +54,8 @@ class SharedRun:
         for method, handler in handlers.items():
             hooks.intercept(run, method, hooks.Layer.SHARED_RUN, handler)
         hooks.before_finish(run, self._finish, "last")
-        self._unhook = hooks.before_teardown(self._finish)
+        self._unhook = hooks.before_teardown(run, self._finish)
+        atexit.register(self._finish)  # the exit, too, ends a run without `finish()`
 
     @classmethod
     def join(cls, run: Any, context: SinkContext, native: bool) -> "SharedRun | None":
@@ -190,8 +192,9 @@ class SharedRun:
                 context._loop.catch_up()
 
     def _finish(self) -> None:
+        self._unhook()
+        atexit.unregister(self._finish)
         if os.getpid() == self._pid:
-            self._unhook()
             with suppress(Exception), self._locked():  # at exit, wandb's service may be gone
                 self._user_rows.finish(self._loop_step())
 
