@@ -41,7 +41,9 @@ def written():
 
 
 def signal_when_ready(source, number, status):
-    process = start_python(write_script(source + "\nprint(flush=True)\ntime.sleep(600)"))
+    # Python 3.14 runs no handler for a signal that comes just before a sleep until that ends.
+    idling = "\nprint(flush=True)\nfor _ in range(6000): time.sleep(0.1)"
+    process = start_python(write_script(source + idling))
     assert process.stdout.readline() == "\n", process.stderr.read()
     process.send_signal(number)
     return wait_for(process, status)
