@@ -221,7 +221,7 @@ class AsyncLogger:
 
     def __del__(self) -> None:
         if hasattr(self, "_pipeline"):
-            self._pipeline.close(CloseReason.COLLECTED)
+            self._pipeline.close_in_background()
 
     def __reduce__(self) -> tuple[Callable[..., "AsyncLogger"], tuple[str, bool]]:
         """A model or a dataset that holds a logger can be copied, saved and sent to workers."""

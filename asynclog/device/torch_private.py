@@ -69,6 +69,8 @@ def define_effect(name: str, arguments: str, function: Callable[..., None]) -> C
     else:
         effects: Any = import_module("torch._higher_order_ops.effects")
         effects._register_effectful_op(op._opoverload, effects._EffectType.ORDERED)
+        # Or inductor drops all effects from a graph that has no backward pass.
+        torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)
     return op
 
 

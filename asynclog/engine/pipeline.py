@@ -1,8 +1,9 @@
 """All the parts of one logger, put together, and the waiting for them: `flush` and `close`."""
 
+import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -123,17 +124,24 @@ class Pipeline:
 
         Only a close that was REQUESTED raises deferred errors. The others warn of them, as raising
         would hide the user's own exception, or find nobody to catch it.
-
-        COLLECTED comes from a finalizer, which may run on any thread and under any lock. So that
-        close goes on in the background, and this call gives False at once.
         """
-        if reason is not CloseReason.COLLECTED:
-            return self._close_now(reason, timeout)
-        if self.state is State.OPEN:
+        if not self._has_no_threads():
+            self._nothing_lost = self._shut_down(self._put_barrier(Barrier(reason)), timeout)
+            self._queue.state = State.CLOSED
+            lifecycle.unregister(self.token)
+        try:
+            if reason is CloseReason.REQUESTED:
+                self.diagnostics.run_deferred()
+        finally:
+            self.diagnostics.run_deferred_as_warnings()  # there is no later call to raise them at
+        return self._nothing_lost
+
+    def close_in_background(self, is_too_late: Callable[[], bool] = sys.is_finalizing) -> None:
+        """For a finalizer, which may run on any thread, under any lock, or with globals gone."""
+        if not is_too_late() and self.state is State.OPEN:
             lifecycle.register(self, self.token)  # the collector has cleared weak references
-            self._queue.submit_urgent(FunctionTask(partial(self._start_closer, reason)))
+            self._queue.submit_urgent(FunctionTask(self._start_closer))
             self._worker.wake()
-        return False
 
     def orphan(self) -> None:
         """In a copy in another process, which must not write, wait or raise the parent's errors."""
@@ -177,24 +185,12 @@ class Pipeline:
     def _has_no_threads(self) -> bool:
         return self.state in (State.CLOSED, State.ORPHANED)
 
-    def _start_closer(self, reason: CloseReason) -> None:
+    def _start_closer(self) -> None:
         """Closing waits for the worker, which runs this, so it needs a thread of its own."""
         with suppress(RuntimeError):  # no thread can start at exit, which closes the logger anyway
             closer = BackgroundThread("closer")
-            closer.wake(partial(self._close_now, reason, None))
+            closer.wake(partial(self.close, CloseReason.COLLECTED))
             closer.stop()
-
-    def _close_now(self, reason: CloseReason, timeout: float | None) -> bool:
-        if not self._has_no_threads():
-            self._nothing_lost = self._shut_down(self._put_barrier(Barrier(reason)), timeout)
-            self._queue.state = State.CLOSED
-            lifecycle.unregister(self.token)
-        try:
-            if reason is CloseReason.REQUESTED:
-                self.diagnostics.run_deferred()
-        finally:
-            self.diagnostics.run_deferred_as_warnings()  # there is no later call to raise them at
-        return self._nothing_lost
 
     def _shut_down(self, barrier: Barrier, timeout: float | None) -> bool:
         in_time = self._reach_sinks(barrier, timeout)

@@ -85,7 +85,7 @@ class Relay:
 
     def __del__(self) -> None:
         if hasattr(self, "_pipeline"):
-            self._pipeline.close(CloseReason.COLLECTED)
+            self._pipeline.close_in_background()
 
     def _take_over(self, tracker: object, later: str) -> None:
         """The script may also use the writer or the run that is inside."""

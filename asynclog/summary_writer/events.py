@@ -70,7 +70,7 @@ class EventQueue:
 
     def __del__(self) -> None:
         if hasattr(self, "pipeline"):
-            self.pipeline.close(CloseReason.COLLECTED)
+            self.pipeline.close_in_background()
 
 
 class QueuedEventWriter:

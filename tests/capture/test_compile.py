@@ -81,6 +81,19 @@ class Output:
     missing: None = None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("where", DEVICES)
+def test_a_graph_with_no_backward_pass_logs_too(logger, history, where):
+    @torch.compile(fullgraph=True)
+    def evaluate(x):
+        logger.log(x + 1)
+        return x * 2
+
+    for step in range(3):
+        evaluate(torch.tensor(float(step), device=where))
+    assert history() == {"loss": [(0, 1), (1, 2), (2, 3)]}
+
+
 def test_a_mapping_of_odd_entries_stays_in_the_graph(logger, memory, history):
     def train(x, step, name):
         odd = {"none": None, "note": "text", "lr": [0.5], "classes": x * 2, 7: [x[0], {"a": 2}]}
