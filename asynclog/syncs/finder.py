@@ -14,10 +14,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from asynclog.runtime import terminal
+from asynclog.runtime.diagnostics import warn
 from asynclog.syncs.blame import Site, Stack
 from asynclog.syncs.debug_mode import DebugMode
 from asynclog.syncs.intercept import TensorCalls, synchronize_calls
 from asynclog.syncs.kinds import Kind, kind_of
+from asynclog.syncs.private import unwatched_compilations
 from asynclog.syncs.report import Report, Tally
 
 
@@ -29,7 +31,7 @@ def find_syncs(*, quiet: bool = False) -> Iterator[Report]:
     error. The block runs slower than it otherwise would.
     """
     finder, report = _Finder(), Report()
-    pid, began = os.getpid(), time.perf_counter()
+    pid, began, missed = os.getpid(), time.perf_counter(), unwatched_compilations()
     try:
         with finder.watching():
             yield report
@@ -38,6 +40,11 @@ def find_syncs(*, quiet: bool = False) -> Iterator[Report]:
             finder.fill(report, time.perf_counter() - began)
             if not quiet:
                 terminal.write(str(report), sys.stderr)
+            if unwatched_compilations() > missed:
+                warn(
+                    "with this version of torch, the report may lack waits at the graph breaks "
+                    "of compiled code: leave out torch.compile, or use torch 2.7 or later"
+                )
 
 
 class _Call(threading.local):

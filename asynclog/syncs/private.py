@@ -1,5 +1,6 @@
 """Private names of torch and of Python that the finder needs, each with a fallback."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,3 +25,10 @@ def never_compiled_alone(function: F) -> F:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def unwatched_compilations() -> int:
+    """How many frames have been compiled, if torch lacks those names, as 2.6 does."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    has_names = hasattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
+    return 0 if has_names else counters.get("frames", {}).get("total", 0)

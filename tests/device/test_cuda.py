@@ -167,8 +167,10 @@ def test_everything_runs_under_sync_debug_mode(path, memory):
                 with logger.timer("block"):
                     loss = batch.mean()
                 logger.log({"loss": loss, "count": batch.gt(0).sum()}, step, weight=batch.sum())
+                logger.log({"by": {"channel": batch.mean((1, 2))}, "row": batch[0, :, 0]}, step)
                 logger.histogram("pixels", batch)
                 logger.image("sample", batch)
+                logger.image("list", [batch * 2 - 1, batch.bfloat16()])
                 writer.add_scalar("loss", loss, step)
                 writer.add_scalars("pair", {"a": loss, "b": 1}, step)
                 writer.add_histogram("pixels", batch, step)

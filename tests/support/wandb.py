@@ -17,7 +17,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk import wandb_watch
 
-from support.waiting import eventually
+from .waiting import eventually  # the benchmarks import this as tests.support.wandb
 
 _BLOCK, _HEADER = 32768, 7
 _ENDS_A_RECORD = (1, 4)

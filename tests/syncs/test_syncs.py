@@ -8,6 +8,7 @@ import signal
 import threading
 import traceback
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -195,10 +196,14 @@ class TestWithoutGpu:
                 return x + 1
             return x
 
-        with find_syncs() as report:
+        is_old = torch.__version__ < "2.7"
+        told = pytest.warns(UserWarning, match="at the graph breaks") if is_old else nullcontext()
+        with told, find_syncs() as report:
             for _ in range(3):
                 assert torch.is_tensor(whole(broken(torch.ones(2))))
         assert len(graphs) == 1
+        if is_old:
+            return
         # Some versions of the compiler give the branch the function's first line, for errors too.
         with pytest.raises(RuntimeError, match="ambiguous") as error:
             broken(torch.ones(2, 2))
@@ -321,7 +326,9 @@ class TestWithSimulatedGpu:
 
 def test_the_private_names_exist_and_can_be_done_without(monkeypatch):
     assert private.WARNING_HOOK == "_showwarnmsg"
-    monkeypatch.delattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
+    monkeypatch.delattr(
+        torch._C._dynamo.eval_frame, "set_code_exec_strategy", raising=torch.__version__ >= "2.7"
+    )
     assert private.never_compiled_alone(lambda: 1)() == 1
 
 
