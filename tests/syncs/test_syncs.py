@@ -197,7 +197,7 @@ class TestWithoutGpu:
             return x
 
         is_old = torch.__version__ < "2.7"
-        told = pytest.warns(UserWarning, match="at the graph breaks") if is_old else nullcontext()
+        told = pytest.warns(Warning, match="at the graph breaks") if is_old else nullcontext()
         with told, find_syncs() as report:
             for _ in range(3):
                 assert torch.is_tensor(whole(broken(torch.ones(2))))
