@@ -1,5 +1,7 @@
 """A wandb run that the script uses too: the cases that have no stock run to compare with."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import wandb
@@ -174,3 +176,19 @@ def test_a_logger_in_a_forked_child_has_its_axis(tmp_path):
     """)
     assert curve(rows(tmp_path), "val") == [(100, 1)]
     assert axes(tmp_path)["val"] == "global_step"
+
+
+@pytest.mark.parametrize("began_with_logger", [False, True])
+def test_a_resumed_run_goes_on(began_with_logger):
+    with online() as backend:
+        with wandb.init(id="first") as run, AsyncLogger(run if began_with_logger else None) as log:
+            log.log(1, 10) if began_with_logger else run.log({"loss": 1}, step=10)
+        told = pytest.warns(AsyncLogWarning, match="'loss' has rows from before")
+        with wandb.init(id="first", resume="must") as run:
+            step = run.step
+            with nullcontext() if began_with_logger else told, AsyncLogger(run) as logger:
+                assert run.step == step
+                logger.log(2, 20)
+                run.log({"val": 3})
+    assert backend.charts()["loss"][-1] == (20, 2)
+    assert backend.charts()["val"] == [(20, 3)]

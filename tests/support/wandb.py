@@ -156,6 +156,13 @@ class Backend(ThreadingHTTPServer):
                 project = {"id": "1", "name": "tests", "entity": {"id": "1", "name": "team"}}
                 run = {"id": "1", "name": given.get("name"), "displayName": "run"}
                 return {"upsertBucket": {"bucket": run | {"project": project}}}
+            case "RunResumeStatus":
+                tail = json.dumps([self.lines[max(self.lines)]])
+                counts = {"historyLineCount": len(self.lines), "eventsLineCount": 0}
+                state = {"summaryMetrics": json.dumps(self.summary), "historyTail": tail}
+                config = {"config": "{}", "wandbConfig": '{"t": 1}', "eventsTail": "[]"}
+                run = {"id": "1", "name": given["name"], "logLineCount": 0}
+                return {"model": {"id": "1", "bucket": run | counts | state | config}}
             case "CreateRunFiles":
                 self.files.update(given["files"])
                 files = [{"name": name, "uploadUrl": f"{self.url}/file"} for name in given["files"]]

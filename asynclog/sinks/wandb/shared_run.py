@@ -181,10 +181,12 @@ class SharedRun:
 
     def _on_step_read(self, read: Callable[[], int]) -> int:
         """The step as it would be if the loggers' calls were the run's own."""
-        if not self._counts_rows or hooks.is_in_shared_mode(self._run):
+        loop_step, own_step = self._loop_step(), self._user_rows.step
+        is_untouched = loop_step is None and not own_step  # as right after a resume
+        if is_untouched or not self._counts_rows or hooks.is_in_shared_mode(self._run):
             return read()
         has_committed = any(each._loop.counts_steps for each in self._loggers[:])
-        return max(self._user_rows.step, (self._loop_step() or 0) + has_committed)
+        return max(own_step, (loop_step or 0) + has_committed)
 
     def _catch_up(self, loggers: list[SinkContext]) -> None:
         if current_binding() is None and not hooks.is_finished(self._run):
