@@ -156,7 +156,7 @@ class Backend(ThreadingHTTPServer):
                 project = {"id": "1", "name": "tests", "entity": {"id": "1", "name": "team"}}
                 run = {"id": "1", "name": given.get("name"), "displayName": "run"}
                 return {"upsertBucket": {"bucket": run | {"project": project}}}
-            case "RunResumeStatus":
+            case "RunResumeStatus" if self.lines:
                 tail = json.dumps([self.lines[max(self.lines)]])
                 counts = {"historyLineCount": len(self.lines), "eventsLineCount": 0}
                 state = {"summaryMetrics": json.dumps(self.summary), "historyTail": tail}
