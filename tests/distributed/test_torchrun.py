@@ -81,6 +81,7 @@ def test_uneven_ranks_groups_several_loggers_and_dtensors():
         store = dist.distributed_c10d._get_default_store()
         dist.barrier()
         keys = store.num_keys()
+        dist.barrier()  # or a quick rank's logger could add a key before the count
         logger = AsyncLogger("run.jsonl", distributed=True)
         second = AsyncLogger("second.jsonl", distributed=True, reduce={"*": "sum"})
         if rank:
