@@ -1,7 +1,8 @@
 """What asynclog raises and warns with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 class AsyncLogWarning(RuntimeWarning):
@@ -18,6 +19,18 @@ class NonFiniteError(AsyncLogError):
 
 class Rejected(Exception):
     """Raised by a sink for data that it will never take: drop and count it, do not retry."""
+
+
+class Gone(Exception):
+    """Raised by a sink whose destination will not come back, so that nobody waits for it.
+
+    All that it lacks is saved for replay. That begins with `unconfirmed`: batches and media that
+    it had counted as written, and that were lost with the destination.
+    """
+
+    def __init__(self, reason: str, unconfirmed: Sequence[Any] = ()) -> None:
+        super().__init__(reason)
+        self.unconfirmed = unconfirmed
 
 
 @contextmanager

@@ -19,6 +19,9 @@ MAX_MEDIA_BYTES_IN_FLIGHT = 256 * 2**20
 
 # For each sink. An hour of 32 metrics at 100 steps a second takes 374 MiB.
 DEFAULT_BACKLOG_BYTES = 512 * 2**20
+# For all sinks of a logger together.
+DEFAULT_SPILL_BYTES = 10 * 2**30
+DEFAULT_SPILL_DIR = "asynclog-spill"
 
 TICK_S = 0.7  # the worker wakes this often: every wake-up takes the GIL from the loop
 ROUND_S = 0.5  # ranks talk to the store this often

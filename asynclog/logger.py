@@ -1,10 +1,11 @@
 """The logger that users hold: a thin handle on a pipeline, which closes when the handle goes."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, get_args
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,12 +17,17 @@ from asynclog.capture.torch_compile import uncompiled
 from asynclog.capture.validation import check_step
 from asynclog.core.exact import Number
 from asynclog.core.names import check_name
-from asynclog.core.state import CloseReason
+from asynclog.core.state import CloseReason, Outcome
 from asynclog.delivery import SinkStats
 from asynclog.distributed import find_job
 from asynclog.engine.pipeline import Pipeline
 from asynclog.epoch import Epoch, Epochs
-from asynclog.limits import DEFAULT_BACKLOG_BYTES, RANK_TIMEOUT_S, SUMMARY_TIMEOUT_S
+from asynclog.limits import (
+    DEFAULT_BACKLOG_BYTES,
+    DEFAULT_SPILL_BYTES,
+    RANK_TIMEOUT_S,
+    SUMMARY_TIMEOUT_S,
+)
 from asynclog.runtime import lifecycle
 from asynclog.sinks.base import check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
@@ -46,9 +52,12 @@ class AsyncLogger:
         strict: Raise when a sink fails or a deadline is missed, and wait instead of dropping.
         catch_sigterm: Write everything on SIGTERM, before the signal takes its course.
         distributed: `True` or a process group: combine all ranks' values; the first one writes.
-        backlog_bytes: How far one sink may fall behind.
+        backlog_bytes: How far one sink may fall behind in memory.
         rank_timeout: Seconds that a point waits for a missing rank.
         summary_timeout: Seconds that reading a summary waits for a rank that is alive.
+        spill_dir: Where a longer backlog goes, and what a sink lacks at the end. By default
+            `asynclog-spill` in the working directory. It is made only when it is needed.
+        spill_bytes: How much of all backlogs together may go there.
     """
 
     def __init__(
@@ -64,6 +73,8 @@ class AsyncLogger:
         backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
         rank_timeout: float = RANK_TIMEOUT_S,
         summary_timeout: float = SUMMARY_TIMEOUT_S,
+        spill_dir: str | os.PathLike[str] | None = None,
+        spill_bytes: int = DEFAULT_SPILL_BYTES,
     ) -> None:
         check_on_nonfinite(on_nonfinite)
         sinks = to_sinks(targets)
@@ -75,6 +86,8 @@ class AsyncLogger:
             on_nonfinite=on_nonfinite,
             strict=strict,
             backlog_bytes=check_count(backlog_bytes, "backlog_bytes"),
+            spill_dir=spill_dir,
+            spill_bytes=check_count(spill_bytes, "spill_bytes", least=0),
             takes_wandb_objects=may_take_wandb_objects(sinks, targets),
             job=find_job(distributed, rank_timeout, summary_timeout),
         )
@@ -197,12 +210,18 @@ class AsyncLogger:
         """
         return self._pipeline.flush(timeout)
 
-    def close(self, timeout: float | None = None) -> bool:
-        """Flush, close what the logger opened, and end its threads. Idempotent."""
-        return self._pipeline.close(CloseReason.REQUESTED, timeout)
+    def close(self, timeout: float | None = None, *, outcome: Outcome | None = None) -> bool:
+        """Flush, close what the logger opened, and end its threads. Idempotent.
+
+        What a sink still lacks at the deadline is saved for `asynclog replay`. Sinks are told the
+        `outcome`: by default "finished", or "failed" or "killed" while an exception is under way.
+        """
+        if outcome not in (None, *get_args(Outcome)):
+            raise ValueError(f"outcome is {outcome!r}: use 'finished', 'failed' or 'killed'")
+        return self._pipeline.close(CloseReason.REQUESTED, timeout, outcome)
 
     def stats(self) -> dict[str, SinkStats]:
-        """For each sink: how many values are written, pending and dropped, and the last error."""
+        """For each sink: how many values are written, pending, dropped and saved, and more."""
         return self._pipeline.stats()
 
     def __enter__(self) -> Self:

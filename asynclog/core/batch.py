@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from asynclog.core.entries import Entries, Indices, run_starts
 from asynclog.core.exact import Floats, Number, to_python
+from asynclog.core.media import Media
 
 
 class Row(NamedTuple):
@@ -88,3 +89,6 @@ class Batch:
 
     def _columns(self) -> tuple[NDArray[Any], ...]:
         return self.ids, self.steps, self.times, self.values, self._rests
+
+
+Item = Batch | Media  # what a sink is given in one call

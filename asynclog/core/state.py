@@ -1,6 +1,13 @@
-"""Where a logger is in its life, and why it closes."""
+"""Where a logger is in its life, why it closes, and how its run ended."""
 
+import signal
 from enum import Enum, auto
+from typing import Literal
+
+Outcome = Literal["finished", "failed", "killed"]
+
+# As a shell reports a process that a signal ended. Handlers often exit with the same.
+_KILLED_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
 class State(Enum):
@@ -20,3 +27,14 @@ class CloseReason(Enum):
     @property
     def is_failure(self) -> bool:
         return self in (CloseReason.EXCEPTION, CloseReason.SIGNAL)
+
+
+def outcome_of(error: BaseException | None) -> Outcome:
+    """Of a run that this exception ends."""
+    if isinstance(error, SystemExit):
+        if error.code in _KILLED_STATUSES:
+            return "killed"
+        return "finished" if error.code in (None, 0) else "failed"
+    if isinstance(error, KeyboardInterrupt):
+        return "killed"
+    return "finished" if isinstance(error, StopIteration | GeneratorExit | None) else "failed"

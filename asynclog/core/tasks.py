@@ -5,12 +5,12 @@ waits until one `has_arrived`, accumulates its `records` with the scalars around
 `run`.
 """
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from asynclog.core.entries import NO_ENTRIES, Entries
+from asynclog.core.flag import Flag
 from asynclog.core.media import Media
 from asynclog.core.spans import Span
 from asynclog.core.state import CloseReason
@@ -64,8 +64,8 @@ class Barrier(Task):
     ) -> None:
         self.close_reason = close_reason  # None for a flush
         self.ends_windows = ends_windows  # if not, it changes no point: it only hurries them
-        self.passed = threading.Event()  # set once all before it is in the sinks' backlogs
-        self.sinks_done: list[threading.Event] = []  # by then, an event for each sink
+        self.passed = Flag()  # set once all before it is in the sinks' backlogs
+        self.sinks_done: list[Flag] = []  # by then, an event for each sink
         self.overdue = False  # its deadline is over: pass it without waiting for other ranks
 
     @property
@@ -85,7 +85,7 @@ class SummaryRequest(Task):
     final: bool  # the epoch is over
     step: int | None  # where to write the summary, if anywhere
     time: float
-    done: threading.Event = field(default_factory=threading.Event)
+    done: Flag = field(default_factory=Flag)
     entries: Entries = field(default_factory=lambda: NO_ENTRIES)
     error: str | None = None
 

@@ -4,11 +4,9 @@ import threading
 from collections import deque
 from typing import NamedTuple, TypedDict
 
-from asynclog.core.batch import Batch
-from asynclog.core.media import Media
+from asynclog.core.batch import Batch, Item
+from asynclog.core.flag import Flag
 from asynclog.sinks.calls import count_values
-
-Item = Batch | Media
 
 _ITEM_OVERHEAD_BYTES = 1024
 
@@ -17,6 +15,8 @@ class SinkStats(TypedDict):
     written: int
     pending: int
     dropped: int
+    saved: int
+    incomplete: int
     last_error: BaseException | None
 
 
@@ -25,7 +25,7 @@ class Command(NamedTuple):
 
     method: str
     items_before: int  # how many had been put when it came
-    done: threading.Event
+    done: Flag
 
 
 class Backlog:
@@ -39,7 +39,9 @@ class Backlog:
         self._items: deque[Item] = deque()
         self._commands: deque[Command] = deque()
         self._items_put = 0
-        self._stats = SinkStats(written=0, pending=0, dropped=0, last_error=None)
+        self._stats = SinkStats(
+            written=0, pending=0, dropped=0, saved=0, incomplete=0, last_error=None
+        )
 
     @property
     def full(self) -> bool:
@@ -70,9 +72,9 @@ class Backlog:
                 overflowed = True
             return overflowed
 
-    def put_command(self, method: str) -> threading.Event:
+    def put_command(self, method: str) -> Flag:
         with self._lock:
-            self._commands.append(command := Command(method, self._items_put, threading.Event()))
+            self._commands.append(command := Command(method, self._items_put, Flag()))
             return command.done
 
     def take(self) -> Item | Command | None:

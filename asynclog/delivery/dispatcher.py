@@ -1,16 +1,15 @@
 """Where entries become batches, and fan out to the sinks' backlogs."""
 
-import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
 from asynclog.core.entries import Entries
+from asynclog.core.flag import Flag
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
-from asynclog.delivery.backlog import Item
 from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.delivery.windows import Windows
 from asynclog.runtime.diagnostics import Diagnostics
@@ -68,11 +67,11 @@ class Dispatcher:
         for every, sink_workers in self._by_every.items():
             end = any(every == 1 or barrier.ends_windows for barrier in barriers)
             points = entries if every == UNMERGED else self._windows[every].push(entries, now, end)
-            for item in self._interleave(points, extras):
-                for sink_worker in sink_workers:
-                    sink_worker.put(item)
+            items = self._interleave(points, extras)
+            for sink_worker in sink_workers:
+                sink_worker.put(items)
 
-    def flush(self, close_reason: CloseReason | None) -> list[threading.Event]:
+    def flush(self, close_reason: CloseReason | None) -> list[Flag]:
         """Have each sink flushed and, given a reason, closed. Gives an event for each."""
         methods = ["flush"]
         if close_reason is not None:

@@ -4,13 +4,14 @@ An outage is retried for as long as it takes. Data that the sink rejects, or tha
 a bug in it, is dropped, counted and reported.
 """
 
-import threading
 import time
+from collections.abc import Sequence
 from functools import partial
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
+from asynclog.core.flag import Flag
 from asynclog.core.media import Config, Media
-from asynclog.delivery.backlog import Backlog, Command, Item
+from asynclog.delivery.backlog import Backlog, Command
 from asynclog.errors import Rejected
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
@@ -46,7 +47,7 @@ class SinkWorker:
         self.thread = BackgroundThread(label)
         self._diagnostics = diagnostics
         self._is_patient = is_patient
-        self._binding = binding
+        self.binding = binding
         self._only = globs_of(self.sink)
         self._was_offered_names = self._took_a_name = False
         self._failures = 0  # since the sink last wrote anything
@@ -62,7 +63,11 @@ class SinkWorker:
         """Whether a full backlog drops its oldest items. If not, the loop has to wait."""
         return not self._diagnostics.strict and (not self._is_patient or self._failures > 0)
 
-    def put(self, item: Item) -> None:
+    def put(self, items: Sequence[Item]) -> None:
+        for item in items:
+            self._put(item)
+
+    def _put(self, item: Item) -> None:
         if isinstance(item, Media) and not hasattr(self.sink, "write_media"):
             return
         taken = select(item, self._only)
@@ -81,7 +86,7 @@ class SinkWorker:
                 + ("" if self._is_patient else ", and strict=True would wait instead"),
             )
 
-    def command(self, method: str) -> threading.Event:
+    def command(self, method: str) -> Flag:
         """Call a method of the sink, if it has it, after all that was put so far."""
         done = self.backlog.put_command(method)
         self.thread.wake(self._work)
@@ -130,14 +135,14 @@ class SinkWorker:
         return SinkCall(lambda item: getattr(self.sink, method)(item), taken, self)
 
     def _run_command(self, method: str) -> None:
-        for sink in self._binding.to_command:
+        for sink in self.binding.to_command:
             if hasattr(sink, method):
                 call_once(getattr(sink, method))
 
     def _attempt(self, call: SinkCall) -> bool:
         """False if the call is to be tried again."""
         try:
-            with self._binding.active():
+            with self.binding.active():
                 call.attempt()
             if not call.dropped:
                 self._failures = 0

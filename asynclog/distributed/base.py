@@ -16,6 +16,7 @@ class Ranks(Protocol):
     progress: int  # rises for as long as waiting for other ranks is getting somewhere
     extra_patience_s: float  # how much longer than usual it may stand still
     lost: bool  # values of this rank were dropped on the way
+    incomplete: int  # points that were written without some rank's share
 
     def start(self) -> None:
         """Called once, when the worker exists."""
@@ -40,6 +41,7 @@ class SingleRank:
     progress = 0
     extra_patience_s = 0.0
     lost = False
+    incomplete = 0
 
     def __init__(self) -> None:
         self._summaries: list[tuple[int, Summary]] = []

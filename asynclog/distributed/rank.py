@@ -39,6 +39,7 @@ class Rank(ABC):
         self.progress = 0
         self.extra_patience_s = max(job.rank_timeout - RANK_TIMEOUT_S, 0.0)
         self.lost = False
+        self.incomplete = 0
         self._job = job
         self._names = names
         self._diagnostics = diagnostics

@@ -1,7 +1,7 @@
 """All the parts of one logger, put together, and the waiting for them: `flush` and `close`."""
 
+import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,8 +14,9 @@ from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.recorder import Recorder
+from asynclog.core.flag import Flag
 from asynclog.core.names import Names
-from asynclog.core.state import CloseReason, State
+from asynclog.core.state import CloseReason, Outcome, State, outcome_of
 from asynclog.core.tasks import Barrier, FunctionTask, SummaryRequest
 from asynclog.delivery import SinkStats
 from asynclog.delivery.dispatcher import Dispatcher
@@ -27,7 +28,7 @@ from asynclog.engine.loop import RecordedLoop
 from asynclog.engine.waiting import SecondsLeft, countdown, wait
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
-from asynclog.limits import DEFAULT_BACKLOG_BYTES, STALL_S
+from asynclog.limits import DEFAULT_BACKLOG_BYTES, DEFAULT_SPILL_BYTES, STALL_S
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
@@ -49,6 +50,8 @@ class Pipeline:
         on_nonfinite: OnNonFinite = "ignore",
         strict: bool = False,
         backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
+        spill_dir: str | os.PathLike[str] | None = None,
+        spill_bytes: int = DEFAULT_SPILL_BYTES,
         waits_for_slow_sinks: bool = False,
         takes_wandb_objects: bool = True,
         job: Job | None = None,
@@ -72,6 +75,7 @@ class Pipeline:
 
         sinks = sinks if job is None or job.writes else []
         loop = RecordedLoop(self.recorder, names, diagnostics, self._catch_up, job is not None)
+        self._loop = loop
         context = SinkContext(resume_step, diagnostics.warn_once, self.drain, loop)
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
@@ -102,7 +106,10 @@ class Pipeline:
     def stats(self) -> dict[str, SinkStats]:
         if self.state is State.ORPHANED:
             return {}
-        return {each.label: each.backlog.stats() for each in self._sink_workers}
+        return {
+            each.label: each.backlog.stats() | {"incomplete": self.ranks.incomplete}
+            for each in self._sink_workers
+        }
 
     def flush(self, timeout: float | None = None) -> bool:
         complete = self.drain(timeout)
@@ -119,13 +126,16 @@ class Pipeline:
             return False
         return self._lost_nothing()
 
-    def close(self, reason: CloseReason, timeout: float | None = None) -> bool:
+    def close(
+        self, reason: CloseReason, timeout: float | None = None, outcome: Outcome | None = None
+    ) -> bool:
         """Write what is left, and end the threads. Tells whether all that was logged has arrived.
 
         Only a close that was REQUESTED raises deferred errors. The others warn of them, as raising
         would hide the user's own exception, or find nobody to catch it.
         """
         if not self._has_no_threads():
+            self._loop.outcome = self._loop.outcome or outcome or self._outcome(reason)
             self._nothing_lost = self._shut_down(self._put_barrier(Barrier(reason)), timeout)
             self._queue.state = State.CLOSED
             lifecycle.unregister(self.token)
@@ -185,6 +195,15 @@ class Pipeline:
     def _has_no_threads(self) -> bool:
         return self.state in (State.CLOSED, State.ORPHANED)
 
+    def _outcome(self, reason: CloseReason) -> Outcome:
+        if reason is CloseReason.SIGNAL:
+            return "killed"
+        return outcome_of(
+            sys.exception() or getattr(sys, "last_value", None)
+            if reason is CloseReason.EXCEPTION
+            else None
+        )
+
     def _start_closer(self) -> None:
         """Closing waits for the worker, which runs this, so it needs a thread of its own."""
         with suppress(RuntimeError):  # no thread can start at exit, which closes the logger anyway
@@ -228,7 +247,7 @@ class Pipeline:
             self._wait(done, deadline) for done in barrier.sinks_done
         )
 
-    def _wait(self, done: threading.Event, deadline: SecondsLeft) -> bool:
+    def _wait(self, done: Flag, deadline: SecondsLeft) -> bool:
         def hurry() -> None:
             self._worker.wake()
             self.ranks.hurry()
@@ -237,7 +256,8 @@ class Pipeline:
 
     def _lost_nothing(self) -> bool:
         in_a_sink = any(each.lost_something for each in self._sink_workers)
-        return not (in_a_sink or self._reader.lost or self._worker.failed or self.ranks.lost)
+        among_ranks = self.ranks.lost or self.ranks.incomplete
+        return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
 
     def _report_missing(self, what: str, barrier: Barrier) -> None:
         missing = []

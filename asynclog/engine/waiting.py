@@ -1,8 +1,9 @@
 """How the user's thread waits for the background threads."""
 
-import threading
 import time
 from collections.abc import Callable
+
+from asynclog.core.flag import Flag
 
 _SHORTEST_POLL_S = 0.0005
 _LONGEST_POLL_S = 0.05
@@ -23,7 +24,7 @@ def countdown(seconds: float, progress: Callable[[], object] = lambda: None) -> 
     return seconds_left
 
 
-def wait(done: threading.Event, seconds_left: SecondsLeft, hurry: Callable[[], None]) -> bool:
+def wait(done: Flag, seconds_left: SecondsLeft, hurry: Callable[[], None]) -> bool:
     """Whether `done` was set in time. Calls `hurry` meanwhile: often at first, then less so."""
     began = time.monotonic()
     while not done.is_set():

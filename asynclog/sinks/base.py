@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from asynclog.core.batch import Batch
+from asynclog.core.state import Outcome
 
 SECOND_RUN_CURE = (
     "pass resume_step= to continue it, distributed=True if these are ranks of one job, "
@@ -22,6 +23,7 @@ class Loop:
     """
 
     has_ranks = False  # its values are combined with other ranks', which a flush waits for
+    outcome: Outcome | None = None  # set as the logger begins to close
 
     @property
     def step(self) -> int | None:
@@ -51,6 +53,11 @@ class SinkContext:
     warn_once: WarnOnce
     drain: Callable[[], bool]  # flushes the logger; never call it from the sink's own methods
     _loop: Loop = field(default_factory=Loop)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How the run ended: "finished", "failed" or "killed". Known by the sink's `close`."""
+        return self._loop.outcome
 
 
 @runtime_checkable
@@ -84,11 +91,11 @@ def ignore_warning(key: Hashable, message: str) -> None:
     """What a sink warns with until it is opened."""
 
 
-def check_count(count: object, what: str) -> int:
+def check_count(count: object, what: str, least: int = 1) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"{what} must be a whole number, not {count!r}")
-    if int(count) < 1:
-        raise ValueError(f"{what} must be at least 1, not {count}")
+    if int(count) < least:
+        raise ValueError(f"{what} must be at least {least}, not {count}")
     return int(count)
 
 

@@ -20,7 +20,13 @@ class Binding:
         self.context = context
         self.is_open = False  # the target's own `open` is over
         self.to_command: list[object] = [target]  # those that the logger flushes and closes
+        self.upload_advice: str | None = None  # any thread may read it: see `uploading`
         self._opened: dict[int, tuple[object, Any]] = {}  # by id: a built-in sink, and its state
+
+    @property
+    def sinks(self) -> list[object]:
+        """The target, and the built-in sinks that are known to be beneath it."""
+        return [self.target, *(sink for sink, _ in list(self._opened.values()))]
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -49,6 +55,23 @@ _current: ContextVar[Binding | None] = ContextVar("asynclog_binding", default=No
 def current_binding() -> Binding | None:
     """None unless a logger is calling a sink on this thread."""
     return _current.get()
+
+
+@contextmanager
+def uploading(advice: str) -> Iterator[None]:
+    """Around a library's own last upload, which shows no progress, and may outlast an outage.
+
+    The logger waits for it as the library would. If it was given a deadline, or a signal sets one,
+    its warning there ends in `advice`.
+    """
+    binding = _current.get()
+    try:
+        if binding is not None:
+            binding.upload_advice = advice
+        yield
+    finally:
+        if binding is not None:
+            binding.upload_advice = None
 
 
 def remember(sink: object, state: object) -> None:

@@ -57,6 +57,8 @@ def test_a_hung_sink_holds_up_neither_training_nor_the_others(memory):
             "written": 0,
             "pending": 100,
             "dropped": 0,
+            "saved": 0,
+            "incomplete": 0,
             "last_error": None,
         }
         hung.gate.set()
