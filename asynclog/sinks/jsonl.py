@@ -1,23 +1,15 @@
 """The JSON Lines sink. docs/sinks.md describes the format."""
 
-import dataclasses
-import json
-import math
 import os
 import time
-from typing import Any
-
-import numpy as np
 
 from asynclog.core.batch import Batch
-from asynclog.core.exact import Number
 from asynclog.core.media import Config, Histogram, Media, Text
 from asynclog.sinks import files, formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, WarnOnce, check_every, ignore_warning
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.jsonl_rows import line, to_lines
 from asynclog.sinks.selection import Only, check_only
-
-_encode = json.JSONEncoder(allow_nan=False).encode
 
 
 @guarded
@@ -44,22 +36,14 @@ class Jsonl:
             self._append([])
         else:
             self._size = files.size(self.path)
-            self._append([_line(context.resume_step, time.time(), {}, resume=True)])
+            self._append([line(context.resume_step, time.time(), {}, resume=True)])
 
     def write(self, batch: Batch) -> None:
-        self._append([_line(*row) for row in batch.rows()])
+        self._append([line(*row) for row in batch.rows()])
 
     def write_media(self, media: Media) -> None:
-        content = media.content
-        if isinstance(content, Config):
-            extra = {"config": content.values}
-        elif isinstance(content, Text):
-            extra = {"text": {media.name: content.text}}
-        elif isinstance(content, Histogram):
-            extra = {"histogram": {media.name: dataclasses.asdict(content)}}
-        else:
-            return
-        self._append([_line(media.step, media.time, {}, **extra)])
+        if isinstance(media.content, Config | Text | Histogram):
+            self._append([to_lines(media)])
 
     def _extent(self) -> int:
         return files.size(self.path)
@@ -79,21 +63,3 @@ class Jsonl:
         with open(self.path, "rb") as file:
             file.seek(-1, os.SEEK_END)
             return file.read(1) != b"\n"
-
-
-def _line(step: int, when: float, values: dict[str, Number], **extra: object) -> str:
-    row = {"step": step, "time": when, "values": values, **extra}
-    try:
-        return _encode(row) + "\n"
-    except (ValueError, TypeError):
-        return _encode(_as_json(row)) + "\n"
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_json(inner) for key, inner in value.items()}
-    if isinstance(value, list | np.ndarray):
-        return list(map(_as_json, value if isinstance(value, list) else value.tolist()))
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value
