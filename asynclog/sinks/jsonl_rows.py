@@ -39,7 +39,7 @@ def to_lines(item: Item, **extra: object) -> str:
     if isinstance(item, Media):
         key = _MEDIA_KEYS[type(item.content)]
         return line(item.step, item.time, {}, **{key: _media_as_json(item)}, **extra)
-    return "".join(line(*row, **extra) for row in _rows_of_calls(item))
+    return "".join(line(step, at, values, **extra) for step, at, values in _rows_of_calls(item))
 
 
 class Decoder:
