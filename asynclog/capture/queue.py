@@ -9,6 +9,7 @@ from asynclog.core.state import State
 from asynclog.core.tasks import Barrier, Task
 from asynclog.errors import AsyncLogError
 from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.runtime.threads import run_with_lock
 
 _LOCK_PATIENCE_S = 0.2
 
@@ -62,21 +63,21 @@ class CallQueue:
 
     def put_barrier(self, barrier: Barrier, submit_last_tasks: Callable[[], None]) -> Barrier:
         """Queue the barrier and give it back. Once closing, give the barrier that closes."""
-        # A call that is stuck behind a hung device holds the lock, and must not hang this one.
-        locked = self.lock.acquire(timeout=_LOCK_PATIENCE_S)
-        try:
+
+        def put(is_locked: bool) -> Barrier:
             if self._closing_barrier is not None:
                 return self._closing_barrier
-            if locked and barrier.ends_windows:
+            if is_locked and barrier.ends_windows:
                 submit_last_tasks()
-            if barrier.closes:
+            # Nothing is called between these lines, so no interrupt can part them.
+            if barrier.close_reason is not None:
                 self._closing_barrier, self.state = barrier, State.CLOSING
+            self.unchecked_until = -1
             self.items.append(barrier)
             return barrier
-        finally:
-            self.check_next_call()
-            if locked:
-                self.lock.release()
+
+        # A call that is stuck behind a hung device holds the lock, and must not hang this one.
+        return run_with_lock(self.lock, _LOCK_PATIENCE_S, put)
 
     def accepts_calls(self) -> bool:
         """Whether a call can be queued. If so, the worker is sure to look at the queue soon."""

@@ -1,47 +1,44 @@
-"""What one sink has yet to get: in order, bounded, and with every value counted."""
+"""What one sink has yet to get: in order, and with every value counted.
 
+Each kind of item has a lane, so that one kind can go on while another fails. Serial numbers keep
+the order between the lanes. An item stays in its lane until the sink is done with it.
+"""
+
+import itertools
 import threading
-from collections import deque
-from typing import NamedTuple, TypedDict
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
-from asynclog.sinks.calls import count_values
+from asynclog.delivery.parcels import Command, Kind, Parcel, Segment, value_of
 
-_ITEM_OVERHEAD_BYTES = 1024
-
-
-class SinkStats(TypedDict):
-    written: int
-    pending: int
-    dropped: int
-    saved: int
-    incomplete: int
-    last_error: BaseException | None
+Piece = Parcel | Segment
 
 
-class Command(NamedTuple):
-    """A method of the sink to call, such as `flush`. Unlike items, commands are never dropped."""
-
-    method: str
-    items_before: int  # how many had been put when it came
-    done: Flag
+class Counts(NamedTuple):
+    written: int = 0
+    pending: int = 0
+    dropped: int = 0
+    saved: int = 0
 
 
 class Backlog:
-    """The worker puts, the sink's thread takes, and any thread may read. A lock guards it all."""
+    """The worker puts, and the sink's thread takes, under a lock.
+
+    Any thread may read the attributes. That takes no lock, so a signal handler that interrupts a
+    reader can wait for those two threads.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.nbytes = 0  # with the item that is being written
-        self.closed = False
+        self.nbytes = 0  # in memory, but for a segment that has been read back
+        self.counts = Counts()
+        self.closed = False  # the sink is to get no more items
         self._lock = threading.RLock()
-        self._items: deque[Item] = deque()
-        self._commands: deque[Command] = deque()
-        self._items_put = 0
-        self._stats = SinkStats(
-            written=0, pending=0, dropped=0, saved=0, incomplete=0, last_error=None
-        )
+        self._lanes: defaultdict[Kind, deque[Piece]] = defaultdict(deque, {Command: deque()})
+        self._serials = itertools.count()
 
     @property
     def full(self) -> bool:
@@ -50,70 +47,153 @@ class Backlog:
     @property
     def awaited(self) -> bool:
         """Whether a `flush` or a `close` is waiting for the sink."""
-        return bool(self._commands)
+        return bool(self._lanes[Command])
 
-    def stats(self) -> SinkStats:
+    def put(self, items: Iterable[Item]) -> None:
         with self._lock:
-            return self._stats.copy()
+            for item in items:
+                parcel = Parcel.of(next(self._serials), item)
+                self._lanes[parcel.kind].append(parcel)
+                self.nbytes += parcel.nbytes
+                self._count(pending=parcel.pending)
 
-    def put(self, item: Item, may_drop: bool) -> bool:
-        """True if older items were dropped to make room."""
+    def put_back(self, items: Sequence[Item]) -> None:
+        """Items that were counted as written, and turn out not to be."""
         with self._lock:
-            self._items_put += 1
-            self.nbytes += _size(item)
-            self._stats["pending"] += count_values(item)
-            if self.closed:
-                self._drop(item)
-                return False
-            self._items.append(item)
-            overflowed = False
-            while self.full and may_drop and len(self._items) > 1:
-                self._drop(self._items.popleft())  # the last steps matter most
-                overflowed = True
-            return overflowed
+            for item in reversed(items):
+                parcel = Parcel.of(-1, item)
+                parcel.is_taken, parcel.nbytes = True, 0
+                self._lanes[parcel.kind].appendleft(parcel)
+                self._count(written=-parcel.pending, pending=parcel.pending)
 
     def put_command(self, method: str) -> Flag:
         with self._lock:
-            self._commands.append(command := Command(method, self._items_put, Flag()))
+            command = Command(method, Flag())
+            self._lanes[Command].append(Parcel(next(self._serials), command, 0))
             return command.done
 
-    def take(self) -> Item | Command | None:
-        """What is next, if anything. The caller gives it to `finish` before taking more."""
+    def kinds_by_age(self) -> list[Kind]:
+        """Those that have something waiting, with the oldest first."""
         with self._lock:
-            items_gone = self._items_put - len(self._items)
-            if self._commands and self._commands[0].items_before <= items_gone:
-                return self._commands[0]
-            return self._items.popleft() if self._items else None
+            return sorted(self._kinds(), key=lambda kind: self._lanes[kind][0].serial)
 
-    def settle(self, written: int = 0, dropped: int = 0) -> None:
-        """Count values of the item that was taken as no longer pending."""
+    def kinds_by_value(self) -> list[Kind]:
+        """The kinds of item that have something waiting, with the least valued first."""
         with self._lock:
-            self._stats["pending"] -= written + dropped
-            self._stats["written"] += written
-            self._stats["dropped"] += dropped
+            return sorted((kind for kind in self._kinds() if kind is not Command), key=value_of)
 
-    def note_error(self, error: BaseException) -> None:
+    def pieces(self, kind: Kind) -> list[Piece]:
         with self._lock:
-            self._stats["last_error"] = error
+            return [each for each in self._lanes[kind] if each.pending]
 
-    def finish(self, taken: Item | Command) -> None:
+    def take(self, kind: Kind, index: int = 0) -> Piece | None:
+        """The caller gives a parcel to `finish`, and a segment to `unpack`."""
         with self._lock:
-            if isinstance(taken, Command):
-                self._commands.popleft().done.set()
-            else:
-                self.nbytes -= _size(taken)
+            lane = self._lanes[kind]
+            piece = lane[index] if index < len(lane) else None
+            if isinstance(piece, Parcel):
+                piece.is_taken = True
+            return piece
 
-    def close(self) -> None:
-        """Drop the items that are waiting, and any that come later."""
+    def unpack(self, kind: Kind, segment: Segment, parcels: Sequence[Parcel]) -> bool:
+        """Put what was read from a segment in its place. False if that is no longer wanted."""
         with self._lock:
-            self.closed = True
-            while self._items:
-                self._drop(self._items.popleft())
+            if self.closed or not segment.pending:
+                return False
+            self._count(pending=sum(each.pending for each in parcels) - segment.pending)
+            self._count(dropped=segment.pending - sum(each.pending for each in parcels))
+            self._replace(kind, self._lanes[kind].index(segment), 1, parcels)
+            return True
 
-    def _drop(self, item: Item) -> None:
-        self.settle(dropped=count_values(item))
-        self.finish(item)
+    def split(self, parcel: Parcel) -> None:
+        """Leave a parcel only its first unwritten row. The others become the next parcel."""
+        with self._lock:
+            batch = parcel.unwritten
+            if not self.closed and isinstance(batch, Batch) and len(batch._row_bounds) > 2:
+                cut = int(batch._row_bounds[1])
+                rest = Parcel(parcel.serial, batch._slice(cut), len(batch) - cut, parcel.nbytes)
+                parcel.content, parcel.pending = batch._slice(0, cut), cut
+                parcel.nbytes, parcel.call, rest.is_taken = 0, None, True
+                self._replace(Batch, self._lanes[Batch].index(parcel) + 1, 0, [rest])
+
+    def settle(self, piece: Piece, written: int = 0, dropped: int = 0, saved: int = 0) -> None:
+        """Count some of its values as no longer pending. Once it is saved, nothing more counts."""
+        with self._lock:
+            if not self.closed or piece.pending:
+                piece.pending -= written + dropped + saved
+                self._count(written, -written - dropped - saved, dropped, saved)
+
+    def finish(self, parcel: Parcel) -> None:
+        with self._lock:
+            if parcel in (lane := self._lanes[parcel.kind]):
+                lane.remove(parcel)
+                self.nbytes -= parcel.nbytes
+        if isinstance(parcel.content, Command):
+            parcel.content.done.set()
+
+    def newest_run(self, kind: Kind, nbytes: int) -> list[Parcel]:
+        """The last neighbours in memory that may be moved, up to about this size."""
+        run: list[Parcel] = []
+        with self._lock:
+            for piece in reversed(self._lanes[kind]):
+                if _is_movable(piece):
+                    assert isinstance(piece, Parcel)
+                    run.append(piece)
+                    nbytes -= piece.nbytes
+                if run and (nbytes <= 0 or piece is not run[-1]):
+                    break
+        return run[::-1]
+
+    def pack(self, run: Sequence[Parcel], segment: Segment) -> bool:
+        """Put a segment in the place of its parcels. False if the sink has got to them since."""
+        with self._lock:
+            if self.closed or any(each.is_taken for each in run):
+                return False
+            kind = run[0].kind
+            self._replace(kind, self._lanes[kind].index(run[0]), len(run), [segment])
+            self.nbytes -= sum(each.nbytes for each in run)
+            return True
+
+    def drop_oldest(self, kind: Kind, on_disk: bool) -> Piece | None:
+        """The oldest, as the last steps matter most. In memory, the very newest is kept."""
+        with self._lock:
+            lane = self._lanes[kind]
+            for index, piece in enumerate(lane):
+                if isinstance(piece, Segment) if on_disk else _is_movable(piece):
+                    if isinstance(piece, Parcel):
+                        if index == len(lane) - 1:
+                            return None
+                        self.nbytes -= piece.nbytes
+                    del lane[index]
+                    self.settle(piece, dropped=piece.pending)
+                    return piece
+            return None
+
+    def drop_all(self) -> None:
+        with self._lock:
+            for kind in self.kinds_by_value():
+                for piece in self._lanes.pop(kind):
+                    self.settle(piece, dropped=piece.pending)
+            self.nbytes = 0
+
+    def _kinds(self) -> list[Kind]:
+        return [kind for kind, lane in self._lanes.items() if lane]
+
+    def _replace(self, kind: Kind, index: int, count: int, pieces: Sequence[Piece]) -> None:
+        lane = self._lanes[kind]
+        lane.rotate(-index)
+        for _ in range(count):
+            lane.popleft()
+        lane.extendleft(reversed(pieces))
+        lane.rotate(index)
+
+    def _count(self, written: int = 0, pending: int = 0, dropped: int = 0, saved: int = 0) -> None:
+        old = self.counts
+        self.counts = Counts(
+            old.written + written, old.pending + pending, old.dropped + dropped, old.saved + saved
+        )
 
 
-def _size(item: Item) -> int:
-    return _ITEM_OVERHEAD_BYTES + (item._nbytes if isinstance(item, Batch) else item.nbytes)
+def _is_movable(piece: Piece) -> bool:
+    """Whether moving it would free memory, and is allowed."""
+    return isinstance(piece, Parcel) and piece.nbytes > 0 and not piece.is_taken

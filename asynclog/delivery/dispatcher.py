@@ -56,6 +56,10 @@ class Dispatcher:
         """Whether a backlog is full, and may not drop."""
         return any(each.backlog.full and not each.may_drop for each in self._sink_workers)
 
+    def watch_sinks(self) -> bool:
+        """Warn of any that hang. True while there are some to watch."""
+        return any([each.watch() for each in self._sink_workers])  # noqa: C419 (all must be asked)
+
     def advance(self, item: Item) -> None:
         """Note that the loop has reached this item's step, so that earlier steps go out first."""
         for windows in self._windows.values():

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from asynclog.delivery.backlog import Backlog
+from asynclog.delivery.disk import Disk
 from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.base import Sink, SinkContext
@@ -26,7 +27,11 @@ def opening(sinks: Sequence[Sink], context: SinkContext) -> Iterator[list[Bindin
 
 
 def start_workers(
-    bindings: Sequence[Binding], backlog_bytes: int, diagnostics: Diagnostics, is_patient: bool
+    bindings: Sequence[Binding],
+    backlog_bytes: int,
+    disk: Disk,
+    diagnostics: Diagnostics,
+    is_stand_in: bool,
 ) -> list[SinkWorker]:
     """Each is labelled with its sink's class, and a number if that repeats."""
     seen: Counter[str] = Counter()
@@ -35,7 +40,8 @@ def start_workers(
         kind = type(binding.target).__name__
         seen[kind] += 1
         label = kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
-        workers.append(SinkWorker(label, binding, Backlog(backlog_bytes), diagnostics, is_patient))
+        backlog = Backlog(backlog_bytes)
+        workers.append(SinkWorker(label, binding, backlog, disk, diagnostics, is_stand_in))
     return workers
 
 

@@ -16,25 +16,37 @@ from asynclog.capture.reader import QueueReader
 from asynclog.capture.recorder import Recorder
 from asynclog.core.flag import Flag
 from asynclog.core.names import Names
-from asynclog.core.state import CloseReason, Outcome, State, outcome_of
+from asynclog.core.state import CloseReason, Outcome, State
 from asynclog.core.tasks import Barrier, FunctionTask, SummaryRequest
 from asynclog.delivery import SinkStats
+from asynclog.delivery.disk import Disk
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.delivery.opening import opening, start_workers
+from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.device import devices
 from asynclog.device.ring import Ring
 from asynclog.distributed import Job, join_job
+from asynclog.engine import reports
 from asynclog.engine.loop import RecordedLoop
-from asynclog.engine.waiting import SecondsLeft, countdown, wait
+from asynclog.engine.outcome import Ending
+from asynclog.engine.waiting import SecondsLeft, countdown, earliest, wait
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
-from asynclog.limits import DEFAULT_BACKLOG_BYTES, DEFAULT_SPILL_BYTES, STALL_S
+from asynclog.limits import (
+    DEFAULT_BACKLOG_BYTES,
+    DEFAULT_SPILL_BYTES,
+    DEFAULT_SPILL_DIR,
+    SIGTERM_STALL_S,
+    SIGTERM_TOTAL_S,
+    STALL_S,
+)
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink, SinkContext
 
 _GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish
+_LAST_TRY_S = 2.0  # past the default deadline, for the sinks' own `close`
 
 
 class Pipeline:
@@ -52,13 +64,15 @@ class Pipeline:
         backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
         spill_dir: str | os.PathLike[str] | None = None,
         spill_bytes: int = DEFAULT_SPILL_BYTES,
-        waits_for_slow_sinks: bool = False,
+        is_stand_in: bool = False,
         takes_wandb_objects: bool = True,
         job: Job | None = None,
     ) -> None:
         self.names = names = Names(reduce)
         self.diagnostics = diagnostics = Diagnostics(strict)
         self._nothing_lost = True  # what `close` found
+        self._ending = Ending()
+        spill_path = os.fspath(DEFAULT_SPILL_DIR if spill_dir is None else spill_dir)
 
         self._ring = Ring()
         self._queue = CallQueue(diagnostics, self._unpark_worker)
@@ -79,8 +93,9 @@ class Pipeline:
         context = SinkContext(resume_step, diagnostics.warn_once, self.drain, loop)
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
+        self._disk = Disk(spill_path, spill_bytes)
         self._sink_workers = start_workers(
-            bindings, backlog_bytes, diagnostics, waits_for_slow_sinks
+            bindings, backlog_bytes, self._disk, diagnostics, is_stand_in
         )
         clock = time.monotonic if job is None else job.clock
         self._dispatcher = Dispatcher(self._sink_workers, every, names, diagnostics, clock)
@@ -106,10 +121,7 @@ class Pipeline:
     def stats(self) -> dict[str, SinkStats]:
         if self.state is State.ORPHANED:
             return {}
-        return {
-            each.label: each.backlog.stats() | {"incomplete": self.ranks.incomplete}
-            for each in self._sink_workers
-        }
+        return {each.label: each.stats(self.ranks.incomplete) for each in self._sink_workers}
 
     def flush(self, timeout: float | None = None) -> bool:
         complete = self.drain(timeout)
@@ -122,9 +134,21 @@ class Pipeline:
             return self._nothing_lost
         barrier = self._put_barrier(Barrier())
         if not self._reach_sinks(barrier, timeout):
-            self._report_missing("flush", barrier)
+            late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
+            self._report_deadline("flush", self._missing_ahead_of_sinks(barrier), late)
             return False
         return self._lost_nothing()
+
+    def drain_or_save(self) -> None:
+        """For when the process may end at any moment, or may go on."""
+        if not self._has_no_threads():
+            self._reach_sinks(self._put_barrier(Barrier()), None)
+            for each in self._sink_workers:
+                if each.backlog.counts.pending:
+                    each.rescue.save_copy()
+                    self.diagnostics.warn(
+                        reports.with_advice(reports.unwritten(each), each).rstrip()
+                    )
 
     def close(
         self, reason: CloseReason, timeout: float | None = None, outcome: Outcome | None = None
@@ -135,8 +159,11 @@ class Pipeline:
         would hide the user's own exception, or find nobody to catch it.
         """
         if not self._has_no_threads():
-            self._loop.outcome = self._loop.outcome or outcome or self._outcome(reason)
-            self._nothing_lost = self._shut_down(self._put_barrier(Barrier(reason)), timeout)
+            outcome = outcome or self._ending.outcome(at_exit=reason is CloseReason.EXIT)
+            self._loop.outcome = self._loop.outcome or outcome
+            is_cut_short = outcome != "finished" and not reason.is_failure
+            barrier = self._put_barrier(Barrier(CloseReason.EXCEPTION if is_cut_short else reason))
+            self._nothing_lost = self._shut_down(barrier, timeout)
             self._queue.state = State.CLOSED
             lifecycle.unregister(self.token)
         try:
@@ -195,15 +222,6 @@ class Pipeline:
     def _has_no_threads(self) -> bool:
         return self.state in (State.CLOSED, State.ORPHANED)
 
-    def _outcome(self, reason: CloseReason) -> Outcome:
-        if reason is CloseReason.SIGNAL:
-            return "killed"
-        return outcome_of(
-            sys.exception() or getattr(sys, "last_value", None)
-            if reason is CloseReason.EXCEPTION
-            else None
-        )
-
     def _start_closer(self) -> None:
         """Closing waits for the worker, which runs this, so it needs a thread of its own."""
         with suppress(RuntimeError):  # no thread can start at exit, which closes the logger anyway
@@ -212,20 +230,33 @@ class Pipeline:
             closer.stop()
 
     def _shut_down(self, barrier: Barrier, timeout: float | None) -> bool:
+        """If this is interrupted, the next `close` goes through it again."""
         in_time = self._reach_sinks(barrier, timeout)
+        ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
+        if not barrier.passed.is_set():
+            barrier.overdue = self._reader.skip_unfinished = True
+            has_passed = self._wait(barrier.passed, countdown(_GRACE_S))
+            self._reach_sinks(barrier, None if has_passed and timeout is None else _GRACE_S)
+        late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
+        for each in self._sink_workers:
+            each.stop()
+        grace = countdown(_LAST_TRY_S if timeout is None else _GRACE_S)
+        for thread in self._threads():
+            thread.join(max(grace(), 0))
+        for each in self._sink_workers:
+            each.rescue.save()
+            each.backlog.drop_all()
+        self._disk.close()
+        self._disk.thread.join(_GRACE_S)
+
         if not in_time:
-            self._report_missing("close", barrier)
-            if not barrier.passed.is_set():
-                barrier.overdue = self._reader.skip_unfinished = True
-                self._reach_sinks(barrier, _GRACE_S)
-        for sink_worker in self._sink_workers:
-            sink_worker.stop()
-        if in_time:
-            for thread in self._threads():
-                thread.join(_GRACE_S)
-            self._report_drops()
-            if not self._reader.lost and not self._queue.items:
-                self._ring.release()
+            self._report_deadline("close", ahead_of_sinks, late)
+        for each in self._sink_workers:
+            if each not in late and (each.backlog.counts.dropped or each.backlog.counts.saved):
+                message = reports.with_advice(reports.lacking(each), each)
+                self.diagnostics.warn_once((each.label, "lacks"), message.rstrip())
+        if in_time and not self._reader.lost and not self._queue.items:
+            self._ring.release()
         return in_time and self._lost_nothing()
 
     def _put_barrier(self, barrier: Barrier) -> Barrier:
@@ -238,11 +269,16 @@ class Pipeline:
             """Only of what is still waited for: a healthy sink must not keep a hung one alive."""
             if not barrier.passed.is_set():
                 return self._reader.position, self.ranks.progress
-            awaited = zip(self._sink_workers, barrier.sinks_done, strict=True)
-            return [each.progress for each, done in awaited if not done.is_set()]
+            late = self._late_sinks(barrier)
+            is_uploading = any(each.binding.upload_advice for each in late)
+            return time.monotonic() if is_uploading else [each.courier.progress for each in late]
 
-        stall_s = STALL_S + self.ranks.extra_patience_s
-        deadline = countdown(stall_s, progress) if timeout is None else countdown(timeout)
+        if timeout is not None:
+            deadline = countdown(timeout)
+        elif self._ending.is_terminating:
+            deadline = earliest(countdown(SIGTERM_STALL_S, progress), countdown(SIGTERM_TOTAL_S))
+        else:
+            deadline = countdown(STALL_S + self.ranks.extra_patience_s, progress)
         return self._wait(barrier.passed, deadline) and all(
             self._wait(done, deadline) for done in barrier.sinks_done
         )
@@ -259,30 +295,28 @@ class Pipeline:
         among_ranks = self.ranks.lost or self.ranks.incomplete
         return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
 
-    def _report_missing(self, what: str, barrier: Barrier) -> None:
-        missing = []
-        passed = barrier.passed.is_set()
-        if not passed:
-            calls = sum(not isinstance(item, Barrier) for item in self._queue.items.copy())
-            missing.append(
-                f"{calls:,} calls wait for the device"
-                if calls or self.ranks.rank is None
-                else "values wait for other ranks"
-            )
-        for index, (label, stats) in enumerate(self.stats().items()):
-            if stats["pending"] or (passed and not barrier.sinks_done[index].is_set()):
-                error = f" (last error: {stats['last_error']!r})" if stats["last_error"] else ""
-                missing.append(f"{label} has {stats['pending']:,} values unwritten{error}")
-        message = f"{what}() reached its deadline: {'; '.join(missing) or 'a sink was slow'}"
+    def _missing_ahead_of_sinks(self, barrier: Barrier) -> list[str]:
+        if barrier.passed.is_set():
+            return []
+        calls = sum(not isinstance(item, Barrier) for item in self._queue.items.copy())
+        if calls or self.ranks.rank is None:
+            return [f"{calls:,} calls wait for the device"]
+        return ["values wait for other ranks"]
+
+    def _late_sinks(self, barrier: Barrier) -> list[SinkWorker]:
+        if not barrier.passed.is_set():
+            return [each for each in self._sink_workers if each.backlog.counts.pending]
+        awaited = zip(self._sink_workers, barrier.sinks_done, strict=True)
+        return [each for each, done in awaited if not done.is_set()]
+
+    def _report_deadline(self, what: str, missing: list[str], late: dict[SinkWorker, str]) -> None:
+        missing = missing + [reports.with_advice(fact, each) for each, fact in late.items()]
+        listed = "; ".join(missing).replace("\n; ", "\n").rstrip() or "a sink was slow"
+        message = f"{what}() reached its deadline: {listed}"
         if self.diagnostics.strict:
             self.diagnostics.raise_later(AsyncLogError(message))
         else:
             self.diagnostics.warn(message)
-
-    def _report_drops(self) -> None:
-        for label, stats in self.stats().items():
-            if dropped := stats["dropped"]:
-                self.diagnostics.warn(f"{label} lacks {dropped:,} values, which were dropped")
 
     def _threads(self) -> list[BackgroundThread]:
         return [self._worker.thread, *(each.thread for each in self._sink_workers)]

@@ -24,6 +24,10 @@ def countdown(seconds: float, progress: Callable[[], object] = lambda: None) -> 
     return seconds_left
 
 
+def earliest(*deadlines: SecondsLeft) -> SecondsLeft:
+    return lambda: min(seconds_left() for seconds_left in deadlines)
+
+
 def wait(done: Flag, seconds_left: SecondsLeft, hurry: Callable[[], None]) -> bool:
     """Whether `done` was set in time. Calls `hurry` meanwhile: often at first, then less so."""
     began = time.monotonic()

@@ -81,7 +81,7 @@ class Worker:
             before = self._reader.position
             self._turn()
             busy = self._reader.position != before or self._dispatcher.holding
-            busy |= self._ranks.keeps_worker_awake
+            busy |= self._dispatcher.watch_sinks() | self._ranks.keeps_worker_awake
             if self._finished:
                 self.thread.stop()
             elif not busy and self._queue.park_worker():

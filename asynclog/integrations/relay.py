@@ -52,7 +52,7 @@ class Relay:
         self._sent = 0
         self._undo: list[hooks.Undo] = []
         self._sink = _Sink()
-        self._pipeline = Pipeline([self._sink], every=UNMERGED, waits_for_slow_sinks=True)
+        self._pipeline = Pipeline([self._sink], every=UNMERGED, is_stand_in=True)
         self._take_over(tracker, later)
         _open.add(self)
 

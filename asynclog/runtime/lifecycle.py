@@ -4,25 +4,22 @@ import atexit
 import multiprocessing
 import multiprocessing.util
 import os
-import signal
-import sys
 import threading
 import uuid
-from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from asynclog.core.state import CloseReason
-from asynclog.runtime import terminal
+from asynclog.runtime import sigterm
 from asynclog.runtime.diagnostics import warn
 
 _BEFORE_MULTIPROCESSING_JOINS = 100
 
 
 class Managed(Protocol):
-    def drain(self) -> bool: ...
+    def drain_or_save(self) -> None: ...
 
-    def close(self, reason: CloseReason) -> bool: ...
+    def close(self, reason: CloseReason, timeout: float | None = None) -> bool: ...
 
     def orphan(self) -> None: ...
 
@@ -51,7 +48,7 @@ def register(pipeline: Managed, token: str | None = None) -> str:
 def unregister(token: str) -> None:
     _open.pop(token, None)
     if not _any_catching() and threading.current_thread() is threading.main_thread():
-        _restore_handler()
+        sigterm.release()
 
 
 def find(token: str) -> Any:
@@ -60,35 +57,18 @@ def find(token: str) -> Any:
 
 def catch_sigterm(pipeline: Managed) -> None:
     _catching.add(pipeline)
-    installed = signal.getsignal(signal.SIGTERM)
-    if not isinstance(installed, _SigtermHandler):
-        try:
-            signal.signal(signal.SIGTERM, _SigtermHandler(installed or signal.SIG_DFL))
-        except ValueError:
-            warn("catch_sigterm=True has no effect: only the main thread may handle signals")
+    try:
+        sigterm.catch(_on_sigterm)
+    except ValueError:
+        warn("catch_sigterm=True has no effect: only the main thread may handle signals")
 
 
-class _SigtermHandler:
-    def __init__(self, earlier: Any) -> None:
-        self.earlier = earlier
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        # If a later handler has replaced this one and only calls it, as Lightning's does, then that
-        # handler decides when the process ends.
-        process_ends = self.earlier is signal.SIG_DFL and signal.getsignal(number) is self
-        try:
-            with terminal.avoiding_locks():
-                for pipeline in _newest_first():
-                    if process_ends:
-                        pipeline.close(CloseReason.SIGNAL)
-                    else:
-                        pipeline.drain()
-        finally:
-            if process_ends:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-        if callable(self.earlier):
-            self.earlier(number, frame)
+def _on_sigterm(process_ends: bool) -> None:
+    for pipeline in _newest_first():
+        if process_ends:
+            pipeline.close(CloseReason.SIGNAL)
+        else:
+            pipeline.drain_or_save()
 
 
 def _newest_first() -> list[Managed]:
@@ -101,22 +81,19 @@ def _any_catching() -> bool:
 
 
 def _close_all() -> None:
-    uncaught = hasattr(sys, "last_value")  # Python sets it as it prints the traceback
-    for pipeline in _newest_first():
-        pipeline.close(CloseReason.EXCEPTION if uncaught else CloseReason.EXIT)
-
-
-def _restore_handler() -> None:
-    installed = signal.getsignal(signal.SIGTERM)
-    if isinstance(installed, _SigtermHandler):
-        signal.signal(signal.SIGTERM, installed.earlier)
+    try:
+        for pipeline in _newest_first():
+            pipeline.close(CloseReason.EXIT)
+    except KeyboardInterrupt:  # the user will wait no longer, and there is no later chance to save
+        for pipeline in _newest_first():
+            pipeline.close(CloseReason.EXIT, timeout=0)
+        raise
 
 
 def _after_fork_in_child() -> None:
     for pipeline in _newest_first():
         pipeline.orphan()
     _open.clear()
-    _restore_handler()
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,8 +4,25 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 Work = Callable[[], object]
+T = TypeVar("T")
+
+
+def run_with_lock(lock: "threading.RLock", patience_s: float, work: Callable[[bool], T]) -> T:
+    """Run `work` even if the lock cannot be had in time, and tell it which.
+
+    A KeyboardInterrupt can come right after any call, so the lock would leak if `acquire` returned
+    its result here. Instead, one call into C both takes the lock and notes that.
+    """
+    held: list[bool] = []
+    try:
+        held.extend(map(lock.acquire, [True], [patience_s]))
+        return work(held[0])
+    finally:
+        if held and held[0]:
+            lock.release()
 
 
 class BackgroundThread:
@@ -29,6 +46,10 @@ class BackgroundThread:
         if self._inbox.qsize() < 2:
             self._inbox.put(work)
 
+    def submit(self, work: Work) -> None:
+        """Run `work` in its turn. For a thread that never naps."""
+        self._inbox.put(work)
+
     def nap(self, seconds: float) -> None:
         """From the thread itself: sleep, at most until the next `wake`."""
         with suppress(Empty):
@@ -42,6 +63,9 @@ class BackgroundThread:
     def join(self, seconds: float) -> None:
         if not self.is_current():
             self._thread.join(seconds)
+
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
 
     def is_current(self) -> bool:
         return self._thread is threading.current_thread()

@@ -61,6 +61,9 @@ class Supervisor(Protocol):
     def note_progress(self, call: "SinkCall") -> None:
         """The call's counts have changed. May raise Cancelled."""
 
+    def note_refused(self, item: Batch | Media) -> None:
+        """This has been given up on."""
+
     def gives_up_on(self, error: BaseException) -> bool:
         """Whether the data that caused the error is to be dropped, and not tried again."""
 
@@ -89,6 +92,16 @@ class SinkCall:
     @property
     def written(self) -> int:
         return self._size - self.dropped - self.pending
+
+    @property
+    def failed_beneath(self) -> bool:
+        """Whether the last error came from a built-in sink, and not from the user's own code."""
+        return self._latest is not self._outermost
+
+    @property
+    def can_be_split(self) -> bool:
+        """Whether its rows could go on in calls of their own, with nothing written twice."""
+        return self._outermost.confirms_rows and not self._used and not self._unused
 
     def attempt(self) -> None:
         """Returns once all is written or dropped. Raises an error that is worth another try."""
@@ -157,8 +170,12 @@ class SinkCall:
     def _drop_what_failed(self, cursor: _Cursor, item: Argument) -> None:
         """As little as possible: a row, if the method confirms rows."""
         count = cursor.left
-        if count and cursor.confirms_rows and isinstance(item, Batch):
-            count = int(cursor.rest(item)._row_bounds[1])
+        if count and isinstance(item, Batch):
+            item = cursor.rest(item)
+            count = int(item._row_bounds[1]) if cursor.confirms_rows else count
+            item = item._slice(0, count)
+        if count and isinstance(item, Batch | Media):
+            self._supervisor.note_refused(item)
         cursor.left -= count
         self.dropped = min(self.dropped + count, self._size)
 

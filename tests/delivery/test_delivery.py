@@ -130,9 +130,9 @@ def test_a_row_that_can_never_be_written_does_not_block_the_rest(error):
     assert "Callback lacks 1 values" in str(caught[-1].message)
 
 
-def test_a_full_backlog_drops_the_oldest_and_counts_them():
+def test_with_no_disk_a_full_backlog_drops_the_oldest_and_counts_them():
     down = Faulty(OSError())
-    logger = AsyncLogger(down, backlog_bytes=10_000)
+    logger = AsyncLogger(down, backlog_bytes=10_000, spill_bytes=0)
     with pytest.warns(AsyncLogWarning) as caught:
         log_in_batches(logger, range(100))
         assert logger.stats()["Faulty"]["pending"] < 12
@@ -174,7 +174,7 @@ def test_strict_raises_a_failure_at_the_next_call_and_still_retries():
 def test_strict_waits_instead_of_dropping():
     hung = Faulty()
     hung.gate.clear()
-    with AsyncLogger(hung, strict=True, backlog_bytes=5_000) as logger:
+    with AsyncLogger(hung, strict=True, backlog_bytes=5_000, spill_bytes=0) as logger:
         with ThreadPoolExecutor() as pool:
             training = pool.submit(log_in_batches, logger, range(100))
             eventually(lambda: logger._pipeline._sink_workers[0].backlog.full)
@@ -271,7 +271,7 @@ def test_what_is_no_target(target):
 def test_strict_lets_an_exception_out_of_an_epoch_while_a_sink_is_full():
     hung = Faulty()
     hung.gate.clear()
-    with AsyncLogger(hung, strict=True, backlog_bytes=1) as logger:
+    with AsyncLogger(hung, strict=True, backlog_bytes=1, spill_bytes=0) as logger:
         with pytest.raises(KeyError), logger.epoch(0):
             logger.log(1, 0)
             eventually(lambda: hung.tries)

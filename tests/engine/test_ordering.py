@@ -167,6 +167,7 @@ def test_a_forgotten_logger_closes_even_if_the_device_hangs(fake_device, monkeyp
     monkeypatch.setattr(pipeline, "STALL_S", 0.2)
     closed = threading.Event()
     sink = SimpleNamespace(write=lambda batch: None, close=closed.set)
-    with pytest.warns(AsyncLogWarning, match="deadline"):
+    with pytest.warns(AsyncLogWarning, match="deadline") as caught:
         log_steps(AsyncLogger(sink), range(1))
         assert closed.wait(60)
+        eventually(lambda: caught.list)

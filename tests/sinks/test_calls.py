@@ -247,8 +247,8 @@ def test_a_wrapped_sink_shows_its_progress_and_stops_at_the_deadline():
     with pytest.warns(AsyncLogWarning, match="Tee has . values unwritten"):
         assert not logger.close(timeout=0.1)
     go_on.set()
-    eventually(lambda: not logger.stats()["Tee"]["pending"])
-    assert steps == [0, 1, 2] and logger.stats()["Tee"]["dropped"] == 2
+    logger._pipeline._sink_workers[0].thread.join(60)
+    assert steps == [0, 1, 2] and logger.stats()["Tee"]["saved"] == 3
 
 
 def test_whatever_is_lazy_is_run():

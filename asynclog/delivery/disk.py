@@ -1,0 +1,119 @@
+"""One logger's directory for what its sinks cannot take yet."""
+
+import errno
+import os
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from asynclog.core.flag import Flag
+from asynclog.runtime.threads import BackgroundThread
+from asynclog.sinks import files
+
+_PATIENCE_S = 5.0  # for one file operation
+_REST_S = 5.0  # after a write has failed
+_POLL_S = 0.05
+
+
+class Disk:
+    """Any thread may use it. Nothing is created until something is written.
+
+    A sink often fails because its file system hangs, and this directory may be on the same one. So
+    the files are handled on a thread of their own, which the caller can give up on.
+    """
+
+    def __init__(self, parent: str | os.PathLike[str], max_bytes: int) -> None:
+        self.name = time.strftime("%Y%m%d-%H%M%S-") + uuid.uuid4().hex[:8]
+        self.path = os.path.join(os.path.abspath(os.path.expanduser(parent)), self.name)
+        self.max_bytes = max_bytes
+        self.thread = BackgroundThread("disk")  # now, as none can start while Python exits
+        self._sizes: dict[str, int] = {}  # by path, of the files that count towards `max_bytes`
+        self._was_used = self._made_parent = False
+        self._moved_at: float | None = None  # None while the thread is idle
+        self._refusal: tuple[OSError, float] | None = None
+
+    @property
+    def is_stuck(self) -> bool:
+        moved_at = self._moved_at
+        return moved_at is not None and time.monotonic() - moved_at > _PATIENCE_S
+
+    def add(self, name: str, make_data: Callable[[], bytes]) -> str:
+        """Append to a file, within `max_bytes`. Gives its path, or raises OSError.
+
+        A refusal stands for a while, which saves the work of making data that has no room.
+        """
+        error, since = self._refusal or (None, 0.0)
+        if error is not None and time.monotonic() - since < _REST_S:
+            raise error.with_traceback(None)
+        path = os.path.join(self.path, name)
+        try:
+            self.run(partial(self._add, path, make_data()))
+        except OSError as error:
+            self._refusal = error, time.monotonic()
+            raise
+        return path
+
+    def remove(self, path: str) -> None:
+        with suppress(OSError):
+            self.run(partial(self._remove, path))
+
+    def append(self, path: str, data: bytes) -> None:
+        """Within `run`: with no limit."""
+        self._moved_at, self._was_used = time.monotonic(), True
+        self._made_parent |= not os.path.isdir(os.path.dirname(self.path))
+        os.makedirs(self.path, exist_ok=True)
+        try:
+            files.append(path, data)
+        except OSError:
+            if not files.size(path):
+                self._remove(path)
+            raise
+
+    def run(self, work: Callable[[], object]) -> None:
+        """Raises what `work` does, or TimeoutError once it stands still."""
+        if self.thread.is_current():
+            work()
+            return
+        done, errors = Flag(), list[Exception]()
+        if not self.is_stuck:
+            self.thread.submit(partial(self._run, work, errors, done))
+        while not done.wait(_POLL_S):
+            if (self.is_stuck or not self.thread.is_alive()) and not done.is_set():
+                raise TimeoutError(errno.ETIMEDOUT, "the disk does not answer", self.path)
+        if errors:
+            raise errors.pop()
+
+    def close(self) -> None:
+        """Remove the directory if it is empty, and end the thread."""
+        if self._was_used:
+            with suppress(OSError):
+                self.run(self._remove_directories)
+        self.thread.stop()
+
+    def _run(self, work: Callable[[], object], errors: list[Exception], done: Flag) -> None:
+        self._moved_at = time.monotonic()
+        try:
+            work()
+        except Exception as error:
+            errors.append(error)
+        finally:
+            self._moved_at = None
+            done.set()
+
+    def _add(self, path: str, data: bytes) -> None:
+        if sum(self._sizes.values()) + len(data) > self.max_bytes:
+            raise OSError(errno.EDQUOT, f"spill_bytes is {self.max_bytes:,}")
+        self.append(path, data)
+        self._sizes[path] = self._sizes.get(path, 0) + len(data)
+
+    def _remove(self, path: str) -> None:
+        self._sizes.pop(path, None)
+        self._refusal = None
+        os.remove(path)
+
+    def _remove_directories(self) -> None:
+        os.rmdir(self.path)
+        if self._made_parent:
+            os.rmdir(os.path.dirname(self.path))

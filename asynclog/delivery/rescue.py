@@ -1,0 +1,153 @@
+"""Saving what a sink lacks as JSON Lines, and saying how to deliver it later."""
+
+import heapq
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from asynclog.core.batch import Item
+from asynclog.delivery.backlog import Backlog, Piece
+from asynclog.delivery.disk import Disk
+from asynclog.delivery.parcels import Parcel, Segment
+from asynclog.sinks import files
+from asynclog.sinks.binding import Binding
+from asynclog.sinks.calls import count_values
+from asynclog.sinks.jsonl_rows import can_encode, to_lines
+
+_CHUNK_BYTES = 2**20
+
+Append = Callable[[str, bytes], None]
+
+
+class Rescue:
+    """Any thread may use it. The most valued kinds are saved first, in case room or time runs out.
+
+    A sink of ours may have `_replay_arguments()`, which gives the target for `asynclog replay`. One
+    whose items are in a form of its own has `_for_replay(item)`, which is given them in order, and
+    gives the items to save in their place.
+    """
+
+    def __init__(self, backlog: Backlog, disk: Disk, stem: str, binding: Binding) -> None:
+        self.error: Exception | None = None  # why something could not be saved
+        self._backlog = backlog
+        self._disk = disk
+        self._stem = stem
+        self._binding = binding
+        self._paths: list[str] = []
+        self._copies: list[str] = []
+        self._refused_path: str | None = None
+        self._refused = 0
+
+    def keep_refused(self, items: Sequence[Item]) -> None:
+        """The sink has dropped these, perhaps through a bug that the user can mend."""
+        if self._disk.max_bytes and (items := list(filter(can_encode, items))):
+            with suppress(OSError):
+                name = f"{self._stem}-refused.jsonl"
+                self._refused_path = self._disk.add(name, partial(_encode, items))
+                self._refused += sum(map(count_values, items))
+
+    def save_copy(self) -> None:
+        """Of what is pending, while the sink goes on."""
+        self._remove_copies()
+        self._save(f"{self._stem}-copy.jsonl", self._copies, is_final=False)
+
+    def save(self) -> None:
+        """Empty the backlog, which is closed. If this is interrupted, call it again."""
+        if self._backlog.counts.pending:
+            self._save(f"{self._stem}.jsonl", self._paths, is_final=True)
+        self._remove_copies()
+
+    def advice(self) -> str:
+        """For the end of a warning. Empty if nothing has been saved."""
+        sentences = []
+        if self._paths:
+            count = self._backlog.counts.saved
+            sentences.append(
+                f"{count:,} values are saved; to deliver them, run{self._command(self._paths)}"
+            )
+        elif self._copies:
+            sentences.append(
+                "A copy is saved; if the process ends before they are written, run"
+                + self._command(self._copies)
+            )
+        if self._refused_path is not None:
+            sentences.append(
+                f"{self._refused:,} values that it refused are in {self._refused_path}"
+            )
+        if self.error is not None and self._backlog.counts.dropped > self._refused:
+            sentences.append(f"Not all could be saved: {self.error}")
+        return "\n".join(sentences)
+
+    def _command(self, paths: list[str]) -> str:
+        """On a line of its own, ready to be copied."""
+        sinks: list[Any] = self._binding.sinks
+        known = (sink._replay_arguments() for sink in sinks if hasattr(sink, "_replay_arguments"))
+        targets = dict.fromkeys(map(shlex.join, filter(None, known))) or ["TARGET"]
+        return "".join(f"\n    asynclog replay {shlex.join(paths)} {each}" for each in targets)
+
+    def _save(self, name: str, paths: list[str], is_final: bool) -> None:
+        """The sink may be failing because this very disk is full, so there is a second place."""
+        path = os.path.join(self._disk.path, name)
+        try:
+            self._disk.run(partial(self._write, self._disk.append, path, paths, is_final))
+        except OSError as error:
+            self.error = error
+            with suppress(OSError):
+                path = os.path.join(tempfile.gettempdir(), f"asynclog-{self._disk.name}-{name}")
+                self._write(_append_privately, path, paths, is_final)
+
+    def _write(self, append: Append, path: str, paths: list[str], is_final: bool) -> None:
+        for pieces, data in self._chunks():
+            if data:
+                append(path, data)
+                if path not in paths:
+                    paths.append(path)
+            for piece in pieces if is_final else ():
+                self._backlog.settle(piece, saved=piece.pending)
+                if isinstance(piece, Segment):
+                    self._disk.remove(piece.path)
+
+    def _chunks(self) -> Iterator[tuple[list[Piece], bytes]]:
+        pieces: list[Piece] = []
+        chunk = bytearray()
+        for piece, data in self._encoded():
+            pieces.append(piece)
+            chunk += data
+            if len(chunk) >= _CHUNK_BYTES:
+                yield pieces, bytes(chunk)
+                pieces, chunk = [], bytearray()
+        yield pieces, bytes(chunk)
+
+    def _encoded(self) -> Iterator[tuple[Piece, bytes]]:
+        lanes = [self._backlog.pieces(kind) for kind in self._backlog.kinds_by_value()[::-1]]
+        translate = getattr(self._binding.target, "_for_replay", None)
+        for piece in heapq.merge(*lanes, key=attrgetter("serial") if translate else lambda _: 0):
+            if isinstance(piece, Parcel):
+                items = [piece.unwritten] if translate is None else translate(piece.unwritten)
+                if piece.pending and items is not None and all(map(can_encode, items)):
+                    yield piece, _encode(items)
+            elif not self._disk.is_stuck:
+                try:
+                    yield piece, Path(piece.path).read_bytes()
+                except OSError as error:
+                    self.error = error
+
+    def _remove_copies(self) -> None:
+        while self._copies:
+            self._disk.remove(self._copies.pop())
+
+
+def _encode(items: Iterable[Item]) -> bytes:
+    return "".join(map(to_lines, items)).encode()
+
+
+def _append_privately(path: str, data: bytes) -> None:
+    """All users share the temporary directory."""
+    Path(path).touch(0o600)
+    files.append(path, data)

@@ -1,0 +1,24 @@
+"""The words for what `flush` and `close` could not deliver."""
+
+from asynclog.delivery.sink_worker import SinkWorker
+
+
+def unwritten(sink: SinkWorker) -> str:
+    stats = sink.stats(incomplete=0)
+    if advice := sink.binding.upload_advice:
+        return f"{sink.label} is still uploading: {advice}"
+    error = f" (last error: {stats['last_error']!r})" if stats["last_error"] else ""
+    return f"{sink.label} has {stats['pending']:,} values unwritten{error}"
+
+
+def lacking(sink: SinkWorker) -> str:
+    """Once it has stopped."""
+    counts = sink.backlog.counts
+    dropped = f"{counts.dropped:,} of which" if counts.saved else "which"
+    ending = f", {dropped} were dropped" if counts.dropped else ""
+    return f"{sink.label} lacks {counts.dropped + counts.saved:,} values{ending}"
+
+
+def with_advice(fact: str, sink: SinkWorker) -> str:
+    advice = sink.rescue.advice()
+    return f"{fact}. {advice}\n" if advice else fact
