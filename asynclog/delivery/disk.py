@@ -67,8 +67,9 @@ class Disk:
         try:
             files.append(path, data)
         except OSError:
-            if not files.size(path):
-                self._remove(path)
+            with suppress(OSError):
+                if not files.size(path):
+                    os.remove(path)
             raise
 
     def run(self, work: Callable[[], object]) -> None:

@@ -29,8 +29,8 @@ class Rescue:
     """Any thread may use it. The most valued kinds are saved first, in case room or time runs out.
 
     A sink of ours may have `_replay_arguments()`, which gives the target for `asynclog replay`. One
-    whose items are in a form of its own has `_for_replay(item)`, which is given them in order, and
-    gives the items to save in their place.
+    whose items are in a form of its own has `_translator()`. That gives a function which takes
+    them in order, and gives the items to save in the place of each, or None if there are none.
     """
 
     def __init__(self, backlog: Backlog, disk: Disk, stem: str, binding: Binding) -> None:
@@ -126,10 +126,14 @@ class Rescue:
 
     def _encoded(self) -> Iterator[tuple[Piece, bytes]]:
         lanes = [self._backlog.pieces(kind) for kind in self._backlog.kinds_by_value()[::-1]]
-        translate = getattr(self._binding.target, "_for_replay", None)
+        target: Any = self._binding.target
+        translate = target._translator() if hasattr(target, "_translator") else None
+        is_wrapper = any(sink is not target for sink in self._binding.sinks)
         for piece in heapq.merge(*lanes, key=attrgetter("serial") if translate else lambda _: 0):
             if isinstance(piece, Parcel):
-                items = [piece.unwritten] if translate is None else translate(piece.unwritten)
+                # The sinks beneath a wrapper may each have got to another row.
+                item = piece.call.rest if is_wrapper and piece.call else piece.unwritten
+                items = [item] if translate is None else translate(item)
                 if piece.pending and items is not None and all(map(can_encode, items)):
                     yield piece, _encode(items)
             elif not self._disk.is_stuck:

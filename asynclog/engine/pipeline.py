@@ -72,7 +72,10 @@ class Pipeline:
         self.diagnostics = diagnostics = Diagnostics(strict)
         self._nothing_lost = True  # what `close` found
         self._ending = Ending()
-        spill_path = os.fspath(DEFAULT_SPILL_DIR if spill_dir is None else spill_dir)
+        if not isinstance(spill_dir, str | os.PathLike | None):
+            raise TypeError(f"spill_dir must be a path, not {spill_dir!r:.80}")
+        if "://" in (spill_path := os.fspath(spill_dir or DEFAULT_SPILL_DIR)):
+            raise ValueError(f"spill_dir must be a local directory, not {spill_path!r}")
 
         self._ring = Ring()
         self._queue = CallQueue(diagnostics, self._unpark_worker)

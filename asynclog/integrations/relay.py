@@ -15,13 +15,13 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakSet
 
 import torch
 
 from asynclog.capture.media import Draft
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import Number
 from asynclog.core.media import Media
 from asynclog.core.state import CloseReason
@@ -30,6 +30,7 @@ from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import Rejected
 from asynclog.integrations.arguments import Arguments, read_now
 from asynclog.integrations.patch import Function, Patch
+from asynclog.integrations.tracker_calls import CallReader
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
@@ -51,8 +52,9 @@ class Relay:
         self._thread = _ThreadState()
         self._sent = 0
         self._undo: list[hooks.Undo] = []
-        self._sink = _Sink()
-        self._pipeline = Pipeline([self._sink], every=UNMERGED, is_stand_in=True)
+        self._sink = _Sink([])
+        # The numbers are of no use on disk while their calls fill the memory.
+        self._pipeline = Pipeline([self._sink], every=UNMERGED, spill_bytes=0, is_stand_in=True)
         self._take_over(tracker, later)
         _open.add(self)
 
@@ -121,11 +123,8 @@ class Relay:
         recorder, caller = self._pipeline.recorder, Caller()
 
         def finish(*arrays: torch.Tensor) -> "_Call":
-            def bind(numbers: dict[str, Number]) -> Callable[[], object]:
-                args, kwargs = arguments.filled(numbers, arrays)
-                return partial(self._take_turn, function, *args, **kwargs)
-
-            return _Call(bind, caller, bool(arguments.scalars))
+            fill = partial(arguments.filled, arrays=arrays)
+            return _Call(partial(self._take_turn, function), fill, caller, bool(arguments.scalars))
 
         self._thread.has_queued = True
         with self._lock:
@@ -182,7 +181,8 @@ def _public_methods(owner: object) -> list[str]:
 
 
 class _Call(NamedTuple):
-    bind: Callable[[dict[str, Number]], Callable[[], object]]
+    function: Function
+    fill: Callable[[dict[str, Number]], Any]  # gives its args and kwargs, with these numbers
     caller: Caller
     has_numbers: bool
 
@@ -190,11 +190,12 @@ class _Call(NamedTuple):
 class _Sink:
     """Any thread may read its fields, and take from `returned`."""
 
-    def __init__(self) -> None:
+    def __init__(self, replay_to: list[str]) -> None:
         self.done = 0  # the serial number of the last call that is over, or returned
         self.has_failed = False
         self.returned: deque[Callable[[], object]] = deque()
         self._numbers: tuple[int, dict[str, Number]] = 0, {}
+        self._replay_arguments = replay_to.copy
 
     def open(self, context: SinkContext) -> None:
         self._warn_once = context.warn_once
@@ -209,7 +210,8 @@ class _Sink:
         if call.has_numbers and serial != media.step:
             self.done = media.step
             raise Rejected("a call's values were lost")
-        bound = call.bind(numbers)
+        args, kwargs = call.fill(numbers)
+        bound = partial(call.function, *args, **kwargs)
         if not self.has_failed:
             try:
                 call.caller.call(bound)
@@ -223,6 +225,22 @@ class _Sink:
         if self.has_failed:
             self.returned.append(bound)
         self.done = media.step
+
+    def _translator(self) -> Callable[[Item], list[Item] | None]:
+        """For saving the calls that were never made."""
+        reader, waiting = CallReader(), dict([self._numbers])
+
+        def translate(item: Item) -> list[Item] | None:
+            if isinstance(item, Batch):
+                waiting.update((serial, numbers) for serial, _, numbers in item.rows())
+                return []
+            call = cast(_Call, item.content)
+            if call.has_numbers and item.step not in waiting:
+                return None
+            args, kwargs = call.fill(waiting.pop(item.step, {}))
+            return reader.read(args, kwargs, item.time)
+
+        return translate
 
 
 _Sink.__name__ = "Tracker"  # what warnings call it

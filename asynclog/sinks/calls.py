@@ -94,6 +94,12 @@ class SinkCall:
         return self._size - self.dropped - self.pending
 
     @property
+    def rest(self) -> Batch | Media:
+        """What the next attempt would be given."""
+        assert self.item is not None
+        return self._outermost.rest(self.item) if isinstance(self.item, Batch) else self.item
+
+    @property
     def failed_beneath(self) -> bool:
         """Whether the last error came from a built-in sink, and not from the user's own code."""
         return self._latest is not self._outermost
@@ -120,6 +126,9 @@ class SinkCall:
         cursor = self._cursor_for(method, item)
         if not cursor.left and extent is not None and extent() < cursor.extent:
             cursor.left = count_values(item)
+        if cursor.left and len(self._used) > 1:  # or it would all count as written while this hangs
+            self._latest = cursor
+            self._supervisor.note_progress(self)
         if cursor.left:
             self._run(cursor, item)
             cursor.extent = 0 if extent is None else extent()

@@ -4,6 +4,7 @@ torch's file writers stay, and create the files. But each gets a `QueuedEventWri
 event writer, whose own thread would write out of order with ours, and dies at the first disk error.
 """
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from asynclog.capture.media import Draft
 from asynclog.capture.torch_compile import uncompiled
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
 from asynclog.core.state import CloseReason, State
 from asynclog.delivery.dispatcher import UNMERGED
@@ -22,6 +23,7 @@ from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError, Rejected
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.given import WritersFile
+from asynclog.summary_writer.saving import to_items
 
 
 def new_event(step: int, walltime: Any) -> Any:
@@ -144,6 +146,23 @@ class _Sink:
     def flush(self) -> None:
         for file in list(self.files):
             file.flush()
+
+    def _replay_arguments(self) -> list[str]:
+        return [self.files[0].directory]
+
+    def _translator(self) -> Callable[[Item], list[Item] | None]:
+        return self._translate
+
+    def _translate(self, item: Item) -> list[Item] | None:
+        """For saving. A curve of `add_scalars` gets its directory's name as a prefix."""
+        if isinstance(item, Batch):
+            return [item]
+        file, serialize = cast(_Write, item.content)
+        prefix = "" if file is self.files[0] else os.path.basename(file.directory) + "/"
+        try:
+            return to_items(Event.FromString(serialize()), prefix) or None
+        except Rejected:
+            return None
 
 
 _Sink.__name__ = "SummaryWriter"  # what warnings and `stats` call it

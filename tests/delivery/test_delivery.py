@@ -11,37 +11,8 @@ from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits
 from asynclog.aggregation import summaries
 from asynclog.engine import pipeline
 from asynclog.sinks import Memory, Rejected
+from support.faults import Faulty, identity, log_in_batches
 from support.waiting import eventually
-
-
-class Faulty(Memory):
-    """Blocks while `gate` is clear, and raises while `error` is set."""
-
-    def __init__(self, error=None):
-        super().__init__()
-        self.error = error
-        self.gate = threading.Event()
-        self.gate.set()
-        self.tries = 0
-
-    def write(self, batch):
-        self.tries += 1
-        self.gate.wait()
-        if self.error:
-            raise self.error
-        super().write(batch)
-
-
-def identity(count):
-    return [(step, step) for step in range(count)]
-
-
-def log_in_batches(logger, steps):
-    """Each step in a batch of its own: reading a summary makes the worker take a turn."""
-    for step in steps:
-        logger.log(step, step)
-        with logger.epoch(0) as empty:
-            empty.summary()
 
 
 def test_a_hung_sink_holds_up_neither_training_nor_the_others(memory):

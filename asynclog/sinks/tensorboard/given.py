@@ -87,6 +87,8 @@ class WritersFile:
     """The file of a torch `FileWriter`, for the drop-in, which takes over all of its writing."""
 
     def __init__(self, file_writer: Any) -> None:
+        directory = file_writer.get_logdir()
+        self.directory: str = directory if "://" in directory else os.path.abspath(directory)
         self._event_writer = file_writer.event_writer
         path = _path_open_to_appends(file_writer)
         self._path = path and os.path.abspath(path)  # the script may change its directory

@@ -1,0 +1,194 @@
+"""Telling an outage from a bad item: the first loses nothing, and the second holds up nothing."""
+
+import errno
+import json
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog.delivery import retries, sink_worker
+from asynclog.engine import pipeline
+from asynclog.sinks import binding
+from support.faults import Faulty, hung, identity, log_in_batches
+from support.waiting import eventually
+
+pytestmark = pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(retries, "_FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(retries, "_LONGEST_PAUSE_S", 0.01)
+    monkeypatch.setattr(retries, "_AWAITED_PAUSE_S", 0.01)
+    monkeypatch.setattr(retries, "_PROBE_AFTER_S", 0.05)
+
+
+class HttpError(OSError):
+    def __init__(self, status):
+        self.response = SimpleNamespace(status_code=status)
+
+
+def caused_by(cause, error):
+    error.__cause__ = cause
+    return error
+
+
+def log_and_close(sink, count):
+    logger = AsyncLogger(sink)
+    for step in range(count):
+        logger.log(step, step)
+    return logger.close(), next(iter(logger.stats().values()))
+
+
+@pytest.mark.parametrize("bad", [{3}, {0}, set(range(5, 60)), set(range(0, 98, 2))], ids=len)
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("cannot convert float NaN to integer"),
+        AssertionError(),
+        OSError(errno.ENAMETOOLONG, "File name too long"),
+        FileNotFoundError(),
+        RuntimeError(),
+        HttpError(400),
+        SystemExit(),
+    ],
+    ids=repr,
+)
+def test_bad_rows_never_hold_up_the_rest(error, bad):
+    seen = []
+
+    def sink(step, values):
+        if step in bad:
+            raise error.with_traceback(None)
+        seen.append(step)
+
+    complete, stats = log_and_close(sink, 100)
+    assert seen == sorted(set(range(100)) - bad)
+    assert (complete, stats["written"], stats["dropped"]) == (False, len(seen), len(bad))
+
+
+def test_a_bad_batch_never_holds_up_the_rest():
+    seen = []
+
+    def write(batch):
+        if 2 in batch.steps:
+            raise RuntimeError
+        seen.extend(batch.steps.tolist())
+
+    logger = AsyncLogger(SimpleNamespace(write=write))
+    log_in_batches(logger, range(6))
+    assert not logger.close() and seen == [0, 1, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "errors",
+    [
+        [ConnectionError()] * 3 + [KeyError()],
+        [KeyError(), KeyError(), KeyError(), TimeoutError()] * 5,
+        [caused_by(ConnectionResetError(), ValueError())] * 30,
+        [HttpError(503)] * 30,
+        [json.JSONDecodeError("", "", 0)] * 7,
+    ],
+    ids=["then a bug", "among bugs", "as a cause", "http", "not json"],
+)
+def test_outages_use_up_no_tries(errors):
+    seen, errors = [], list(errors)
+
+    def sink(step, values):
+        if errors:
+            raise errors.pop(0)
+        seen.append(step)
+
+    assert log_and_close(sink, 5)[0] and seen == [0, 1, 2, 3, 4]
+
+
+def test_an_outage_of_unknown_cause_loses_nothing():
+    seen, tried = [], set()
+
+    def sink(step, values):
+        if len(tried) < 20 or (step and not seen):  # it ends between two rounds
+            tried.add(step)
+            raise RuntimeError("down")
+        seen.append(step)
+
+    assert log_and_close(sink, 50)[0] and seen == list(range(50))
+
+
+@pytest.mark.parametrize("failing", ["error", "media_error"])
+def test_media_and_scalars_fail_apart(failing):
+    logger = AsyncLogger(sink := Faulty())
+    setattr(sink, failing, ConnectionError())
+    for step in range(10):
+        logger.text("note", "hello", step)
+        log_in_batches(logger, [step])
+    logger.flush(0)
+    eventually(lambda: len(sink.arrived) == 10)
+    assert {name for name, _ in sink.arrived} == {"note" if failing == "error" else "loss"}
+    sink.recover()
+    assert logger.close()
+    assert sink.history["loss"] == identity(10) and len(sink.media["note"]) == 10
+
+
+def test_a_config_does_not_wait_for_an_artifact_store():
+    class NoStore(Faulty):
+        def write_media(self, media):
+            if media.name != "config":
+                raise PermissionError
+            super().write_media(media)
+
+    logger = AsyncLogger(sink := NoStore())
+    logger.image("sample", torch.rand(3, 4, 4))
+    logger.config({"lr": 0.1})
+    eventually(lambda: sink.config)
+    assert not logger.close(0) and logger.stats()["NoStore"]["saved"] == 1
+
+
+def test_one_bad_name_does_not_hold_up_other_media():
+    class Picky(Faulty):
+        def write_media(self, media):
+            if media.name == "bad":
+                raise RuntimeError
+            super().write_media(media)
+
+    logger = AsyncLogger(sink := Picky())
+    for step, name in enumerate(["bad", "good", "bad", "good"]):
+        logger.text(name, "hello", step)
+    assert not logger.close() and sink.arrived == [("good", 1), ("good", 3)]
+
+
+def test_a_flush_that_fails_does_not_hold_up_later_values():
+    class Unflushable(Faulty):
+        def flush(self):
+            raise OSError
+
+    logger = AsyncLogger(sink := Unflushable())
+    logger.flush(0)
+    log_in_batches(logger, range(3))
+    eventually(lambda: sink.history.get("loss") == identity(3))
+    assert not logger.close(0)
+
+
+def test_a_sink_that_hangs_gets_a_warning_while_the_loop_is_quiet(monkeypatch):
+    monkeypatch.setattr(sink_worker, "HANG_S", 1.5)
+    with AsyncLogger(sink := hung()) as logger:
+        with pytest.warns(AsyncLogWarning, match="Faulty has not answered") as caught:
+            logger.log(0, 0)
+            logger.log(1, 1)
+            eventually(lambda: caught.list)
+        sink.recover()
+    assert sink.history["loss"] == identity(2)
+
+
+def test_a_last_upload_is_waited_for_unless_there_is_a_deadline(monkeypatch):
+    class Uploading(Faulty):
+        def close(self):
+            with binding.uploading("run `sync`"):
+                time.sleep(1.5)
+
+    monkeypatch.setattr(pipeline, "STALL_S", 0.5)
+    assert AsyncLogger(Uploading()).close()
+    with pytest.warns(AsyncLogWarning, match="Uploading is still uploading: run `sync`"):
+        assert not AsyncLogger(Uploading()).close(0.5)
