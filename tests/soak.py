@@ -1,11 +1,18 @@
-"""Logs from several threads while sinks fail, stall and recover, and accounts for every value."""
+"""Logs from several threads while sinks fail, stall and recover, and accounts for every value.
+
+One sink is down until it is more than ten times `backlog_bytes` behind, and then catches up.
+"""
 
 import argparse
+import contextlib
+import math
 import random
+import tempfile
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,29 +21,35 @@ import torch
 from asynclog import AsyncLogger, AsyncLogWarning
 
 THREADS = 4
+BYTES_PER_VALUE = 34  # in a backlog
+OUTAGE_IN_BACKLOGS = 10
 MAX_GROWTH_MIB = 48
 
 
 class Moody:
-    """Counts how often each value arrives, between spells of failing and of stalling."""
+    """Checks that each value is the next of its thread, between spells of failing and stalling."""
 
-    def __init__(self, steps, seed, calm):
-        self.arrivals = np.ones((THREADS, steps), np.uint8) - 1  # touched now, not during the run
+    def __init__(self, seed, calm):
+        self.arrived = [0] * THREADS
         self.wrong = 0
         self.failures = 0
         self._random = random.Random(seed)
         self._calm = calm
-        self._failing_until = 0.0
+        self._failing_until = math.inf  # the first spell begins with the first call
 
     def write(self, batch):
         self.misbehave(0.3)
         threads = np.array([int(name) for name in list(batch.names)])[batch.ids]
-        np.add.at(self.arrivals, (threads, batch.steps), 1)
         self.wrong += (batch.values != batch.steps * THREADS + threads).sum()
+        for thread in range(THREADS):
+            steps = batch.steps[threads == thread]
+            self.wrong += (steps != self.arrived[thread] + np.arange(len(steps))).sum()
+            self.arrived[thread] += len(steps)
 
     def misbehave(self, chance):
-        if self._calm.is_set():
+        if self._calm.is_set() and self.failures:
             return
+        self._failing_until = min(self._failing_until, time.monotonic() + 0.5)
         if self._random.random() < chance:
             time.sleep(self._random.random() * 0.3)
         if self._random.random() < chance and time.monotonic() > self._failing_until + 0.3:
@@ -54,27 +67,29 @@ class MoodyRows(Moody):
             if index % 1000 == 500:
                 self.misbehave(0.01)
             for name, value in values.items():
-                self.arrivals[int(name), step] += 1
-                self.wrong += value != step * THREADS + int(name)
+                self.wrong += (step, value) != (self.arrived[int(name)], step * THREADS + int(name))
+                self.arrived[int(name)] += 1
             yield 1
 
 
 class Down(Moody):
-    """Down for the whole run, so that its backlog overflows."""
+    is_down = True
 
     def misbehave(self, chance):
-        if not self._calm.is_set():
+        if self.is_down:
             self.failures += 1
             raise OSError("down")
 
 
-def soak(steps, seed, backlog_bytes):
+def soak(steps, seed, directory):
+    """The outage lasts for the first four fifths of the run."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    outage_values = THREADS * steps * 4 // 5
+    backlog_bytes = outage_values * BYTES_PER_VALUE // OUTAGE_IN_BACKLOGS
     calm = threading.Event()
-    kinds = (Moody, MoodyRows, Down)
-    sinks = {kind.__name__: kind(steps, seed + i, calm) for i, kind in enumerate(kinds)}
-    logger = AsyncLogger(*sinks.values(), backlog_bytes=backlog_bytes)
-    resident = []
+    sinks = {kind.__name__: kind(seed + i, calm) for i, kind in enumerate((Moody, MoodyRows, Down))}
+    logger = AsyncLogger(*sinks.values(), backlog_bytes=backlog_bytes, spill_dir=directory)
+    samples = []  # values that `Down` lacks, and MiB in memory and on disk
 
     def train(thread):
         value = torch.tensor(thread, device=device)
@@ -82,32 +97,50 @@ def soak(steps, seed, backlog_bytes):
             logger.log(value, step, name=str(thread))
             value += THREADS
             if step % (steps // 50) == 0 and thread == 0:
-                resident.append(psutil.Process().memory_info().rss / 2**20)
                 logger.flush(timeout=0)  # a deadline that is missed must do no harm
 
     with warnings.catch_warnings(), ThreadPoolExecutor(THREADS) as pool:
         warnings.simplefilter("ignore", AsyncLogWarning)
-        list(pool.map(train, range(THREADS)))
-        calm.set()
-        logger.close()
+        training = [pool.submit(train, thread) for thread in range(THREADS)]
+        while (stats := logger.stats()["Down"])["written"] + stats["dropped"] < THREADS * steps:
+            samples.append(
+                (stats["pending"], psutil.Process().memory_info().rss / 2**20, mib_in(directory))
+            )
+            sinks["Down"].is_down &= stats["pending"] < outage_values
+            if all(each.done() for each in training):
+                calm.set()
+                sinks["Down"].is_down &= not stats["dropped"]
+                [each.result() for each in training]
+            time.sleep(0.1)
+        is_complete = logger.close()
 
     for label, stats in logger.stats().items():
         sink = sinks[label]
-        print(
-            f"{label}: {sink.failures} failures, {stats['written']:,} written, "
-            f"{stats['dropped']:,} dropped"
-        )
-        assert not sink.wrong, "a wrong value"
-        assert sink.arrivals.max() == 1, "a value was written twice"
-        assert sink.arrivals.sum() == stats["written"] and not stats["pending"]
-        assert stats["written"] + stats["dropped"] == THREADS * steps, (
-            "a value is not accounted for"
-        )
-    half = len(resident) // 2
-    early, late = max(resident[:half]), max(resident[half:])
-    print(f"Resident memory: at most {early:.0f} MiB in the first half, {late:.0f} in the second")
+        print(f"{label}: {sink.failures} failures, {stats['written']:,} values written")
+        assert sink.failures
+        assert not sink.wrong, "a value is wrong, repeated, missing or out of order"
+        assert sink.arrived == [steps] * THREADS and stats["written"] == THREADS * steps
+    assert is_complete and not list(Path(directory).iterdir())
+
+    behind, resident, on_disk = np.array(samples).T
+    # By the time that twice the bound is waiting, the memory is in full use.
+    settled = np.argmax(behind * BYTES_PER_VALUE >= 2 * backlog_bytes)
+    early, late = resident[: settled + 1].max(), resident[settled:].max()
+    print(
+        f"Outage: {behind.max() * BYTES_PER_VALUE / backlog_bytes:.1f} times a backlog of "
+        f"{backlog_bytes / 2**20:.1f} MiB, with at most {on_disk.max():.0f} MiB on disk\n"
+        f"Resident memory: at most {early:.0f} MiB up to twice the backlog, {late:.0f} MiB after"
+    )
+    assert behind.max() >= outage_values and on_disk.max() > 0
     assert late - early < MAX_GROWTH_MIB, "memory grows"
-    return logger.stats()
+
+
+def mib_in(directory):
+    size = 0
+    for path in Path(directory).glob("*/*"):
+        with contextlib.suppress(FileNotFoundError):
+            size += path.stat().st_size
+    return size / 2**20
 
 
 if __name__ == "__main__":
@@ -115,4 +148,5 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=1_000_000, help="for each of four threads")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    soak(options.steps, options.seed, backlog_bytes=32 * 2**20)
+    with tempfile.TemporaryDirectory() as directory:
+        soak(options.steps, options.seed, directory)

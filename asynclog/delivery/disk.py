@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from asynclog.core.flag import Flag
 from asynclog.runtime.threads import BackgroundThread
@@ -15,6 +16,17 @@ from asynclog.sinks import files
 _PATIENCE_S = 5.0  # for one file operation
 _REST_S = 5.0  # after a write has failed
 _POLL_S = 0.05
+
+
+def append_privately(path: str, data: bytes) -> None:
+    """The directory may be one that all users share. A failure leaves no empty file."""
+    Path(path).touch(0o600)
+    try:
+        files.append(path, data)
+    except OSError:
+        if not files.size(path):
+            os.remove(path)
+        raise
 
 
 class Disk:
@@ -64,13 +76,7 @@ class Disk:
         self._moved_at, self._was_used = time.monotonic(), True
         self._made_parent |= not os.path.isdir(os.path.dirname(self.path))
         os.makedirs(self.path, exist_ok=True)
-        try:
-            files.append(path, data)
-        except OSError:
-            with suppress(OSError):
-                if not files.size(path):
-                    os.remove(path)
-            raise
+        append_privately(path, data)
 
     def run(self, work: Callable[[], object]) -> None:
         """Raises what `work` does, or TimeoutError once it stands still."""
@@ -88,7 +94,7 @@ class Disk:
 
     def close(self) -> None:
         """Remove the directory if it is empty, and end the thread."""
-        if self._was_used:
+        if self._was_used and self.thread.is_alive():
             with suppress(OSError):
                 self.run(self._remove_directories)
         self.thread.stop()

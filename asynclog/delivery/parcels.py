@@ -1,7 +1,7 @@
 """What waits in a backlog: items in memory, runs of items on disk, and commands."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -11,9 +11,10 @@ from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
 from asynclog.core.media import Config, Histogram, Text
 from asynclog.sinks.calls import SinkCall, count_values
-from asynclog.sinks.jsonl_rows import Decoder, to_lines
+from asynclog.sinks.jsonl_rows import Decoder, JsonRow, to_lines
 
 _OVERHEAD_BYTES = 1024
+_PART_SIZE = 2_000  # values or rows at a time, as Python's objects take twenty times their room
 _MOST_VALUED = Histogram, Text, Batch, Config  # rising. Images and all else come before them
 
 Kind = type  # Batch, Command, or the class of some media's content
@@ -70,7 +71,7 @@ class Segment:
 
     @staticmethod
     def encode(parcels: Iterable[Parcel]) -> bytes:
-        return "".join(to_lines(each.item, serial=each.serial) for each in parcels).encode()
+        return b"".join(encode(each.item, serial=each.serial) for each in parcels)
 
     def read(self) -> list[Parcel]:
         """Raises OSError or ValueError if the file is no longer whole."""
@@ -79,11 +80,30 @@ class Segment:
             parcels = [
                 Parcel(serial, item, count_values(item))
                 for serial, rows in groupby(map(json.loads, file), itemgetter("serial"))
-                for item in decoder.to_items(rows)
+                for part in _in_parts(rows)
+                for item in decoder.to_items(part)
             ]
         if sum(each.pending for each in parcels) != self.pending:
             raise ValueError(f"{self.path} has been changed")
         return parcels
+
+
+def encode(item: Item, **extra: object) -> bytes:
+    parts: Iterable[Item] = [item]
+    if isinstance(item, Batch):
+        parts = (item._slice(at, at + _PART_SIZE) for at in range(0, len(item), _PART_SIZE))
+    return b"".join(to_lines(part, **extra).encode() for part in parts)
+
+
+def _in_parts(rows: Iterable[JsonRow]) -> Iterator[list[JsonRow]]:
+    """A step stays in one part."""
+    part: list[JsonRow] = []
+    for _, of_one_step in groupby(rows, itemgetter("step")):
+        part += of_one_step
+        if len(part) >= _PART_SIZE:
+            yield part
+            part = []
+    yield part
 
 
 def value_of(kind: Kind) -> int:

@@ -13,12 +13,11 @@ from typing import Any
 
 from asynclog.core.batch import Item
 from asynclog.delivery.backlog import Backlog, Piece
-from asynclog.delivery.disk import Disk
-from asynclog.delivery.parcels import Parcel, Segment
-from asynclog.sinks import files
+from asynclog.delivery.disk import Disk, append_privately
+from asynclog.delivery.parcels import Parcel, Segment, encode
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
-from asynclog.sinks.jsonl_rows import can_encode, to_lines
+from asynclog.sinks.jsonl_rows import can_encode
 
 _CHUNK_BYTES = 2**20
 
@@ -100,7 +99,7 @@ class Rescue:
             self.error = error
             with suppress(OSError):
                 path = os.path.join(tempfile.gettempdir(), f"asynclog-{self._disk.name}-{name}")
-                self._write(_append_privately, path, paths, is_final)
+                self._write(append_privately, path, paths, is_final)
 
     def _write(self, append: Append, path: str, paths: list[str], is_final: bool) -> None:
         for pieces, data in self._chunks():
@@ -148,10 +147,4 @@ class Rescue:
 
 
 def _encode(items: Iterable[Item]) -> bytes:
-    return "".join(map(to_lines, items)).encode()
-
-
-def _append_privately(path: str, data: bytes) -> None:
-    """All users share the temporary directory."""
-    Path(path).touch(0o600)
-    files.append(path, data)
+    return b"".join(map(encode, items))

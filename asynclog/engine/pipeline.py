@@ -46,6 +46,7 @@ from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink, SinkContext
 
 _GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish
+_HANDOVER_S = 10.0  # past it, for the worker to pass on what it has, so that it can be saved
 _LAST_TRY_S = 2.0  # past the default deadline, for the sinks' own `close`
 
 
@@ -238,7 +239,7 @@ class Pipeline:
         ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
         if not barrier.passed.is_set():
             barrier.overdue = self._reader.skip_unfinished = True
-            has_passed = self._wait(barrier.passed, countdown(_GRACE_S))
+            has_passed = self._wait(barrier.passed, countdown(_HANDOVER_S))
             self._reach_sinks(barrier, None if has_passed and timeout is None else _GRACE_S)
         late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
         for each in self._sink_workers:

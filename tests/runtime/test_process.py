@@ -16,6 +16,7 @@ from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.device import pinned
 from asynclog.sinks import Memory
 from support import tensorboard, wandb
+from support.faults import replay_command, spilled_files
 from support.waiting import eventually, run_script, start_python, wait_for, write_script
 
 CURVE = {"loss": [(step, step) for step in range(100)]}
@@ -89,7 +90,111 @@ def test_exit_does_not_hang_on_a_hung_sink():
     before = "from asynclog.engine import pipeline; pipeline.STALL_S = 1"
     _, err = run_script(script(before, arguments="lambda *_: time.sleep(600)"))
     assert "Callback has 100 values unwritten" in err
+    assert written() == read_jsonl(replay_command(err)[2]) == CURVE
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_the_exit_waits_for_a_sink_saves_its_values():
+    before = """
+        from asynclog.engine import pipeline
+        pipeline.STALL_S = 600
+        class Hung:
+            def write(self, batch):
+                threading.main_thread().join()
+                while logger._pipeline.state.name == "OPEN":
+                    time.sleep(0.01)
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(600)
+    """
+    _, err = run_script(script(before, arguments="Hung()"), status=None)
+    assert written() == read_jsonl(replay_command(err)[2]) == CURVE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("handler", "status"), [("signal.SIG_DFL", -signal.SIGTERM), ("lambda *_: os._exit(7)", 7)]
+)
+def test_sigterm_saves_what_a_hung_sink_lacks(handler, status):
+    before = f"""
+        from asynclog.engine import pipeline
+        pipeline.STALL_S, pipeline.SIGTERM_STALL_S = 600, 2
+        signal.signal(signal.SIGTERM, {handler})
+    """
+    source = script(before, arguments="lambda *_: time.sleep(600), catch_sigterm=True")
+    _, err = signal_when_ready(source, signal.SIGTERM, status)
+    assert written() == read_jsonl(replay_command(err)[2]) == CURVE
+
+
+@pytest.mark.slow
+def test_a_copy_that_sigterm_saved_is_removed_once_the_sink_has_it_all():
+    before = """
+        from asynclog.engine import pipeline
+        pipeline.SIGTERM_TOTAL_S = 1
+        back = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: back.set())
+    """
+    after = (
+        "signal.raise_signal(signal.SIGTERM); pipeline.SIGTERM_TOTAL_S = 60; assert logger.close()"
+    )
+    _, err = run_script(script(before, after, "lambda *_: back.wait(), catch_sigterm=True"))
+    assert "A copy is saved" in err and not Path("asynclog-spill").exists()
+
+
+@pytest.mark.slow
+def test_sigterm_while_the_main_thread_waits_in_a_collective():
+    after = """
+        import torch.distributed as dist
+        store, groups = dist.HashStore(), []
+        def join(rank):
+            groups.append(dist.ProcessGroupGloo(store, rank, 2))
+        (other := threading.Thread(target=join, args=[1])).start()
+        join(0), other.join()
+        work = groups[0].barrier()  # which the other never enters
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        logger.log(1, 0, name="last")
+        work.wait()
+    """
+    run_script(
+        script("", after, "every=1000, reduce={'loss': 'last'}, catch_sigterm=True"), status=-15
+    )
+    assert written() == {"loss": [(99, 99)], "last": [(0, 1)]}
+
+
+@pytest.mark.slow
+def test_signals_of_a_forked_child_and_of_asyncio_stay_their_own():
+    before = """
+        import asyncio, multiprocessing
+        loop = asyncio.new_event_loop()
+        loop.add_signal_handler(signal.SIGUSR1, loop.stop)
+    """
+    after = """
+        for _ in range(20):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+            child.start(), child.terminate(), child.join()
+            assert child.exitcode == -signal.SIGTERM
+        time.sleep(1.5)
+        for then in (logger.close, loop.close):
+            loop.call_soon(os.kill, os.getpid(), signal.SIGUSR1)
+            loop.run_forever()
+            then()
+    """
+    run_script(script(before, after, "catch_sigterm=True"))
     assert written() == CURVE
+
+
+@pytest.mark.slow
+def test_sigkill_leaves_what_was_spilled():
+    after = """
+        for step in range(100, 10_000):
+            logger.log(step, step)
+            if step % 100 == 0:
+                logger.epoch(0).__enter__().summary()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    source = script("", after, "lambda *_: time.sleep(600), backlog_bytes=20_000")
+    run_script(source, status=-signal.SIGKILL)
+    saved = [point for path in spilled_files() for point in read_jsonl(path)["loss"]]
+    assert saved == sorted(set(saved)) and len(saved) > 9_000
 
 
 @pytest.mark.slow
