@@ -1,6 +1,7 @@
 """Where entries become batches, and fan out to the sinks' backlogs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,19 +12,26 @@ from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
 from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.delivery.turn import Extra, Turn, step_of
+from asynclog.delivery.whole_points import WholePoints
 from asynclog.delivery.windows import Windows
 from asynclog.runtime.diagnostics import Diagnostics
 
 UNMERGED = 0  # as `every`: each value is a point of its own, as with torch's SummaryWriter
 
-Extra = tuple[int, Item]  # a position in the queue, and media or a summary, which no window reduces
+
+@dataclass
+class _Group:
+    """Sinks with the same `every`, which share their windows and their batches."""
+
+    every: int
+    windows: Windows | None
+    correcting: list[SinkWorker] = field(default_factory=list)
+    whole: list[tuple[WholePoints, list[SinkWorker]]] = field(default_factory=list)
 
 
 class Dispatcher:
-    """Sinks with the same `every` share their windows and their batches.
-
-    Owned by the worker. Any thread may read `needs_backpressure`.
-    """
+    """Owned by the worker. Any thread may read `needs_backpressure`."""
 
     def __init__(
         self,
@@ -37,19 +45,22 @@ class Dispatcher:
         self._names = names
         self._diagnostics = diagnostics
         self._clock = clock
-        self._by_every: dict[int, list[SinkWorker]] = {}
+        self._groups: dict[int, _Group] = {}
         for sink_worker in sink_workers:
             every = getattr(sink_worker.sink, "every", None) or default_every
-            self._by_every.setdefault(every, []).append(sink_worker)
-        self._windows = {
-            every: Windows(every, names, self._went_back)
-            for every in self._by_every
-            if every != UNMERGED
-        }
+            if every not in self._groups:
+                windows = None if every == UNMERGED else Windows(every, names, self._went_back)
+                self._groups[every] = _Group(every, windows)
+            self._groups[every].correcting.append(sink_worker)
 
     @property
     def holding(self) -> bool:
-        return any(windows.holding for windows in self._windows.values())
+        """Whether a point is held that will become due without a further call."""
+        return any(
+            (group.windows is not None and group.windows.waits_for_time)
+            or any(whole.waits_for_time for whole, _ in group.whole)
+            for group in self._groups.values()
+        )
 
     @property
     def needs_backpressure(self) -> bool:
@@ -60,20 +71,25 @@ class Dispatcher:
         """Warn of any that hang. True while there are some to watch."""
         return any([each.watch() for each in self._sink_workers])  # noqa: C419 (all must be asked)
 
-    def advance(self, item: Item) -> None:
-        """Note that the loop has reached this item's step, so that earlier steps go out first."""
-        for windows in self._windows.values():
-            windows.advance(int(item.steps[0]) if isinstance(item, Batch) else item.step)
+    def push(
+        self,
+        entries: Entries,
+        extras: Sequence[Extra],
+        barriers: Sequence[Barrier],
+        own: Entries | None = None,
+    ) -> None:
+        """Send on the points that are due, and the extras between them. Barriers make more due.
 
-    def push(self, entries: Entries, extras: Sequence[Extra], barriers: Sequence[Barrier]) -> None:
-        """Send on the points that are due, and the extras between them. Barriers make more due."""
-        now = self._clock()
-        for every, sink_workers in self._by_every.items():
-            end = any(every == 1 or barrier.ends_windows for barrier in barriers)
-            points = entries if every == UNMERGED else self._windows[every].push(entries, now, end)
-            items = self._interleave(points, extras)
-            for sink_worker in sink_workers:
-                sink_worker.put(items)
+        With other ranks, `entries` are those of all, and `own` this rank's new ones.
+        """
+        end = any(barrier.ends_windows for barrier in barriers)
+        turn = Turn(entries, own, extras, self._clock(), bool(barriers), end)
+        for group in self._groups.values():
+            self._regroup(group)
+            points = self._through_windows(group, turn)
+            self._put(group.correcting, points, extras)
+            for whole, sink_workers in group.whole:
+                self._put(sink_workers, *whole.push(points, turn))
 
     def flush(self, close_reason: CloseReason | None) -> list[Flag]:
         """Have each sink flushed and, given a reason, closed. Gives an event for each."""
@@ -83,6 +99,28 @@ class Dispatcher:
         if close_reason is CloseReason.SIGNAL:
             methods.append("terminate")
         return [[each.command(method) for method in methods][-1] for each in self._sink_workers]
+
+    def _regroup(self, group: _Group) -> None:
+        """At each turn, as a wrapper that keeps `open` to itself shows its sinks only later."""
+        if found := [each for each in group.correcting if not _takes_corrections(each)]:
+            group.correcting = [each for each in group.correcting if each not in found]
+            group.whole.append((WholePoints(self._names), found))
+
+    def _through_windows(self, group: _Group, turn: Turn) -> Entries:
+        if group.windows is None:
+            return turn.entries
+        if turn.own is None:  # with other ranks, this rank's media prove nothing about their steps
+            for _, item in turn.extras:
+                group.windows.advance(step_of(item))
+        end = turn.end or (turn.hurry and group.every == 1)
+        return group.windows.push(turn.entries, turn.now, end)
+
+    def _put(
+        self, sink_workers: list[SinkWorker], points: Entries, extras: Sequence[Extra]
+    ) -> None:
+        items = self._interleave(points, extras) if sink_workers else []
+        for sink_worker in sink_workers:
+            sink_worker.put(items)
 
     def _interleave(self, points: Entries, extras: Sequence[Extra]) -> list[Item]:
         cuts = np.searchsorted(points["order"], np.array([at for at, _ in extras], np.int64))
@@ -101,3 +139,7 @@ class Dispatcher:
             "TensorBoard then hides its later points: use a step that only rises, or "
             "resume_step= after a restart",
         )
+
+
+def _takes_corrections(sink_worker: SinkWorker) -> bool:
+    return all(getattr(sink, "takes_corrections", True) for sink in sink_worker.binding.sinks)

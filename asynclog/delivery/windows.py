@@ -16,9 +16,10 @@ _WRITTEN = -1
 class Windows:
     """Combines each name's values until their window is over. Owned by the worker.
 
-    A window is one step, or `every` distinct steps. It is over when a later one begins, or HOLD_S
-    after its last step has begun. Each name's last point is kept after it has been sent. If more
-    values come for its step, they join it, and it is sent again, corrected.
+    A window is one step, or `every` distinct steps. It is over when a later one begins. The points
+    at its last step also go HOLD_S after that step has begun. Each name's last point is kept after
+    it has been sent. If more values come for its step, they join it, and it is sent again,
+    corrected.
     """
 
     def __init__(self, every: int, names: Names, went_back: Callable[[str, int, int], None]):
@@ -29,12 +30,13 @@ class Windows:
         self._newest_step = -1
         self._window = 0
         self._window_steps: set[int] = set()
+        self._last_step = -1  # the one that joined the open window last
         self._held_since: float | None = None
 
     @property
-    def holding(self) -> bool:
-        """Whether values are here that have not gone out."""
-        return bool((self._last["order"] != _WRITTEN).any())
+    def waits_for_time(self) -> bool:
+        """Whether a point is held that will become due without a further call."""
+        return self._held_since is not None
 
     def advance(self, step: int) -> None:
         """Note that something other than a value has reached `step`."""
@@ -56,12 +58,16 @@ class Windows:
         if self._held_since is None or self._open_window() != before:
             self._held_since = now
         filling = self._every > 1 and len(self._window_steps) < self._every
-        if end or (not filling and now - self._held_since >= HOLD_S):
-            held[:] = False
-        if filling or not held.any():
-            self._held_since = None
+        # A point at an earlier step of the window could not be corrected: a value at the last step
+        # would move it there.
+        timed = held & (not filling) & (self._every == 1 or last["step"] >= self._last_step)
         if end:
+            held[:] = False
             self._start_window()
+        elif now - self._held_since >= HOLD_S:
+            held &= ~timed
+        if not (held & timed).any():
+            self._held_since = None
 
         due = merged["order"] != _WRITTEN
         due[is_last] &= ~held
@@ -99,7 +105,9 @@ class Windows:
         for step in steps[starts].tolist():
             if len(self._window_steps) == self._every and step not in self._window_steps:
                 self._start_window()
-            self._window_steps.add(step)
+            if step not in self._window_steps:
+                self._window_steps.add(step)
+                self._last_step = step
             windows.append(self._window)
         return np.repeat(windows, np.diff(starts, append=len(steps)))
 

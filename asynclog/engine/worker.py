@@ -16,7 +16,8 @@ from asynclog.capture.reader import QueueReader
 from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, select
 from asynclog.core.media import Media
 from asynclog.core.tasks import Barrier, SummaryRequest, Task
-from asynclog.delivery.dispatcher import Dispatcher, Extra
+from asynclog.delivery.dispatcher import Dispatcher
+from asynclog.delivery.turn import Extra
 from asynclog.distributed.base import Ranks
 from asynclog.limits import TICK_S
 from asynclog.runtime.diagnostics import Diagnostics
@@ -129,10 +130,8 @@ class Worker:
             self._summaries.note_points(points)
         extras += [(at, self._summaries.to_batch(s)) for at, s in summaries if len(s.entries)]
         extras.sort(key=itemgetter(0))
-        if alone:  # with other ranks, this rank's media prove nothing about their steps
-            for _, item in extras:
-                self._dispatcher.advance(item)
-        self._dispatcher.push(points, extras, self._barriers if settled else ())
+        barriers = self._barriers if settled else ()
+        self._dispatcher.push(points, extras, barriers, None if alone else own)
         return settled
 
     def _pass_barriers(self) -> None:

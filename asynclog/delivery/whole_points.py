@@ -1,0 +1,81 @@
+"""For sinks that cannot replace a point, such as wandb: each goes out once, when it is whole."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asynclog.core.batch import Item
+from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, join, run_starts, sort_by
+from asynclog.core.names import Names
+from asynclog.delivery.step_ends import StepEnds
+from asynclog.delivery.turn import Extra, Turn, step_of
+from asynclog.limits import MAX_STEP
+
+
+class WholePoints:
+    """Stands behind the windows, and holds each name's newest point until its step is over.
+
+    A correction replaces the point that is held. One that comes after the point has gone, as after
+    a flush in the middle of a step, is passed on: that beats losing its values.
+
+    Owned by the worker.
+    """
+
+    def __init__(self, names: Names) -> None:
+        self.waits_for_time = False  # something that is held will go without a further call
+        self._ends = StepEnds(names)
+        self._held = NO_ENTRIES
+        self._waiting: list[tuple[int, Item]] = []  # extras, with the step that each waits for
+
+    def push(self, points: Entries, turn: Turn) -> tuple[Entries, list[Extra]]:
+        """Take what the windows gave in this turn. Give the points and the extras that are due."""
+        if turn.own is not None:
+            self._ends.note_own(turn.own)
+        self._ends.note(turn.entries, turn.now)
+        if len(turn.entries) or len(points) or turn.extras or turn.end or self.waits_for_time:
+            points = self._release(points, turn)
+        return points, list(turn.extras) if turn.own is None else self._place_extras(points, turn)
+
+    def _release(self, points: Entries, turn: Turn) -> Entries:
+        points = sort_by(join((self._held, points)), "name")
+        points = points.compress(_is_last_of_run(points, "name", "step"))
+        held = _is_last_of_run(points, "name")
+        newest = points.compress(held)
+        # With other ranks, this rank's media prove nothing about their steps.
+        has_ranks = turn.own is not None
+        media_steps = _highest_step_after(newest, [] if has_ranks else list(turn.extras))
+        over_at = self._ends.over_at(newest, media_steps, has_ranks)
+        is_open = over_at == np.inf if turn.hurry else over_at > turn.now
+        is_open &= not turn.end
+        self.waits_for_time = bool((over_at[is_open] < np.inf).any())
+        self._held = newest.compress(is_open)
+        held[np.flatnonzero(held)] = is_open
+        return sort_by(points.compress(~held), "order")
+
+    def _place_extras(self, points: Entries, turn: Turn) -> list[Extra]:
+        """Points wait for the other ranks, and media do not. So media wait here for the points of
+        earlier steps, which wandb's own step would refuse after them."""
+        ends = self._ends
+        waiting = self._waiting + [(min(step_of(x), ends.own_step), x) for _, x in turn.extras]
+        reached = MAX_STEP if turn.end else ends.loop_step
+        self._waiting = [(step, item) for step, item in waiting if step > reached]
+        due = [(step, item) for step, item in waiting if step <= reached]
+        if not due:
+            return []
+        steps = np.maximum.accumulate(points["step"])
+        positions = np.append(points["order"], MAX_STEP)
+        placed = [(int(positions[steps.searchsorted(step, "right")]), item) for step, item in due]
+        return sorted(placed, key=lambda extra: extra[0])
+
+
+def _is_last_of_run(entries: Entries, *fields: str) -> NDArray[np.bool_]:
+    is_last = np.zeros(len(entries), bool)
+    is_last[run_starts(*(entries[field] for field in fields)) - 1] = True
+    return is_last
+
+
+def _highest_step_after(points: Entries, extras: list[Extra]) -> NDArray[np.int64]:
+    """For each point, that of the extras which were logged after it."""
+    positions = np.array([position for position, _ in extras], np.int64)
+    steps = np.array([*(step_of(item) for _, item in extras), NO_STEP], np.int64)
+    from_each_on = np.maximum.accumulate(steps[::-1])[::-1]
+    return from_each_on[positions.searchsorted(points["order"], "right")]

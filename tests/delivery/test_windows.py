@@ -1,0 +1,353 @@
+"""When a point goes out: promptly and corrected, or once and whole."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed import HashStore
+
+from asynclog import AsyncLogger, sinks
+from asynclog.core.batch import Batch
+from asynclog.core.entries import ENTRY, NO_ENTRIES, join
+from asynclog.core.media import Media, Text
+from asynclog.core.names import Names
+from asynclog.core.state import CloseReason
+from asynclog.core.tasks import Barrier
+from asynclog.delivery.dispatcher import Dispatcher
+from asynclog.distributed.job import Job
+from asynclog.engine.pipeline import Pipeline
+from asynclog.runtime.diagnostics import Diagnostics
+from support import wandb
+from support.clock import JobClock
+from support.destinations import as_curves
+
+
+class Received:
+    """In place of a sink's worker. `items` has every point and media in order, with any repeats."""
+
+    def __init__(self, takes_corrections):
+        self.sink = SimpleNamespace(takes_corrections=takes_corrections)
+        self.binding = SimpleNamespace(sinks=[self.sink])
+        self.items = []
+
+    def put(self, items):
+        for item in items:
+            if isinstance(item, Batch):
+                names = [item.names[name] for name in item.ids]
+                self.items += zip(names, item.steps.tolist(), item.values.tolist(), strict=True)
+            else:
+                self.items.append((item.name, item.step, None))
+
+    @property
+    def curves(self):
+        return as_curves(self.items)
+
+    @property
+    def corrected(self):
+        return {name: list(dict(points).items()) for name, points in self.curves.items()}
+
+
+class Loop:
+    """Calls and the worker's turns, on a clock of the test's own. Names with "sum" are summed."""
+
+    def __init__(self, every=1):
+        self.file, self.server = Received(True), Received(False)
+        self.names = Names({"*sum*": "sum"})
+        self.now, self.position = 0.0, 0
+        self.entries, self.extras = [], []
+        self.dispatcher = Dispatcher(
+            [self.file, self.server], every, self.names, Diagnostics(False), lambda: self.now
+        )
+
+    def entry(self, name, step, value):
+        entry = np.zeros(1, ENTRY)
+        entry["name"], entry["step"], entry["value"] = self.names.ids([name]), step, value
+        entry["weight"], entry["rest"], entry["order"] = 1, np.nan, self.position
+        self.position += 1
+        return entry
+
+    def log(self, name, step, value=1, then=None):
+        self.entries.append(self.entry(name, step, value))
+        if then is not None:
+            self.wait(then)
+
+    def media(self, step):
+        self.extras.append((self.position, Media("note", step, 0, Text(""), 0)))
+        self.position += 1
+
+    def turn(self, *barriers, own=None):
+        entries, extras, self.entries, self.extras = self.entries, self.extras, [], []
+        self.dispatcher.push(join(entries), extras, barriers, own)
+
+    def wait(self, seconds):
+        """As the worker, which sleeps unless something is held for a time."""
+        self.turn()
+        for _ in range(seconds):
+            self.now += 1
+            if self.dispatcher.holding:
+                self.turn()
+
+    def hurry(self):
+        self.turn(Barrier(ends_windows=False))
+
+    def flush(self):
+        self.turn(Barrier())
+
+
+@pytest.mark.parametrize("seconds", [0, 1, 60])
+@pytest.mark.parametrize("hurried", [False, True])
+def test_slow_micro_batches_make_one_point(seconds, hurried):
+    loop = Loop()
+    for step in range(5):
+        for batch in range(8):
+            loop.log("sum", step, 100)
+            loop.log("mean", step, batch, then=seconds)
+            if hurried:
+                loop.hurry()
+            assert len(loop.server.items) == 2 * step
+    loop.flush()
+    expected = {"sum": [(s, 800) for s in range(5)], "mean": [(s, 3.5) for s in range(5)]}
+    assert loop.server.curves == loop.file.corrected == expected
+    assert (len(loop.file.items) > 10) == (seconds > 0 or hurried)
+
+
+def test_a_slow_window_makes_one_point_for_each_name():
+    loop = Loop(every=2)
+    for step in range(4):
+        for _ in range(3):
+            loop.log("sum", step, then=5)
+        loop.log("last of the step", step, step, then=5)
+    loop.flush()
+    expected = {"sum": [(1, 6), (3, 6)], "last of the step": [(1, 0.5), (3, 2.5)]}
+    assert loop.server.curves == loop.file.corrected == expected
+
+
+def test_a_window_that_a_late_step_closes_cuts_no_step_short():
+    loop = Loop(every=2)
+    for name, step in [("sum", 6), ("sum", 7), ("val", 1), ("sum", 7), ("sum", 8)]:
+        loop.log(name, step, then=5)
+    assert loop.server.curves["sum"] == [(7, 3)]
+
+
+def test_results_that_no_window_reduces_stay_apart():
+    loop = Loop(every=10)
+    loop.names.keep_out_of_windows(["val"])
+    for step in range(3):
+        loop.log("val", step, step, then=0)
+    assert loop.server.items == [("val", 0, 0), ("val", 1, 1)]
+
+
+@pytest.mark.parametrize("release", [lambda loop: loop.wait(2), Loop.hurry])
+def test_a_name_with_one_value_at_each_step_does_not_wait_for_the_next(release):
+    loop = Loop()
+    for step in range(3):
+        loop.log("loss", step)
+        loop.log("sum", step)
+        loop.log("twice at first", step)
+        loop.log("twice at first" if step == 0 else "new", step, then=0)
+    assert not [item for item in loop.server.items if item[1] == 2]
+    release(loop)
+    assert [item for item in loop.server.items if item[1] == 2] == [("loss", 2, 1)]
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_a_point_that_waits_for_a_call_lets_the_worker_sleep(every):
+    loop = Loop(every)
+    loop.log("sum", 0, then=3)
+    assert not loop.dispatcher.holding and not loop.server.items
+
+
+def test_a_validation_on_its_own_axis_is_over_when_training_goes_on():
+    loop = Loop()
+    for epoch in range(3):
+        loop.log("loss", 100 * epoch + 99)
+        for batch in range(4):
+            loop.log("val", epoch, batch, then=5)
+            loop.media(100 * epoch + 99)
+        assert len(loop.server.curves.get("val", [])) == epoch
+        loop.log("loss", 100 * epoch + 100, then=0)
+        assert loop.server.curves["val"] == [(each, 1.5) for each in range(epoch + 1)]
+
+
+@pytest.mark.parametrize(("seconds", "first"), [(1, [(0, 4)]), (5, [(0, 1), (0, 4)])])
+def test_a_validation_beside_the_training_misleads_once_at_most(seconds, first):
+    loop, steps = Loop(), iter(range(100, 200))
+    loop.log("loss", next(steps))
+    for epoch in range(3):
+        for _ in range(4):
+            loop.log("val sum", epoch)
+            loop.log("loss", next(steps), then=seconds)
+    loop.flush()
+    assert loop.server.curves["val sum"] == [*first, (1, 4), (2, 4)]
+
+
+def test_a_flush_in_a_step_loses_nothing_and_teaches_nothing():
+    loop = Loop()
+    loop.log("sum", 0)
+    loop.flush()
+    loop.log("sum", 0, then=5)
+    loop.log("loss", 1, then=0)
+    assert loop.server.curves["sum"] == [(0, 1), (0, 2)]
+
+
+@pytest.mark.parametrize("seconds", [None, 0, 5])
+def test_points_go_before_the_media_of_a_later_step(seconds):
+    loop = Loop()
+    for step in range(3):
+        loop.media(step)
+        loop.log("sum", step, then=seconds)
+        loop.media(step)
+        loop.log("sum", step, then=seconds)
+    loop.flush()
+    steps = [step for _, step, _ in loop.server.items]
+    assert steps == sorted(steps)
+    assert loop.server.curves["sum"] == [(0, 2), (1, 2), (2, 2)]
+
+
+def test_media_far_ahead_neither_cut_later_points_short_nor_hold_them():
+    loop = Loop()
+    loop.media(1000)
+    for _ in range(2):
+        loop.log("sum", 0, then=5)
+    loop.log("loss", 1, then=0)
+    assert loop.server.curves["sum"] == [(0, 2)]
+
+
+def test_with_ranks_media_wait_for_the_points_of_earlier_steps():
+    loop = Loop()
+    loop.log("sum", 0)
+    loop.turn(own=loop.entries[0])
+    loop.media(1)
+    loop.turn(own=loop.entry("sum", 1, 1))
+    assert loop.file.curves["note"] and not loop.server.items
+    for step in range(4):  # the slowest rank's
+        loop.log("sum", step)
+    loop.turn(own=NO_ENTRIES)
+    assert loop.server.items == [("sum", 0, 2), ("sum", 1, 1), ("note", 1, None), ("sum", 2, 1)]
+
+
+def test_with_ranks_a_late_value_is_known_though_it_comes_sorted_by_step():
+    loop = Loop()
+    own = join([loop.entry("loss", 0, 1), loop.entry("loss", 9, 1), loop.entry("val sum", 1, 1)])
+    for name, step in [("loss", 0), ("val sum", 1), ("loss", 9)]:
+        loop.log(name, step)
+    loop.turn(own=own)
+    for name, step in [("val sum", 1), ("loss", 10), ("loss", 11)]:
+        loop.now += 5
+        loop.turn(own=NO_ENTRIES)
+        loop.log(name, step)
+        loop.turn(own=NO_ENTRIES)
+    assert loop.server.curves["val sum"] == [(1, 2)]
+
+
+calls = st.tuples(st.sampled_from(["sum a", "sum b", "mean"]), st.sampled_from([0, 0, 0, 1, 2]))
+pauses = st.sampled_from([None, None, 0, 1, 5, "hurry"])
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(calls, pauses), max_size=40), st.sampled_from([1, 2, 3]))
+def test_the_pace_of_a_loop_changes_no_point(program, every):
+    paced, at_once, step = Loop(every), Loop(every), 0
+    for loop in (paced, at_once):
+        loop.log("mean", 0)
+        loop.log("mean", 0)
+    for (name, move), pause in program:
+        step += move
+        at_once.log(name, step)
+        paced.log(name, step, then=None if pause == "hurry" else pause)
+        if pause == "hurry":
+            paced.hurry()
+    paced.flush()
+    at_once.flush()
+    assert paced.server.curves == paced.file.corrected == at_once.file.curves
+
+
+class Server(sinks.Memory):
+    """Keeps repeats, as wandb and MLflow do."""
+
+    takes_corrections = False
+
+    def __init__(self):
+        super().__init__()
+        self.points = []
+
+    def write(self, batch):
+        super().write(batch)
+        self.points += [
+            (name, row.step, x) for row in batch.rows() for name, x in row.values.items()
+        ]
+
+
+def train_slowly(logger, steps):
+    """Each micro-batch reaches the sinks that take corrections before the next begins."""
+    for step in steps:
+        for _ in range(8):
+            with logger.timer("batch"):
+                logger.log(100, step, name="tokens")
+            logger._pipeline._catch_up()
+
+
+def test_whole_points_of_values_and_timers(memory):
+    with AsyncLogger(server := Server(), memory, reduce={"tokens": "sum"}) as logger:
+        train_slowly(logger, range(3))
+        assert memory.history["tokens"][-1] == (2, 800) != server.history["tokens"][-1]
+    assert as_curves(server.points) == memory.history
+
+
+@pytest.mark.parametrize("passes_on_open", [True, False])
+def test_whole_points_under_a_wrapper(passes_on_open):
+    server = Server()
+    wrapper = SimpleNamespace(write=server.write, **{"open": server.open} if passes_on_open else {})
+    with AsyncLogger(wrapper, reduce={"tokens": "sum"}) as logger:
+        train_slowly(logger, range(3))
+    unknown_yet = [] if passes_on_open else [(0, 100)]
+    assert as_curves(server.points)["tokens"] == [*unknown_yet, (0, 800), (1, 800), (2, 800)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("native", [False, True])
+def test_whole_points_in_wandb(run, native):
+    class Wandb(sinks.Wandb):
+        takes_corrections = False
+
+    with AsyncLogger(Wandb(run, native_step=native), reduce={"tokens": "sum"}) as logger:
+        for step in range(3):
+            logger.text("note", "", step)
+            train_slowly(logger, [step])
+        assert logger.flush()
+    run.finish()
+    curve = wandb.curve(wandb.rows("."), "tokens", "_step" if native else "global_step")
+    assert curve == [(0, 800), (1, 800), (2, 800)]
+
+
+@pytest.mark.slow
+def test_whole_points_in_mlflow(store):
+    class MLflow(sinks.MLflow):
+        takes_corrections = False
+
+    run_id = store.create_run(store.get_experiment_by_name("tests").experiment_id).info.run_id
+    with AsyncLogger(MLflow(run_id), reduce={"tokens": "sum"}) as logger:
+        train_slowly(logger, range(3))
+    points = [(point.step, point.value) for point in store.get_metric_history(run_id, "tokens")]
+    assert sorted(points) == [(0, 800), (1, 800), (2, 800)]
+
+
+def test_whole_points_when_a_rank_is_slower(memory, monkeypatch):
+    JobClock.shorten_pauses(monkeypatch.setattr)
+    store, clock, server = HashStore(), JobClock(2), Server()
+    jobs = [Job(store, "job", rank, range(2), 1e4, 1e4, clock) for rank in range(2)]
+    ranks = [Pipeline([server, memory], every=1, reduce={"*": "sum"}, job=job) for job in jobs]
+    for rank in ranks:
+        clock.follow(rank)
+    for step in range(2):
+        ranks[0].recorder.record(100, step, None, 1)
+        for batch in range(1, 4):
+            ranks[1].recorder.record(1, step, None, 1)
+            point = step, 100 + batch
+            clock.run_until(lambda point=point: point in memory.history.get("loss", ()))
+    with ThreadPoolExecutor() as pool:
+        assert all(pool.map(lambda rank: rank.close(CloseReason.REQUESTED), ranks))
+    assert server.points == [("loss", 0, 103), ("loss", 1, 103)]
