@@ -11,6 +11,7 @@ from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES
 
 ID_COUNT = 2**16 - 1  # ids fit 16 bits, which NumPy sorts in linear time
 WEIGHT_ID = ID_COUNT  # stands for a call's weight, when that is a tensor
+_MAX_SUMMARY_IDS = MAX_NAMES  # which leaves as many again for names that only other ranks have
 
 
 class Rule(IntEnum):
@@ -43,7 +44,10 @@ def check_name(name: object) -> str:
 
 
 class Names:
-    """The names of one logger, with the rule of each. Append-only, and shared by all threads."""
+    """The names of one logger, with the rule of each. Append-only, and shared by all threads.
+
+    The names of epoch summaries have ids too, but do not count towards the limit.
+    """
 
     def __init__(self, reduce: Mapping[str, str] | None = None) -> None:
         self.table: list[str] = []  # by id
@@ -51,6 +55,8 @@ class Names:
         self.unwindowed = np.zeros(ID_COUNT, bool)  # by id: `every` does not apply to it
         self._patterns = _parse_rules({} if reduce is None else reduce)
         self._ids: dict[str, int] = {}
+        self._summary_ids: dict[str, int] = {}
+        self._next_id = 0
         self._media_kinds: dict[str, str] = {}
         self._lock = threading.RLock()
 
@@ -61,14 +67,21 @@ class Names:
             for name in new:
                 self._check_kind(name, "scalar")
             self._check_room(new, limit)
-            for name in new:
-                self.rules[len(self.table)] = self.rule_for(name)
-                self.table.append(name)
-                self._ids[name] = len(self.table) - 1
+            self._add(new, self._ids)
             return [self._ids[name] for name in names]
 
+    def summary_ids(self, names: Sequence[str]) -> list[int] | None:
+        """Like `ids`, for summaries. None if there are too few left."""
+        with self._lock:
+            new = [name for name in names if name not in self._summary_ids]
+            room = min(_MAX_SUMMARY_IDS - len(self._summary_ids), ID_COUNT - self._next_id)
+            if len(new) > room:
+                return None
+            self._add(new, self._summary_ids)
+            return [self._summary_ids[name] for name in names]
+
     def find(self, name: str) -> int | None:
-        return self._ids.get(name)
+        return self._ids.get(name, self._summary_ids.get(name))
 
     def keep_out_of_windows(self, names: Sequence[str]) -> None:
         """For results that are already reduced, such as a validation's."""
@@ -79,8 +92,8 @@ class Names:
         with self._lock:
             for name in names:
                 rule = self._patterns.setdefault(name, Rule.LAST)
-                if name in self._ids:
-                    self.rules[self._ids[name]] = rule
+                if (known := self.find(name)) is not None:
+                    self.rules[known] = rule
 
     def is_media(self, name: str) -> bool:
         return name in self._media_kinds
@@ -92,6 +105,23 @@ class Names:
                 self._check_room([name], MAX_NAMES)
                 self._media_kinds[name] = kind
 
+    def _add(self, names: Sequence[str], register: dict[str, int]) -> None:
+        while names:
+            first = self._next_id
+            ids = {name: known for name in names if (known := self.find(name)) is not None}
+            new = [name for name in names if name not in ids]
+            end = first + len(new)
+            ids.update(zip(new, range(first, end), strict=True))
+            rules = [self.rule_for(name) for name in new]
+            # Python runs signal handlers only at calls and loops, and from here on there are none.
+            # So Ctrl-C cannot part these lines. If a handler has logged new names, start again.
+            if self._next_id == first:
+                self.rules[first:end] = rules
+                self.table += new
+                self._next_id = end
+                register |= ids
+                return
+
     def _check_kind(self, name: str, kind: str) -> None:
         known = "scalar" if name in self._ids else self._media_kinds.get(name, kind)
         if known != kind:
@@ -101,7 +131,8 @@ class Names:
             )
 
     def _check_room(self, new: Sequence[str], limit: int) -> None:
-        if new and len(self.table) + len(self._media_kinds) + len(new) > limit:
+        room = min(limit - len(self._ids) - len(self._media_kinds), ID_COUNT - self._next_id)
+        if new and len(new) > room:
             raise ValueError(
                 f"{new[-1]!r} is past the limit of {limit:,} names for one logger: keep the step "
                 "and other changing parts out of names"
