@@ -28,6 +28,8 @@ current_device: Callable[[], int] = _private("_cuda_getDevice", torch.cuda.curre
 has_context: Callable[[int], bool] = _private(
     "_cuda_hasPrimaryContext", lambda index: torch.cuda.memory_reserved(index) > 0
 )
+# Gives the pinned memory that torch's allocator has cached back to the system.
+empty_host_cache: Callable[[], None] = _private("_host_emptyCache", lambda: None)
 
 
 def overrides_dispatch(tensor: torch.Tensor) -> bool:

@@ -23,7 +23,7 @@ from asynclog.delivery.disk import Disk
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.delivery.opening import opening, start_workers
 from asynclog.delivery.sink_worker import SinkWorker
-from asynclog.device import devices
+from asynclog.device import devices, pinned
 from asynclog.device.ring import Ring
 from asynclog.distributed import Job, join_job
 from asynclog.engine import reports
@@ -170,6 +170,8 @@ class Pipeline:
             self._nothing_lost = self._shut_down(barrier, timeout)
             self._queue.state = State.CLOSED
             lifecycle.unregister(self.token)
+            if barrier.close_reason is CloseReason.REQUESTED:  # by the user, with no failure
+                pinned.release_spare()
         try:
             if reason is CloseReason.REQUESTED:
                 self.diagnostics.run_deferred()
