@@ -1,6 +1,6 @@
 """What this rank learns from its own values as they arrive: the newest, and the first bad ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal
 
@@ -13,6 +13,7 @@ from asynclog.errors import NonFiniteError
 from asynclog.runtime.diagnostics import Diagnostics
 
 OnNonFinite = Literal["warn", "raise", "ignore"] | Callable[[str, int, float], object]
+Case = tuple[str, int, float]  # a name, a step, and the NaN or inf
 
 
 def check_on_nonfinite(policy: object) -> None:
@@ -35,6 +36,7 @@ class Monitor:
         self._policy = policy
         self._where = "" if rank is None else f" on rank {rank}"
         self._reported = np.zeros(ID_COUNT, bool)
+        self._reported_media: set[str] = set()
         self._newest_step = 0
 
     def drop_weightless(self, entries: Entries) -> Entries:
@@ -67,19 +69,26 @@ class Monitor:
             bad["step"][unstepped] = reached[unstepped]
             bad = bad[~finite & ~self._reported[bad["name"]]]
             self._reported[bad["name"]] = True
-            self._report(sort_by(bad[np.unique(bad["name"], return_index=True)[1]], "order"))
+            firsts = sort_by(bad[np.unique(bad["name"], return_index=True)[1]], "order")
+            cases = firsts[["name", "step", "value"]].tolist()
+            self._report([(self._names.table[name], *rest) for name, *rest in cases], "is")
         self._newest_step = int(entries["step"].max(initial=self._newest_step))
 
-    def _report(self, bad: Entries) -> None:
-        found = [
-            (self._names.table[name], step, value)
-            for name, step, value in bad[["name", "step", "value"]].tolist()
-        ]
+    def check_media(self, cases: Iterable[Case]) -> None:
+        """Histograms and images of tensors that had such an element."""
+        found = []
+        for case in cases if self._policy != "ignore" else ():
+            if case[0] not in self._reported_media:
+                self._reported_media.add(case[0])
+                found.append(case)
+        self._report(found, "contains")
+
+    def _report(self, found: list[Case], verb: str) -> None:
         if callable(self._policy):
             for case in found:
                 self._diagnostics.call_later(partial(self._policy, *case))
         elif found:
-            cases = [f"{name!r} is {value} at step {step}" for name, step, value in found]
+            cases = [f"{name!r} {verb} {value} at step {step}" for name, step, value in found]
             more = f" and {len(cases) - 10} more" if len(cases) > 10 else ""
             message = f"{', '.join(cases[:10])}{more}{self._where}"
             if self._policy == "raise":

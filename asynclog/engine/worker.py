@@ -23,6 +23,8 @@ from asynclog.limits import TICK_S
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 
+_BEFORE_ALL = -1  # as a position
+
 
 class Worker:
     """Any thread may call `wake` and `unpark`. The rest is the worker thread's own."""
@@ -46,7 +48,8 @@ class Worker:
         self._ranks = ranks
         self._dispatcher = dispatcher
         self._diagnostics = diagnostics
-        self._media: list[Extra] = []  # of this turn
+        self._media: list[tuple[int, Media]] = []  # of this turn, with their positions
+        self._nonfinite_media: list[tuple[str, int, float]] = []  # of those: name, step, element
         self._barriers: list[Barrier] = []  # reached, but waiting for other ranks
         self._finished = False
 
@@ -59,8 +62,10 @@ class Worker:
         """Take a turn at the next tick."""
         self.thread.wake(self._work_after_a_tick)
 
-    def send_media(self, media: Media, position: int) -> None:
+    def send_media(self, media: Media, position: int, nonfinite: float | None = None) -> None:
         self._media.append((position, media))
+        if nonfinite is not None:
+            self._nonfinite_media.append((media.name, media.step, nonfinite))
 
     def summarize(self, request: SummaryRequest) -> None:
         if request.final:
@@ -116,19 +121,23 @@ class Worker:
         self._monitor.check_finite(entries)
         self._summaries.add(entries)
         points = select(entries, entries["step"] != NO_STEP)
-        self._summaries.note_points(points)
         self._monitor.note_latest(points)
         return points
 
     def _send(self, own: Entries) -> bool:
         """Through the ranks to the sinks. True unless a barrier still waits for other ranks."""
-        extras, self._media = self._media, []
+        media, self._media = self._media, []
+        self._monitor.check_media(self._nonfinite_media)
+        self._nonfinite_media.clear()
         barrier = self._barriers[-1] if self._barriers else None
         points, summaries, settled = self._ranks.exchange(own, barrier)
         alone = self._ranks.rank is None
-        if not alone:
-            self._summaries.note_points(points)
-        extras += [(at, self._summaries.to_batch(s)) for at, s in summaries if len(s.entries)]
+
+        curves = self._summaries.curves
+        renamed = curves.make_way_for(own) + ([] if alone else curves.make_way_for(points))
+        extras: list[Extra] = [(_BEFORE_ALL, batch) for batch in renamed]
+        extras += [(at, curves.keep_apart(item)) for at, item in media]
+        extras += [(at, curves.to_batch(each)) for at, each in summaries if len(each.entries)]
         extras.sort(key=itemgetter(0))
         barriers = self._barriers if settled else ()
         self._dispatcher.push(points, extras, barriers, None if alone else own)

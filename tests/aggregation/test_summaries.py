@@ -1,8 +1,11 @@
 """Epochs, their summaries, and the newest values."""
 
 import pytest
+import torch
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning
+from asynclog.limits import MAX_NAMES
+from support.destinations import InDirectory, InJsonl, InMemory, InMLflow, InWandb
 
 
 def test_latest(logger, history):
@@ -69,13 +72,102 @@ def test_summaries_whose_names_are_taken_warn_once(logger, history):
     assert len(caught) == 1
 
 
-def test_logging_under_the_name_of_a_summary_warns(logger, history):
-    with logger.epoch(0, "val") as epoch:
-        epoch.add(1)
+def summarize(logger, values, step, name="train"):
+    with logger.epoch(step, name, step=step) as epoch:
+        epoch.add(values)
+    return epoch
+
+
+@pytest.mark.parametrize("destination", [InMemory, InJsonl, InDirectory, InWandb, InMLflow])
+def test_a_summary_is_kept_when_log_takes_its_name(destination, request):
+    destination = destination(request)
+    logger = AsyncLogger(destination.make(destination.sink_class))
+    with pytest.warns(AsyncLogWarning, match="'train/loss' was an epoch summary") as caught, logger:
+        for step in range(2):
+            summarize(logger, {"loss": 10 + step, "other": 0}, step).summary()
+        logger.log(2, 1, name="train/loss")
+        summarize(logger, 12, 2)
+    assert len([each for each in caught if each.category is AsyncLogWarning]) == 1
+    curves = destination.curves()
+    assert curves["train/loss_epoch"] == [(0, 10), (1, 11), (2, 12)]
+    assert (1, 2) in curves["train/loss"]
+    assert curves["train/other"] == [(0, 0), (1, 0)]
+
+
+@pytest.mark.parametrize("log_first", [False, True])
+@pytest.mark.parametrize("flushed", [False, True])
+def test_a_summary_and_a_point_of_one_name_in_any_order(logger, history, log_first, flushed):
+    calls = [lambda: summarize(logger, 1, 0), lambda: logger.log(2, 0, name="train/loss")]
+    with pytest.warns(AsyncLogWarning, match="'train/loss_epoch'"):
+        for call in calls[::-1] if log_first else calls:
+            call()
+            if flushed:
+                logger.flush()
+        assert history() == {"train/loss": [(0, 2)], "train/loss_epoch": [(0, 1)]}
+
+
+def test_a_summary_that_moves_keeps_clear_of_others_and_can_move_again(logger, history):
+    with pytest.warns(AsyncLogWarning, match="_epoch_epoch"):
+        summarize(logger, {"a": 1, "a_epoch": 2}, 0)
+        for name in ("train/a", "train/a_epoch_epoch"):
+            logger.flush()
+            logger.log(0, 0, name=name)
+        summarize(logger, {"a": 3, "a_epoch": 4}, 1)
+        assert history() == {
+            "train/a": [(0, 0)],
+            "train/a_epoch": [(0, 2), (1, 4)],
+            "train/a_epoch_epoch": [(0, 0)],
+            "train/a_epoch_epoch_epoch": [(0, 1), (1, 3)],
+        }
+
+
+MEDIA = {
+    "histogram": lambda logger: logger.histogram("train/loss", [1.0], 0),
+    "image": lambda logger: logger.image("train/loss", [[1.0]], 0),
+    "text": lambda logger: logger.log({"train/loss": "high"}, 0),
+}
+
+
+@pytest.mark.parametrize("kind", MEDIA)
+def test_media_make_way_for_a_summary_that_is_written(logger, memory, history, kind):
+    summarize(logger, 1, 0)
     logger.flush()
-    with pytest.warns(AsyncLogWarning, match="'val/loss' was an epoch summary"):
-        logger.log(2, 1, name="val/loss")
-        logger.flush()
+    with pytest.warns(AsyncLogWarning, match=f"media go to 'train/loss/{kind}'"):
+        MEDIA[kind](logger)
+        MEDIA[kind](logger)
+        summarize(logger, 2, 1)
+        assert history() == {"train/loss": [(0, 1), (1, 2)]}
+    assert {name: len(each) for name, each in memory.media.items()} == {f"train/loss/{kind}": 2}
+
+
+@pytest.mark.parametrize("kind", MEDIA)
+@pytest.mark.parametrize("media_first", [False, True])
+def test_a_summary_makes_way_for_media(fake_device, logger, memory, history, kind, media_first):
+    logger.log(torch.zeros(()), 0, name="holds up the rest")
+    calls = [lambda: summarize(logger, 1, 0), lambda: MEDIA[kind](logger)]
+    with pytest.warns(AsyncLogWarning, match="written as 'train/loss_epoch'"):
+        for call in calls[::-1] if media_first else calls:
+            call()
+        fake_device.resume()
+        assert history()["train/loss_epoch"] == [(0, 1)]
+    assert list(memory.media) == ["train/loss"]
+
+
+def test_summaries_use_up_no_names_and_never_run_out_of_them(memory):
+    halves = [{f"{half}{index}": index for index in range(MAX_NAMES // 2)} for half in "ab"]
+    with AsyncLogger(memory, "run") as logger:
+        for name in "cdefg":
+            with logger.epoch(0, name) as epoch:
+                epoch.add(halves[0])
+                if name != "c":
+                    epoch.add(halves[1])
+            assert logger.flush()
+        with pytest.raises(ValueError, match="limit of 20,000 names"):
+            logger.log(1, 0, name="c/a0")
+        logger.log(5, 0, name="b7")
+    assert len(memory.history) == 9 * MAX_NAMES // 2 + 1
+    assert memory.history["c/a7"] == memory.history["g/b7"] == [(0, 7)]
+    assert memory.history["b7"] == [(0, 5)]
 
 
 def test_two_summaries_are_never_averaged():
