@@ -18,8 +18,10 @@ from torch.utils.tensorboard import FileWriter
 from torch.utils.tensorboard import SummaryWriter as Stock
 
 from asynclog import AsyncLogger, AsyncLogWarning, SummaryWriter
+from asynclog.capture import media
 from asynclog.delivery.backlog import Backlog
 from asynclog.sinks import files
+from asynclog.summary_writer import drafts
 from support import wandb
 from support.tensorboard import accumulate, scalars
 from support.waiting import eventually, run_script
@@ -76,6 +78,24 @@ def test_the_same_data(device):
         stock.flush()
         assert contents("ours") == contents("stock")
     assert len(contents("ours")) > 12
+
+
+def test_the_same_data_from_tensors_that_are_taken_in_chunks(device, monkeypatch):
+    monkeypatch.setattr(media, "_CHUNK", 16)
+    monkeypatch.setattr(drafts, "_LARGE", 16)
+    with Stock("stock") as stock, SummaryWriter("ours") as ours:
+        for writer in (stock, ours):
+            use(writer, device)
+            wild = torch.linspace(-1, 2, 60, dtype=torch.float64, device=device).view(5, 6, 2)
+            for step, image in enumerate((wild, wild > 0, wild.long(), wild.cpu().numpy())):
+                writer.add_image("wild", image, step, dataformats="WHC")
+    assert contents("ours") == contents("stock")
+
+
+def test_a_large_histogram_on_the_host_is_refused_at_the_call(monkeypatch):
+    monkeypatch.setattr(drafts, "_LARGE", 1)
+    with SummaryWriter("run") as writer, pytest.raises(ValueError, match="empty"):
+        writer.add_histogram("weights", torch.full((2,), torch.nan))
 
 
 def test_the_same_signatures():

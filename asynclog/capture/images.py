@@ -2,13 +2,14 @@
 
 import io
 from collections.abc import Callable, Hashable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from asynclog.capture import protocols
+from asynclog.capture import media, protocols
 from asynclog.capture.media import CHANNELS, Draft, as_tensor, image_axes
 from asynclog.core.media import Image
 
@@ -53,7 +54,8 @@ def image(
             )
         return Image(_grid([tile for part in parts for tile in part]))
 
-    return Draft([*counts, *pixels], finish)
+    floats = [media.extremes(each) for each, _ in batches if each.is_floating_point()]
+    return Draft([*counts, *pixels], finish, is_private=True, extremes=floats)
 
 
 def _items(value: Any, layout: str | None) -> tuple[list[Any], str | None]:
@@ -126,18 +128,23 @@ def _joined(batches: list[_Batch]) -> list[_Batch]:
 def _to_bytes(batch: _Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The pixels and, unless the range is known, a count of the values that were far outside it."""
     tensor, clipped = batch.tensor, None
-    values = tensor.float()
+    pixels = torch.empty(tensor.shape, dtype=torch.uint8, device=tensor.device)
     low: float | torch.Tensor
     if batch.value_range is not None:
         low, high = batch.value_range
-    elif tensor.dtype in (torch.bool, torch.uint8):
-        low, high = 0, 1 if tensor.dtype is torch.bool else 255
+    elif tensor.dtype is torch.uint8:
+        return pixels.copy_(tensor), None
+    elif tensor.dtype is torch.bool:
+        low, high = 0, 1
     elif tensor.is_floating_point():
-        (low, clipped), high = _black_level(values), 1
+        (low, clipped), high = _black_level(tensor), 1
     else:
-        low, high, clipped = 0, 255, _count_outside(values, 0, 255)
-    scaled = (values - low) * (255 / (high - low))
-    return scaled.nan_to_num_(0.0).clamp_(0, 255).round_().to(torch.uint8).contiguous(), clipped
+        low, high, clipped = 0, 255, _count_outside(tensor, 0, 255)
+    factor = 255 / (high - low)
+    for index in media.chunk_indices(tensor):
+        scaled = (tensor[index].float() - low).mul_(factor)
+        pixels[index] = scaled.nan_to_num_(0.0).clamp_(0, 255).round_()
+    return pixels, clipped
 
 
 def _black_level(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -150,11 +157,14 @@ def _black_level(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _count_outside(values: torch.Tensor, low: float, high: float) -> torch.Tensor:
     margin = _MARGIN * (high - low)
-    return ((values < low - margin) | (values > high + margin)).sum()
+    chunks = map(torch.Tensor.float, media.chunks(values))
+    return reduce(torch.add, (((x < low - margin) | (x > high + margin)).sum() for x in chunks))
 
 
 def _grid(tiles: list[Pixels]) -> Pixels:
     """Row by row, in cells of the largest size."""
+    if len(tiles) == 1:
+        return tiles[0]
     height, width, channels = np.max([tile.shape for tile in tiles], axis=0).tolist()
     columns = min(len(tiles), _GRID_COLUMNS)
     rows = -(-len(tiles) // columns)

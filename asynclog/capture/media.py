@@ -4,7 +4,7 @@ Histograms and text are here. Images, configs and wandb's objects each have a mo
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,12 @@ from asynclog.device import devices
 
 MAX_BINS = 512  # wandb's limit
 CHANNELS = (1, 3, 4)
-_CHUNK = 2**23  # elements at a time: bounds the temporaries, and float32 counts this far exactly
+# Work on a tensor takes temporaries of several times its size, so it is done a chunk at a time.
+_CHUNK = 2**23  # the most elements of one; float32 counts this far exactly
+_HOST_CHUNK = 2**18
+_SHORTEST_DEVICE_CHUNK = 2**21  # there, each chunk costs the loop a round of launches
+_DEVICE_CHUNKS = 8
+_COMPARABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 
 
 class Draft(NamedTuple):
@@ -25,6 +30,8 @@ class Draft(NamedTuple):
     tensors: Sequence[torch.Tensor]
     finish: Callable[..., object]
     nbytes: int = 0  # besides the tensors
+    is_private: bool = False  # the user has no hold on the tensors, so they need no snapshot
+    extremes: Sequence[torch.Tensor] = ()  # of each of the user's tensors, for `on_nonfinite`
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:
@@ -39,23 +46,71 @@ def as_tensor(value: Any, what: str) -> torch.Tensor:
     return tensor
 
 
+def chunks(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Views that cover the tensor, whatever its strides."""
+    return [tensor[index] for index in chunk_indices(tensor)]
+
+
+def chunk_indices(tensor: torch.Tensor) -> Iterator[tuple[slice, ...]]:
+    on_device = max(tensor.numel() // _DEVICE_CHUNKS, _SHORTEST_DEVICE_CHUNK)
+    return _tile(tensor.shape, min(_HOST_CHUNK if devices.is_host(tensor) else on_device, _CHUNK))
+
+
+def _tile(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    if math.prod(shape) <= most:
+        yield ()
+        return
+    rows = max(most // math.prod(shape[1:]), 1)
+    for start in range(0, shape[0], rows):
+        for rest in _tile(shape[1:], most):
+            yield slice(start, start + rows), *rest
+
+
+def _widest_float(tensor: torch.Tensor) -> torch.dtype:
+    return torch.float32 if tensor.device.type == "mps" else torch.float64
+
+
+def extremes(tensor: torch.Tensor) -> torch.Tensor:
+    """The least and the greatest element. Both are NaN if any element is."""
+    wide = _widest_float(tensor)
+    dtype = tensor.dtype if tensor.dtype in _COMPARABLE else wide
+    found = _for_each_chunk(lambda chunk: torch.stack(chunk.to(dtype).aminmax()), tensor)
+    return (found[0] if len(found) == 1 else torch.stack(found.aminmax())).to(wide)
+
+
+def _for_each_chunk(
+    function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor
+) -> torch.Tensor:
+    """The results, stacked. A list of them would not do: on the host, each would sit in the hole
+    that a temporary has left, and the heap would grow by a temporary for every chunk."""
+    first, *others = chunks(tensor)
+    results = function(first)[None]
+    if others:
+        results = results.repeat(1 + len(others), 1)
+        for row, chunk in enumerate(others, 1):
+            results[row] = function(chunk)
+    return results
+
+
 def histogram(value: Any, what: str, bins: int | torch.Tensor) -> Draft:
     """Count on the device, into equal bins over the finite range or between the given edges."""
     tensor = as_tensor(value, what)
-    wide = torch.float32 if tensor.device.type == "mps" else torch.float64
-    chunks = tensor.reshape(-1).split(_CHUNK)
+    wide = _widest_float(tensor)
+
+    def widened(chunk: torch.Tensor) -> torch.Tensor:
+        return chunk.to(wide, memory_format=torch.contiguous_format).reshape(-1)
 
     def moments(chunk: torch.Tensor) -> torch.Tensor:
-        finite = chunk.nan_to_num(0.0, 0.0, 0.0)
         low = chunk.nan_to_num(math.inf, math.inf, math.inf).min()
         high = chunk.nan_to_num(-math.inf, -math.inf, -math.inf).max()
         count = chunk.isfinite().sum().to(wide)
-        return torch.stack([low, high, finite.sum(), finite.square().sum(), count])
+        finite = chunk.nan_to_num(0.0, 0.0, 0.0)
+        return torch.stack([low, high, finite.sum(), finite.square_().sum(), count])
 
-    parts = torch.stack([moments(chunk.to(wide)) for chunk in chunks])
+    parts = _for_each_chunk(lambda chunk: moments(widened(chunk)), tensor)
     low, high, sums = parts[:, 0].min(), parts[:, 1].max(), parts[:, 2:].sum(0)
     edges = _equal_edges(low, high, bins) if isinstance(bins, int) else bins.to(wide)
-    counts = torch.stack([_count(chunk.to(wide), edges) for chunk in chunks]).sum(0)
+    counts = _for_each_chunk(lambda chunk: _count(widened(chunk), edges), tensor).sum(0)
 
     def finish(edges: torch.Tensor, counts: torch.Tensor, totals: torch.Tensor) -> Histogram:
         low, high, total, squares, finite = totals.tolist()
@@ -63,7 +118,8 @@ def histogram(value: Any, what: str, bins: int | torch.Tensor) -> Draft:
         bounds = edges.numpy().astype(np.float64)
         return Histogram(bounds, counts.numpy(), low, high, total, squares, int(finite))
 
-    return Draft([edges, counts, torch.cat([low[None], high[None], sums])], finish)
+    totals = torch.cat([low[None], high[None], sums])
+    return Draft([edges, counts, totals], finish, extremes=[extremes(tensor)])
 
 
 def _equal_edges(low: torch.Tensor, high: torch.Tensor, bins: int) -> torch.Tensor:

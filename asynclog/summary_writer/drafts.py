@@ -10,17 +10,19 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary
+from torch.utils.tensorboard._utils import convert_to_HWC
 
 from asynclog.capture import media
 from asynclog.capture.media import Draft
-from asynclog.core.media import Histogram
+from asynclog.core.media import Histogram, Image
 from asynclog.device import devices
 from asynclog.device.ring import DTYPES
 
 # The numbers of channels that torch takes, by an image's axes in alphabetical order.
 _CHANNELS = {"HW": (1,), "CHW": (1, 2, 3, 4), "CHNW": (1, 3)}
-_COMPARABLE = (torch.float16, torch.bfloat16, torch.float32, torch.int64)  # others are converted
+_LARGE = 2**22  # elements, of which torch's histogram makes copies at 8 bytes each
 
 
 def scalar(tag: str, value: Any, **style: bool) -> Draft | None:
@@ -41,33 +43,40 @@ def image(tag: str, value: Any, axes: Any) -> Draft | None:
     channels = dict(zip(axes.upper(), tensor.shape, strict=False)).get("C", 1)
     if channels not in _CHANNELS.get("".join(sorted(axes.upper())), ()):
         return None
-    return _copied(tensor, partial(summary.image, tag, dataformats=axes))
+    is_a_copy = isinstance(value, np.ndarray)
+    return Draft([tensor], partial(_image_summary, tag, axes), is_private=is_a_copy)
 
 
 def histogram(tag: str, value: Any, bins: Any, max_bins: Any) -> Draft | None:
-    """Values on the host are left to torch, as counting them is no slower there."""
+    """Values on the host are left to torch, which is no slower there, unless they are many."""
     tensor = _plain(value, tag) if torch.is_tensor(value) else None
     max_bins_fits = max_bins is None or (isinstance(max_bins, int | np.integer) and max_bins > 0)
-    if tensor is None or devices.is_host(tensor) or not max_bins_fits:
+    if tensor is None or not max_bins_fits:
+        return None
+    if devices.is_host(tensor) and (tensor.numel() <= _LARGE or isinstance(bins, str)):
         return None
     if isinstance(bins, str):  # NumPy's estimators need every element
         np.histogram_bin_edges([], bins)  # raises for one that does not exist
         return _copied(tensor, partial(summary.histogram, tag, bins=bins, max_bins=max_bins))
 
-    wide = torch.float32 if tensor.device.type == "mps" else torch.float64
-    comparable = tensor if tensor.dtype in _COMPARABLE else tensor.to(wide)
-    extremes = torch.stack(comparable.aminmax()).to(wide)
     if isinstance(bins, list) or np.ndim(bins):
         edges = _uploaded(tuple(bins.tolist() if hasattr(bins, "tolist") else bins), tensor.device)
     else:
-        edges = _equal_edges(extremes, len(np.histogram_bin_edges([], bins)) - 1)
+        edges = _equal_edges(media.extremes(tensor), len(np.histogram_bin_edges([], bins)) - 1)
     counted, size = media.histogram(tensor, repr(tag), edges), tensor.numel()
 
     def finish(extremes: torch.Tensor, *parts: torch.Tensor) -> Any:
         finite = cast(Histogram, counted.finish(*parts))
         return _histogram_summary(tag, finite, extremes.tolist(), size, max_bins)
 
-    return Draft([extremes, *counted.tensors], finish)
+    tensors = [*counted.extremes, *counted.tensors]
+    if not devices.is_host(tensor):
+        return Draft(tensors, finish)
+    try:
+        made = finish(*tensors)
+    except ValueError:
+        return None  # torch then raises its own error, at the call
+    return Draft([], lambda: made, made.ByteSize())
 
 
 def widen(value: Any) -> Any:
@@ -88,6 +97,22 @@ def _plain(value: Any, tag: str) -> torch.Tensor | None:
 
 def _copied(tensor: torch.Tensor, summarize: Callable[[Any], Any]) -> Draft:
     return Draft([tensor], lambda arrived: summarize(widen(arrived).numpy()))
+
+
+def _image_summary(tag: str, axes: str, tensor: torch.Tensor) -> Any:
+    """As torch's `summary.image`, which makes three float32 copies of the whole image."""
+    if tensor.dtype is torch.uint8:
+        pixels = tensor.numpy()
+    else:
+        pixels = np.empty(tensor.shape, np.uint8)
+        for index in media.chunk_indices(tensor):
+            values = widen(tensor[index]).numpy().astype(np.float32)
+            pixels[index] = np.nan_to_num(values.clip(0, 1) * 255)
+    pixels = convert_to_HWC(pixels, axes)
+    height, width, channels = pixels.shape
+    shape = {"height": height, "width": width, "colorspace": channels}
+    encoded = {**shape, "encoded_image_string": Image(pixels).png()}
+    return Summary(value=[{"tag": tag, "image": encoded}])
 
 
 @lru_cache(maxsize=32)

@@ -9,6 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 from asynclog import AsyncLogWarning
+from asynclog.capture import media
 
 
 @pytest.fixture
@@ -20,7 +21,9 @@ def shown(logger, content):
     return show
 
 
-def test_layouts_and_ranges(device, shown):
+@pytest.mark.parametrize("chunk", [2, 40, 1000])
+def test_layouts_and_ranges(device, shown, chunk, monkeypatch):
+    monkeypatch.setattr(media, "_CHUNK", chunk)
     pixels = torch.arange(90, dtype=torch.uint8, device=device).view(5, 6, 3)
     for value, options in [
         (pixels, {}),
@@ -40,10 +43,18 @@ def test_layouts_and_ranges(device, shown):
 
 def test_a_batch_is_a_grid_and_values_are_clipped(device, logger, content):
     batch = torch.tensor([2.0, -1, math.nan, *[0.2] * 6], device=device).view(9, 1, 1, 1)
-    logger.image("samples", batch, value_range=(0, 1))
-    batch.zero_()
-    grid = content("samples").pixels[:, :, 0].tolist()
+    with pytest.warns(AsyncLogWarning, match="'samples' contains nan"):
+        logger.image("samples", batch, value_range=(0, 1))
+        batch.zero_()
+        grid = content("samples").pixels[:, :, 0].tolist()
     assert grid == [[255, 0, 0, 51, 51, 51, 51, 51], [51, 0, 0, 0, 0, 0, 0, 0]]
+
+
+def test_bytes_are_taken_as_they_are_at_the_call(device, logger, content):
+    pixels = torch.full((2, 2), 7, dtype=torch.uint8, device=device)
+    logger.image("sample", pixels)
+    pixels.zero_()
+    assert (content("sample").pixels == 7).all()
 
 
 def test_a_little_overshoot_changes_no_range(device, shown):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from asynclog import AsyncLogger
 from asynclog.capture import media
 
 
@@ -34,9 +35,10 @@ def test_a_histogram_agrees_with_numpy(device, logger, content, dtype, monkeypat
         ([-1e308, 1e308], [1, 1], [-1e308, 0, 1e308]),
     ],
 )
-def test_awkward_histograms(device, logger, content, values, counts, edges):
-    logger.histogram("weights", torch.tensor(values, dtype=torch.float64, device=device), bins=2)
-    histogram = content("weights")
+def test_awkward_histograms(device, memory, values, counts, edges):
+    with AsyncLogger(memory, on_nonfinite="ignore") as logger:
+        logger.histogram("h", torch.tensor(values, dtype=torch.float64, device=device), bins=2)
+    [(_, histogram)] = memory.media["h"]
     assert (histogram.counts.tolist(), histogram.edges.tolist()) == (counts, edges)
     assert histogram.finite == sum(counts)
 

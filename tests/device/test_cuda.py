@@ -190,8 +190,9 @@ def test_a_step_on_the_gpu_is_refused(logger):
 def test_a_huge_histogram_neither_waits_nor_comes_to_the_host(logger, memory, history):
     values = torch.randn(100_000_000, device="cuda")
     values[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    logger.histogram("weights", values, 0)
-    history()
+    with pytest.warns(AsyncLogWarning, match="'weights' contains nan at step 0"):
+        logger.histogram("weights", values, 0)
+        history()
     busy = slow_kernel(1)
     logger.histogram("weights", values, 1)
     assert not busy.query()
