@@ -170,7 +170,7 @@ class Pipeline:
             self._nothing_lost = self._shut_down(barrier, timeout)
             self._queue.state = State.CLOSED
             lifecycle.unregister(self.token)
-            if barrier.close_reason is CloseReason.REQUESTED:  # by the user, with no failure
+            if reason is CloseReason.REQUESTED and not is_cut_short:  # so on a thread of the user's
                 pinned.release_spare()
         try:
             if reason is CloseReason.REQUESTED:
