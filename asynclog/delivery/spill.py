@@ -71,7 +71,9 @@ class Spill:
         except OSError as error:
             self.error = error
             return False
-        names = first.item.names if isinstance(first.item, Batch) else []
+        # A summary may bring names of its own, which reading back must not add to the logger's.
+        tables = [each.item.names for each in run if isinstance(each.item, Batch)]
+        names = tables[0] if len(set(map(id, tables))) == 1 else []
         assert isinstance(names, list)
         segment = Segment(first.serial, path, sum(each.pending for each in run), names)
         if self._backlog.pack(run, segment):

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning
+from asynclog.core import names
 from asynclog.limits import MAX_NAMES
 from support.destinations import InDirectory, InJsonl, InMemory, InMLflow, InWandb
+from support.faults import hung, spilled_files
 
 
 def test_latest(logger, history):
@@ -155,7 +157,7 @@ def test_a_summary_makes_way_for_media(fake_device, logger, memory, history, kin
 
 def test_summaries_use_up_no_names_and_never_run_out_of_them(memory):
     halves = [{f"{half}{index}": index for index in range(MAX_NAMES // 2)} for half in "ab"]
-    with AsyncLogger(memory, "run") as logger:
+    with AsyncLogger(memory) as logger:
         for name in "cdefg":
             with logger.epoch(0, name) as epoch:
                 epoch.add(halves[0])
@@ -168,6 +170,21 @@ def test_summaries_use_up_no_names_and_never_run_out_of_them(memory):
     assert len(memory.history) == 9 * MAX_NAMES // 2 + 1
     assert memory.history["c/a7"] == memory.history["g/b7"] == [(0, 7)]
     assert memory.history["b7"] == [(0, 5)]
+
+
+@pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
+def test_summaries_that_got_no_ids_come_back_from_the_disk(monkeypatch):
+    monkeypatch.setattr(names, "_MAX_SUMMARY_IDS", 0)
+    with AsyncLogger(sink := hung(), backlog_bytes=10_000) as logger:
+        for step in range(30):
+            logger.log(step, step)
+            summarize(logger, step, step).summary()
+        assert spilled_files()
+        sink.recover()
+        assert logger.flush()
+        logger.log(1, 30, name="new")
+    curve = [(step, step) for step in range(30)]
+    assert sink.history == {"loss": curve, "train/loss": curve, "new": [(30, 1)]}
 
 
 def test_two_summaries_are_never_averaged():
