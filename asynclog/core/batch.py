@@ -30,7 +30,7 @@ class Batch:
     name's previous point is a correction, and replaces it.
     """
 
-    names: Sequence[str]  # every name of the logger so far, by id
+    names: Sequence[str]  # by id: the logger's so far, or past 20,000 summaries' names, its own
     ids: NDArray[np.uint16]
     steps: NDArray[np.int64]
     times: Floats
