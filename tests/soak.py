@@ -19,7 +19,6 @@ import psutil
 import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from support.faults import take_a_turn
 
 THREADS = 4
 BYTES_PER_VALUE = 34  # in a backlog
@@ -27,7 +26,7 @@ OUTAGE_IN_BACKLOGS = 10
 MAX_GROWTH_MIB = 32
 # Steps that a thread may be ahead of the worker. Calls that wait for it take up to 150 MiB, which
 # would hide what the backlog does.
-MAX_LEAD = 2_000
+MAX_LEAD = 5_000
 
 
 class Moody:
@@ -100,8 +99,10 @@ def soak(steps, seed, directory):
         for step in range(steps):
             logger.log(value, step, name=str(thread))
             value += THREADS
-            if step % MAX_LEAD == 0:
-                take_a_turn(logger)
+            while (
+                not step % 100 and logger.latest.get(str(thread), 0) < (step - MAX_LEAD) * THREADS
+            ):
+                time.sleep(0.01)
             if step % (steps // 50) == 0 and thread == 0:
                 logger.flush(timeout=0)  # a deadline that is missed must do no harm
 
