@@ -1,8 +1,11 @@
 """Calling another library's tracker from a sink's thread, as if from the user's."""
 
 import contextvars
+import errno
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from asynclog.core.media import is_wandb_object
@@ -25,14 +28,37 @@ class Caller:
         if (stack := _mlflow_run_stack()) is not None:
             stack.set(self._mlflow_runs[:])
         try:
-            self._context.run(function)
-        except OSError:
+            with rejecting_bad_file_names():
+                self._run_in_its_directory(function)
+        except (OSError, Rejected):
             raise
         except Exception as error:
             raise Rejected(f"the tracker raised {error!r}") from error
         finally:
             if stack is not None:
                 stack.set([])
+
+    def _run_in_its_directory(self, function: Callable[[], object]) -> None:
+        """Trackers make their directory only once, and so fail for good if it is removed."""
+        try:
+            self._context.run(function)
+        except FileNotFoundError as error:
+            directory = os.path.dirname(error.filename or "")
+            if not directory or os.path.exists(directory):
+                raise
+            os.makedirs(directory, exist_ok=True)
+            self._context.run(function)
+
+
+@contextmanager
+def rejecting_bad_file_names() -> Iterator[None]:
+    """Some libraries name files after metrics. Such an OSError is no outage, and will not pass."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.EILSEQ):
+            raise Rejected(f"no file can have that name: {error}") from error
+        raise
 
 
 def destination_of(tracker: Any) -> Any:

@@ -1,11 +1,14 @@
 """A sink for the trackers that asynclog has no sink of its own for."""
 
 import inspect
-from collections.abc import Callable, Iterator
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Media, Text
 from asynclog.sinks.base import SinkContext, WarnOnce, check_every, ignore_warning
 from asynclog.sinks.binding import recall, remember
@@ -13,15 +16,17 @@ from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import is_summary_writer, records
-from asynclog.sinks.tensorboard.given import GivenWriter
-from asynclog.sinks.wandb import hooks
+from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
+from asynclog.sinks.wandb import commands
+from asynclog.sinks.wandb.file_names import safe_file_names
+from asynclog.sinks.wandb.inner_run import InnerRun
 from asynclog.sinks.wandb.sink import as_wandb_object
 
 
 class _Opened(NamedTuple):
     caller: Caller
     warn_once: WarnOnce
-    unhook: hooks.Undo | None = None
+    run: InnerRun | None = None
 
 
 @guarded
@@ -29,6 +34,9 @@ class Tracker:
     """Logs through a Lightning logger, an Accelerate tracker, DVCLive, or anything with wandb's
     `log(values, step=)`. The tracker is yours: it is saved, but never finished.
     """
+
+    takes_corrections = False  # few trackers can replace a point
+    _replay_to: Sequence[str] = ()  # known once it is open
 
     def __init__(self, tracker: Any, *, every: int | None = None, only: Only = None) -> None:
         if not is_tracker(tracker):
@@ -42,21 +50,65 @@ class Tracker:
 
     def open(self, context: SinkContext) -> None:
         run = wandb_run_of(self.tracker)  # a Lightning logger starts it now, on the user's thread
-        unhook = None if run is None else hooks.before_finish(run, context.drain)
-        remember(self, _Opened(Caller(), context.warn_once, unhook))
+        inner = None if run is None else InnerRun(run, context)
+        self._replay_to = _replay_arguments(self.tracker)
+        remember(self, _Opened(Caller(), context.warn_once, inner))
 
     def write(self, batch: Batch) -> Iterator[int]:
-        for step, _, values in batch.rows():
-            self._log(values, step)
-            yield 1
-        self._save()
+        called_at = []  # of the rows that are written
+        with self._watching():
+            try:
+                for step, _, values in batch.rows():
+                    now = time.time()
+                    self._log(values, step)
+                    called_at.append(now)
+                    yield 1
+            finally:
+                if called_at:
+                    self._note_sent(batch._slice(0, batch._row_bounds[len(called_at)]), called_at)
+            self._save()
 
     def write_media(self, media: Media) -> None:
+        now = time.time()
+        with self._watching():
+            self._write_media(media)
+        self._note_sent(media, [now])
+
+    def flush(self) -> None:
+        with self._watching():
+            self._save()
+        if is_summary_writer(writer := destination_of(self.tracker)):
+            writer.flush()
+        if (run := self._opened().run) is not None:
+            run.unconfirmed.flush()
+
+    def close(self) -> None:
+        if (run := self._opened().run) is not None:
+            run.close()
+
+    def terminate(self) -> None:
+        """Nobody else will finish a wandb run now, and its last row may still be open."""
+        if (run := self._opened().run) is not None:
+            run.terminate()
+
+    def _replay_arguments(self) -> list[str]:
+        return list(self._replay_to)
+
+    def _watching(self) -> AbstractContextManager[None]:
+        run = self._opened().run
+        return nullcontext() if run is None else run.unconfirmed.watching()
+
+    def _note_sent(self, item: Item, called_at: list[float]) -> None:
+        if (run := self._opened().run) is not None:
+            run.unconfirmed.add(item, called_at)
+
+    def _write_media(self, media: Media) -> None:
         content, destination = media.content, destination_of(self.tracker)
         if isinstance(content, Config):
             self._write_config(content)
         elif wandb_run_of(self.tracker) is not None:
-            self._log({media.name: as_wandb_object(content)}, media.step)
+            with safe_file_names():
+                self._log({media.name: as_wandb_object(content)}, media.step)
         elif is_summary_writer(destination) and (data := records.encode_media(media)):
             GivenWriter(destination).append(data)
         elif isinstance(content, Text) and not hasattr(self.tracker, "log_metrics"):
@@ -64,23 +116,16 @@ class Tracker:
         else:
             self._warn_of_loss(f"{type(content).__name__} content, such as {media.name!r}")
 
-    def flush(self) -> None:
-        self._save()
-        if is_summary_writer(writer := destination_of(self.tracker)):
-            writer.flush()
-
-    def close(self) -> None:
-        if (unhook := self._opened().unhook) is not None:
-            unhook()
-
     def _log(self, values: dict[str, Any], step: int) -> None:
+        if step == 0 and _has_own_step(live := destination_of(self.tracker)):
+            live.step = -1  # DVCLiveLogger takes 0 for no step, and moves on by one
         self._call(_log_method(self.tracker), values, step=step)
 
     def _save(self) -> None:
         if hasattr(self.tracker, "log_hyperparams") and hasattr(self.tracker, "save"):
             self._call(self.tracker.save)  # a Lightning logger's; wandb's `save` is for files
-        elif _has_own_step(self.tracker):
-            self._call(self.tracker.sync)
+        if _has_own_step(live := destination_of(self.tracker)):
+            self._call(live.sync)  # DVCLiveLogger's `save` does nothing
 
     def _write_config(self, config: Config) -> None:
         for name in ("log_hyperparams", "store_init_configuration", "log_params"):
@@ -111,6 +156,16 @@ def is_tracker(target: object) -> bool:
     except (AttributeError, TypeError, ValueError):
         return False
     return True
+
+
+def _replay_arguments(tracker: Any) -> list[str]:
+    if (run := wandb_run_of(tracker)) is not None:
+        # Lightning's logger has an axis of its own. The others pass the step on to wandb.
+        return commands.replay_arguments(run, native=not hasattr(tracker, "log_metrics"))
+    if is_summary_writer(writer := destination_of(tracker)):
+        directory = directory_of(writer)
+        return [directory if "://" in directory else os.path.abspath(directory)]
+    return []
 
 
 def _log_method(tracker: Any) -> Any:

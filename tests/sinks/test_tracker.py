@@ -2,10 +2,12 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import wandb
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.sinks import Tracker
@@ -15,7 +17,7 @@ from support.wandb import config, curve, rows
 
 pytestmark = pytest.mark.slow
 
-LOSSES = [(5, 0.5), (10, 0.25), (20, 0.125)]
+LOSSES = [(0, 1.0), (5, 0.5), (10, 0.25), (20, 0.125)]
 
 
 def train(target):
@@ -45,6 +47,36 @@ def test_dvclive(module, kind):
     points = table("dvclive/plots/metrics/loss.tsv", delimiter="\t")
     assert [(int(point["step"]), float(point["loss"])) for point in points] == LOSSES
     assert Path("dvclive/params.yaml").read_text() == "lr: 0.1\n"
+    summary = json.loads(Path("dvclive/metrics.json").read_text())
+    assert summary == {"loss": 0.125, "other": 1, "step": 20}
+
+
+def test_a_name_that_no_file_can_have_holds_up_no_other():
+    logger = AsyncLogger(pytest.importorskip("dvclive").Live(save_dvc_exp=False))
+    with pytest.warns(AsyncLogWarning) as caught:
+        for step, name in enumerate(["loss", "損" * 90, "loss"]):
+            logger.log(1, step, name=name)
+        assert not logger.close()
+    assert "no file can have that name" in str(caught[0].message)
+    points = table("dvclive/plots/metrics/loss.tsv", delimiter="\t")
+    assert [point["step"] for point in points] == ["0", "2"]
+
+
+@pytest.mark.parametrize("kind", ["csv", "dvclive"])
+def test_a_tracker_whose_directory_is_removed_carries_on(kind):
+    if kind == "csv":
+        tracker = pytest.importorskip("lightning.pytorch.loggers").CSVLogger("csv", "", "")
+        path, delimiter = "csv/metrics.csv", ","
+    else:
+        tracker = pytest.importorskip("dvclive").Live(save_dvc_exp=False)
+        path, delimiter = "dvclive/plots/metrics/loss.tsv", "\t"
+    with AsyncLogger(tracker) as logger:
+        logger.log(1, 1)
+        assert logger.flush()
+        shutil.rmtree(kind)
+        logger.log(2, 2)
+        assert logger.close()
+    assert table(path, delimiter=delimiter) == [{"loss": "2", "step": "2"}]
 
 
 def test_trackio_as_a_module_and_as_a_run(tmp_path):
@@ -91,6 +123,31 @@ def test_a_wandb_logger_gets_media_and_may_be_finished_first(run, tmp_path):
     assert curve(rows(tmp_path), "loss", "trainer/global_step") == [(3, 0.5)]
     assert curve(rows(tmp_path), "sample.width", "trainer/global_step") == [(4, 4)]
     assert config(tmp_path)["lr"] == 0.1
+
+
+def test_a_wandb_run_may_be_torn_down_first(tmp_path):
+    logger = AsyncLogger(Tracker(wandb.init(dir=tmp_path)))
+    for step, loss in LOSSES:
+        logger.log(loss, step)
+    wandb.teardown()
+    assert logger.close()
+    assert curve(rows(tmp_path), "loss", "_step") == LOSSES
+
+
+def test_the_replay_command_names_what_is_inside(run, tmp_path):
+    loggers = pytest.importorskip("lightning.pytorch.loggers")
+
+    def arguments(tracker):
+        AsyncLogger(sink := Tracker(tracker)).close()
+        return sink._replay_arguments()
+
+    offline = [f"wandb:uncategorized/{run.id}", "--offline"]
+    assert arguments(loggers.WandbLogger(experiment=run)) == offline
+    assert arguments(run) == [*offline, "--native-step"]
+    board = loggers.TensorBoardLogger("a", "b", "c")
+    assert arguments(board) == [str(tmp_path / "a/b/c")]
+    assert arguments(Plain()) == []
+    board.finalize("success")
 
 
 def test_the_mlflow_module_logs_to_the_run_of_the_users_thread(store):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import signal
 import sys
 import warnings
@@ -13,13 +14,13 @@ import torch
 import wandb
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.sinks import Memory, Wandb
+from asynclog.sinks import Memory, Tracker, Wandb
 from asynclog.sinks.wandb import hooks
 from asynclog.sinks.wandb.rows import key_of
 from support.destinations import OpenedTwice
 from support.names import HARD_NAMES
 from support.waiting import eventually, is_running, run_script, start_python, write_script
-from support.wandb import axes, config, curve, rows
+from support.wandb import axes, config, curve, online, rows
 
 fast_loop = pytest.mark.filterwarnings("ignore:asynclog. wandb advises")
 
@@ -144,6 +145,64 @@ def test_media_and_wandbs_own_objects(run, finished, tmp_path):
     assert curve(read, "loss") == [(4, 1)]
     assert "&lt;b&gt;" in next(tmp_path.rglob("note_*.html")).read_text()
     assert config(tmp_path)["optimizer"] == {"lr": 0.1}
+
+
+@pytest.mark.parametrize("sink", [Wandb, Tracker])
+def test_media_arrive_under_names_that_no_file_can_have(run, finished, tmp_path, sink):
+    long = ["損" * 90, "損" * 91, "a/" + "b" * 300 + "/c", "損/" * 499]
+    names = [*long, "../../../up", f"{tmp_path}/absolute", "a//b", "a\0b"]
+    with AsyncLogger(sink(run)) as logger:
+        for name in names:
+            logger.text(f"{name}t", "hello", 0)
+            logger.image(f"{name}i", torch.zeros(3, 2, 2), 0)
+            logger.histogram(f"{name}h", torch.ones(3), 0)
+        logger.log({"像" * 90: [wandb.Image(np.zeros((4, 6), np.uint8))]}, 0)
+        logger.log(1, 1)
+        assert logger.flush()
+    read = {key: value for row in finished() for key, value in row.items()}
+    paths = {Path(run.dir, read[f"{name}{kind}.path"]).resolve() for name in names for kind in "ti"}
+    assert len(paths) == 2 * len(names)
+    assert all(path.is_file() and path.is_relative_to(f"{run.dir}/media") for path in paths)
+    assert all(read[f"{name}h._type"] == "histogram" for name in names)
+    assert read[f"{'像' * 90}.count"] == read["loss"] == 1
+
+
+def log_around_a_removal(sink):
+    with AsyncLogger(sink) as logger:
+        for step in range(4):
+            logger.log(step, step)
+            logger.image("sample", torch.full((3, 2, 2), step / 4), step)
+            assert logger.flush()
+            if step in (1, 2):
+                shutil.rmtree(Path(sink.run.settings.sync_dir).parent)
+        assert logger.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_an_offline_run_whose_directory_is_removed_keeps_its_rows(tmp_path, is_ours):
+    log_around_a_removal(Wandb(dir=tmp_path) if is_ours else Wandb(wandb.init(dir=tmp_path)))
+    wandb.finish()
+    wandb.teardown()
+    assert curve(rows(tmp_path), "loss") == identity(4)
+    assert len(list(tmp_path.rglob("sample_*.png"))) == 1
+
+
+@pytest.mark.slow
+def test_an_online_run_whose_directory_is_removed_carries_on():
+    with online() as backend:
+        log_around_a_removal(Wandb(project="tests"))
+        assert backend.charts()["loss"] == identity(4)
+        assert backend.charts()["sample"][-1][1]["path"] in backend.shown()["files"]
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_the_replay_command_names_an_offline_run(tmp_path, native):
+    sink = Wandb(project="my tests", id="run1", dir=tmp_path, native_step=native)
+    assert sink._replay_arguments() == []
+    AsyncLogger(sink).close()
+    options = ["--offline", "--native-step"] if native else ["--offline"]
+    assert sink._replay_arguments() == ["wandb:my tests/run1", *options]
 
 
 def test_a_wandb_object_with_no_wandb_sink_is_refused(logger):

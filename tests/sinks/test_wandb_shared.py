@@ -1,5 +1,6 @@
 """A wandb run that the script uses too: the cases that have no stock run to compare with."""
 
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -8,7 +9,7 @@ import wandb
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.sinks import Wandb
-from asynclog.sinks.wandb import run_log, shared_run
+from asynclog.sinks.wandb import shared_run
 from asynclog.sinks.wandb.user_rows import UserRows
 from sinks.test_wandb import fast_loop, identity, log_until_helped
 from support.waiting import run_script
@@ -57,8 +58,8 @@ def test_earlier_definitions_are_found_behind_many_rows(run, tmp_path):
     assert axes(tmp_path)["ppl"] == "tokens"
 
 
-def test_it_warns_if_it_cannot_read_earlier_definitions(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_log, "_follow", lambda file: open("missing"))  # noqa: SIM115
+def test_it_warns_if_it_cannot_read_earlier_definitions(run, tmp_path):
+    os.rename(run.settings.sync_file, "moved.wandb")
     run.define_metric("ppl")
     with pytest.warns(AsyncLogWarning, match="make them after"), AsyncLogger(run) as logger:
         logger.log(1, 0)

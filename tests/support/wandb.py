@@ -61,6 +61,11 @@ def config(directory):
     return {_key(item): json.loads(item.value_json) for item in updates}
 
 
+def exit_code(directory):
+    (record,) = records(directory, "exit")
+    return record.exit_code
+
+
 def axes(directory):
     return {m.name or m.glob_name: m.step_metric for m in records(directory, "metric")}
 
@@ -101,6 +106,8 @@ class Backend(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lines = {}  # of the history file, by offset
         self.summary, self.config, self.files = {}, {}, set()
+        self.exit_code = None
+        self.stream_status = 200  # what uploads of rows are answered with
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *error):
@@ -145,6 +152,7 @@ class Backend(ThreadingHTTPServer):
                 self.lines.update(enumerate(history["content"], history["offset"]))
             if summary := (request.get("files") or {}).get("wandb-summary.json"):
                 self.summary = json.loads(summary["content"][-1])
+            self.exit_code = request.get("exitcode", self.exit_code)
             return {}
         name = re.search(r"(?:query|mutation) (\w+)", request.get("query", ""))
         return {"data": self._answer_query(name and name[1], request.get("variables") or {})}
@@ -200,7 +208,9 @@ def online():
 
 class _Request(BaseHTTPRequestHandler):
     def do_POST(self):
-        self._reply(self.server.answer(self.path, json.loads(self._body() or "{}")))
+        request = json.loads(self._body() or "{}")
+        status = self.server.stream_status if self.path.endswith("file_stream") else 200
+        self._reply(self.server.answer(self.path, request) if status == 200 else {}, status)
 
     def do_PUT(self):
         self._body()
@@ -213,9 +223,9 @@ class _Request(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         return gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
 
-    def _reply(self, answer):
+    def _reply(self, answer, status=200):
         body = json.dumps(answer).encode()
-        self.send_response(200)
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

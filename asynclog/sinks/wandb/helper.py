@@ -10,6 +10,7 @@ import mmap
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,8 +21,8 @@ from contextlib import suppress
 from typing import Any
 
 from asynclog.core.batch import Batch
-from asynclog.sinks.wandb.hooks import wait_for_service
 from asynclog.sinks.wandb.rows import log_row
+from asynclog.sinks.wandb.service import wait_for_service
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -129,6 +130,7 @@ class Helper:
 
 def serve(counter: int, parent: int) -> None:
     """The child's main function."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of the job
     threading.Thread(target=_follow_parent, args=(parent,), daemon=True).start()
     answers = os.dup(1)
     os.dup2(2, 1)  # nothing that wandb prints may pass for an answer

@@ -26,8 +26,6 @@ SUMMARY_READ = "deliver_get_summary"  # this and the next take no message
 STEP_READ = "_asynclog_step"  # run.step
 METHODS = ROW, DEFINITION, SUMMARY, SUMMARY_READ, STEP_READ
 
-_ANSWER_S = 30.0
-
 
 class Layer(IntEnum):
     """The order in which a call passes those who intercept it."""
@@ -43,7 +41,7 @@ def messages() -> Any:
 
 
 def can_intercept(run: Any) -> bool:
-    return all(hasattr(_interface(run), name) for name in (ROW, DEFINITION, SUMMARY, SUMMARY_READ))
+    return all(hasattr(interface(run), name) for name in (ROW, DEFINITION, SUMMARY, SUMMARY_READ))
 
 
 def sender(run: Any, method: str) -> Send:
@@ -54,6 +52,20 @@ def sender(run: Any, method: str) -> Send:
 def intercept(run: Any, method: str, layer: Layer, handler: Callable[..., object]) -> Undo:
     """Call `handler(go_on, *arguments)` in place of the method, but not in a forked child."""
     return _chain(run, method).add(layer, handler)
+
+
+def intercept_at(owner: object, function: str, handler: Callable[..., object]) -> Undo:
+    """Likewise, for a function of another of wandb's objects."""
+    return _chain_at(owner, function).add(Layer.SHARED_RUN, handler)
+
+
+def intercept_file_names(handler: Callable[..., object]) -> Undo:
+    """The function that names a media file. Its first argument is the key."""
+    try:
+        media = import_module("wandb.sdk.data_types.base_types.media")
+        return intercept_at(media, "_wb_filename", handler)
+    except (ImportError, AttributeError):
+        return lambda: None
 
 
 class _Chain:
@@ -88,7 +100,7 @@ def _chain(run: Any, method: str) -> _Chain:
         if not isinstance(type(run).step, _Step):
             type(run).step = _Step(type(run).step)
         return vars(run).setdefault(method, _Chain(partial(type(run).step.stock.fget, run)))
-    return _chain_at(_interface(run), method)
+    return _chain_at(interface(run), method)
 
 
 def _chain_at(owner: object, method: str) -> _Chain:
@@ -133,22 +145,15 @@ def before_teardown(run: Any, action: Callable[[], object]) -> Undo:
     with suppress(AttributeError):
         if not run.disabled:  # for which `setup` would start wandb's service
             setup = getattr(wandb.setup(), "_instance", None) or wandb.setup()
-            undo.callback(_chain_at(setup, "_teardown").add(Layer.SHARED_RUN, tear_down))
+            undo.callback(intercept_at(setup, "_teardown", tear_down))
     return undo.close
-
-
-def wait_for_service(run: Any) -> None:
-    """wandb's service answers only after all that this process has sent."""
-    answer = _interface(run).deliver_status()
-    wait = answer.wait_or if hasattr(answer, "wait_or") else partial(answer.wait, cancel=True)
-    wait(timeout=_ANSWER_S)
 
 
 def send_filler(run: Any, text: str) -> None:
     """Add a record to the run's log that means nothing, and holds this text."""
     record = messages().Record(uuid=text)
     record.telemetry.SetInParent()
-    _interface(run)._publish(record)
+    interface(run)._publish(record)
 
 
 def has_defined_metrics(run: Any) -> bool:
@@ -180,7 +185,7 @@ def syncs_tensorboard() -> bool:
     return bool(getattr(wandb, "patched", {}).get("tensorboard"))
 
 
-def _interface(run: Any) -> Any:
+def interface(run: Any) -> Any:
     """None for a disabled run."""
     if run.disabled:  # asking also attaches a run that was unpickled
         return None

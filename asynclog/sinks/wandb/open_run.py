@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from asynclog.core.batch import Batch
-from asynclog.errors import Rejected
+from asynclog.core.media import Media
+from asynclog.errors import Gone, Rejected
 from asynclog.sinks.base import SinkContext
-from asynclog.sinks.wandb import hooks, runs
+from asynclog.sinks.wandb import commands, hooks, runs, service
+from asynclog.sinks.wandb.file_names import safe_file_names
 from asynclog.sinks.wandb.helper import Helper, HelperFailed
 from asynclog.sinks.wandb.rate import Rate
 from asynclog.sinks.wandb.rows import AXIS, key_of, log_row
 from asynclog.sinks.wandb.shared_run import SharedRun
+from asynclog.sinks.wandb.unconfirmed import Unconfirmed
 
 
 class OpenRun:
@@ -24,7 +27,9 @@ class OpenRun:
         self.run = run
         self._native = native and not hooks.is_in_shared_mode(run)
         self._context = context
+        self.replay_arguments = commands.replay_arguments(run, native=self._native)
         self._shared = SharedRun.join(run, context, self._native)
+        self._unconfirmed = Unconfirmed(run, leaves_rows_open=self._native)
         self._axes: tuple[str, ...] = () if self._native else (AXIS,)
         self._native_step = run.step if self._native else 0
         self._defined: set[str] = set()  # only for a run that SharedRun cannot follow
@@ -39,6 +44,49 @@ class OpenRun:
         self._warn_of_limits(wanted_native=native)
 
     def write(self, batch: Batch) -> Iterator[int]:
+        with self._unconfirmed.watching():
+            yield from self._write(batch)
+
+    def write_object(self, media: Media, content: object) -> None:
+        name, step, when = media.name, media.step, media.time
+        with self._unconfirmed.watching():
+            self._prepare([name])
+            try:
+                with safe_file_names():
+                    self._log(step, when, {name: content})
+            except (AssertionError, ValueError) as error:  # such as for an image of another run
+                raise Rejected(f"wandb refuses {name!r}: {error}") from error
+            if self._shared is not None:
+                self._shared.restore_summary(lambda: [(name, when, step)])
+            self._let_helper_follow()
+        self._unconfirmed.add(media)
+
+    def write_config(self, media: Media, values: dict[str, Any]) -> None:
+        with self._unconfirmed.watching():
+            self._prepare([])
+            self.run.config.update(values, allow_val_change=True)
+        self._unconfirmed.add(media)
+
+    def flush(self) -> None:
+        self._unconfirmed.flush()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._retire_helper()
+        try:
+            self._unconfirmed.close()
+        except Gone:
+            self._leave(is_alive=False)
+            raise
+        self._leave(is_alive=True)
+
+    def terminate(self) -> None:
+        """An offline run that is never finished loses its last seconds."""
+        with self._unconfirmed.watching():
+            runs.finish(self.run, "killed")
+
+    def _write(self, batch: Batch) -> Iterator[int]:
         self._prepare(self._names_besides_axis(batch))
         rows = len(batch._row_bounds) - 1
         self._watch_rate(batch, rows)
@@ -50,36 +98,29 @@ class OpenRun:
                     done += count
                     yield count
         finally:
+            if done:
+                self._unconfirmed.add(batch._slice(0, int(batch._row_bounds[done])))
             if self._shared is not None and done:
                 self._shared.restore_summary(partial(_newest, batch, done))
                 self._let_helper_follow()
 
-    def write_object(self, name: str, step: int, when: float, content: object) -> None:
-        self._prepare([name])
-        try:
-            self._log(step, when, {name: content})
-        except (AssertionError, ValueError) as error:  # such as for an image of another run
-            raise Rejected(f"wandb refuses {name!r}: {error}") from error
-        if self._shared is not None:
-            self._shared.restore_summary(lambda: [(name, when, step)])
-        self._let_helper_follow()
-
-    def write_config(self, values: dict[str, Any]) -> None:
-        self._prepare([])
-        self.run.config.update(values, allow_val_change=True)
-
-    def close(self) -> None:
-        self._retire_helper()
+    def _leave(self, *, is_alive: bool) -> None:
+        self._closed = True
         self._unhook_teardown()
         if self._unhook is not None:
             self._unhook()
-        if not self._closed:
-            self._closed = True
-            if self._shared is not None:
-                self._shared.leave(self._context)
-            runs.release(self.run)
+        if self._shared is not None:
+            self._shared.leave(self._context)
+        with runs.releasing(self.run, self._context.outcome) as is_to_finish:
+            if is_alive:
+                with self._unconfirmed.watching():
+                    if is_to_finish:
+                        runs.finish(self.run, self._context.outcome)
+                    else:
+                        runs.check_upload(self.run)
 
     def _before_finish(self) -> None:
+        self._unconfirmed.expect_end()
         try:
             self._context.drain()
         finally:
@@ -113,7 +154,7 @@ class OpenRun:
     def _let_helper_follow(self) -> None:
         """The helper's next rows must not overtake what this process has sent."""
         if self._helping:
-            hooks.wait_for_service(self.run)
+            service.wait_for_service(self.run)
 
     def _check_native_step(self, step: int) -> None:
         if self._native and step < self._native_step:
@@ -151,7 +192,7 @@ class OpenRun:
     def _helper_is_ready(self) -> bool:
         try:
             if (helper := self._helper) is not None and helper.is_ready():
-                hooks.wait_for_service(self.run)  # our rows must be in before the helper's first
+                service.wait_for_service(self.run)  # our rows must be in before the helper's first
                 self._helping = True
         except HelperFailed as error:
             self._do_without_helper(error)
@@ -174,6 +215,9 @@ class OpenRun:
 
     def _do_without_helper(self, error: HelperFailed) -> None:
         if self._helper is not None or not self._helping:  # else `run.finish()` has retired it
+            service.wait_for_service(
+                self.run
+            )  # if that is what has died, the helper is not to blame
             self._context.warn_once(
                 "wandb helper",
                 f"the helper process for wandb {error}; logging goes on in this process, which "

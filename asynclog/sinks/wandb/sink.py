@@ -23,6 +23,8 @@ class Wandb:
     which suits only a sole writer whose steps never go back.
     """
 
+    takes_corrections = False  # wandb cannot replace a row
+
     def __init__(
         self,
         run: Any = None,
@@ -60,16 +62,23 @@ class Wandb:
 
     def write_media(self, media: Media) -> None:
         if isinstance(media.content, Config):
-            self._opened().write_config(media.content.values)
+            self._opened().write_config(media, media.content.values)
         elif (content := as_wandb_object(media.content)) is not None:
-            self._opened().write_object(media.name, media.step, media.time, content)
+            self._opened().write_object(media, content)
+
+    def flush(self) -> None:
+        if (opened := recall(self) or self._open_run) is not None:
+            opened.flush()
 
     def close(self) -> None:
         self._opened().close()
 
     def terminate(self) -> None:
-        """An offline run that is never finished loses its last seconds."""
-        self._opened().run.finish()
+        self._opened().terminate()
+
+    def _replay_arguments(self) -> list[str]:
+        opened = recall(self) or self._open_run
+        return [] if opened is None else list(opened.replay_arguments)
 
     def _opened(self) -> OpenRun:
         return cast(OpenRun, recall(self) or self._open_run)
