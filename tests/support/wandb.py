@@ -23,10 +23,11 @@ _BLOCK, _HEADER = 32768, 7
 _ENDS_A_RECORD = (1, 4)
 
 
-def records(directory, kind):
-    """The records of one kind in the only run under `directory`, which has ended."""
+def records(directory, kind, has_ended=True):
+    """The records of one kind in the only run under `directory`."""
     (path,) = {path.resolve() for path in Path(directory).rglob("*.wandb")}
-    eventually(lambda: list(_read(path, "exit")))  # wandb 0.19 writes the end after `finish()`
+    if has_ended:
+        eventually(lambda: list(_read(path, "exit")))  # wandb 0.19 writes the end after `finish()`
     return _read(path, kind)
 
 
@@ -37,6 +38,8 @@ def _read(path, kind):
         block = data[start or _HEADER : start + _BLOCK]
         while len(block) >= _HEADER:
             end = _HEADER + int.from_bytes(block[4:6], "little")
+            if end > len(block):  # its service died in this piece
+                return
             pending += block[_HEADER:end]
             if block[6] in _ENDS_A_RECORD:
                 record, pending = Record.FromString(pending), b""
@@ -49,10 +52,10 @@ def _key(item):
     return item.key or ".".join(item.nested_key)
 
 
-def rows(directory):
+def rows(directory, has_ended=True):
     return [
         {"_step": record.step.num, **{_key(i): json.loads(i.value_json) for i in record.item}}
-        for record in records(directory, "history")
+        for record in records(directory, "history", has_ended)
     ]
 
 

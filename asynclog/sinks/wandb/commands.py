@@ -9,7 +9,7 @@ def sync_advice(run: Any) -> str:
     """For what is in the run's file, but perhaps not on the server."""
     directory = os.path.abspath(run.settings.sync_dir)
     command = shlex.join(["wandb", "sync", "--include-online", directory])
-    return f"to upload what wandb has on disk, run: {command}"
+    return f"to upload what wandb has on disk, run\n    {command}\n"
 
 
 def replay_arguments(run: Any, *, native: bool) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from asynclog.core.state import Outcome
 from asynclog.errors import Gone, needs_extra
+from asynclog.limits import STALL_S
 from asynclog.sinks.binding import uploading
 from asynclog.sinks.wandb import commands, hooks, service
 
@@ -63,8 +64,9 @@ def finish(run: Any, outcome: Outcome | None) -> None:
     if run.disabled:
         run.finish()
         return
+    patience_s = 0.0 if outcome == "killed" else STALL_S  # at exit, after `close` has given up
     try:
-        with uploading(commands.sync_advice(run)):
+        with uploading(commands.sync_advice(run)), service.delaying_teardown(run, patience_s):
             run.finish(_exit_code({outcome, *_started.get(id(run), ())}))
     except Exception as error:
         raise Gone(f"wandb could not finish the run ({error!r})") from error

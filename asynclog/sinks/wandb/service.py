@@ -2,9 +2,10 @@
 
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -65,6 +66,22 @@ def after_teardown(run: Any, action: Callable[[], object]) -> None:
 
     with suppress(AttributeError):
         hooks.intercept_at(_connection(run), "teardown", tear_down)
+
+
+@contextmanager
+def delaying_teardown(run: Any, seconds: float) -> Iterator[None]:
+    """The teardown at exit cancels the upload of a run that another thread is still finishing."""
+    done = threading.Event()
+
+    def tear_down(go_on: Callable[..., object], *arguments: object, **options: object) -> object:
+        done.wait(seconds)
+        return go_on(*arguments, **options)
+
+    with ExitStack() as undo:
+        undo.callback(done.set)
+        with suppress(AttributeError):
+            undo.callback(hooks.intercept_at(_connection(run), "teardown", tear_down))
+        yield
 
 
 def exit_code_seen() -> int:

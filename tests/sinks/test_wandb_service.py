@@ -1,0 +1,154 @@
+"""When wandb's service dies, each row is in the run's file or is saved, and none is in both."""
+
+import signal
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import wandb
+
+from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
+from asynclog.sinks import Tracker, Wandb
+from asynclog.sinks.wandb import unconfirmed
+from sinks.test_wandb import UNTIL_HELPED, fast_loop, identity, log_until_helped
+from sinks.test_wandb_endings import sync
+from support.waiting import eventually, is_running, start_python, wait_for, write_script
+from support.wandb import Backend, curve, rows
+
+pytestmark = [pytest.mark.slow, fast_loop]
+
+
+@pytest.fixture
+def doomed(tmp_path):
+    """A run with a service of its own."""
+    wandb.teardown()
+    yield wandb.init(dir=tmp_path)
+    with suppress(Exception, SystemExit):
+        wandb.teardown()
+    wandb.run = None
+
+
+def kill_service(number=signal.SIGKILL):
+    children = psutil.Process().children()
+    service = max((x for x in children if x.name() == "wandb-core"), key=psutil.Process.create_time)
+    service.send_signal(number)
+    return service.pid
+
+
+def in_file(axis="global_step"):
+    return curve(rows(".", has_ended=False), "loss", axis)
+
+
+def saved():
+    paths = Path("asynclog-spill").rglob("*.jsonl")
+    return [point for path in paths for point in read_jsonl(path).get("loss", [])]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("kind", ["axis", "native", "tracker"])
+def test_it_dies_in_mid_run(doomed, monkeypatch, kind, number):
+    monkeypatch.setattr(unconfirmed, "_BYTES_BETWEEN_CONFIRMATIONS", 2**15)
+    sink = Tracker(doomed) if kind == "tracker" else Wandb(doomed, native_step=kind == "native")
+    logger = AsyncLogger(sink)
+    with pytest.warns(AsyncLogWarning) as caught:
+        for step in range(190):
+            logger.log({"loss": step, "more": [0] * 20}, step)
+            if step in (60, 100):  # the first gets confirmed, and the second fills part of a block
+                assert logger.flush()
+            if step == 100:
+                pid = kill_service(number)
+        logger.flush()  # on SIGTERM, it may still take some
+        eventually(lambda: not is_running(pid))
+        assert not logger.close()
+    arrived = in_file("global_step" if kind == "axis" else "_step")
+    assert len(arrived) >= 60 and arrived + saved() == identity(190)
+    said = "\n".join(str(each.message) for each in caught)
+    assert "service has died" in said and "helper process" not in said
+    assert not saved() or f"wandb:uncategorized/{doomed.id} --offline" in said
+
+
+@pytest.mark.parametrize("call", ["flush", "close"])
+def test_what_it_swallowed_is_not_called_written(doomed, call):
+    logger = AsyncLogger(doomed)
+    logger.config({"lr": 0.1})
+    logger.text("note", "hello", 0)
+    logger.log(0, 0)
+    assert logger.flush()
+    pid = kill_service()
+    eventually(lambda: not is_running(pid))
+    with pytest.warns(AsyncLogWarning):
+        assert not getattr(logger, call)()
+        logger.close()
+    stats = logger.stats()["Wandb"]
+    assert stats["written"] + stats["saved"] == 3 and in_file() + saved() == identity(1)
+
+
+def test_what_close_calls_written_outlives_it(doomed):
+    with AsyncLogger(doomed) as logger:
+        logger.log(0, 0)
+    kill_service()
+    assert in_file() == identity(1)
+
+
+def test_it_dies_under_the_helper(doomed):
+    logger = AsyncLogger(sink := Wandb(doomed))
+    first = log_until_helped(logger, sink)
+    helper = sink._open_run._helper
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AsyncLogWarning)
+        before = helper._rows_done[0]
+        for step in range(first, first + 3000):
+            logger.log(step, step)
+        eventually(lambda: helper._rows_done[0] > before + 100)
+        kill_service()
+        assert not logger.close()
+    assert in_file() + saved() == identity(first + 3000)
+    assert not any("helper process" in str(each.message) for each in caught)
+    assert not is_running(helper._process.pid)
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_little_is_held_for_it(tmp_path, monkeypatch, has_file):
+    if not has_file:
+        monkeypatch.setattr(unconfirmed.Unconfirmed, "_open_log", lambda self: None)
+    with AsyncLogger(sink := Wandb(dir=tmp_path, native_step=True)) as logger:
+        for step in range(12):
+            logger.image("sample", torch.zeros(3, 300, 300), step)
+            assert logger.flush()
+            assert sum(each.nbytes for each in sink._open_run._unconfirmed._sent) < 1.5 * 2**20
+
+
+@pytest.mark.parametrize("is_online", [False, True])
+def test_sigterm_to_every_process_of_the_job(is_online):
+    """Offline with the helper, and online with a backend that is down."""
+    start = UNTIL_HELPED.replace("init()))", "init()), catch_sigterm=True)")
+    if is_online:
+        start = start.replace("not sink._open_run._helping", "step < 20")
+    ending = """
+    logger.flush()
+    for step in range(step, step + 100):
+        logger.log(step, step)
+    print(step + 1, flush=True)
+    time.sleep(600)
+    """
+    with Backend() as down, Backend() as other:
+        down.stream_status = 500
+        job = start_python(write_script(start + ending), **down.environment() if is_online else {})
+        job.stdout.readline()
+        count = int(job.stdout.readline())
+        children = psutil.Process(job.pid).children(recursive=True)
+        for process in [*children, job]:
+            process.terminate()
+        eventually(lambda: job.poll() is not None)
+        for process in children:  # the service may stay on, to upload, and holds the job's pipes
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        _, err = wait_for(job, -signal.SIGTERM)
+        assert "deadline" not in err and "helper process" not in err
+        assert in_file() + saved() == identity(count)
+        if is_online and in_file():
+            sync(err, other)
+            assert other.charts()["loss"] + saved() == identity(count)
