@@ -26,10 +26,10 @@ class Image:
     pixels: NDArray[np.uint8]  # height, width, and 1, 3 or 4 channels
 
     def pillow(self) -> Any:
-        import PIL.Image
+        from PIL import Image  # after wandb 0.19's lazy import, `PIL.Image` is no attribute
 
         grey = self.pixels.shape[2] == 1
-        return PIL.Image.fromarray(self.pixels[:, :, 0] if grey else self.pixels)
+        return Image.fromarray(self.pixels[:, :, 0] if grey else self.pixels)
 
     def png(self) -> bytes:
         encoded = io.BytesIO()
