@@ -122,10 +122,15 @@ class Tracker:
         self._call(_log_method(self.tracker), values, step=step)
 
     def _save(self) -> None:
+        destination = destination_of(self.tracker)
+        path = getattr(destination, "metrics_file_path", None)
+        if isinstance(path, str) and "://" not in path:
+            # CSVLogger raises RuntimeError if its directory has been removed.
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         if hasattr(self.tracker, "log_hyperparams") and hasattr(self.tracker, "save"):
             self._call(self.tracker.save)  # a Lightning logger's; wandb's `save` is for files
-        if _has_own_step(live := destination_of(self.tracker)):
-            self._call(live.sync)  # DVCLiveLogger's `save` does nothing
+        if _has_own_step(destination):
+            self._call(destination.sync)  # DVCLiveLogger's `save` does nothing
 
     def _write_config(self, config: Config) -> None:
         for name in ("log_hyperparams", "store_init_configuration", "log_params"):

@@ -71,6 +71,7 @@ def test_a_tracker_whose_directory_is_removed_carries_on(kind):
         tracker = pytest.importorskip("dvclive").Live(save_dvc_exp=False)
         path, delimiter = "dvclive/plots/metrics/loss.tsv", "\t"
     with AsyncLogger(tracker) as logger:
+        logger.config({"lr": 0.1})
         logger.log(1, 1)
         assert logger.flush()
         shutil.rmtree(kind)
@@ -126,10 +127,11 @@ def test_a_wandb_logger_gets_media_and_may_be_finished_first(run, tmp_path):
 
 
 def test_a_wandb_run_may_be_torn_down_first(tmp_path):
-    logger = AsyncLogger(Tracker(wandb.init(dir=tmp_path)))
+    logger = AsyncLogger(Tracker(wandb.init(dir=str(tmp_path))))
     for step, loss in LOSSES:
         logger.log(loss, step)
     wandb.teardown()
+    wandb.run = None  # wandb 0.19 would give the next test this run
     assert logger.close()
     assert curve(rows(tmp_path), "loss", "_step") == LOSSES
 

@@ -181,7 +181,9 @@ def log_around_a_removal(sink):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_ours", [False, True])
 def test_an_offline_run_whose_directory_is_removed_keeps_its_rows(tmp_path, is_ours):
-    log_around_a_removal(Wandb(dir=tmp_path) if is_ours else Wandb(wandb.init(dir=tmp_path)))
+    log_around_a_removal(
+        Wandb(dir=str(tmp_path)) if is_ours else Wandb(wandb.init(dir=str(tmp_path)))
+    )
     wandb.finish()
     wandb.teardown()
     assert curve(rows(tmp_path), "loss") == identity(4)
@@ -198,7 +200,7 @@ def test_an_online_run_whose_directory_is_removed_carries_on():
 
 @pytest.mark.parametrize("native", [False, True])
 def test_the_replay_command_names_an_offline_run(tmp_path, native):
-    sink = Wandb(project="my tests", id="run1", dir=tmp_path, native_step=native)
+    sink = Wandb(project="my tests", id="run1", dir=str(tmp_path), native_step=native)
     assert sink._replay_arguments() == []
     AsyncLogger(sink).close()
     options = ["--offline", "--native-step"] if native else ["--offline"]

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_the_worst_outcome_of_its_loggers_ends_a_run(tmp_path, errors, code):
-    loggers = [AsyncLogger(Wandb(dir=tmp_path)) for _ in errors]
+    loggers = [AsyncLogger(Wandb(dir=str(tmp_path))) for _ in errors]
     for logger, error in zip(loggers, errors, strict=True):
         with suppress(error), logger:
             raise error
@@ -41,7 +41,7 @@ def test_the_worst_outcome_of_its_loggers_ends_a_run(tmp_path, errors, code):
 
 
 def test_an_exit_that_was_caught_is_no_failure(tmp_path):
-    with AsyncLogger(Wandb(dir=tmp_path)), suppress(SystemExit):
+    with AsyncLogger(Wandb(dir=str(tmp_path))), suppress(SystemExit):
         sys.exit(2)
     assert exit_code(tmp_path) == 0
     wandb.teardown()  # wandb remembers the code for as long as its service runs

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.slow, fast_loop]
 def doomed(tmp_path):
     """A run with a service of its own."""
     wandb.teardown()
-    yield wandb.init(dir=tmp_path)
+    yield wandb.init(dir=str(tmp_path))
     with suppress(Exception, SystemExit):
         wandb.teardown()
     wandb.run = None
@@ -114,7 +114,7 @@ def test_it_dies_under_the_helper(doomed):
 def test_little_is_held_for_it(tmp_path, monkeypatch, has_file):
     if not has_file:
         monkeypatch.setattr(unconfirmed.Unconfirmed, "_open_log", lambda self: None)
-    with AsyncLogger(sink := Wandb(dir=tmp_path, native_step=True)) as logger:
+    with AsyncLogger(sink := Wandb(dir=str(tmp_path), native_step=True)) as logger:
         for step in range(12):
             logger.image("sample", torch.zeros(3, 300, 300), step)
             assert logger.flush()

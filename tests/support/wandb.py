@@ -166,7 +166,7 @@ class Backend(ThreadingHTTPServer):
                 self.config = json.loads(given.get("config") or "null") or self.config
                 project = {"id": "1", "name": "tests", "entity": {"id": "1", "name": "team"}}
                 run = {"id": "1", "name": given.get("name"), "displayName": "run"}
-                return {"upsertBucket": {"bucket": run | {"project": project}}}
+                return {"upsertBucket": {"bucket": run | {"project": project}, "inserted": True}}
             case "RunResumeStatus" if self.lines:
                 tail = json.dumps([self.lines[max(self.lines)]])
                 counts = {"historyLineCount": len(self.lines), "eventsLineCount": 0}
