@@ -117,10 +117,10 @@ class Unconfirmed:
         return parts[::-1]
 
     def _gone(self, reason: str) -> Gone:
-        if not self._run.offline:
+        log = self._log = self._log or self._open_log()
+        if log and log.size and not self._run.offline:
             reason = f"{reason}; {commands.sync_advice(self._run)}"
         self._reason, sent, self._sent = reason, self._sent, []
-        log = self._log = self._log or self._open_log()
         missing = missing_from(log.records(sent[0].offset) if log and sent else (), sent)
         self._close_log()
         return Gone(reason, missing)
