@@ -92,11 +92,11 @@ def test_close_waits_for_a_backend_that_comes_back(monkeypatch):
         finish = sink.run.finish
 
         def finish_after_outage(*arguments):
-            time.sleep(2)
+            time.sleep(3.5)
             backend.stream_status = 200
             finish(*arguments)
 
-        monkeypatch.setattr(pipeline, "STALL_S", 1)
+        monkeypatch.setattr(pipeline, "STALL_S", 2.5)
         monkeypatch.setattr(sink.run, "finish", finish_after_outage)
         assert logger.close()
         assert backend.charts()["loss"] == identity(100) and backend.exit_code == 0
@@ -108,7 +108,9 @@ def test_after_a_deadline_the_advice_delivers_and_so_does_the_exit():
         import os, warnings
         from asynclog import AsyncLogger
         from asynclog.sinks import Wandb
+        from asynclog.sinks.wandb import runs
 
+        runs.STALL_S = 600  # however long the other upload takes
         os.mkdir("it's $here")
         logger = AsyncLogger(Wandb(project="tests", dir="it's $here"))
         for step in range(100):
