@@ -92,13 +92,13 @@ def _batch(value: Any, what: str, layout: str | None, value_range: Range | None)
 
 def _render(figure: Any) -> Any:
     """On the caller's thread: matplotlib is not thread-safe, and the figure may change next."""
-    import PIL.Image  # matplotlib depends on it
+    from PIL.Image import open as open_picture
 
     while not hasattr(figure, "savefig"):  # axes, or the subfigure that holds them
         figure = figure.figure
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png", pil_kwargs={"compress_level": 0})
-    return PIL.Image.open(encoded)
+    return open_picture(encoded)
 
 
 def _from_pil(picture: Any) -> tuple[NDArray[Any], Range | None]:

@@ -5,7 +5,7 @@ waits until one `has_arrived`, accumulates its `records` with the scalars around
 `run`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -60,10 +60,15 @@ class Barrier(Task):
     """Behind `flush` and `close`: all that was queued before it is to reach the sinks."""
 
     def __init__(
-        self, close_reason: CloseReason | None = None, *, ends_windows: bool = True
+        self,
+        close_reason: CloseReason | None = None,
+        *,
+        ends_windows: bool = True,
+        wanted: Sequence[int] = (),
     ) -> None:
         self.close_reason = close_reason  # None for a flush
         self.ends_windows = ends_windows  # if not, it changes no point: it only hurries them
+        self.wanted = wanted  # ids of names whose points are due, even if their step may go on
         self.passed = Flag()  # set once all before it is in the sinks' backlogs
         self.sinks_done: list[Flag] = []  # by then, an event for each sink
         self.overdue = False  # its deadline is over: pass it without waiting for other ranks

@@ -83,7 +83,8 @@ class Dispatcher:
         With other ranks, `entries` are those of all, and `own` this rank's new ones.
         """
         end = any(barrier.ends_windows for barrier in barriers)
-        turn = Turn(entries, own, extras, self._clock(), bool(barriers), end)
+        wanted = [name for barrier in barriers for name in barrier.wanted]
+        turn = Turn(entries, own, extras, self._clock(), bool(barriers), wanted, end)
         for group in self._groups.values():
             self._regroup(group)
             points = self._through_windows(group, turn)

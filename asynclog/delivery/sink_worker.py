@@ -167,6 +167,6 @@ class SinkWorker:
         self._diagnostics.fail_once(
             (self.label, "failed", isinstance(error, Rejected), isinstance(error, Gone)),
             f"{self.label} failed with {type(error).__name__}: {error}; {outcome}, "
-            "and stats() has the counts",
+            "and stats() has the counts".replace("\n; ", "\n"),  # after a command on its own line
             error,
         )

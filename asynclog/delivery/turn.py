@@ -15,6 +15,7 @@ class Turn(NamedTuple):
     extras: Sequence[Extra]  # by position
     now: float
     hurry: bool  # somebody waits: what is held only for HOLD_S is due
+    wanted: Sequence[int]  # and so is what is held under these names
     end: bool  # a flush: everything is due
 
 

@@ -45,7 +45,7 @@ class WholePoints:
         media_steps = _highest_step_after(newest, [] if has_ranks else list(turn.extras))
         over_at = self._ends.over_at(newest, media_steps, has_ranks)
         is_open = over_at == np.inf if turn.hurry else over_at > turn.now
-        is_open &= not turn.end
+        is_open &= ~np.isin(newest["name"], turn.wanted) & (not turn.end)
         self.waits_for_time = bool((over_at[is_open] < np.inf).any())
         self._held = newest.compress(is_open)
         held[np.flatnonzero(held)] = is_open

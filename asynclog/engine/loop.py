@@ -1,6 +1,6 @@
 """Shows a sink how far the loop has got, which is ahead of what the sink has been given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from asynclog.capture.recorder import Recorder
@@ -17,7 +17,7 @@ class RecordedLoop(Loop):
         recorder: Recorder,
         names: Names,
         diagnostics: Diagnostics,
-        catch_up: Callable[[], None],
+        catch_up: Callable[[Sequence[int]], None],
         has_ranks: bool,
     ) -> None:
         self.has_ranks = has_ranks
@@ -36,12 +36,12 @@ class RecordedLoop(Loop):
     def counts_steps(self) -> bool:
         return self._steps.current > self._steps.highest_given
 
-    def has_name(self, name: str) -> bool:
-        return self._names.find(name) is not None
-
-    def catch_up(self) -> None:
-        if not self.has_ranks:  # it would wait for ranks that are waiting for this one
-            self._catch_up()
+    def catch_up(self, names: Sequence[str] | None = None) -> None:
+        found = map(self._names.find, self._names.table if names is None else names)
+        ids = [each for each in found if each is not None]
+        # With ranks, it would wait for those that are waiting for this one.
+        if (ids or names is None) and not self.has_ranks:
+            self._catch_up(ids)
 
     def at_next_log(self, action: Callable[[int], None]) -> None:
         self._waiters.add(_Waiter(action, self._diagnostics))

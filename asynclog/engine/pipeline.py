@@ -214,9 +214,9 @@ class Pipeline:
         """Not while an error is deferred: the call must go on, to raise it."""
         return self._dispatcher.needs_backpressure and not self.diagnostics.deferred
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, wanted: Sequence[int] = ()) -> None:
         if not self._has_no_threads():
-            self._reach_sinks(self._put_barrier(Barrier(ends_windows=False)), None)
+            self._reach_sinks(self._put_barrier(Barrier(ends_windows=False, wanted=wanted)), None)
 
     def _load_kernel_early(self) -> None:
         """Loading it waits for the device, which is better done here than in the loop."""

@@ -1,7 +1,7 @@
 """The contract between a logger and a sink."""
 
 import numbers
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -35,11 +35,11 @@ class Loop:
         """Whether the current step was not given, but counted."""
         return False
 
-    def has_name(self, name: str) -> bool:
-        return False
+    def catch_up(self, names: Sequence[str] | None = None) -> None:
+        """Wait until the sinks have these names' newest points, by default all, if there are any.
 
-    def catch_up(self) -> None:
-        """Wait until the sinks have the points that are whole. Not for a sink's own thread."""
+        It leaves a window of `every` steps open. Not for a sink's own thread.
+        """
 
     def at_next_log(self, action: Callable[[int], None]) -> None:
         """Have the next `log` call `action` with its step, once, on its own thread."""
@@ -65,6 +65,7 @@ class Sink(Protocol):
     """A destination. Only `write` is required. It may also have:
 
     - `every`: an attribute that overrides the logger's `every` for this sink;
+    - `takes_corrections = False`: it cannot replace a point, so each is held until it is whole;
     - `open(context)`: called on the user's thread, and on the writing rank only;
     - `write_media(media)`: for histograms, images, text and configs;
     - `flush()` and `close()`;
@@ -72,8 +73,8 @@ class Sink(Protocol):
 
     A logger calls all but `open` from one thread, the sink's own, and they may block. If one
     raises `Rejected`, its data is dropped. An error that looks like a bug, such as `TypeError` or
-    `KeyError`, gets four tries first. Any other is taken for an outage, and retried until `close`
-    reaches its deadline.
+    `ValueError`, gets four tries first. Any other is taken for an outage, unless the sink is seen
+    to take later data, and is retried until `close` reaches its deadline.
     """
 
     def write(self, batch: Batch) -> Iterator[int] | None:

@@ -12,6 +12,7 @@ from asynclog.sinks import Wandb
 from asynclog.sinks.wandb import shared_run
 from asynclog.sinks.wandb.user_rows import UserRows
 from sinks.test_wandb import fast_loop, identity, log_until_helped
+from support.interrupts import each_point
 from support.waiting import run_script
 from support.wandb import axes, curve, online, rows
 
@@ -193,3 +194,22 @@ def test_a_resumed_run_goes_on(began_with_logger):
                 run.log({"val": 3})
     assert backend.charts()["loss"][-1] == (20, 2)
     assert backend.charts()["val"] == [(20, 3)]
+
+
+def test_a_point_that_is_held_goes_before_the_scripts_own_use_of_its_name(run):
+    with AsyncLogger(run, reduce={"rows": "sum"}) as logger:
+        logger.log({"accuracy": 0.5, "rows": 1}, 0)
+        run.log({"accuracy": 0.9})
+        logger.log({"rows": 1, "f1": 0.25}, 0)
+        assert (run.summary["f1"], run.summary["rows"]) == (0.25, 2)
+    assert run.summary["accuracy"] == 0.9
+    run.finish()
+    assert curve(rows("."), "rows") == [(0, 2)]
+
+
+def test_ctrl_c_in_the_scripts_own_call_leaves_no_lock_held(run):
+    with AsyncLogger(run):
+        shared = run._asynclog_shared
+        for point in each_point():
+            point.run(lambda: shared._on_loop_log(0))
+            assert not shared._lock._is_owned(), point.where

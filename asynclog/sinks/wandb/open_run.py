@@ -215,9 +215,7 @@ class OpenRun:
 
     def _do_without_helper(self, error: HelperFailed) -> None:
         if self._helper is not None or not self._helping:  # else `run.finish()` has retired it
-            service.wait_for_service(
-                self.run
-            )  # if that is what has died, the helper is not to blame
+            service.wait_for_service(self.run)  # if that has died, the helper is not to blame
             self._context.warn_once(
                 "wandb helper",
                 f"the helper process for wandb {error}; logging goes on in this process, which "

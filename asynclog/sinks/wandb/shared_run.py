@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from asynclog.sinks.base import SinkContext
@@ -96,8 +96,13 @@ class SharedRun:
                     self._summary_edits[key] = edit
                     self._send_summary(edit.message)
 
+    def _locked(self) -> AbstractContextManager[object]:
+        """The main thread takes the lock itself, as Ctrl-C could leave a wrapper holding it."""
+        is_main = threading.current_thread() is threading.main_thread()
+        return self._lock if is_main else self._locked_unless_stuck()
+
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked_unless_stuck(self) -> Iterator[None]:
         """A signal handler that flushes may have stopped the lock's holder, and wait for us."""
         is_held = self._lock.acquire(timeout=_LOCK_PATIENCE_S)
         try:
@@ -136,8 +141,7 @@ class SharedRun:
             send(call)
         elif self._counts_rows:
             # The summary has the value that came last, so one of ours must not follow the user's.
-            keys = [item.key for item in call.item]
-            self._catch_up([x for x in self._loggers[:] if any(map(x._loop.has_name, keys))])
+            self._catch_up([item.key for item in call.item])
             with self._locked():
                 self._user_rows.log(call, self._loop_step())
                 self._follow_loop()
@@ -176,7 +180,7 @@ class SharedRun:
                     self._summary_edits[item.key or ".".join(item.nested_key)] = edit
 
     def _on_summary_read(self, read: Callable[[], object]) -> object:
-        self._catch_up(self._loggers[:])
+        self._catch_up(None)
         return read()
 
     def _on_step_read(self, read: Callable[[], int]) -> int:
@@ -188,10 +192,10 @@ class SharedRun:
         has_committed = any(each._loop.counts_steps for each in self._loggers[:])
         return max(own_step, (loop_step or 0) + has_committed)
 
-    def _catch_up(self, loggers: list[SinkContext]) -> None:
+    def _catch_up(self, names: list[str] | None) -> None:
         if current_binding() is None and not hooks.is_finished(self._run):
-            for context in loggers:
-                context._loop.catch_up()
+            for context in self._loggers[:]:
+                context._loop.catch_up(names)
 
     def _finish(self) -> None:
         self._unhook()
