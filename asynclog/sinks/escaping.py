@@ -68,6 +68,17 @@ class Spellings:
             del self._keys[name]  # its key stays taken, so the next candidate is chosen
         return bool(refused)
 
+    def flatten(self, is_refused: Callable[[str], bool]) -> bool:
+        """Replace the refused keys with ones that any file may have as its name. False if none."""
+        changed = False
+        for name, key in self._keys.items():
+            flat = _hashed(self._escape(name)[:_HASHED_START].replace("/", "_"), name)
+            if key != flat and is_refused(key):
+                self._keys[name], changed = flat, True
+                self._taken.add(flat)
+                self._renamed(name, flat)
+        return changed
+
     def _candidates(self, name: str) -> Iterator[str]:
         escaped = self._escape(name)
         # For when the escaped form is some other metric's own name, or is refused for its bytes.

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.sinks import MLflow, Wandb
-from asynclog.sinks.mlflow import _key_of
+from asynclog.sinks.mlflow.keys import _key_of
 from support.destinations import OpenedTwice
 from support.names import HARD_NAMES
 

@@ -10,7 +10,8 @@ import pytest
 from torch.utils.tensorboard import SummaryWriter
 
 from asynclog import sinks
-from asynclog.sinks import files, memory, mlflow
+from asynclog.sinks import files, memory
+from asynclog.sinks.mlflow import open_run
 from support import tensorboard, wandb
 
 
@@ -210,7 +211,7 @@ class InMLflow(Destination):
         experiment = self.store.get_experiment_by_name("tests").experiment_id
         self.run_id = self.store.create_run(experiment).info.run_id
         self.sent = []  # the store itself hides a point that is sent twice
-        self.patch.setattr(mlflow, "_METRICS_PER_REQUEST", 4)
+        self.patch.setattr(open_run, "_METRICS_PER_REQUEST", 4)
         log_batch = type(self.store).log_batch
 
         def noting(client, run_id, metrics=(), **others):

@@ -19,6 +19,14 @@ def start_run(client: Any, tracking_uri: str | None, experiment: str | None) -> 
     return str(client.create_run(where, tags=resolve_tags()).info.run_id)
 
 
+def start_successor(client: Any, experiment: str | None, experiment_id: str) -> str:
+    """In place of a run that has vanished. The experiment's name comes first, if it is known."""
+    from mlflow.tracking.context.registry import resolve_tags
+
+    where = _experiment_named(client, experiment) if experiment else experiment_id
+    return str(client.create_run(where, tags=resolve_tags()).info.run_id)
+
+
 def _resume_from_environment(client: Any, experiment: str | None) -> str | None:
     """The run that MLFLOW_RUN_ID names, unless it is in another store or experiment than ours."""
     from mlflow.exceptions import MlflowException

@@ -1,0 +1,5 @@
+"""The MLflow sink."""
+
+from asynclog.sinks.mlflow.sink import MLflow
+
+__all__ = ["MLflow"]

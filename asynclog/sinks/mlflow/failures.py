@@ -1,0 +1,91 @@
+"""Making MLflow's calls fail promptly, and telling an outage from a refusal.
+
+MLflow's HTTP client retries by itself, silently, for four minutes and up to two minutes apart. Its
+settings for that are environment variables, which the user's own calls share. So we wrap the
+private function that they end up in, and change its arguments only within `promptly`.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any
+
+from asynclog.errors import Gone, Rejected
+from asynclog.sinks.urls import without_passwords
+
+_CONNECT_S = 5.0
+_REFUSING_CODES = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
+_REFUSING_STATUSES = (400, 413, 414, 415, 422)
+# A file store keeps each metric and parameter in a file of its name, and calls this its own error.
+_BAD_FILE = re.compile(
+    r"(?:File name too long|Is a directory|Not a directory|File exists): "
+    r"'.*?/[0-9a-f]{32}/(?:metrics|params)/(.*)'"
+)
+
+_is_our_call = ContextVar("asynclog_mlflow_call", default=False)
+
+
+@contextmanager
+def promptly() -> Iterator[None]:
+    """The block's errors become `Rejected` or `ConnectionError`, unless they look like our bugs."""
+    _wrap_requests()
+    token = _is_our_call.set(True)
+    try:
+        yield
+    except (Rejected, Gone, ConnectionError, TypeError, LookupError, AttributeError):
+        raise
+    except Exception as error:
+        kind = Rejected if _is_refusal(error) else ConnectionError
+        raise kind(without_passwords(str(error) or repr(error))) from error
+    finally:
+        _is_our_call.reset(token)
+
+
+def is_missing(error: BaseException) -> bool:
+    """Whether an error from `promptly` says that the store has no such run."""
+    return getattr(error.__cause__, "error_code", None) == "RESOURCE_DOES_NOT_EXIST"
+
+
+def refused_file(message: str) -> str | None:
+    """The key, or the folder of keys, for which a file store could make no file."""
+    return match[1] if (match := _BAD_FILE.search(message)) else None
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Not a refused login, which a new token mends."""
+    message = str(error)
+    return (
+        isinstance(error, ImportError | UnicodeError)  # such as for an artifact store's library
+        or getattr(error, "error_code", None) in _REFUSING_CODES
+        or getattr(getattr(error, "response", None), "status_code", None) in _REFUSING_STATUSES
+        or "error code 413" in message  # from a proxy, for a request that is too large
+        or "File name too long" in message
+        or refused_file(message) is not None
+    )
+
+
+@cache
+def _wrap_requests() -> None:
+    from mlflow.utils import rest_utils
+
+    name = "_get_http_response_with_retries"
+    if hasattr(rest_utils, name):
+        setattr(rest_utils, name, _with_our_settings(getattr(rest_utils, name)))
+
+
+def _with_our_settings(request: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(request)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        if _is_our_call.get() and len(args) == 7:
+            method, url, retries, backoff, jitter, codes, _raise_on_status = args
+            # The first retry comes at once, and hides a kept connection that the server has closed.
+            # The last response is returned, and not raised, as its body has the server's reason.
+            args = method, url, min(retries, 1), backoff, jitter, codes, False
+            options["respect_retry_after_header"] = False
+            if isinstance(seconds := options.get("timeout"), int | float):
+                options["timeout"] = min(seconds, _CONNECT_S), seconds
+        return request(*args, **options)
+
+    return wrapper

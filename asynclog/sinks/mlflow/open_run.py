@@ -1,0 +1,202 @@
+"""Writing to one MLflow run, so that a bad value or a lost store costs as little as possible."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from asynclog.core.batch import Batch, Row
+from asynclog.core.exact import Number
+from asynclog.core.media import Config, Histogram, Image, Media, Text
+from asynclog.core.state import Outcome
+from asynclog.errors import Gone, Rejected
+from asynclog.sinks.base import WarnOnce
+from asynclog.sinks.mlflow import keys
+from asynclog.sinks.mlflow.failures import is_missing, promptly
+from asynclog.sinks.mlflow.starting import start_successor
+from asynclog.sinks.mlflow.status import ENDED, Lease, end_run
+from asynclog.sinks.mlflow.stores import Store
+
+T = TypeVar("T")
+_Point = tuple[str, Number, float, int]  # name, value, time, step
+
+_METRICS_PER_REQUEST = 1_000
+_MAX_PARAMETER_LENGTH = 6_000
+
+
+class OpenRun:
+    """As one sink writes to it. Without a lease the run is the user's, who ends it."""
+
+    def __init__(self, client: Any, info: Any, lease: Lease | None, warn_once: WarnOnce) -> None:
+        self.id: str = info.run_id
+        self.lease = lease
+        self.store = Store(client)
+        self.is_empty = True
+        self._client = client
+        self._warn_once = warn_once
+        self._keys = keys.Keys(client, self.id, warn_once)
+        self._experiment_id = info.experiment_id
+        # Asked for now, since it is needed once the store is gone.
+        is_local = self.store.path is not None
+        self._experiment = client.get_experiment(info.experiment_id).name if is_local else None
+
+    def write(self, batch: Batch) -> Iterator[int]:
+        self.is_empty = False
+        rows: list[Row] = []
+        count = 0
+        for row in batch.rows():
+            if rows and count + len(row.values) > _METRICS_PER_REQUEST:
+                yield from self._write_rows(rows)
+                rows, count = [], 0
+            rows.append(row)
+            count += len(row.values)
+        yield from self._write_rows(rows)
+
+    def write_media(self, media: Media) -> None:
+        self.is_empty = False
+        if isinstance(media.content, Config):
+            self._write_config(media.content)
+        elif isinstance(media.content, Image | Text | Histogram):
+            upload = partial(self._log_artifact, media)
+            self._send(upload, lambda _: self._keys.artifacts.withdraw(media.name.__eq__))
+
+    def end(self, outcome: Outcome, unless_ended: bool = False) -> None:
+        try:
+            with promptly():
+                if not unless_ended or self._client.get_run(self.id).info.status not in ENDED:
+                    end_run(self._client, self.store, self.id, outcome)
+        except (ConnectionError, Rejected) as error:
+            if self._find_stage(error) == "active":  # else there is nothing left to end
+                raise
+
+    def _write_rows(self, rows: list[Row]) -> Iterator[int]:
+        """One bad value has its whole request refused. Halving the request finds its row."""
+        points = [(name, x, when, step) for step, when, xs in rows for name, x in xs.items()]
+        if len(rows) == 1:
+            _send_what_is_taken(self._log_metrics, points)
+        else:
+            try:
+                self._log_metrics(points)
+            except Rejected:
+                yield from self._write_rows(rows[: len(rows) // 2])
+                yield from self._write_rows(rows[len(rows) // 2 :])
+                return
+        yield len(rows)
+
+    def _write_config(self, config: Config) -> None:
+        settings = {name: str(value) for name, value in config.flat().items()}
+        if len(settings) < _count_leaves(config.values):
+            self._warn_once(
+                "mlflow nested parameters",
+                "the config has a key with a '/' that is also the path of a nested key. MLflow's "
+                "parameters are flat, so it gets only the later of the two: rename one",
+            )
+        if long := [name for name, text in settings.items() if len(text) > _MAX_PARAMETER_LENGTH]:
+            self._warn_once(
+                "mlflow long parameters",
+                f"MLflow keeps only the first {_MAX_PARAMETER_LENGTH:,} characters of a "
+                f"parameter's value, so {long[0]!r:.80} is cut: use logger.text() for long ones",
+            )
+        _send_what_is_taken(self._log_parameters, list(settings.items()))
+
+    def _log_metrics(self, points: Sequence[_Point]) -> None:
+        from mlflow.entities import Metric
+
+        def request() -> None:
+            key_of = self._keys.metrics.key_of
+            metrics = [
+                Metric(key_of(k), float(x), int(at * 1e3), step) for k, x, at, step in points
+            ]
+            self._client.log_batch(self.id, metrics=metrics, synchronous=True)
+
+        self._send(request, lambda refusal: keys.respell(self._keys.metrics, refusal))
+
+    def _log_parameters(self, settings: Sequence[tuple[str, str]]) -> None:
+        from mlflow.entities import Param
+
+        def request() -> None:
+            known, key_of = self._client.get_run(self.id).data.params, self._keys.parameters.key_of
+            wanted = {key_of(name): text[:_MAX_PARAMETER_LENGTH] for name, text in settings}
+            if changed := [key for key, text in wanted.items() if known.get(key, text) != text]:
+                self._warn_once(
+                    "mlflow parameters",
+                    f"MLflow cannot change a parameter, so it keeps the first values of {changed}",
+                )
+            new = [Param(key, text) for key, text in wanted.items() if key not in known]
+            self._client.log_batch(self.id, params=new, synchronous=True)
+
+        self._send(request, lambda refusal: keys.respell(self._keys.parameters, refusal))
+
+    def _log_artifact(self, media: Media) -> None:
+        content, path = media.content, f"{self._keys.artifacts.key_of(media.name)}/{media.step}"
+        if isinstance(content, Image):
+            self._client.log_image(self.id, content.pillow(), f"{path}.png")
+        elif isinstance(content, Text):
+            self._client.log_text(self.id, content.text, f"{path}.txt")
+        elif isinstance(content, Histogram):
+            text = json.dumps(dataclasses.asdict(content), default=lambda array: array.tolist())
+            self._client.log_text(self.id, text, f"{path}.json")
+
+    def _send(self, request: Callable[[], None], respell: Callable[[str], bool]) -> None:
+        """`respell` gets a refusal, and tells whether the request is worth making again."""
+        has_moved = False
+        while True:
+            try:
+                with promptly():
+                    return request()
+            except (ConnectionError, Rejected) as error:
+                stage = self._find_stage(error)
+                if stage == "deleted":
+                    raise Gone(f"the run {self.id} was deleted: restore it in MLflow") from error
+                if stage == "missing" and not has_moved:
+                    self._move_to_new_run()
+                    has_moved = True
+                elif not (isinstance(error, Rejected) and respell(str(error))):
+                    raise
+
+    def _find_stage(self, error: Exception) -> str:
+        """Whether the run is "active", "deleted" or "missing", if the error casts doubt on it.
+
+        This also keeps a store that refuses everything from passing for bad data.
+        """
+        try:
+            with promptly():
+                is_new = self.store.restore()
+                if is_new or isinstance(error, Rejected) or is_missing(error):
+                    return str(self._client.get_run(self.id).info.lifecycle_stage)
+                return "active"
+        except (ConnectionError, Rejected) as failure:
+            if is_missing(failure):
+                return "missing"
+            raise ConnectionError(str(failure)) from failure.__cause__
+
+    def _move_to_new_run(self) -> None:
+        with promptly():
+            new = start_successor(self._client, self._experiment, self._experiment_id)
+        old, self.id = self.id, new
+        self._keys = keys.Keys(self._client, self.id, self._warn_once)
+        self.lease = self.lease or Lease(self.id)
+        self._warn_once(
+            ("mlflow moved", old),
+            f"MLflow's store no longer has the run {old}, so logging goes on in {self.id}",
+        )
+
+
+def _send_what_is_taken(send: Callable[[Sequence[T]], None], parts: Sequence[T]) -> None:
+    """If some of the parts are refused, send all the others before raising that."""
+    refusal, groups = None, [parts]
+    while groups:
+        try:
+            send(group := groups.pop())
+        except Rejected as error:
+            if len(group) > 1:
+                groups += group[len(group) // 2 :], group[: len(group) // 2]
+            else:
+                refusal = error
+    if refusal is not None:
+        raise refusal
+
+
+def _count_leaves(values: dict[str, Any]) -> int:
+    return sum(_count_leaves(v) if isinstance(v, dict) and v else 1 for v in values.values())

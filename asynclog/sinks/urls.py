@@ -1,0 +1,18 @@
+"""Keeping passwords out of the warnings and commands that show a destination's URL."""
+
+import re
+
+_USER = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<user>[^/:@\s]*)(?::\S*|[^/\s]*)@")
+_SECRET = re.compile(
+    r"(?<=[?&;])[^=&;\s]*(?:pass|pwd|secret|token|key|sig|odbc)[^&;\s]*[&;]?", re.I
+)
+
+
+def without_passwords(text: str) -> str:
+    """A database's URL keeps its user. An HTTP one does not, as tokens are put there too."""
+
+    def public(match: re.Match[str]) -> str:
+        scheme = match["scheme"]
+        return f"{scheme}://" if scheme.startswith("http") else f"{scheme}://{match['user']}@"
+
+    return _SECRET.sub("", _USER.sub(public, text)).rstrip("?&") if "://" in text else text
