@@ -26,6 +26,10 @@ def names_jsonl(path: str) -> bool:
     return _suffix(path) in _JSON_LINES and not is_directory
 
 
+def has_jsonl_suffix(path: str) -> bool:
+    return _suffix(path) in _JSON_LINES
+
+
 def check_directory_name(path: str, context: SinkContext) -> None:
     suffix = _suffix(path)
     is_rotated = _suffix(os.path.splitext(path)[0]) in _JSON_LINES  # as `a.jsonl.1`

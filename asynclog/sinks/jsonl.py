@@ -28,7 +28,6 @@ class Jsonl:
         self._warn_once: WarnOnce = ignore_warning
 
     def open(self, context: SinkContext) -> None:
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
         self._warn_once = context.warn_once
         formats.check_jsonl_name(self.path, context)
         if context.resume_step is None:
@@ -45,6 +44,9 @@ class Jsonl:
         if isinstance(media.content, Config | Text | Histogram):
             self._append([to_lines(media)])
 
+    def _replay_arguments(self) -> list[str]:
+        return [self.path if self.path.lower().endswith(".jsonl") else f"jsonl:{self.path}"]
+
     def _extent(self) -> int:
         return files.size(self.path)
 
@@ -55,6 +57,8 @@ class Jsonl:
                 ("second run", self.path),
                 f"{self.path} already holds a run, and this one is added to it: {SECOND_RUN_CURE}",
             )
+        if not size:  # it is new, or was taken away, perhaps with its directory
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
         data = ("\n" * (size > 0 and self._ends_mid_line()) + "".join(lines)).encode()
         files.append(self.path, data)
         self._size = size + len(data)

@@ -138,7 +138,7 @@ class _Sink:
 
     def write(self, batch: Batch) -> None:
         self.files[0].append(self._encoder.encode(batch))
-        self.files[0].flush()
+        self.files[0].publish()
 
     def write_media(self, media: Media) -> None:
         cast(_Write, media.content).run()

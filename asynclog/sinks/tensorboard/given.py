@@ -4,15 +4,19 @@ They go into the writer's own file, as the Python loader follows only a director
 They bypass its queue, which costs 100 µs a record. The writers' private names are here.
 """
 
+import io
 import os
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from asynclog.core.batch import Batch
 from asynclog.sinks import files
 from asynclog.sinks.tensorboard import records
-from asynclog.sinks.tensorboard.files import EventFiles
+from asynclog.sinks.tensorboard.files import EventFiles, absolute, is_remote
+from asynclog.sinks.tensorboard.remote import RemoteFiles
 
+_LOCAL, _FSSPEC = "LocalFileSystem", "FSSpecFileSystem"  # classes of TensorBoard's
 _STOCK_MODULES = (
     "torch.utils.tensorboard.writer",
     "tensorboardX.writer",
@@ -25,7 +29,8 @@ class GivenWriter:
 
     def __init__(self, writer: Any) -> None:
         self._writer = writer
-        self._own_files: EventFiles | None = None
+        self._directory = absolute(directory_of(writer))  # the script may change its own
+        self._own_files: EventFiles | RemoteFiles | None = None
         # The values of the unfinished row that `add_scalar` has taken, which a retry must skip.
         self._added: set[tuple[str, int, float]] = set()
 
@@ -36,6 +41,7 @@ class GivenWriter:
 
     def add_scalars(self, batch: Batch) -> Iterator[int]:
         """Call the writer's `add_scalar` for each value. Yields for each row."""
+        _replace_if_removed(self._writer.file_writer, self._directory)
         for step, when, values in batch.rows():
             for name, value in values.items():
                 if (name, step, when) not in self._added:
@@ -47,13 +53,11 @@ class GivenWriter:
 
     def append(self, data: bytes) -> None:
         file_writer = self._writer.file_writer
+        _replace_if_removed(file_writer, self._directory)
         if file_writer is None:  # closed, and asking it for more would open what nobody closes
             self._append_to_own_files(data)
         elif path := _path_open_to_appends(file_writer):
-            if os.path.exists(path):
-                files.append(path, data)
-            else:  # it was removed, perhaps with its directory
-                self._append_to_own_files(data)
+            files.append(path, data)
         elif (events := _tensorboardx_events(file_writer)) is not None:
             self._append_for_tensorboardx(events, data)
         elif hasattr(file_writer, "event_writer"):  # tensorboardX has none if told not to write
@@ -61,11 +65,21 @@ class GivenWriter:
 
     def flush(self) -> None:
         for file_writer in list((self._writer.all_writers or {}).values()):
-            file_writer.flush()
+            try:
+                file_writer.flush()
+            except FileNotFoundError:
+                # A torch writer's thread dies of a write into a directory that was taken away, and
+                # the writer raises that for ever. It matters only if our values go through it.
+                if self.overrides_add_scalar():
+                    raise
 
     def _append_to_own_files(self, data: bytes) -> None:
-        self._own_files = self._own_files or EventFiles(directory_of(self._writer))
-        self._own_files.append(data)
+        kind = RemoteFiles if is_remote(self._directory) else EventFiles
+        self._own_files = self._own_files or kind(self._directory)
+        if isinstance(self._own_files, RemoteFiles):
+            self._own_files.append(data, may_wait=False)
+        else:
+            self._own_files.append(data)
 
     def _append_for_tensorboardx(self, events: Any, data: bytes) -> None:
         with events._lock:
@@ -87,29 +101,35 @@ class WritersFile:
     """The file of a torch `FileWriter`, for the drop-in, which takes over all of its writing."""
 
     def __init__(self, file_writer: Any) -> None:
-        directory = file_writer.get_logdir()
-        self.directory: str = directory if "://" in directory else os.path.abspath(directory)
-        self._event_writer = file_writer.event_writer
-        path = _path_open_to_appends(file_writer)
-        self._path = path and os.path.abspath(path)  # the script may change its directory
-        self._successors: EventFiles | None = None
+        self._file_writer = SimpleNamespace(event_writer=file_writer.event_writer)  # the stock one
+        self.directory = absolute(str(file_writer.get_logdir()))
+        # For these, the stock writer would make an upload of each record.
+        self._is_remote = is_remote(self.directory) and _system_of(file_writer) == _FSSPEC
+        self._remote_files: RemoteFiles | None = None
         self._unflushed = False
 
     def append(self, data: bytes) -> None:
-        if self._path is None:
+        _replace_if_removed(self._file_writer, self.directory)
+        if self._is_remote:
+            self._remote_files = self._remote_files or RemoteFiles(self.directory)
+            self._remote_files.append(data)
+        elif path := _path_open_to_appends(self._file_writer):
+            files.append(path, data)
+        else:
             for event in _events_in(data):
-                self._event_writer.add_event(event)
+                self._file_writer.event_writer.add_event(event)
             self._unflushed = True
-        elif self._successors is None and os.path.exists(self._path):
-            files.append(self._path, data)
-        else:  # it was removed, perhaps with its directory
-            self._successors = self._successors or EventFiles(os.path.dirname(self._path))
-            self._successors.append(data)
+
+    def publish(self) -> None:
+        """Have what was appended appear soon."""
+        if self._unflushed:
+            self._file_writer.event_writer.flush()
+            self._unflushed = False
 
     def flush(self) -> None:
-        if self._unflushed:
-            self._event_writer.flush()
-            self._unflushed = False
+        self.publish()
+        if self._remote_files is not None:
+            self._remote_files.flush()
 
 
 def directory_of(writer: Any) -> str:
@@ -122,15 +142,39 @@ def _events_in(data: bytes) -> Iterator[Any]:
     return map(Event.FromString, records.unframe(data))
 
 
-def _path_open_to_appends(file_writer: Any) -> str | None:
-    """The file of a torch writer that opens it anew for each record, which makes sharing safe."""
+def _system_of(file_writer: Any) -> str | None:
+    """What a torch writer writes through, once it has written, unless that is TensorFlow."""
     try:
         file = file_writer.event_writer._general_file_writer
-        if type(file.fs).__name__ == "LocalFileSystem" and file.write_started:
-            return os.fsdecode(file.filename)
+        return type(file.fs).__name__ if file.write_started else None
     except AttributeError:
-        pass
-    return None
+        return None
+
+
+def _path_open_to_appends(file_writer: Any) -> str | None:
+    """The file of a torch writer that opens it anew for each record, which makes sharing safe."""
+    if _system_of(file_writer) != _LOCAL:
+        return None
+    return os.fsdecode(file_writer.event_writer._general_file_writer.filename)
+
+
+def _replace_if_removed(file_writer: Any, directory: str) -> None:
+    """If a writer's local file was taken away, move the writer on to a new one.
+
+    That has a new name, as a running TensorBoard does not read a name from its start again.
+    """
+    if path := _path_open_to_appends(file_writer):
+        path = os.path.join(directory, os.path.basename(path))
+        path = path if os.path.exists(path) else EventFiles(directory).path
+        file_writer.event_writer._general_file_writer.filename = os.fsencode(path)
+    elif (events := _tensorboardx_events(file_writer)) is not None:
+        with events._lock:  # tensorboardX keeps its file open, and would write on into nothing
+            record_writer = events._py_recordio_writer
+            file = record_writer._writer
+            is_open = isinstance(file, io.BufferedWriter) and not file.closed
+            if is_open and not os.fstat(file.fileno()).st_nlink:
+                record_writer._writer = open(EventFiles(directory).path, "ab")  # noqa: SIM115
+                file.close()
 
 
 def _tensorboardx_events(file_writer: Any) -> Any:

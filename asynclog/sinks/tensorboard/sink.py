@@ -1,21 +1,25 @@
-"""Writes event files: one write for each batch, readable at once."""
+"""Writes event files: in a local directory, one write for each batch, readable at once."""
 
 import os
 import socket
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
 from asynclog.sinks import formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
+from asynclog.sinks.binding import current_binding
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.config_tag import ConfigTag
-from asynclog.sinks.tensorboard.files import EventFiles
+from asynclog.sinks.tensorboard.files import EventFiles, absolute, is_remote
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
+from asynclog.sinks.tensorboard.remote import RemoteFiles
+from asynclog.sinks.urls import without_passwords
 
 
 @guarded
@@ -25,11 +29,14 @@ class TensorBoard:
     By default it is a new directory under `runs/`. Scalars are stored as float32.
     """
 
+    # Set by `open`. They are here for the pickles of release 0.1, which may lack them.
+    _output: EventFiles | RemoteFiles | GivenWriter | None = None
+    _opened_at: str | None = None  # `directory`, absolute
+
     def __init__(self, target: Any = None, *, every: int | None = None, only: Only = None) -> None:
         self.every = check_every(every)
         self._only_globs = check_only(only)
         self._encoder = records.ScalarEncoder()
-        self._output: EventFiles | GivenWriter | None = None
         self._writer: Any = target if is_summary_writer(target) else None
         if self._writer is not None:
             self.directory = directory_of(target)
@@ -43,38 +50,67 @@ class TensorBoard:
     def open(self, context: SinkContext) -> None:
         self._encoder = records.ScalarEncoder()
         self._config_tag = ConfigTag(context.warn_once)
+        self._opened_at = absolute(self.directory)
         if self._writer is not None:
             self._output = GivenWriter(self._writer)
         else:
             formats.check_directory_name(self.directory, context)
-            self._output = EventFiles(self.directory)
-            if self._output.had_others and context.resume_step is None:
+            if self._open_files(context) and context.resume_step is None:
                 context.warn_once(
                     ("second run", self.directory),
                     f"{self.directory} already holds a run, and TensorBoard will mix the two: "
                     + SECOND_RUN_CURE,
                 )
         if context.resume_step is not None:
-            self._output.append(records.restart(context.resume_step))
+            self._append(records.restart(context.resume_step))
 
     def write(self, batch: Batch) -> Iterator[int]:
         self._config_tag.note(batch)
         if isinstance(self._output, GivenWriter) and self._output.overrides_add_scalar():
             yield from self._output.add_scalars(batch)
         else:
-            self._append(self._encoder.encode(batch))
+            self._append(self._encoder.encode(batch), batch)
 
     def write_media(self, media: Media) -> None:
         if data := records.encode_media(self._config_tag.tagged(media)):
-            self._append(data)
+            self._append(data, media)
 
     def flush(self) -> None:
-        if isinstance(self._output, GivenWriter):
+        if isinstance(self._output, GivenWriter | RemoteFiles):
             self._output.flush()
 
-    def _append(self, data: bytes) -> None:
+    def close(self) -> None:
+        if isinstance(self._output, RemoteFiles):
+            self._output.close()
+
+    def _unconfirmed(self) -> list[Item]:
+        return self._output.unconfirmed() if isinstance(self._output, RemoteFiles) else []
+
+    def _replay_arguments(self) -> list[str]:
+        directory = without_passwords(self._opened_at or self.directory)
+        with suppress(OSError):  # the working directory may be gone
+            directory = absolute(directory)
+        return [directory + "/" * formats.has_jsonl_suffix(directory)]
+
+    def _open_files(self, context: SinkContext) -> bool:
+        """Tells whether the directory already holds a run."""
+        if isinstance(self._output, RemoteFiles) and self._output.unconfirmed():
+            return True  # they are another logger's, whose `flush` must still find them
+        if is_remote(self.directory):
+            self._output = RemoteFiles(self.directory, context.warn_once)
+        else:
+            self._output = EventFiles(self.directory)
+        return self._output.had_others
+
+    def _append(self, data: bytes, item: Item | None = None) -> None:
         assert self._output is not None, "the guard opens the sink first"
-        self._output.append(data)
+        if not isinstance(self._output, RemoteFiles):
+            return self._output.append(data)
+        # Records may wait only if a logger is sure to flush them, even past a wrapper.
+        binding = current_binding()
+        if binding is not None and not any(each is self for each in binding.to_command):
+            binding.adopt(self)
+        return self._output.append(data, item, may_wait=binding is not None)
 
 
 def is_summary_writer(target: object) -> bool:
