@@ -23,6 +23,7 @@ from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError, Rejected
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.given import WritersFile
+from asynclog.sinks.urls import without_passwords
 from asynclog.summary_writer.saving import to_items
 
 
@@ -125,8 +126,8 @@ class _Write(NamedTuple):
     file: WritersFile
     serialize: Callable[[], bytes]
 
-    def run(self) -> None:
-        self.file.append(records.frame([self.serialize()]))
+    def run(self, item: Item | None = None) -> None:
+        self.file.append(records.frame([self.serialize()]), item)
 
 
 class _Sink:
@@ -137,18 +138,21 @@ class _Sink:
         self._encoder = records.ScalarEncoder(event_for_each=True)
 
     def write(self, batch: Batch) -> None:
-        self.files[0].append(self._encoder.encode(batch))
+        self.files[0].append(self._encoder.encode(batch), batch)
         self.files[0].publish()
 
     def write_media(self, media: Media) -> None:
-        cast(_Write, media.content).run()
+        cast(_Write, media.content).run(media)
 
     def flush(self) -> None:
         for file in list(self.files):
             file.flush()
 
+    def _unconfirmed(self) -> list[Item]:
+        return [item for file in list(self.files) for item in file.unconfirmed()]
+
     def _replay_arguments(self) -> list[str]:
-        return [self.files[0].directory]
+        return [without_passwords(self.files[0].directory)]
 
     def _translator(self) -> Callable[[Item], list[Item] | None]:
         return self._translate

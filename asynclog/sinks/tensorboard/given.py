@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
 from asynclog.sinks import files
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.files import EventFiles, absolute, is_remote
@@ -108,17 +108,20 @@ class WritersFile:
         self._remote_files: RemoteFiles | None = None
         self._unflushed = False
 
-    def append(self, data: bytes) -> None:
+    def append(self, data: bytes, item: Item | None = None) -> None:
         _replace_if_removed(self._file_writer, self.directory)
         if self._is_remote:
             self._remote_files = self._remote_files or RemoteFiles(self.directory)
-            self._remote_files.append(data)
+            self._remote_files.append(data, item)
         elif path := _path_open_to_appends(self._file_writer):
             files.append(path, data)
         else:
             for event in _events_in(data):
                 self._file_writer.event_writer.add_event(event)
             self._unflushed = True
+
+    def unconfirmed(self) -> list[Item]:
+        return [] if self._remote_files is None else self._remote_files.unconfirmed()
 
     def publish(self) -> None:
         """Have what was appended appear soon."""

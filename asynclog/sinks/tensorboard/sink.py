@@ -12,7 +12,7 @@ from asynclog.core.media import Media
 from asynclog.sinks import formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
 from asynclog.sinks.binding import current_binding
-from asynclog.sinks.guard import guarded
+from asynclog.sinks.guard import _lock_of, guarded
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.config_tag import ConfigTag
@@ -94,13 +94,15 @@ class TensorBoard:
 
     def _open_files(self, context: SinkContext) -> bool:
         """Tells whether the directory already holds a run."""
-        if isinstance(self._output, RemoteFiles) and self._output.unconfirmed():
-            return True  # they are another logger's, whose `flush` must still find them
-        if is_remote(self.directory):
-            self._output = RemoteFiles(self.directory, context.warn_once)
-        else:
-            self._output = EventFiles(self.directory)
-        return self._output.had_others
+        # Two loggers may open it at once, and both must go on in the file that sorts last.
+        with _lock_of(self):
+            if isinstance(self._output, RemoteFiles) and self._output.unconfirmed():
+                return True  # they are another logger's, whose `flush` must still find them
+            if is_remote(self.directory):
+                self._output = RemoteFiles(self.directory, context.warn_once)
+            else:
+                self._output = EventFiles(self.directory)
+            return self._output.had_others
 
     def _append(self, data: bytes, item: Item | None = None) -> None:
         assert self._output is not None, "the guard opens the sink first"
