@@ -7,6 +7,7 @@ from asynclog._moved import register_old_modules
 from asynclog.errors import AsyncLogError, AsyncLogWarning, NonFiniteError
 
 if TYPE_CHECKING:
+    from asynclog.delivery.replay import replay
     from asynclog.epoch import Epoch
     from asynclog.logger import AsyncLogger
     from asynclog.sinks.jsonl_reader import read_jsonl
@@ -24,6 +25,7 @@ __all__ = [
     "SummaryWriter",
     "find_syncs",
     "read_jsonl",
+    "replay",
 ]
 
 register_old_modules()
@@ -35,6 +37,7 @@ _HOMES = {
     "SummaryWriter": "summary_writer",
     "find_syncs": "syncs",
     "read_jsonl": "sinks.jsonl_reader",
+    "replay": "delivery.replay",
 }
 
 if not TYPE_CHECKING:

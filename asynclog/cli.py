@@ -4,9 +4,14 @@ import argparse
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
+from functools import partial
+from typing import Any, get_args
 
 from asynclog import __version__
+from asynclog.core.state import Outcome
+from asynclog.errors import AsyncLogError
 
 _MAX_SECONDS = 1e8  # the most that every system's timer takes
 
@@ -16,6 +21,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="asynclog", description="Tools for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"asynclog {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    _add_syncs(commands)
+    _add_replay(commands)
+    options = parser.parse_args(arguments)
+    return options.run(options)
+
+
+def _add_syncs(commands: Any) -> None:
     syncs = commands.add_parser(
         "syncs",
         usage="%(prog)s [-h] [--seconds S] [--fail-over N] script.py [arguments ...]",
@@ -38,7 +50,72 @@ def main(arguments: Sequence[str] | None = None) -> int:
     syncs.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script.py", help="then its own arguments"
     )
-    options = parser.parse_args(arguments)
+    syncs.set_defaults(run=partial(_run_syncs, syncs))
+
+
+def _add_replay(commands: Any) -> None:
+    replay = commands.add_parser(
+        "replay",
+        prog="asynclog replay",
+        help="send a JSON Lines log to TensorBoard, wandb or MLflow",
+        description="Send JSON Lines logs at their own steps and times, with corrections and "
+        "restarts applied. If a line is bad, nothing is sent.",
+    )
+    replay.add_argument("files", nargs="+", metavar="FILE", help="read as one log, in this order")
+    replay.add_argument(
+        "target",
+        metavar="TARGET",
+        help="a TensorBoard directory or URL, a .jsonl path, wandb:PROJECT for a new run, "
+        "wandb:[ENTITY/]PROJECT/RUN_ID, mlflow: for a new run, or mlflow:RUN_ID",
+    )
+    replay.add_argument(
+        "--outcome",
+        choices=get_args(Outcome),
+        help="how the run ended; by default, a run that exists keeps its state",
+    )
+    replay.add_argument(
+        "--skip",
+        type=_position,
+        default=(0, 0),
+        metavar="VALUES,MEDIA",
+        help="leave out what a replay that was cut short has delivered; it prints these numbers",
+    )
+    wandb, mlflow = replay.add_argument_group("for wandb"), replay.add_argument_group("for MLflow")
+    wandb.add_argument("--offline", action="store_true", help="write a run for `wandb sync`")
+    wandb.add_argument("--native-step", action="store_true", help="use wandb's own step")
+    mlflow.add_argument("--tracking-uri", metavar="URI", help="the server or the store")
+    mlflow.add_argument("--experiment", metavar="NAME", help="for a new run")
+    replay.set_defaults(run=_run_replay)
+
+
+def _run_replay(options: argparse.Namespace) -> int:
+    from asynclog.delivery.replay import replay
+    from asynclog.delivery.replay.targets import parse_target
+    from asynclog.runtime import terminal
+
+    def say(message: object, *_: object) -> None:
+        terminal.write(f"asynclog: {str(message).removeprefix('asynclog: ')}", sys.stderr)
+
+    names = ("offline", "native_step", "tracking_uri", "experiment")
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = say  # type: ignore[assignment]  # no line of code is to blame
+            target = parse_target(options.target, **{x: getattr(options, x) for x in names})
+            report = replay(options.files, target, outcome=options.outcome, skip=options.skip)
+    except KeyboardInterrupt as interrupt:
+        say("\n".join(getattr(interrupt, "__notes__", ["interrupted: nothing was sent"])))
+        return 128 + signal.SIGINT
+    except (AsyncLogError, OSError, ValueError) as error:
+        say(error)
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    terminal.write(str(report), sys.stdout)
+    return 0
+
+
+def _run_syncs(syncs: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         syncs.error("name the script to run")
@@ -69,6 +146,11 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _position(text: str) -> tuple[int, int]:
+    values, _, media = text.partition(",")
+    return _count(values), _count(media or "0")
 
 
 def _count(text: str) -> int:

@@ -10,6 +10,7 @@ from tensorboard.summary.writer import event_file_writer
 
 from asynclog import AsyncLogger
 from asynclog.sinks import Memory
+from support import mlflow_server
 from support.device import FakeDevice
 from support.offline import OFFLINE
 
@@ -73,6 +74,21 @@ def run(tmp_path):
     run = wandb.init(dir=str(tmp_path))
     yield run
     run.finish()
+
+
+@pytest.fixture
+def object_store(tmp_path, monkeypatch):
+    from support.object_store import ObjectStore
+
+    return ObjectStore(tmp_path.name, monkeypatch)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A stand-in for MLflow's."""
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with mlflow_server.serve() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

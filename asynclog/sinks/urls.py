@@ -2,7 +2,8 @@
 
 import re
 
-_USER = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<user>[^/:@\s]*)(?::\S*|[^/\s]*)@")
+# A password may hold a `/`, as SQLAlchemy allows. A port and a path that holds a `@` are not one.
+_USER = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<user>[^/:@\s]*)(?::(?!\d+/)\S*|[^/\s]*)@")
 _SECRET = re.compile(
     r"(?<=[?&;])[^=&;\s]*(?:pass|pwd|secret|token|key|sig|odbc)[^&;\s]*[&;]?", re.I
 )

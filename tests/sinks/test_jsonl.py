@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -138,3 +139,33 @@ def test_two_loggers_that_open_one_new_file_are_warned():
 def test_anything_else_is_an_error_with_its_line(line):
     with pytest.raises(ValueError, match=r"run\.jsonl, line 3: "):
         read(b'{"step": 0, "values": {}}\n\n' + line + b"\n")
+
+
+def test_the_home_directory(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with AsyncLogger("~/run.jsonl") as logger:
+        logger.log(1, 0)
+    assert read_jsonl("~/run.jsonl") == read_jsonl(Path("~/run.jsonl")) == {"loss": [(0, 1)]}
+
+
+def test_restarts_cost_no_pass_over_the_earlier_points():
+    def lines_run(restarts):
+        rows = [{"step": step, "values": {"a": 1}} for step in range(2_000)]
+        for row in rows[:: len(rows) // restarts]:
+            row["resume"] = True
+        PATH.write_text("\n".join(map(json.dumps, rows)))
+        events = []
+
+        def trace(*_):
+            events.append(None)
+            return trace
+
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            assert len(read_jsonl(PATH)["a"]) == len(rows)
+        finally:
+            sys.settrace(earlier)
+        return len(events)
+
+    assert lines_run(200) < 1.2 * lines_run(1)

@@ -1,0 +1,47 @@
+"""What a replay says at its end."""
+
+import shlex
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    """A value is one point, one config, or one text, histogram or image."""
+
+    target: str
+    sent: int = 0
+    skipped: int = 0  # an earlier replay has dealt with them
+    left_out: int = 0  # the target does not take their kind or their name
+    refused: int = 0
+    unsent: int = 0
+    torn: tuple[str, ...] = ()  # lines that hold only the beginning of a row
+
+    def __str__(self) -> str:
+        lines = [f"Sent {_values(self.sent)} to {self.target}"]
+        if self.skipped:
+            lines.append(f"Skipped {_values(self.skipped)}, as asked")
+        if self.left_out:
+            lines.append(
+                f"Left out {_values(self.left_out)} of a kind or name that it takes none of"
+            )
+        if self.torn:
+            others = f", and {len(self.torn) - 1:,} more" * (len(self.torn) > 1)
+            lines.append(f"Passed over a row that was cut off: {self.torn[0]}{others}")
+        if self.refused:
+            lines.append(f"It refused {_values(self.refused)}")
+        if self.unsent:
+            lines.append(f"It still lacks {_values(self.unsent)}")
+        return "\n".join(lines)
+
+
+def how_to_go_on(paths: list[str], target: list[str], values: int, media: int) -> str:
+    if not target:
+        return f"To go on from there, pass skip=({values}, {media})"
+    skip = ["--skip", f"{values},{media}"] if values or media else []
+    return "To go on from there, run\n    " + shlex.join(
+        ["asynclog", "replay", *paths, *target, *skip]
+    )
+
+
+def _values(count: int) -> str:
+    return f"{count:,} value{'s' * (count != 1)}"

@@ -1,0 +1,121 @@
+"""JSON Lines files as one log of final points, read as often as it takes to keep memory flat.
+
+A restart or a correction may come any number of rows after the point that it voids. So the first
+reading finds them, and the last one leaves those points out.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from asynclog.core.batch import Batch, Item
+from asynclog.delivery.replay.checks import RowCheck
+from asynclog.sinks.jsonl_reader import first_void_steps, is_restart, read_rows
+from asynclog.sinks.jsonl_rows import Decoder
+
+_VALUES_PER_BATCH = 10_000
+_NAMED_MEDIA = ("text", "histogram", "image")
+_MEDIA = frozenset({"config", *_NAMED_MEDIA})
+
+_Row = dict[str, Any]
+
+
+class SavedLog:
+    """Making one checks every line. Rows that are appended after that are not part of it."""
+
+    def __init__(self, paths: Sequence[str], note_row: Callable[[], object]) -> None:
+        self.size = 0  # points and media
+        self.torn: list[str] = []  # the lines whose row a crash cut off
+        self._paths = paths
+        self._note_row = note_row
+        self._check = RowCheck()
+        self._times = list(map(os.path.getmtime, paths))  # for rows that give none
+        self._row_counts = [0] * len(paths)
+        self._restarts: list[int] = []
+        self._corrected = bytearray()  # a bit for each point that no restart voids
+        self._find_corrected(self._first_reading())
+        if self._restarts:  # they change which points are neighbours
+            self._find_corrected(self._live_rows())
+
+    def items(self) -> Iterator[Item]:
+        decoder, at = Decoder([]), 0
+        for rows in _in_chunks(self._live_rows()):
+            for item in decoder.to_items(rows):
+                if not isinstance(item, Batch):
+                    yield item
+                    continue
+                final = item._where(~self._are_corrected(at, len(item)))
+                at += len(item)
+                if len(final):
+                    yield final
+
+    def _first_reading(self) -> Iterator[_Row]:
+        for index, path in enumerate(self._paths):
+            for row in read_rows(path, self._check, partial(self._note_torn, path)):
+                self._row_counts[index] += 1
+                if is_restart(row):
+                    self._restarts.append(row["step"])
+                yield row
+
+    def _note_torn(self, path: str, number: int) -> None:
+        self.torn.append(f"{path}, line {number}")
+
+    def _live_rows(self) -> Iterator[_Row]:
+        """Less what restarts void, which is all but a config."""
+        void_steps = iter(first_void_steps(self._restarts))
+        void_from = next(void_steps)
+        for path, count, when in zip(self._paths, self._row_counts, self._times, strict=True):
+            left = count
+            for row in islice(read_rows(path, self._check), count):
+                left -= 1
+                when = row.setdefault("time", when)
+                if is_restart(row):
+                    void_from = next(void_steps, math.inf)
+                if row["step"] < void_from:
+                    yield row
+                elif "config" in row:
+                    yield {"step": row["step"], "time": when, "values": {}, "config": row["config"]}
+            if left:
+                raise ValueError(f"{path} has lost rows since it was checked")
+
+    def _find_corrected(self, rows: Iterator[_Row]) -> None:
+        bits = self._corrected = bytearray()
+        last: dict[str, tuple[int, int]] = {}  # each name's step, and its place among the points
+        at = self.size = 0
+        for row in rows:
+            self._note_row()
+            step = row["step"]
+            for name in row["values"]:
+                if (earlier := last.get(name)) and earlier[0] == step:
+                    byte, bit = divmod(earlier[1], 8)
+                    bits += bytes(max(byte + 1 - len(bits), 0))
+                    bits[byte] |= 1 << bit
+                    self.size -= 1
+                last[name] = step, at
+                at += 1
+            if not _MEDIA.isdisjoint(row):
+                self.size += ("config" in row) + sum(len(row.get(x, ())) for x in _NAMED_MEDIA)
+        self.size += at
+
+    def _are_corrected(self, start: int, count: int) -> Any:
+        byte, bit = divmod(start, 8)
+        size = (bit + count) // 8 + 1
+        packed = np.frombuffer(self._corrected[byte : byte + size].ljust(size, b"\0"), np.uint8)
+        return np.unpackbits(packed, bitorder="little")[bit : bit + count].astype(bool)
+
+
+def _in_chunks(rows: Iterator[_Row]) -> Iterator[list[_Row]]:
+    chunk: list[_Row] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row["values"]) or 1
+        if size >= _VALUES_PER_BATCH or not _MEDIA.isdisjoint(row):
+            yield chunk
+            chunk, size = [], 0
+    yield chunk

@@ -1,0 +1,101 @@
+"""The targets of a replay, as a command line names them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from asynclog.core.state import Outcome
+from asynclog.errors import needs_extra
+from asynclog.sinks import Jsonl, MLflow, Sink, TensorBoard, Wandb
+from asynclog.sinks.targets import to_sinks
+
+_OPTIONS = {"wandb": ("offline", "native_step"), "mlflow": ("tracking_uri", "experiment")}
+# Or a run would show this command's machine, code and output in place of its own.
+_WANDB_SETTINGS = {
+    "console": "off",
+    "disable_git": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
+
+
+def parse_target(target: object, **options: Any) -> Sink:
+    """Besides the forms with a prefix, a target is what `AsyncLogger` takes."""
+    kind, colon, rest = target.partition(":") if isinstance(target, str) else ("", "", "")
+    kind = kind if colon else ""
+    options = {name: value for name, value in options.items() if value}
+    for owner, names in _OPTIONS.items():
+        if owner != kind and (name := next(filter(options.get, names), None)):
+            raise ValueError(f"--{name.replace('_', '-')} is only for a target of {owner}:...")
+    if kind == "wandb":
+        return _wandb(rest, **options)
+    if kind == "mlflow":
+        if rest and "experiment" in options:
+            raise ValueError("--experiment is for a new run: leave out it or the run's id")
+        return MLflow(rest or None, **options)
+    if kind == "jsonl":
+        return Jsonl(rest)
+    if isinstance(target, str) and target in _OPTIONS:
+        raise ValueError(f"for {target}, write {target}:...; for a directory, write ./{target}")
+    if target is None or target == "":
+        raise ValueError("the target is empty: name where the log is to go")
+    return to_sinks([target])[0]
+
+
+def refuse_to_overlap(paths: Sequence[str], sink: object) -> None:
+    if isinstance(sink, Jsonl | TensorBoard):
+        place = sink.path if isinstance(sink, Jsonl) else os.path.expanduser(sink.directory)
+        if os.path.exists(place) and any(os.path.samefile(place, path) for path in paths):
+            raise ValueError(f"{place} is both a file to send and the target")
+
+
+def names_a_wandb_run(sink: object) -> bool:
+    """One that may exist already, and that the sink will resume and then finish."""
+    return isinstance(sink, Wandb) and bool(sink._init.get("id"))
+
+
+def keep_wandb_state(sink: Any) -> Outcome | None:
+    """The outcome that the run has, which finishing it again must repeat.
+
+    If it has none, or that cannot be learned, wandb is told to leave the run's state alone.
+    """
+    init = sink._init
+    state = _wandb_state(init)
+    if state in ("finished", "failed", "killed"):
+        return state
+    if isinstance(settings := init.get("settings") or {}, dict):
+        init["settings"] = {"x_update_finish_state": False, **settings}
+    else:
+        init["settings"] = settings.model_copy(update={"x_update_finish_state": False})
+    return "failed" if state == "crashed" else None
+
+
+def _wandb_state(init: dict[str, Any]) -> Any:
+    with needs_extra("wandb"):
+        import wandb
+    if (init.get("mode") or os.environ.get("WANDB_MODE", "online")) not in ("online", "shared"):
+        return None
+    path = "/".join(filter(None, map(init.get, ("entity", "project", "id"))))
+    try:
+        return wandb.Api().run(path).state
+    except Exception as error:  # if the server is at fault, opening the run will say so
+        return "finished" if "Could not find run" in str(error) else None
+
+
+def _wandb(path: str, offline: bool = False, native_step: bool = False) -> Wandb:
+    """Two parts are a project and a run, as in wandb's own paths."""
+    parts = path.split("/")
+    if len(parts) > 3 or not all(parts[:-1] or parts):
+        raise ValueError(
+            f"wandb:{path} is none of wandb:PROJECT, wandb:ENTITY/PROJECT/ for a new run, "
+            "wandb:PROJECT/RUN_ID and wandb:ENTITY/PROJECT/RUN_ID"
+        )
+    keys = ("entity", "project", "id") if len(parts) == 3 else ("project", "id")
+    init: dict[str, Any] = {key: part for key, part in zip(keys, parts, strict=False) if part}
+    if offline:
+        init["mode"] = "offline"
+    elif "id" in init:
+        init["resume"] = "allow"
+    return Wandb(native_step=native_step, settings=dict(_WANDB_SETTINGS), **init)
