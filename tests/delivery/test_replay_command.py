@@ -167,6 +167,8 @@ def test_a_wandb_run_is_resumed_and_keeps_its_state(state, codes):
         def with_state(path, request):
             if request.get("complete"):
                 exits.append(request["exitcode"])
+            if "GetDefaultEntity" in request.get("query", ""):
+                return {"data": {"viewer": {"id": "1", "entity": "team"}}}
             if re.search(r"query Run\(", request.get("query", "")):
                 run = {"id": "1", "name": "abc", "state": state, "config": "{}", "tags": []}
                 run |= {"summaryMetrics": "{}", "systemMetrics": "{}", "sweepName": None}

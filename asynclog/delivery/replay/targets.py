@@ -6,6 +6,7 @@ from typing import Any
 
 from asynclog.core.state import Outcome
 from asynclog.errors import needs_extra
+from asynclog.runtime.diagnostics import warn
 from asynclog.sinks import Jsonl, MLflow, Sink, TensorBoard, Wandb
 from asynclog.sinks.targets import to_sinks
 
@@ -80,8 +81,13 @@ def _wandb_state(init: dict[str, Any]) -> Any:
     path = "/".join(filter(None, map(init.get, ("entity", "project", "id"))))
     try:
         return wandb.Api().run(path).state
-    except Exception as error:  # if the server is at fault, opening the run will say so
-        return "finished" if "Could not find run" in str(error) else None
+    except Exception as error:
+        if "Could not find run" in str(error):
+            return "finished"  # as any new run will be
+        warn(
+            f"cannot learn the state of the run {path} ({error}), so it is left: --outcome sets it"
+        )
+        return None
 
 
 def _wandb(path: str, offline: bool = False, native_step: bool = False) -> Wandb:
