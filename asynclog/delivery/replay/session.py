@@ -58,7 +58,7 @@ def replay(
     files = _check_files([paths] if isinstance(paths, str | os.PathLike) else list(paths))
     sink = targets.parse_target(target)
     targets.refuse_to_overlap(files, sink)
-    bar = partial(tqdm, disable=not progress, unit_scale=True, mininterval=0.5)
+    bar = partial(tqdm, disable=not progress, mininterval=0.5)
     with bar(desc="checking", unit=" rows", delay=1, leave=False) as checking:
         log = SavedLog(files, checking.update)
     if values + media > log.size:
