@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from asynclog import __version__
 from asynclog.core.state import Outcome
-from asynclog.errors import AsyncLogError
+from asynclog.errors import AsyncLogError, AsyncLogWarning
 
 _MAX_SECONDS = 1e8  # the most that every system's timer takes
 
@@ -93,14 +93,22 @@ def _run_replay(options: argparse.Namespace) -> int:
     from asynclog.delivery.replay.targets import parse_target
     from asynclog.runtime import terminal
 
-    def say(message: object, *_: object) -> None:
+    def say(message: object) -> None:
         terminal.write(f"asynclog: {str(message).removeprefix('asynclog: ')}", sys.stderr)
 
+    def show(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+        """No line of the user's code is to blame for ours."""
+        if issubclass(category, AsyncLogWarning):
+            say(message)
+        else:
+            show_as_usual(message, category, *where, **more)
+
+    show_as_usual = warnings.showwarning
     names = ("offline", "native_step", "tracking_uri", "experiment")
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = say  # type: ignore[assignment]  # no line of code is to blame
+            warnings.showwarning = show
             target = parse_target(options.target, **{x: getattr(options, x) for x in names})
             report = replay(options.files, target, outcome=options.outcome, skip=options.skip)
     except KeyboardInterrupt as interrupt:

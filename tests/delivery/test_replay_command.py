@@ -162,6 +162,8 @@ def test_to_an_offline_wandb_run(options, monkeypatch, tmp_path):
 )
 def test_a_wandb_run_is_resumed_and_keeps_its_state(state, codes):
     with wandb.online() as backend:
+        with wandb.wandb.init(entity="team", project="tests", id="abc") as run:
+            run.log({"earlier": 1})
         answer, exits = backend.answer, []
 
         def with_state(path, request):
@@ -176,7 +178,6 @@ def test_a_wandb_run_is_resumed_and_keeps_its_state(state, codes):
             return answer(path, request)
 
         backend.answer = with_state
-        backend.lines[0] = '{"_step": 0, "global_step": 0, "earlier": 1}'
         replay(write_log(curve_rows(2)), "wandb:team/tests/abc")
     assert wandb.curve(backend.rows(), "loss") == [(0, 0), (1, 1)]
     assert backend.rows()[0]["earlier"] == 1 and exits == codes

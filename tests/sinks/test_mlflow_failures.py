@@ -89,6 +89,7 @@ def test_sigterm(server):
     assert (server.status, server.metrics) == ("KILLED", [("loss", 0, 1)])
 
 
+@quietly  # a flush may reach its deadline before the first error
 @pytest.mark.parametrize("status", [401, 429, 500, 503])
 def test_an_outage_shows_at_once_and_loses_nothing(server, status):
     logger = AsyncLogger(MLflow(server.run_id, tracking_uri=server.uri))

@@ -83,7 +83,7 @@ class MLflow:
     def terminate(self) -> None:
         """The process is about to die, so the user's own code will not end the run either."""
         use = self._use()
-        use.run.end(use.outcome("killed"), unless_ended=True)
+        use.run.end("failed" if use.outcome() == "failed" else "killed", unless_ended=True)
 
     def _replay_arguments(self) -> list[str]:
         if (use := self._use()) is None:
@@ -164,8 +164,8 @@ class _Use:
         if run.lease is not None:
             run.lease.holders.add(self)
 
-    def outcome(self, otherwise: Outcome = "finished") -> Outcome:
-        ours = self.context.outcome or otherwise
+    def outcome(self) -> Outcome:
+        ours = self.context.outcome or "finished"
         return ours if self.run.lease is None else self.run.lease.outcome_with(ours)
 
     def outcome_to_be_told(self) -> Outcome | None:
