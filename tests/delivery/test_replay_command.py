@@ -180,7 +180,8 @@ def test_a_wandb_run_is_resumed_and_keeps_its_state(state, codes):
         backend.answer = with_state
         replay(write_log(curve_rows(2)), "wandb:team/tests/abc")
     assert wandb.curve(backend.rows(), "loss") == [(0, 0), (1, 1)]
-    assert backend.rows()[0]["earlier"] == 1 and exits == codes
+    assert wandb.curve(backend.rows(), "loss", "_step") == [(1, 0), (2, 1)]  # after its own row
+    assert exits == codes
 
 
 def test_a_sinks_arguments_name_it_from_any_directory(tmp_path, monkeypatch):
