@@ -52,17 +52,26 @@ def dtypes_named(*names: str) -> tuple[torch.dtype, ...]:
     return tuple(getattr(torch, name) for name in names if hasattr(torch, name))
 
 
-def define_effect(name: str, arguments: str, function: Callable[..., None]) -> Callable[..., None]:
-    """A custom op that compiled code runs at every call and in order, though it returns nothing."""
+def define_effect(
+    name: str, schema: str, function: Callable[..., Any], example: Callable[[], Any] = lambda: None
+) -> Callable[..., Any]:
+    """A custom op that compiled code runs at every call and in order, whatever it returns.
+
+    `example` makes a result like that of `function`, for the compiler to trace with.
+    """
+
+    def fake(*_: object) -> Any:
+        if not tags:
+            _warn_of_cuda_graphs()
+        _keep_order_in_inductor(op._opoverload)
+        return example()
+
+    # The tag, from torch 2.8, keeps the op out of CUDA graphs, whose replays would not run it.
+    tags = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
     # The schema is spelled out because torch 2.6 cannot read `list[Tensor]` in an annotation.
-    define: Any = partial(torch.library.custom_op, mutates_args=(), schema=f"({arguments}) -> ()")
-    if hasattr(torch.Tag, "cudagraph_unsafe"):  # from torch 2.8
-        # The tag keeps the op out of CUDA graphs, whose replays would not run it.
-        op = define(name, function, tags=(torch.Tag.cudagraph_unsafe,))
-        op.register_fake(lambda *_: None)
-    else:
-        op = define(name, function)
-        op.register_fake(_warn_of_cuda_graphs)
+    define: Any = partial(torch.library.custom_op, mutates_args=(), schema=schema, **tags)
+    op = define(name, function)
+    op.register_fake(fake)
 
     if hasattr(op, "register_effect"):  # from torch 2.10
         from torch._library.effects import EffectType
@@ -76,7 +85,24 @@ def define_effect(name: str, arguments: str, function: Callable[..., None]) -> C
     return op
 
 
-def _warn_of_cuda_graphs(*_: object) -> None:
+def _keep_order_in_inductor(op: Any) -> None:
+    """Runs while the compiler traces the op, since inductor is slow to import.
+
+    Inductor in torch 2.13 notes the order of effects under names that its scheduler never looks up,
+    and then moves them, above all for CUDA graphs. The kernel class that torch 2.6 uses for effects
+    keeps them in order.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is not None and hasattr(ir := lowering.ir, "EffectfulKernel"):
+
+        def lower(*arguments: object) -> object:
+            result = ir.EffectfulKernel.create(op, *arguments)
+            return None if result is None else ir.TensorBox.create(result)
+
+        lowering.lowerings.setdefault(op, lower)
+
+
+def _warn_of_cuda_graphs() -> None:
     """Runs while the compiler traces an op that lacks the tag.
 
     No value is lost even so. The compiler makes no CUDA graph of code that has a CPU tensor, such
