@@ -1,7 +1,7 @@
 """The names of what the logger measures by itself: timers, data wait and throughput."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from asynclog.capture.plan_cache import PlanCache
 from asynclog.runtime.diagnostics import Diagnostics
@@ -13,13 +13,14 @@ class Measure:
 
     source: str  # the method that asked for it
     name: str
-    columns: bytes = b""  # of a record that is one float
+    columns: bytes = field(default=b"", compare=False)  # of a record that is one float
 
 
 class Measures:
     """Keeps each measure in a curve of its own. Used under the queue's lock.
 
-    The user's own values always keep their name, whichever came first.
+    The user's own values always keep their name, whichever came first. Each method can be
+    run again after Ctrl-C has stopped it half-way.
     """
 
     def __init__(self, plans: PlanCache, diagnostics: Diagnostics) -> None:
@@ -31,22 +32,23 @@ class Measures:
 
     def add(self, source: str, name: str) -> Measure:
         if (source, name) not in self.known:
-            self.known[source, name] = self._place(Measure(source, name))
+            self.known[source, name] = self._place(Measure(source, name), self._users_ids)
         return self.known[source, name]
 
     def make_way_for(self, name_ids: Set[int]) -> None:
         """Note names that the user logs under."""
         if not name_ids <= self._users_ids:
-            self._users_ids |= name_ids
             for name_id in self._by_id.keys() & name_ids:
-                self._place(self._by_id.pop(name_id))
+                self._place(self._by_id[name_id], self._users_ids | name_ids)
+                del self._by_id[name_id]
+            self._users_ids |= name_ids
 
-    def _place(self, measure: Measure) -> Measure:
+    def _place(self, measure: Measure, users_ids: Set[int]) -> Measure:
         title = measure.name
         while True:
             plan, _ = self._plans.prepare([title], (0.0,))
             [name_id] = plan.name_ids
-            if name_id not in self._users_ids and name_id not in self._by_id:
+            if name_id not in users_ids and self._by_id.get(name_id, measure) == measure:
                 break
             title += "_measured"
         self._by_id[name_id], measure.columns = measure, plan.columns
