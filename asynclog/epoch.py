@@ -12,6 +12,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from asynclog.capture import torch_compile
+from asynclog.capture.open_spans import outside_epoch
+from asynclog.capture.recorder import UNQUEUED
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.entries import as_dict
 from asynclog.core.exact import Number
@@ -19,34 +21,19 @@ from asynclog.core.spans import NO_SPAN, Span
 from asynclog.core.tasks import SummaryRequest
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError
+from asynclog.runtime.interrupts import watched_exit
 from asynclog.timing.throughput import Throughput
 
 T = TypeVar("T")
 
 
 class Epochs:
-    """The open epochs of one logger, innermost last. Changed under the queue's lock."""
+    """What the epochs of one logger share. Changed under the queue's lock."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self._ids = itertools.count(NO_SPAN + 1)
-        self._open: list[int] = []
-        self._shared: Counter[str] = Counter()
-
-    def enter(self, name: str, local: bool) -> tuple[Span, int]:
-        """A new span, and the number of shared epochs of this name so far."""
-        with self.pipeline.recorder.queue.lock:
-            span = Span(next(self._ids), name)
-            self.pipeline.summaries.open(span)
-            self._open.append(span.id)
-            self.pipeline.recorder.span_id = span.id
-            self._shared[name] += not local
-            return span, self._shared[name]
-
-    def leave(self, span: Span) -> None:
-        with self.pipeline.recorder.queue.lock:
-            self._open.remove(span.id)
-            self.pipeline.recorder.span_id = self._open[-1] if self._open else NO_SPAN
+        self.ids = itertools.count(NO_SPAN + 1)
+        self.shared: Counter[str] = Counter()  # how many of each name were entered, and not local
 
 
 class Epoch:
@@ -63,10 +50,11 @@ class Epoch:
         self._token = epochs.pipeline.token
         self._step = step
         self._local = local
-        self._span: Span | None = None
-        self._open_id = NO_SPAN  # the span's id, inside the block
-        # The id again, for compiled code: there an int would be a constant, new in every epoch.
-        self._id_tensor: torch.Tensor | None = None
+        self._span = Span(next(epochs.ids), name)
+        # Its id, for compiled code: there an int would be a constant, new in every epoch.
+        self._id_tensor = torch.tensor(self._span.id, device="cpu")
+        self._was_entered = self._is_open = False
+        self._statement: object = None  # a weak reference, which lasts as long as the `with`
         self._serial = 0  # counts the shared epochs of this name, alike on all ranks
         self._reads = 0  # of the summary, inside the block
         self._final: SummaryRequest | None = None
@@ -74,13 +62,21 @@ class Epoch:
 
     @uncompiled
     def __enter__(self) -> Self:
-        if self._span is not None:
+        if self._was_entered:
             raise AsyncLogError("an epoch is entered once: call logger.epoch() again for the next")
-        self._span, self._serial = self._epochs.enter(self.name, self._local)
-        self._open_id = self._span.id
-        self._id_tensor = torch.tensor(self._open_id, device="cpu")
+        recorder, shared = self._pipeline.recorder, self._epochs.shared
+        try:
+            with recorder.queue.lock:
+                self._serial = shared[self.name] = shared[self.name] + (not self._local)
+                self._was_entered = self._is_open = True
+                self._pipeline.summaries.open(self._span)
+                recorder.spans.enter(self._span)
+        except BaseException:
+            self._abandon()
+            raise
         return self
 
+    @watched_exit
     @uncompiled
     def __exit__(
         self,
@@ -88,18 +84,13 @@ class Epoch:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        recorder = self._pipeline.recorder
-        for batches in self._tracked:
-            with suppress(ValueError):  # it is running, on a thread that prefetches
-                batches.close()
-        self._open_id = NO_SPAN
-        self._epochs.leave(self._entered())
-        if recorder.queue.closed:
-            return
-        recorder.stop_waiting_for_steps(self._entered().id)
-        step = recorder.steps.current_or(self.index) if self._step is None else self._step
-        self._final = self._request(final=True, step=None if kind else step)
-        self._owner = None
+        if not self._was_entered:
+            raise outside_epoch("__exit__")
+        try:
+            self._leave(writes=kind is None)
+        except BaseException:
+            self._abandon()
+            raise
 
     def add(
         self, value: Any, *, name: str | list[str] | None = None, weight: float | torch.Tensor = 1
@@ -107,9 +98,10 @@ class Epoch:
         """As `AsyncLogger.log`, but into this epoch's summary only: it writes no point."""
         if is_dynamo_compiling():
             torch_compile.record(self._token, value, None, name, weight, self._id_tensor)
+        elif self._is_open:
+            self._pipeline.recorder.record(value, None, name, weight, self._span.id)
         else:
-            span_id = self._open_id or self._refuse("add")
-            self._pipeline.recorder.record(value, None, name, weight, span_id)
+            raise outside_epoch("add")
 
     def track(
         self, iterable: Iterable[T], *, total: int | None = None, quiet: bool = False
@@ -118,20 +110,21 @@ class Epoch:
 
         At the end, one line on standard error says where the time went. `quiet` shows neither.
         """
-        if not self._open_id:
-            self._refuse("track")
+        if not self._is_open:
+            raise outside_epoch("track")
         pipeline = self._pipeline
         shown = not quiet and (pipeline.ranks.writes or self._local)
-        throughput = Throughput(
-            pipeline.recorder, pipeline.names, self._entered(), self.index, shown
-        )
+        throughput = Throughput(pipeline.recorder, pipeline.names, self._span, self.index, shown)
         self._tracked.append(throughput.batches(iterable, total))
         return self._tracked[-1]
 
     @uncompiled
     def summary(self) -> dict[str, Number]:
         """Each metric, reduced over the epoch (so far). Waits for the device, but not for sinks."""
+        if not self._was_entered:
+            raise outside_epoch("summary")
         request = self._final or self._request(final=False, step=None)
+        self._pipeline.recorder.submit_once(request)
         self._pipeline.wait_for_summary(request)
         return as_dict(request.entries, self._pipeline.names)
 
@@ -144,19 +137,39 @@ class Epoch:
 
     __iter__ = None  # or `in` and `for` would try __getitem__(0)
 
+    def _watch(self, statement: object) -> None:
+        if not self._was_entered:  # else it is no `with` statement that asks
+            self._statement = statement
+
+    def _abandon(self) -> None:
+        """Ctrl-C has stopped the entering or the leaving. Left open, it would take later values."""
+        if self._was_entered:
+            self._leave(writes=False)
+
+    def _leave(self, writes: bool) -> None:
+        """If this is interrupted, running it again does the rest."""
+        recorder = self._pipeline.recorder
+        for batches in self._tracked:
+            with suppress(ValueError):  # it is running, on a thread that prefetches
+                batches.close()
+        with recorder.queue.lock:
+            self._is_open = False
+            recorder.spans.leave(self._span)
+            if not recorder.queue.closed:
+                recorder.stop_waiting_for_steps(self._span.id)
+                if self._final is None:
+                    curve = "summary", self.name
+                    step = recorder.steps.place(curve, self._step, self.index) if writes else None
+                    self._final = self._request(final=True, step=step)
+                recorder.submit_once(self._final)
+        self._owner = self._statement = None
+
     def _request(self, final: bool, step: int | None) -> SummaryRequest:
-        span = self._entered()
-        self._reads += not final
         left_by_exception = final and step is None
         alone = self._local or left_by_exception
         # The ranks match their requests by this key, without talking to each other.
-        key = None if alone else (self.name, self._serial, 0 if final else self._reads)
-        request = SummaryRequest(span, key, final, step, time.time())
-        self._pipeline.recorder.queue.submit(request)
+        key = None if alone else (self.name, self._serial, 0 if final else self._reads + 1)
+        request = SummaryRequest(self._span, key, final, step, time.time())
+        request.position = UNQUEUED
+        self._reads += not final
         return request
-
-    def _entered(self) -> Span:
-        return self._span or self._refuse("summary")
-
-    def _refuse(self, method: str) -> Any:
-        raise AsyncLogError(f"epoch.{method}() belongs inside the `with logger.epoch(...)` block")

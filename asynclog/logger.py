@@ -111,7 +111,7 @@ class AsyncLogger:
         Args:
             value: A one-element tensor, a number, or a mapping of them. Nested keys join with `/`.
                 A mapping may also hold None, text, short vectors, pictures and wandb's objects.
-            step: By default the current step, which moves on by one when a name repeats.
+            step: By default `self.step`. Unless that was set, it moves on when a name repeats.
             name: A bare value's name ("loss"), a mapping's prefix, or a name for each element of a
                 vector.
             weight: The value's weight in means.
@@ -128,7 +128,8 @@ class AsyncLogger:
         """A context manager that writes `<name>/<metric>` summaries of what is logged inside it.
 
         They stand at `step`, else at the current step, else at `index`. `local=True` is for work
-        that not every rank does.
+        that not every rank does. A thread feeds its own innermost epoch or, if it has none, that
+        of the training thread.
         """
         index = check_step(index, "an epoch's index")
         step = None if step is None else check_step(step, "an epoch's step")
@@ -138,7 +139,8 @@ class AsyncLogger:
     def timer(self, name: str, step: int | None = None) -> AbstractContextManager[None]:
         """Log the block's time on the current device as `time/<name>`, in ms, without waiting.
 
-        Without a step, it takes that of the next `log` after the block is entered.
+        Without a step, it takes that of the next `log` after the block is entered. While
+        `self.step` is set, it takes that, as it is at the block's first `log` or else at its end.
         """
         if step is not None:
             step = check_step(step, f"the step of the timer {name!r}")
@@ -185,12 +187,25 @@ class AsyncLogger:
         """
         if self._pipeline.ranks.writes:
             draft = configs.config(mapping, self._pipeline.diagnostics.warn_once)
-            self._recorder.record_media("config", self.step, draft)
+            self._recorder.record_media("config", self._recorder.steps.current_or(0), draft)
 
     @property
     def step(self) -> int:
-        """The current step: the highest that was given."""
+        """The step of all that is given none: the highest that was given, unless it is set.
+
+        Once set, it stays until it is set again, and a name that repeats combines. Set it to None
+        to go back to counting. In compiled code, reading it gives a tensor on the CPU.
+        """
+        if is_dynamo_compiling():
+            return torch_compile.read_step(self._token)
         return self._recorder.steps.current_or(0)
+
+    @step.setter
+    def step(self, step: int | torch.Tensor | None) -> None:
+        if is_dynamo_compiling():
+            torch_compile.fix_step(self._token, step)
+        else:
+            self._recorder.fix_step(step)
 
     @property
     def distributed(self) -> bool:
@@ -248,7 +263,7 @@ class AsyncLogger:
 
     def _media(self, kind: str, name: str, step: Any, draw: Callable[[str], media.Draft]) -> None:
         name = check_name(name)
-        step = self.step if step is None else check_step(step, f"the step of {name!r}")
+        step = None if step is None else check_step(step, f"the step of {name!r}")
         if self._pipeline.ranks.writes:
             draft = draw(repr(name))
             self._pipeline.names.claim_for_media(name, kind)

@@ -30,20 +30,17 @@ class PlanCache:
         self._cached_columns = 0
 
     def learn(
-        self, key: Key, given: Leaves, call: Call, weights: Leaves
-    ) -> tuple[Prepared, Leaves]:
-        """The plan and the plain leaves of a call that went through the full check.
+        self, key: Key, given: Leaves, call: Call, leaves: Leaves, prepared: Prepared
+    ) -> None:
+        """Let later calls like this one skip the full check, if that changed nothing.
 
         `key` and `given` are its key and its leaves as the recorder saw them.
         """
-        leaves = (*call.leaves, *weights)
-        prepared = self.prepare(call.names, leaves, len(weights))
         was_plain = len(given) == len(leaves) and all(map(is_, given, leaves))
         # The short way checks neither a vector's shape nor its strides.
         has_vectors = len(call.names) > len(call.leaves)
         if was_plain and not has_vectors and _is_unambiguous(key):
             self._remember(self.by_call_key, key, prepared)
-        return prepared, leaves
 
     def prepare(self, names: list[str], leaves: Leaves, weight_count: int = 0) -> Prepared:
         kinds = [

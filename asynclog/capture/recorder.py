@@ -10,24 +10,33 @@ from asynclog.capture.extras import Extras
 from asynclog.capture.flattening import flatten
 from asynclog.capture.measures import Measure, Measures
 from asynclog.capture.media import Draft
+from asynclog.capture.open_spans import BY_THREAD, OpenSpans
 from asynclog.capture.pending_media import PendingMedia
 from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.plans import Leaves
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.snapshots import PlanMismatch
-from asynclog.capture.steps import StepCounter, StepWaiters
+from asynclog.capture.steps import NameIds, StepCounter, StepWaiters
 from asynclog.core.entries import NO_STEP
 from asynclog.core.names import check_name
 from asynclog.core.spans import NO_SPAN
+from asynclog.core.tasks import Task
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
+
+UNQUEUED = -1  # the position of a task that is meant for `submit_once`
 
 _DEFAULT_WEIGHT = 1  # compared by identity, which is safe for a tensor too
 _REAL = (int, float)
 
 
 class Recorder:
-    """Any of the user's threads may call this."""
+    """Any of the user's threads may call this.
+
+    Ctrl-C can come as any function begins, after any built-in one, and at the end of a loop's body.
+    So a call first does all that can be dropped. Then it counts its step and joins the queue, with
+    no such place in between.
+    """
 
     def __init__(
         self,
@@ -42,7 +51,7 @@ class Recorder:
         self.queue = queue
         self.steps = StepCounter(first_step)
         self.step_waiters = StepWaiters()
-        self.span_id = NO_SPAN  # of the innermost open epoch
+        self.spans = OpenSpans()
         self._backpressure = backpressure
         self._plans = plans
         self._diagnostics = diagnostics
@@ -80,7 +89,7 @@ class Recorder:
                 return
             # Positions are taken before the snapshot starts, and never given back: a snapshot that
             # fails half-way may already have stamped some cells.
-            drafts = numbers = None
+            media = numbers = None
             try:
                 plan, take_snapshot = self._known_plans[key]
                 position = queue.position
@@ -91,52 +100,78 @@ class Recorder:
             if numbers is None:
                 call = flatten(value, name)
                 drafts = self._extras.drafts(call, bool(summary_only))
-                (plan, take_snapshot), leaves = self._plans.learn(key, leaves, call, weights)
+                given, leaves = leaves, (*call.leaves, *weights)
+                plan, take_snapshot = prepared = self._plans.prepare(
+                    call.names, leaves, len(weights)
+                )
                 position = queue.position
                 queue.position = position + plan.size
                 numbers, events = take_snapshot(leaves, position)
                 self._measures.make_way_for(plan.name_ids)
+                self.spans.note_caller()
+                self._plans.learn(key, given, call, leaves, prepared)  # last: it skips the above
+                if drafts:
+                    media, media_bytes = self._start_media(drafts, step, plan.name_ids)
 
+            span_id = summary_only or self.spans.innermost
+            if span_id == BY_THREAD:
+                span_id = self.spans.of_caller()
+            when = time() if when is None else when
             steps = self.steps
             if summary_only:
                 step = NO_STEP
-            elif step is None:
-                step = steps.infer(plan)
+            elif step is None and (step := steps.fixed) is None:
+                step = steps.count(plan.name_ids)
             elif step > steps.highest_given:
                 steps.current = steps.highest_given = step
-                steps.names_at_step, steps.plans_at_step = plan.name_ids, None
+                steps.given_names, steps.more_given_names = plan.name_ids, None
             else:
-                steps.revisit(step, plan)
-            span_id = summary_only or self.span_id
-            when = time() if when is None else when
-            queue.items.append(
-                (
-                    plan.columns,
-                    plan.device_size,
-                    position,
-                    step,
-                    when,
-                    weight,
-                    span_id,
-                    numbers,
-                    events,
-                )
+                steps.revisit(step, plan.name_ids)
+            record = (
+                plan.columns,
+                plan.device_size,
+                position,
+                step,
+                when,
+                weight,
+                span_id,
+                numbers,
+                events,
             )
+            if media:
+                queue.media_bytes += media_bytes
+                queue.items.extend((record, *media))
+            else:
+                queue.items.append(record)
             if self.step_waiters and not summary_only:
-                self.step_waiters.assign_all(step)
-            if drafts:
-                for media_name, draft in drafts:
-                    self._submit_media(media_name, step, draft)
+                self.step_waiters.see_log(step, plan.name_ids)
         if self._deferred:
             self._diagnostics.run_deferred()
 
-    def record_media(self, name: str, step: int, draft: Draft) -> None:
+    def record_media(self, name: str, step: int | None, draft: Draft) -> None:
         queue = self.queue
         with queue.lock:
             if queue.position > queue.unchecked_until and not self._backpressure.admit():
                 return
-            self._submit_media(name, step, draft)
+            nbytes = _size(draft)
+            self._backpressure.wait_for_media_room(nbytes)
+            step = self.steps.place(("media", name), step)
+            queue.submit(PendingMedia(name, step, time(), draft, nbytes))
         self._diagnostics.run_deferred()
+
+    def submit_once(self, task: Task) -> None:
+        """For clean-up that runs again after Ctrl-C. The task's position starts as UNQUEUED."""
+        with self.queue.lock:
+            if task.position == UNQUEUED:
+                self.queue.submit(task)
+
+    def fix_step(self, step: Any) -> None:
+        if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
+            step = validation.check_step(step, "logger.step")
+        with self.queue.lock:
+            self.steps.fix(step)
+            if self.step_waiters and step is not None:
+                self.step_waiters.stop_waiting()
 
     def measure(self, source: str, name: str) -> Measure:
         """Where the values go that the method `source` measures under this name."""
@@ -148,9 +183,25 @@ class Recorder:
     def stop_waiting_for_steps(self, span_id: int | None = None) -> None:
         """Give the current step to the measurements that have ended: all, or those of a span."""
         with self.queue.lock:
-            self.step_waiters.assign_ended(self.steps.current_or(0), span_id)
+            self.step_waiters.stop_waiting(span_id)
 
-    def _submit_media(self, name: str, step: int, draft: Draft) -> None:
-        nbytes = draft.nbytes + sum(tensor.nbytes for tensor in draft.tensors)
-        self._backpressure.wait_for_media_room(nbytes)
-        self.queue.submit(PendingMedia(name, step, time(), draft, nbytes))
+    def _start_media(
+        self, drafts: list[tuple[str, Draft]], given: int | None, names: NameIds
+    ) -> tuple[list[PendingMedia], int]:
+        """The media of a `log` call, with their positions but not yet queued, and their size."""
+        sizes = [_size(draft) for _, draft in drafts]
+        self._backpressure.wait_for_media_room(sum(sizes))
+        if given is None and names:
+            given = self.steps.peek(names)
+        media = []
+        for (name, draft), nbytes in zip(drafts, sizes, strict=True):
+            step = self.steps.place(("media", name), given)
+            task = PendingMedia(name, step, time(), draft, nbytes)
+            task.position = self.queue.position
+            self.queue.position += task.size
+            media.append(task)
+        return media, sum(sizes)
+
+
+def _size(draft: Draft) -> int:
+    return draft.nbytes + sum(tensor.nbytes for tensor in draft.tensors)

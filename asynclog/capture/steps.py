@@ -1,63 +1,146 @@
 """Which step a value gets when it is given none."""
 
+from collections.abc import Hashable
+from itertools import repeat
 from typing import Protocol
 
-from asynclog.capture.plans import CallPlan
 from asynclog.core.entries import NO_STEP
 from asynclog.limits import MAX_STEP
 
+NameIds = frozenset[int]
+
 _MAX_WAITERS = 1_000
-_NO_NAMES: frozenset[int] = frozenset()
+_NO_NAMES: NameIds = frozenset()
+_NOWHERE = NO_STEP, _NO_NAMES
 
 
 class StepCounter:
-    """A call without a step stays at the current step until a name repeats, which starts the next.
+    """What is given no step takes the one that the user has fixed, or else the current one.
 
-    Any thread may read `current`. It changes only under the queue's lock. A step above
-    `highest_given` is the usual case, and has no method: `Recorder.record` sets the four fields
-    itself, because between real training steps one more call costs 1.5 µs.
+    The current step is the highest that was given, and a name that repeats counts on from it. A
+    given step can thus take it back, below names that were counted further. So each name's last
+    step is kept too, and no name is put behind that.
+
+    Any thread may read it. It changes only under the queue's lock. A step above `highest_given` is
+    the usual case, and has no method: `Recorder.record` sets the four fields itself, because
+    between real training steps one more call costs 1.5 µs.
     """
 
-    __slots__ = ("current", "highest_given", "names_at_step", "plans_at_step")
+    __slots__ = (
+        "_first",
+        "_highest_counted",
+        "_last_by_curve",
+        "_last_by_name",
+        "current",
+        "fixed",
+        "given_names",
+        "highest_given",
+        "more_given_names",
+    )
 
     def __init__(self, first: int | None) -> None:
-        self.current = NO_STEP if first is None else first
-        self.highest_given = self.current
-        # The names logged at the current step are in these two together. Merging them takes time,
-        # so a call that has a step only notes its plan, and a call without one does the merging.
-        self.names_at_step = _NO_NAMES
-        self.plans_at_step: set[CallPlan] | None = None
-
-    def infer(self, plan: CallPlan) -> int:
-        """The step of a call that was given none."""
-        names = self.names_at_step.union(*(each.name_ids for each in self.plans_at_step or ()))
-        if self.current == NO_STEP or not names.isdisjoint(plan.name_ids):
-            self.current, names = min(self.current + 1, MAX_STEP), _NO_NAMES
-        self.names_at_step, self.plans_at_step = names | plan.name_ids, None
-        return self.current
-
-    def revisit(self, given: int, plan: CallPlan) -> None:
-        """Note a call whose step is not above `highest_given`."""
-        self.current = self.highest_given
-        if given == self.current:
-            self.plans_at_step = self.plans_at_step or set()
-            self.plans_at_step.add(plan)
+        self.fixed: int | None = None
+        self.current = self.highest_given = self._first = NO_STEP if first is None else first
+        # The names logged at `highest_given`: those of the first call there, and of the others.
+        # Noting each name takes time, so that is left to the next call that has to count.
+        self.given_names = _NO_NAMES
+        self.more_given_names: set[NameIds] | None = None
+        self._highest_counted = NO_STEP
+        self._last_by_name: dict[int, int] = {}
+        # A curve is a series that never moves the step on: media, a timer, an epoch's summaries.
+        # Each has its last step, and the names of the last `log` that it took a step from.
+        self._last_by_curve: dict[Hashable, tuple[int, NameIds]] = {}
 
     def current_or(self, default: int) -> int:
-        return default if self.current == NO_STEP else self.current
+        step = self.current if (fixed := self.fixed) is None else fixed
+        return default if step == NO_STEP else step
+
+    def fix(self, step: int | None) -> None:
+        """With None, counting goes on from the highest step so far."""
+        if step is None and self.fixed is not None:
+            if self.fixed > self.highest_given:
+                self.highest_given = self.fixed
+                self.given_names, self.more_given_names = _NO_NAMES, None
+            self.current = max(self.highest_given, self._highest_counted)
+        self.fixed = step
+
+    def peek(self, names: NameIds) -> int:
+        """The step that a `log` of these names would get, if it were given none."""
+        if self.fixed is not None:
+            return self.fixed
+        if self.given_names or self.more_given_names:
+            self._note_given_names()
+        step = self.current
+        for last in map(self._last_by_name.get, names, repeat(NO_STEP)):
+            if last >= step:
+                step = last + 1
+        return 0 if step == NO_STEP else MAX_STEP if step > MAX_STEP else step
+
+    def count(self, names: NameIds) -> int:
+        """The step of a `log` that was given none, while none is fixed."""
+        step = self.peek(names)
+        # No function is called from the first change on, so Ctrl-C cannot come in between.
+        self._last_by_name |= dict.fromkeys(names, step)
+        self.current = step
+        if step > self._highest_counted:
+            self._highest_counted = step
+        return step
+
+    def revisit(self, given: int, names: NameIds) -> None:
+        """Note a `log` whose step is not above `highest_given`."""
+        if given == self.highest_given:
+            self.more_given_names = self.more_given_names or set()
+            self.current = given
+            self.more_given_names |= {names}
+        elif self.highest_given != self._first:  # where a run resumed is no step to go back to
+            self.current = self.highest_given
+
+    def place(self, curve: Hashable, given: int | None = None, default: int = 0) -> int:
+        """The step of a curve's next point. `default` is for when there is no current step yet."""
+        last, names = self._last_by_curve.get(curve, _NOWHERE)
+        step = self.current_or(default) if given is None else given
+        if step < last and given is None and self.fixed is None and self.current != NO_STEP:
+            step = max(last, self._highest_counted)
+        self._last_by_curve[curve] = step, names
+        return step
+
+    def follow(self, curve: Hashable, step: int, names: NameIds) -> int | None:
+        """The step of a curve's point that goes with a `log` of these names at `step`.
+
+        None if that `log` is behind the curve, as a late evaluation is. A curve goes back only with
+        the names that it followed before: then the user has started their steps again.
+        """
+        last, followed = self._last_by_curve.get(curve, _NOWHERE)
+        if self.fixed is not None:
+            step = self.fixed
+        elif step < last and names.isdisjoint(followed):
+            return None
+        self._last_by_curve[curve] = step, names
+        return step
+
+    def _note_given_names(self) -> None:
+        last, step = self._last_by_name, self.highest_given
+        for names in (self.given_names, *(self.more_given_names or ())):
+            for name in names:
+                if last.get(name, NO_STEP) < step:
+                    last[name] = step
+        self.given_names, self.more_given_names = _NO_NAMES, None
 
 
 class StepWaiter(Protocol):
-    """A measurement, such as a timer's, that takes the step of the next `log`."""
+    """A measurement, such as a timer's, that takes the step of the next `log`.
 
-    ended: bool
-    span_id: int
+    It discards itself once it has dealt with its step, so that Ctrl-C cannot lose it on the way.
+    """
 
-    def assign_step(self, step: int) -> None: ...
+    def see_log(self, step: int, names: NameIds) -> None: ...
+
+    def stop_waiting(self, span_id: int | None) -> None:
+        """Take the current step, if it has ended and belongs to this span (None: to any)."""
 
 
 class StepWaiters(dict[StepWaiter, None]):
-    """An ordered set. Any thread may add and discard; assigning is under the queue's lock."""
+    """An ordered set. Any thread may add and discard; the rest is under the queue's lock."""
 
     @property
     def crowded(self) -> bool:
@@ -70,16 +153,11 @@ class StepWaiters(dict[StepWaiter, None]):
     def discard(self, waiter: StepWaiter) -> None:
         self.pop(waiter, None)
 
-    def assign_all(self, step: int) -> None:
+    def see_log(self, step: int, names: NameIds) -> None:
         for waiter in list(self):
-            self._assign(waiter, step)
+            waiter.see_log(step, names)
 
-    def assign_ended(self, step: int, span_id: int | None = None) -> None:
+    def stop_waiting(self, span_id: int | None = None) -> None:
         """For when the next `log` cannot be waited for. Those that still run may yet see one."""
         for waiter in list(self):
-            if waiter.ended and span_id in (None, waiter.span_id):
-                self._assign(waiter, step)
-
-    def _assign(self, waiter: StepWaiter, step: int) -> None:
-        if self.pop(waiter, True) is None:  # else another thread has just discarded it
-            waiter.assign_step(step)
+            waiter.stop_waiting(span_id)

@@ -1,7 +1,9 @@
-"""`log` inside `torch.compile`: the call becomes one custom op in the graph.
+"""`log` and `logger.step` inside `torch.compile`: each use becomes one custom op in the graph.
 
 Names and text are constants of the graph. The step and all numbers are its inputs, so that changing
-them compiles nothing anew. A call that holds anything else breaks the graph.
+them compiles nothing anew, unless `dynamic=False` makes the compiler freeze Python's numbers. A
+call that holds anything else breaks the graph. The compiler never sees the logger's own state: the
+ops read it as they run.
 """
 
 import dataclasses
@@ -14,6 +16,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from asynclog.capture.flattening import key_text
+from asynclog.capture.open_spans import outside_epoch
+from asynclog.capture.recorder import Recorder
+from asynclog.core.spans import NO_SPAN
 from asynclog.device.torch_private import define_effect
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_NESTING, MAX_VECTOR_LENGTH
@@ -67,6 +72,14 @@ def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any 
     )
 
 
+def fix_step(token: str, step: Any) -> None:
+    """What the compiler traces in place of `Recorder.fix_step`."""
+    if step is None or (isinstance(step, _NUMERIC) and not isinstance(step, bool)):
+        _set_step(token, None if step is None else _tensor(step))
+    else:
+        _fix_step_outside_graph(token, step)  # or raise its error
+
+
 def _unpack(packed: str, is_bare: bool, values: list[torch.Tensor]) -> tuple[object, object]:
     """The value and the name of a call. `packed`: the values' names, then each text behind its."""
     strings = packed.split(_SEPARATOR) if packed else []
@@ -104,14 +117,30 @@ def _entries(value: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def _record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any) -> None:
+def _recorder(token: str) -> Recorder:
     pipeline = lifecycle.find(token)
     if pipeline is None:
         raise AsyncLogError("this logger is closed, or belongs to another process")
-    pipeline.recorder.record(value, step, name, weight, 0 if into is None else int(into))
+    return pipeline.recorder
+
+
+def _record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any) -> None:
+    recorder, span_id = _recorder(token), NO_SPAN if into is None else int(into)
+    if span_id and span_id not in recorder.spans:
+        raise outside_epoch("add")
+    recorder.record(value, step, name, weight, span_id)
+
+
+def _fix_step(token: str, step: Any) -> None:
+    _recorder(token).fix_step(step)
+
+
+def _read_step(token: str) -> torch.Tensor:
+    return torch.tensor(_recorder(token).steps.current_or(0), dtype=torch.int64, device="cpu")
 
 
 _record_outside_graph = uncompiled(_record)
+_fix_step_outside_graph = uncompiled(_fix_step)
 
 
 def _tensor(value: Any) -> torch.Tensor:
@@ -141,7 +170,15 @@ def _run_log(
 
 _log = define_effect(
     "asynclog::log",
-    "str token, str names, bool is_bare, Tensor[] values, Tensor? step, Tensor weight, "
-    "Tensor? into",
+    "(str token, str names, bool is_bare, Tensor[] values, Tensor? step, Tensor weight, "
+    "Tensor? into) -> ()",
     _run_log,
+)
+_set_step = define_effect("asynclog::set_step", "(str token, Tensor? step) -> ()", _fix_step)
+# A tensor: an int would be read before the graph runs, and so miss the ops ahead of it.
+read_step = define_effect(
+    "asynclog::read_step",
+    "(str token) -> Tensor",
+    _read_step,
+    lambda: torch.empty((), dtype=torch.int64, device="cpu"),
 )

@@ -1,12 +1,12 @@
 """Shows a sink how far the loop has got, which is ahead of what the sink has been given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from asynclog.capture.recorder import Recorder
+from asynclog.capture.steps import NameIds, StepWaiters
 from asynclog.core.entries import NO_STEP
 from asynclog.core.names import Names
-from asynclog.core.spans import NO_SPAN
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.base import Loop
 
@@ -29,12 +29,12 @@ class RecordedLoop(Loop):
 
     @property
     def step(self) -> int | None:
-        step = self._steps.current
+        step = self._steps.current_or(NO_STEP)
         return None if step == NO_STEP else step
 
     @property
     def counts_steps(self) -> bool:
-        return self._steps.current > self._steps.highest_given
+        return self._steps.fixed is None and self._steps.current > self._steps.highest_given
 
     def catch_up(self, names: Sequence[str] | None = None) -> None:
         found = map(self._names.find, self._names.table if names is None else names)
@@ -44,17 +44,20 @@ class RecordedLoop(Loop):
             self._catch_up(ids)
 
     def at_next_log(self, action: Callable[[int], None]) -> None:
-        self._waiters.add(_Waiter(action, self._diagnostics))
+        self._waiters.add(_Waiter(action, self._waiters, self._diagnostics))
 
 
 @dataclass(unsafe_hash=True)  # so that asking twice for one action adds it once
 class _Waiter:
     action: Callable[[int], None]
-    diagnostics: Diagnostics
-    ended: bool = False  # only a real `log` will do
-    span_id: int = NO_SPAN
+    waiters: StepWaiters = field(compare=False)
+    diagnostics: Diagnostics = field(compare=False)
 
-    def assign_step(self, step: int) -> None:
+    def stop_waiting(self, span_id: int | None) -> None:
+        """Only a real `log` will do."""
+
+    def see_log(self, step: int, names: NameIds) -> None:
+        self.waiters.discard(self)  # first, as the action may ask again
         try:
             self.action(step)
         except Exception as error:  # a sink's failure must not end the training

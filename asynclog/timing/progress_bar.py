@@ -3,9 +3,12 @@
 import shutil
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Self
+
+import tqdm
 
 from asynclog.runtime import terminal
 
@@ -27,9 +30,9 @@ class Bar:
         self._values = values
         self._tqdm = None
         if shown and ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):
-            from tqdm.auto import tqdm
+            from tqdm import auto
 
-            self._tqdm = tqdm(
+            self._tqdm = auto.tqdm(
                 desc=terminal.printable(title),
                 total=total,
                 unit="step",
@@ -54,6 +57,14 @@ class Bar:
     def __exit__(self, *_: object) -> None:
         if self._tqdm is not None:
             self._tqdm.close()
+
+
+def release_locks() -> None:
+    """tqdm keeps its locks if Ctrl-C comes while it draws, and the worker needs them to print."""
+    for lock in getattr(tqdm.tqdm.get_lock(), "locks", ()):
+        with suppress(RuntimeError, AssertionError):  # this thread does not hold it, or no longer
+            while True:
+                lock.release()
 
 
 @dataclass

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.records import Record, float_record
-from asynclog.core.entries import NO_STEP, as_dict
+from asynclog.capture.steps import NameIds
+from asynclog.core.entries import as_dict
 from asynclog.core.names import Names
-from asynclog.core.spans import NO_SPAN, Span
+from asynclog.core.spans import Span
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device.clocks import Clock, current_clock
 from asynclog.timing import progress_bar
@@ -36,39 +37,54 @@ class Throughput(Task):
         self.wait = recorder.measure("track", f"{prefix}/data_wait")
         self.rate = recorder.measure("track", f"{prefix}/steps_per_second")
         self.totals = progress_bar.Totals()
+        self._curve = self.wait.source, self.wait.name
 
     def batches(self, iterable: Iterable[T], total: int | None) -> Generator[T, None, None]:
-        if total is None:
-            total = _length(iterable)
-        with progress_bar.Bar(self._title, total, self._shown, self._running_values) as bar:
-            clock = current_clock()
-            asked, began = clock.mark(), time.perf_counter()
-            try:
-                for batch in iterable:
-                    iteration = _Iteration(self, clock, asked, time.perf_counter() - began)
-                    self._recorder.step_waiters.add(iteration)
-                    try:
-                        yield batch
-                    finally:
-                        self._recorder.step_waiters.discard(iteration)
-                    bar.advance()
-                    asked = self._finish(iteration)
-                    if clock.device is None and (clock := current_clock()).device is not None:
-                        asked = clock.mark()  # the first step has only now started the device
-                    began = time.perf_counter()
-            finally:
-                if self._shown and not self._recorder.queue.closed:
-                    self._recorder.queue.submit(self)
+        try:
+            total = _length(iterable) if total is None else total
+            with progress_bar.Bar(self._title, total, self._shown, self._running_values) as bar:
+                yield from self._measure(iterable, bar)
+        except (KeyboardInterrupt, SystemExit):  # what signals raise
+            progress_bar.release_locks()
+            raise
 
     def run(self, worker: TaskHandler) -> None:
         if self.totals.steps:
             progress_bar.print_report(self._title, self.totals, self._running_values())
 
+    def follow(self, iteration: "_Iteration", step: int, names: NameIds) -> None:
+        """Give an iteration the step of a `log` in it."""
+        if iteration.step is None:
+            iteration.step = self._recorder.steps.follow(self._curve, step, names)
+        if iteration.step is not None:
+            self._recorder.step_waiters.discard(iteration)
+
+    def _measure(self, iterable: Iterable[T], bar: progress_bar.Bar) -> Generator[T, None, None]:
+        clock = current_clock()
+        asked, began = clock.mark(), time.perf_counter()
+        try:
+            for batch in iterable:
+                iteration = _Iteration(self, clock, asked, time.perf_counter() - began)
+                try:
+                    self._recorder.step_waiters.add(iteration)
+                    yield batch
+                finally:
+                    self._recorder.step_waiters.discard(iteration)
+                bar.advance()
+                asked = self._finish(iteration)
+                if clock.device is None and (clock := current_clock()).device is not None:
+                    asked = clock.mark()  # the first step has only now started the device
+                began = time.perf_counter()
+        finally:
+            if self._shown and not self._recorder.queue.closed:
+                self._recorder.queue.submit(self)
+
     def _finish(self, iteration: "_Iteration") -> Any:
         iteration.done = iteration.clock.mark()
-        if iteration.step == NO_STEP:  # nothing was logged, as in validation
-            iteration.step = self._recorder.steps.current_or(self._index)
-        self._recorder.queue.submit(iteration)
+        with self._recorder.queue.lock:
+            if iteration.step is None:  # nothing was logged, as in validation
+                iteration.step = self._recorder.steps.place(self._curve, default=self._index)
+            self._recorder.queue.submit(iteration)
         return iteration.done
 
     def _running_values(self) -> dict[str, float]:
@@ -80,14 +96,10 @@ class _Iteration(Task):
     """One step: the batch was asked for, it came, and the work on it was done."""
 
     size = 2
-    # As a step waiter it never ends, so a flush leaves it alone. If no `log` comes in its step,
-    # `Throughput._finish` gives it the current one.
-    ended = False
-    span_id = NO_SPAN
 
     def __init__(self, throughput: Throughput, clock: Clock, asked: Any, wait_s: float) -> None:
         self.clock = clock
-        self.step = NO_STEP
+        self.step: int | None = None
         self.done: Any = None
         self._came = clock.mark()
         self._asked = asked
@@ -96,8 +108,11 @@ class _Iteration(Task):
         self._step_ms = self._idle_ms = 0.0  # known once it has arrived
         self._time = time.time()
 
-    def assign_step(self, step: int) -> None:
-        self.step = step
+    def see_log(self, step: int, names: NameIds) -> None:
+        self._throughput.follow(self, step, names)
+
+    def stop_waiting(self, span_id: int | None) -> None:
+        """It waits only while it runs. `Throughput._finish` sees to one that had no `log`."""
 
     def has_arrived(self) -> bool:
         step_ms = self.clock.milliseconds(self._asked, self.done)
@@ -110,6 +125,7 @@ class _Iteration(Task):
         return True
 
     def records(self) -> list[Record]:
+        assert self.step is not None
         clock, throughput, step_ms = self.clock, self._throughput, self._step_ms
         clock.recycle(self._asked, self._came)  # not `done`, which is the next step's `asked`
         throughput.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)

@@ -5,11 +5,14 @@ from types import TracebackType
 from typing import Any
 
 from asynclog.capture.measures import Measure
-from asynclog.capture.recorder import Recorder
+from asynclog.capture.recorder import UNQUEUED, Recorder
 from asynclog.capture.records import Record, float_record
+from asynclog.capture.steps import NameIds
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.tasks import Task
 from asynclog.device.clocks import current_clock
+
+_MAX_LATE_LOGS = 16  # that a timing lets pass, since each `log` looks at all that wait
 
 
 class Timer:
@@ -24,9 +27,9 @@ class Timer:
     @uncompiled
     def __enter__(self) -> None:
         timing = _Timing(self._recorder, self._measure, self._step)
-        self._running.append(timing)
         if self._step is None:
             self._recorder.step_waiters.add(timing)
+        self._running.append(timing)
 
     @uncompiled
     def __exit__(
@@ -45,12 +48,15 @@ class Timer:
 class _Timing(Task):
     """Goes to the worker once it has both its end and its step, which come in either order."""
 
+    position = UNQUEUED
+
     def __init__(self, recorder: Recorder, measure: Measure, step: int | None) -> None:
         self._recorder = recorder
         self._measure = measure
         self._step = step
-        self.span_id = recorder.span_id
-        self.ended = False
+        self._curve = measure.source, measure.name
+        self._late_logs = 0
+        self._span_id = recorder.spans.of_caller()
         self._end: Any = None
         self._ms: float | None = None
         self._time = time.time()
@@ -58,18 +64,34 @@ class _Timing(Task):
         self._start = self._clock.mark()
 
     def stop(self) -> None:
-        self._end, recorder = self._clock.mark(), self._recorder
+        end, recorder = self._clock.mark(), self._recorder
         with recorder.queue.lock:
-            self.ended = True
-            if self._step is not None:
-                recorder.queue.submit(self)
+            self._end = end
+            if self._step is not None or recorder.steps.fixed is not None:
+                self._take(recorder.steps.place(self._curve, self._step))
             elif recorder.step_waiters.crowded:
                 recorder.stop_waiting_for_steps()
 
-    def assign_step(self, step: int) -> None:
+    def see_log(self, step: int, names: NameIds) -> None:
+        steps = self._recorder.steps
+        if self._step is not None:  # Ctrl-C stopped an earlier call
+            self._take(self._step)
+        elif (followed := steps.follow(self._curve, step, names)) is not None:
+            self._take(followed)
+        elif self._late_logs < _MAX_LATE_LOGS:
+            self._late_logs += 1
+        else:
+            self._take(steps.place(self._curve))
+
+    def stop_waiting(self, span_id: int | None) -> None:
+        if self._end is not None and span_id in (None, self._span_id):
+            self._take(self._recorder.steps.place(self._curve, self._step))
+
+    def _take(self, step: int) -> None:
         self._step = step
-        if self.ended:
-            self._recorder.queue.submit(self)
+        if self._end is not None:
+            self._recorder.submit_once(self)
+        self._recorder.step_waiters.discard(self)
 
     def has_arrived(self) -> bool:
         self._ms = self._clock.milliseconds(self._start, self._end)
@@ -84,6 +106,6 @@ class _Timing(Task):
             position=self.position,
             step=self._step,
             time=self._time,
-            span_id=self.span_id,
+            span_id=self._span_id,
         )
         return [record]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import threading
 from collections import OrderedDict, namedtuple
 
 import numpy as np
@@ -168,3 +169,123 @@ def test_a_loop_that_the_compiler_gives_up_on(logger, history):
     assert history()["numpy"] == [(step, step) for step in range(12)]
     assert history()["ordered"] == [(step, 3) for step in range(12)]
     assert history()["m11"] == [(11, 3)]
+
+
+@pytest.mark.parametrize(
+    ("where", "options"),
+    [
+        ("cpu", {"backend": "aot_eager"}),
+        pytest.param("cpu", {"mode": "reduce-overhead"}, marks=pytest.mark.slow),
+        pytest.param("cuda", {"mode": "reduce-overhead"}, marks=pytest.mark.cuda),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*cannot use CUDA graphs")
+def test_a_fixed_step_and_a_tensor_step_never_recompile(logger, history, where, options):
+    @torch.compile(fullgraph=True, dynamic=False, **options)
+    def train(x, given):
+        logger.log(x.sum())
+        logger.log(x.sum() + 2)
+        logger.log(x.sum(), given, name="given")
+        logger.step += 1
+        logger.log(x.sum(), logger.step + 1, name="ahead")
+        return x + 1
+
+    steps = range(0, 120, 10)
+    for step in steps:
+        logger.step = step
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            train(torch.full((1,), float(step), device=where), torch.tensor(2 * step))
+        assert logger.step == step + 1
+    assert history() == {
+        "loss": [(step, step + 1) for step in steps],
+        "given": [(2 * step, step) for step in steps],
+        "ahead": [(step + 2, step) for step in steps],
+    }
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_step_is_set_and_read_in_order(logger, history, backend):
+    counter = CompileCounterWithBackend(backend)
+    weight = torch.ones((), requires_grad=True)
+
+    @torch.compile(backend=counter, fullgraph=True)
+    def train(step):
+        before = logger.step
+        logger.step = step
+        logger.log(weight * before)
+        logger.step = None
+        logger.log(1)
+        return weight * logger.step
+
+    for step in range(10, 130, 10):
+        (result := train(step)).backward()
+        assert result == step + 1
+    assert counter.frame_count <= 2
+    assert history()["loss"][:4] == [(10, 0), (11, 1), (20, 11), (21, 1)]
+
+
+def test_a_branch_on_the_step_breaks_the_graph_but_works(logger, history):
+    @torch.compile(backend="eager")
+    def train(x):
+        if logger.step % 5 == 0:
+            logger.log(x + 1)
+
+    for step in range(12):
+        logger.step = step
+        train(torch.ones(()))
+    assert history() == {"loss": [(0, 2), (5, 2), (10, 2)]}
+
+
+@pytest.mark.parametrize("bad", [-1, 1.5, True, "3"])
+def test_a_step_that_compiled_code_sets_is_checked(logger, bad):
+    @torch.compile(backend="aot_eager")
+    def train(x):
+        logger.step = bad
+        return x + 1
+
+    with pytest.raises((TypeError, ValueError), match=r"logger\.step must be"):
+        train(torch.ones(1))
+
+
+def test_add_outside_its_block_raises(logger, history):
+    add = torch.compile(lambda epoch, x: epoch.add(x + 1), backend="aot_eager", fullgraph=True)
+    epoch = logger.epoch(0)
+    with pytest.raises(AsyncLogError, match=r"epoch\.add\(\) belongs inside"):
+        add(epoch, torch.ones(1))
+    with epoch:
+        add(epoch, torch.ones(1))
+    with pytest.raises(AsyncLogError, match=r"epoch\.add\(\) belongs inside"):
+        add(epoch, torch.ones(1))
+    assert history() == {"epoch/loss": [(0, 2)]}
+
+
+def test_an_epoch_inside_compiled_code(logger, history):
+    @torch.compile(backend="aot_eager")
+    def evaluate(x, index):
+        with logger.epoch(index, "val") as epoch:
+            epoch.add(x + 1)
+            torch._dynamo.graph_break()
+            epoch.add(x + 3)
+        return epoch["loss"]
+
+    assert [evaluate(torch.ones(1) * index, index) for index in range(3)] == [2, 3, 4]
+    assert history() == {"val/loss": [(0, 2), (1, 3), (2, 4)]}
+
+
+def test_one_compiled_function_feeds_each_threads_epoch(logger, history):
+    log = torch.compile(lambda x, name: logger.log(x + 1, 0, name=name), backend="aot_eager")
+
+    def evaluate():
+        with logger.epoch(0, "val"):
+            log(torch.tensor(9.0), "accuracy")
+            opened.set()
+            logged.wait()
+
+    opened, logged = threading.Event(), threading.Event()
+    with logger.epoch(0):
+        (thread := threading.Thread(target=evaluate)).start()
+        opened.wait(60)
+        log(torch.tensor(1.0), "loss")
+        logged.set()
+        thread.join()
+    assert history().keys() == {"loss", "accuracy", "epoch/loss", "val/accuracy"}

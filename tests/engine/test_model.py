@@ -27,8 +27,10 @@ RULES = {
 class Model:
     def __init__(self, every, rules):
         self.every, self.rules = every, rules
-        self.step = self.highest = None
-        self.at_step = set()
+        self.step = self.highest = self.fixed = None
+        self.reached = {}  # by name: the highest step that it has had
+        self.summarized = {}  # by an epoch's name: the step of its last summary
+        self.highest_counted = 0
         self.window, self.window_steps = 0, set()
         self.points = defaultdict(list)  # name -> [window, step, (value, weight) pairs]
         self.epochs = []
@@ -40,17 +42,24 @@ class Model:
     def counted(self, values, weight):
         return {k: v for k, v in values.items() if weight or self.rules[k] != "mean"}
 
+    @property
+    def current(self):
+        return self.step if self.fixed is None else self.fixed
+
+    def fix(self, step):
+        if step is None and self.fixed is not None:
+            self.highest = max(self.highest or 0, self.fixed)
+            self.step = max(self.highest, self.highest_counted)
+        self.fixed = step
+
     def log(self, values, step, weight):
+        step = self.fixed if step is None else step
         if step is None:
-            if self.step is None or self.at_step & values.keys():
-                self.step, self.at_step = 0 if self.step is None else self.step + 1, set()
-            step = self.step
-        elif self.highest is None or step > self.highest:
-            self.step, self.highest, self.at_step = step, step, set()
+            step = max(self.step or 0, *(self.reached.get(name, -1) + 1 for name in values))
+            self.step, self.highest_counted = step, max(self.highest_counted, step)
         else:
-            self.step = self.highest
-        if step == self.step:
-            self.at_step |= values.keys()
+            self.step = self.highest = max(self.highest or 0, step)
+        self.reached |= {name: max(self.reached.get(name, 0), step) for name in values}
         self.add(values, weight)
         for name, value in self.counted(values, weight).items():
             if len(self.window_steps) == self.every and step not in self.window_steps:
@@ -74,7 +83,12 @@ class Model:
 
     def leave(self):
         index, epoch_name, _ = self.epochs[-1]
-        step = index if self.step is None else self.step
+        step, last = self.current, self.summarized.get(epoch_name, 0)
+        if step is None:
+            step = index
+        elif step < last and self.fixed is None:
+            step = max(last, self.highest_counted)
+        self.summarized[epoch_name] = step
         for name, value in self.summary().items():
             self.summaries[f"{epoch_name}/{name}"].append((step, value))
         self.epochs.pop()
@@ -95,6 +109,7 @@ moves = st.sampled_from([None, 0, 0, 1, 1, 1, 3, -2])
 operations = st.one_of(
     *[st.tuples(st.just("log"), values, weights, st.booleans(), moves)] * 3,
     st.tuples(st.just("add"), values, weights, st.booleans()),
+    st.tuples(st.just("fix"), moves | st.none()),
     st.tuples(st.just("enter"), st.sampled_from(["train", "val"])),
     st.tuples(st.sampled_from(["leave", "read", "flush", "wake"])),
 )
@@ -115,7 +130,11 @@ def play(program, logger, model):
             value, weight = as_given(*given)
             logger.log(value, None if move is None else step, weight=weight)
             model.log(given[0], None if move is None else step, given[1])
-            assert logger.step == model.step
+            assert logger.step == model.current
+        elif operation == "fix":
+            step = max(step + (arguments[0] or 0), 0)
+            logger.step = fixed = None if arguments[0] is None else step
+            model.fix(fixed)
         elif operation == "enter":
             epochs.append(logger.epoch(index, *arguments).__enter__())
             model.epochs.append((index, *arguments, defaultdict(list)))

@@ -186,3 +186,42 @@ def test_leaving_while_another_thread_is_fetching(logger):
     release.set()
     thread.join()
     assert epoch["loss"] == 1
+
+
+def test_a_timer_around_the_setting_of_the_step_takes_the_new_one(logger, history):
+    for step in (10, 20):
+        with logger.timer("with_log"), logger.timer("outer"):
+            logger.step = step
+            logger.log(1)
+            logger.step += 1
+        with logger.timer("without"):
+            logger.step += 1
+    assert [step for step, _ in history()["time/with_log"]] == [10, 20]
+    assert [step for step, _ in history()["time/without"]] == [12, 22]
+
+
+def test_a_timer_that_waits_takes_the_step_that_is_set(logger, history):
+    with logger.timer("setup"):
+        pass
+    logger.step = 10
+    logger.step = 11
+    logger.log(1)
+    assert [step for step, _ in history()["time/setup"]] == [10]
+
+
+def test_a_timer_follows_its_loop_when_that_starts_again(logger, history):
+    with pytest.warns(AsyncLogWarning, match="went back"):
+        for step in (0, 1, 2, 0, 1):
+            with logger.timer("block"):
+                pass
+            logger.log(1, step)
+        assert [step for step, _ in history()["time/block"]] == [0, 1, 2, 0, 1]
+
+
+def test_timers_do_not_pile_up_behind_late_steps(logger, history):
+    for name, step in [("loss", 500), *(("late", step) for step in range(100))]:
+        with logger.timer("block"):
+            pass
+        logger.log(1, step, name=name)
+    assert len(logger._recorder.step_waiters) < 20
+    assert [step for step, _ in history()["time/block"]] == [500]
