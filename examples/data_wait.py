@@ -64,7 +64,8 @@ for load in (row_by_row, whole_pinned_batches, kept_on_the_device):
         began = time.perf_counter()
         with logger.epoch(0, load.__name__) as epoch:
             for step, (x, y) in enumerate(epoch.track(batches, total=steps)):
-                logger.log(train_step(x, y), step)
+                logger.step = step
+                logger.log(train_step(x, y))
         epoch.summary()  # waits for the GPU
         seconds = time.perf_counter() - began
     print(f"{load.__name__} took {seconds:.3f} s\n", flush=True)

@@ -29,12 +29,13 @@ def main() -> None:
         for index in range(10):
             with logger.epoch(index) as epoch:
                 for step in range(50 * index, 50 * index + 50):
+                    logger.step = step
                     x = torch.randn(32 + rank, 16, device=device)
                     loss = mse_loss(model(x), x.sum(1, keepdim=True))
                     optimizer.zero_grad()
                     loss.backward()
                     optimizer.step()
-                    logger.log({"loss": loss, "rows": len(x)}, step, weight=len(x))
+                    logger.log({"loss": loss, "rows": len(x)}, weight=len(x))
             if epoch["loss"] < 1e-4:  # the same number everywhere, so all ranks stop together
                 break
     if dist.is_initialized():

@@ -47,12 +47,13 @@ def train(
         with logger.epoch(index) as epoch:
             order = HELD_OUT + torch.randperm(len(x) - HELD_OUT, device=device)
             for rows in epoch.track(order.split(BATCH)):
+                logger.step = step
                 loss = cross_entropy(model(x[rows]), y[rows])
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
-                logger.log(loss, step, weight=len(rows))  # returns at once
-                logger.log(optimizer.param_groups[0]["lr"], step, name="lr")
+                logger.log(loss, weight=len(rows))  # returns at once
+                logger.log(optimizer.param_groups[0]["lr"], name="lr")
                 on_step(loss)
                 step += 1
 

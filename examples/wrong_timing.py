@@ -66,10 +66,11 @@ def with_synchronize() -> str:
 def with_a_timer() -> str:
     with logger.epoch(0) as epoch:
         for step in range(steps):
+            logger.step = step
             prepare_batch()
             with logger.timer("train_step"):
                 loss = train_step()
-            logger.log(loss, step)
+            logger.log(loss)
     return f"train_step {epoch['time/train_step']:5.2f} ms"
 
 
