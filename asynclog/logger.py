@@ -19,6 +19,7 @@ from asynclog.core.exact import Number
 from asynclog.core.names import check_name
 from asynclog.core.state import CloseReason, Outcome
 from asynclog.delivery import SinkStats
+from asynclog.device.torch_private import TRACES_SETTERS
 from asynclog.distributed import find_job
 from asynclog.engine.pipeline import Pipeline
 from asynclog.epoch import Epoch, Epochs
@@ -206,6 +207,14 @@ class AsyncLogger:
             torch_compile.fix_step(self._token, step)
         else:
             self._recorder.fix_step(step)
+
+    if not TRACES_SETTERS:
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if is_dynamo_compiling() and name == "step":
+                torch_compile.fix_step(self._token, value)
+            else:
+                object.__setattr__(self, name, value)
 
     @property
     def distributed(self) -> bool:

@@ -31,6 +31,10 @@ has_context: Callable[[int], bool] = _private(
 # Gives the pinned memory that torch's allocator has cached back to the system.
 empty_host_cache: Callable[[], None] = _private("_host_emptyCache", lambda: None)
 
+# The compiler of torch 2.6 takes the setting of a property for a plain store, which it makes after
+# the graph. That of 2.13 traces the setter, and both trace a class's own `__setattr__`.
+TRACES_SETTERS = torch.__version__ >= "2.13"
+
 
 def overrides_dispatch(tensor: torch.Tensor) -> bool:
     """Whether a subclass computes by itself, so that its own memory may not hold its value."""

@@ -224,6 +224,21 @@ def test_the_step_is_set_and_read_in_order(logger, history, backend):
     assert history()["loss"][:4] == [(10, 0), (11, 1), (20, 11), (21, 1)]
 
 
+def test_a_module_sets_the_step_of_the_logger_that_it_holds(logger, history):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            self.logger.step += 10
+            self.logger.log(x + 1)
+
+    model = Model()
+    model.logger = logger
+    counter = CompileCounterWithBackend("aot_eager")
+    model.compile(backend=counter, fullgraph=True, dynamic=False)
+    for _ in range(3):
+        model(torch.ones(()))
+    assert history() == {"loss": [(10, 2), (20, 2), (30, 2)]} and counter.frame_count == 1
+
+
 def test_a_branch_on_the_step_breaks_the_graph_but_works(logger, history):
     @torch.compile(backend="eager")
     def train(x):

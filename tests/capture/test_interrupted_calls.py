@@ -118,6 +118,7 @@ def test_no_epoch_stays_open():
     each_place(check)
 
 
+@pytest.mark.slow
 def test_a_progress_bar_keeps_no_lock(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
