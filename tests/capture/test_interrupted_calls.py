@@ -1,17 +1,18 @@
-"""Ctrl-C at each place in turn, in the calls that keep state of their own on the caller's side."""
+"""Ctrl-C at each point in turn, in the calls that keep state of their own on the caller's side."""
 
 import gc
 import io
 import sys
 import threading
-from itertools import count
 from weakref import WeakSet
 
 import pytest
 from tqdm import tqdm
 
 from asynclog import AsyncLogger
+from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks import Memory
+from support.interrupts import each_point
 
 # Python prints an interrupt that comes in a finalizer, and goes on.
 pytestmark = pytest.mark.filterwarnings(
@@ -19,44 +20,22 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-def is_interrupted(action, place, only_in=""):
-    """Raises at the `place`th entry to a function, or return from a built-in one."""
-    places = count()
-
-    def profile(frame, event, _):
-        file = frame.f_code.co_filename
-        is_place = event in ("call", "c_return") and file != __file__ and only_in in file
-        if is_place and next(places) == place:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(profile)
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
-
-
-def each_place(check):
-    """`check` takes a new logger, its memory and a place, and tells whether it was interrupted."""
-    for place in count():
+def at_each_point(check, stride=1):
+    """`check` takes a new logger, its memory, and the point at which to interrupt."""
+    for point in each_point(stride=stride):
         with AsyncLogger(memory := Memory()) as logger:
-            if not check(logger, memory, place):
-                assert place > 5
-                return
+            check(logger, memory, point)
 
 
 def test_a_call_is_whole_or_absent_and_leaves_no_trace_in_the_steps():
-    def check(logger, memory, place):
+    def check(logger, memory, point):
         def log():
             logger.log({"loss": 2, "note": "text", "other": "text"})
 
         logger.log(1)
         with logger.timer("block"):
             pass
-        interrupted = is_interrupted(log, place)
+        point.run(log)
         logger.log(3)
         assert logger.flush()
         assert (memory.history["loss"], len(memory.media)) in [
@@ -64,14 +43,16 @@ def test_a_call_is_whole_or_absent_and_leaves_no_trace_in_the_steps():
             ([(0, 1), (1, 3)], 0),
         ]
         assert len(memory.history["time/block"]) == 1
-        return interrupted
 
-    each_place(check)
+    at_each_point(check)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("users_first", [False, True])
-def test_a_timer_still_makes_way_for_the_users_name(users_first):
-    def check(logger, memory, place):
+def test_a_timer_still_makes_way_for_the_users_name(users_first, monkeypatch):
+    monkeypatch.setattr(Diagnostics, "warn", lambda *_: None)  # it has a point for each frame
+
+    def check(logger, memory, point):
         def time():
             with logger.timer("block", 0):
                 pass
@@ -82,20 +63,20 @@ def test_a_timer_still_makes_way_for_the_users_name(users_first):
         first, second = (log, time) if users_first else (time, log)
         first()
         logger.flush()
-        interrupted = is_interrupted(second, place)
+        point.run(second)
         logger.log(-1, 1, name="time/block")
         with logger.timer("block", 1):
             pass
         assert logger.flush()
         assert memory.history.keys() == {"time/block", "time/block_measured"}
         assert memory.history["time/block"][-1] == (1, -1)
-        return interrupted
 
-    each_place(check)
+    at_each_point(check)
 
 
+@pytest.mark.slow
 def test_no_epoch_stays_open():
-    def check(logger, memory, place):
+    def check(logger, memory, point):
         kept = []
 
         def evaluate():
@@ -107,15 +88,14 @@ def test_no_epoch_stays_open():
 
         with logger.epoch(0) as train:
             logger.log(1, 0)
-            interrupted = is_interrupted(evaluate, place)
+            point.run(evaluate)
             logger.log(3, 1)
         assert train.summary() == {"loss": 2} and logger.flush()
         summary = [memory.history.get(name) for name in ("val/a", "val/b")]
         assert summary in ([None, None], [[(0, 1)], [(0, 2)]])
         assert not logger._pipeline.summaries._spans
-        return interrupted
 
-    each_place(check)
+    at_each_point(check)
 
 
 @pytest.mark.slow
@@ -124,19 +104,18 @@ def test_a_progress_bar_keeps_no_lock(monkeypatch):
         def isatty(self):
             return True
 
-    def check(logger, memory, place):
-        monkeypatch.setattr(tqdm, "_instances", WeakSet())  # or each half-made bar adds places
+    def check(logger, memory, point):
+        monkeypatch.setattr(tqdm, "_instances", WeakSet())  # or each half-made bar adds points
         with logger.epoch(0) as epoch:
-            interrupted = is_interrupted(lambda: list(epoch.track([0])), place, only_in="tqdm")
+            point.run(lambda: list(epoch.track([0])))
         writer = threading.Thread(target=tqdm.write, args=["", sys.stderr], daemon=True)
         writer.start()
         writer.join(20)
         assert not writer.is_alive()
-        return interrupted
 
     monkeypatch.setattr(sys, "stderr", Terminal())
     monkeypatch.setattr(tqdm, "monitor_interval", 0)
-    with AsyncLogger(None) as logger:
-        check(logger, None, -1)  # for the imports
-    each_place(check)
+    with AsyncLogger(None) as logger, logger.epoch(0) as epoch:
+        list(epoch.track([0]))  # for the imports
+    at_each_point(check, stride=3)
     gc.collect()

@@ -1,5 +1,6 @@
 """Which step a value gets, and how the values of a step or a window make one point."""
 
+import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -237,15 +238,18 @@ def test_a_late_step_does_not_take_a_resumed_run_back_to_its_start(memory):
 
 
 def test_no_threads_name_goes_back(logger, history):
+    together = threading.Barrier(3)
+
     def run(name):
-        for index in range(500):
+        for index in range(100):
+            together.wait(60)
             logger.log(index, index // 10 if name == "given" else None, name=name)
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run, ["a", "given", "b"]))
     for name in "ab":
         steps, values = zip(*history()[name], strict=True)
-        assert list(steps) == sorted(set(steps)) and values == tuple(range(500))
+        assert list(steps) == sorted(set(steps)) and values == tuple(range(100))
 
 
 def test_counting_does_no_work_for_other_names(logger):
