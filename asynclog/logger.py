@@ -95,6 +95,7 @@ class AsyncLogger:
         self._recorder = self._pipeline.recorder
         self._epochs = Epochs(self._pipeline)
         self._token = self._pipeline.token
+        self._step_was_set = False  # until then, compiled code may branch on it as on any int
         _by_token[self._token] = self
         if catch_sigterm:
             lifecycle.catch_sigterm(self._pipeline)
@@ -195,14 +196,15 @@ class AsyncLogger:
         """The step of all that is given none: the highest that was given, unless it is set.
 
         Once set, it stays until it is set again, and a name that repeats combines. Set it to None
-        to go back to counting. In compiled code, reading it gives a tensor on the CPU.
+        to go back to counting. Once it has been set, compiled code reads it as a CPU tensor.
         """
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() and self._step_was_set:
             return torch_compile.read_step(self._token)
         return self._recorder.steps.current_or(0)
 
     @step.setter
     def step(self, step: int | torch.Tensor | None) -> None:
+        self._step_was_set = True
         if is_dynamo_compiling():
             torch_compile.fix_step(self._token, step)
         else:
@@ -212,6 +214,7 @@ class AsyncLogger:
 
         def __setattr__(self, name: str, value: Any) -> None:
             if is_dynamo_compiling() and name == "step":
+                object.__setattr__(self, "_step_was_set", True)
                 torch_compile.fix_step(self._token, value)
             else:
                 object.__setattr__(self, name, value)

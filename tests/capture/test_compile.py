@@ -236,7 +236,19 @@ def test_a_module_sets_the_step_of_the_logger_that_it_holds(logger, history):
     model.compile(backend=counter, fullgraph=True, dynamic=False)
     for _ in range(3):
         model(torch.ones(()))
-    assert history() == {"loss": [(10, 2), (20, 2), (30, 2)]} and counter.frame_count == 1
+    assert history() == {"loss": [(10, 2), (20, 2), (30, 2)]} and counter.frame_count == 2
+
+
+def test_a_step_that_was_never_set_is_an_int_that_a_whole_graph_may_branch_on(logger, history):
+    @torch.compile(backend="eager", fullgraph=True)
+    def train(x):
+        if logger.step % 5 == 0:
+            logger.log(x + 1)
+
+    for step in range(12):
+        logger.log(0, step, name="lr")
+        train(torch.ones(()))
+    assert history()["loss"] == [(0, 2), (5, 2), (10, 2)]
 
 
 def test_a_branch_on_the_step_breaks_the_graph_but_works(logger, history):

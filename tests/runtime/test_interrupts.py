@@ -50,7 +50,8 @@ def set_step(logger):
     logger.step = 5
 
 
-ACTIONS = [log, log_without_step, epoch, timer, track, text, AsyncLogger.flush, AsyncLogger.stats]
+ACTIONS = [log, log_without_step, epoch, timer, track, text, set_step]
+ACTIONS += [AsyncLogger.flush, AsyncLogger.stats]
 
 
 @pytest.fixture(scope="module")
