@@ -27,7 +27,8 @@ Append = Callable[[str, bytes], None]
 class Rescue:
     """Any thread may use it. The most valued kinds are saved first, in case room or time runs out.
 
-    A sink of ours may have `_replay_arguments()`, which gives the target for `asynclog replay`. One
+    A sink of ours may have `_replay_arguments()`, which gives the target for `asynclog replay`, and
+    `_unconfirmed()`, which gives items that it has taken but not stored. Neither may block. One
     whose items are in a form of its own has `_translator()`. That gives a function which takes
     them in order, and gives the items to save in the place of each, or None if there are none.
     """
@@ -42,6 +43,7 @@ class Rescue:
         self._copies: list[str] = []
         self._refused_path: str | None = None
         self._refused = 0
+        self._has_taken_back = False
 
     def keep_refused(self, items: Sequence[Item]) -> None:
         """The sink has dropped these, perhaps through a bug that the user can mend."""
@@ -58,6 +60,9 @@ class Rescue:
 
     def save(self) -> None:
         """Empty the backlog, which is closed. If this is interrupted, call it again."""
+        if not self._has_taken_back:
+            self._has_taken_back = True
+            self._backlog.put_back(self._unconfirmed())
         if self._backlog.counts.pending:
             self._save(f"{self._stem}.jsonl", self._paths, is_final=True)
         self._remove_copies()
@@ -85,10 +90,24 @@ class Rescue:
 
     def _command(self, paths: list[str]) -> str:
         """On a line of its own, ready to be copied."""
-        sinks: list[Any] = self._binding.sinks
-        known = (sink._replay_arguments() for sink in sinks if hasattr(sink, "_replay_arguments"))
-        targets = dict.fromkeys(map(shlex.join, filter(None, known))) or ["TARGET"]
+        targets = dict.fromkeys(map(shlex.join, self._targets())) or ["TARGET"]
         return "".join(f"\n    asynclog replay {shlex.join(paths)} {each}" for each in targets)
+
+    def _targets(self) -> Iterator[list[str]]:
+        outcome = self._binding.context.outcome
+        for arguments in filter(None, self._ask_sinks("_replay_arguments")):
+            # An offline run has no state that a replay could keep.
+            is_needed = "--offline" in arguments and outcome in ("failed", "killed")
+            yield [*arguments, "--outcome", str(outcome)] if is_needed else arguments
+
+    def _unconfirmed(self) -> list[Item]:
+        return [item for items in self._ask_sinks("_unconfirmed") for item in items]
+
+    def _ask_sinks(self, method: str) -> list[Any]:
+        """Those of its class only: a wrapper may forward attributes to a sink that is asked too."""
+        sinks = {id(sink): sink for sink in self._binding.sinks}.values()
+        with self._binding.active():
+            return [getattr(sink, method)() for sink in sinks if hasattr(type(sink), method)]
 
     def _save(self, name: str, paths: list[str], is_final: bool) -> None:
         """The sink may be failing because this very disk is full, so there is a second place."""
@@ -102,7 +121,7 @@ class Rescue:
                 self._write(append_privately, path, paths, is_final)
 
     def _write(self, append: Append, path: str, paths: list[str], is_final: bool) -> None:
-        for pieces, data in self._chunks():
+        for pieces, data in self._chunks(is_final):
             if data:
                 append(path, data)
                 if path not in paths:
@@ -112,10 +131,10 @@ class Rescue:
                 if isinstance(piece, Segment):
                     self._disk.remove(piece.path)
 
-    def _chunks(self) -> Iterator[tuple[list[Piece], bytes]]:
+    def _chunks(self, is_final: bool) -> Iterator[tuple[list[Piece], bytes]]:
         pieces: list[Piece] = []
         chunk = bytearray()
-        for piece, data in self._encoded():
+        for piece, data in self._encoded(is_final):
             pieces.append(piece)
             chunk += data
             if len(chunk) >= _CHUNK_BYTES:
@@ -123,12 +142,15 @@ class Rescue:
                 pieces, chunk = [], bytearray()
         yield pieces, bytes(chunk)
 
-    def _encoded(self) -> Iterator[tuple[Piece, bytes]]:
+    def _encoded(self, is_final: bool) -> Iterator[tuple[Piece, bytes]]:
         lanes = [self._backlog.pieces(kind) for kind in self._backlog.kinds_by_value()[::-1]]
+        if not is_final:
+            lanes.insert(0, [Parcel.of(-1, item) for item in self._unconfirmed()])
         target: Any = self._binding.target
         translate = target._translator() if hasattr(target, "_translator") else None
         is_wrapper = any(sink is not target for sink in self._binding.sinks)
-        for piece in heapq.merge(*lanes, key=attrgetter("serial") if translate else lambda _: 0):
+        needs_order = translate or any("--native-step" in each for each in self._targets())
+        for piece in heapq.merge(*lanes, key=attrgetter("serial") if needs_order else lambda _: 0):
             if isinstance(piece, Parcel):
                 # The sinks beneath a wrapper may each have got to another row.
                 item = piece.call.rest if is_wrapper and piece.call else piece.unwritten

@@ -146,9 +146,10 @@ class Pipeline:
     def drain_or_save(self) -> None:
         """For when the process may end at any moment, or may go on."""
         if not self._has_no_threads():
-            self._reach_sinks(self._put_barrier(Barrier()), None)
+            self._reach_sinks(barrier := self._put_barrier(Barrier()), None)
+            late = self._late_sinks(barrier)
             for each in self._sink_workers:
-                if each.backlog.counts.pending:
+                if each in late or each.backlog.counts.pending:
                     each.rescue.save_copy()
                     self.diagnostics.warn(
                         reports.with_advice(reports.unwritten(each), each).rstrip()

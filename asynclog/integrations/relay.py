@@ -35,6 +35,7 @@ from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.tensorboard import is_summary_writer
+from asynclog.sinks.tracker import replay_arguments
 from asynclog.sinks.wandb import hooks
 
 
@@ -52,7 +53,7 @@ class Relay:
         self._thread = _ThreadState()
         self._sent = 0
         self._undo: list[hooks.Undo] = []
-        self._sink = _Sink([])
+        self._sink = _Sink(replay_arguments(tracker))
         # The numbers are of no use on disk while their calls fill the memory.
         self._pipeline = Pipeline([self._sink], every=UNMERGED, spill_bytes=0, is_stand_in=True)
         self._take_over(tracker, later)
@@ -195,7 +196,7 @@ class _Sink:
         self.has_failed = False
         self.returned: deque[Callable[[], object]] = deque()
         self._numbers: tuple[int, dict[str, Number]] = 0, {}
-        self._replay_arguments = replay_to.copy
+        self._replay_to = replay_to
 
     def open(self, context: SinkContext) -> None:
         self._warn_once = context.warn_once
@@ -225,6 +226,9 @@ class _Sink:
         if self.has_failed:
             self.returned.append(bound)
         self.done = media.step
+
+    def _replay_arguments(self) -> list[str]:
+        return self._replay_to
 
     def _translator(self) -> Callable[[Item], list[Item] | None]:
         """For saving the calls that were never made."""

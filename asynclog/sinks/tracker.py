@@ -51,7 +51,7 @@ class Tracker:
     def open(self, context: SinkContext) -> None:
         run = wandb_run_of(self.tracker)  # a Lightning logger starts it now, on the user's thread
         inner = None if run is None else InnerRun(run, context)
-        self._replay_to = _replay_arguments(self.tracker)
+        self._replay_to = replay_arguments(self.tracker)
         remember(self, _Opened(Caller(), context.warn_once, inner))
 
     def write(self, batch: Batch) -> Iterator[int]:
@@ -163,7 +163,7 @@ def is_tracker(target: object) -> bool:
     return True
 
 
-def _replay_arguments(tracker: Any) -> list[str]:
+def replay_arguments(tracker: Any) -> list[str]:
     if (run := wandb_run_of(tracker)) is not None:
         # Lightning's logger has an axis of its own. The others pass the step on to wandb.
         return commands.replay_arguments(run, native=not hasattr(tracker, "log_metrics"))

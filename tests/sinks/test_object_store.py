@@ -6,8 +6,9 @@ from itertools import pairwise
 import pytest
 import torch
 
-from asynclog import AsyncLogger, AsyncLogWarning, SummaryWriter
+from asynclog import AsyncLogger, AsyncLogWarning, SummaryWriter, cli
 from asynclog.sinks import TensorBoard
+from support.faults import replay_command
 from support.waiting import eventually
 
 NEVER = 3600
@@ -96,3 +97,18 @@ def test_what_waits_is_kept_when_another_logger_opens_the_sink(object_store):
         with AsyncLogger(sink, resume_step=1):
             assert first.flush()
             assert len(object_store.download().Tensors("note")) == 1
+
+
+def test_what_was_never_uploaded_is_saved_at_the_deadline(object_store):
+    object_store.set_interval(0.1)
+    logger = AsyncLogger(object_store.url)
+    logger._pipeline._sink_workers[0].sink._output._tried_at += NEVER  # so that all of it waits
+    object_store.failure = "refuse"
+    with pytest.warns(AsyncLogWarning) as caught:
+        for step in range(3):
+            logger.log(step, step)
+        assert not logger.close(0.2)
+    object_store.failure = None
+    assert logger.stats()["TensorBoard"]["written"] == 0
+    assert cli.main(replay_command(caught)[1:]) == 0
+    assert object_store.steps() == [0, 1, 2]
