@@ -20,7 +20,7 @@ from asynclog.core.entries import ENTRY, WATERMARK
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import FINISHED, Message
+from asynclog.distributed.messages import FINISHED, Message, Status
 from asynclog.distributed.transport import PeerTransport
 from asynclog.engine.pipeline import Pipeline
 from asynclog.limits import ROUND_S
@@ -65,11 +65,14 @@ def _simulate(port: int, ranks: range, world: int, steps: int, pipe) -> None:
             entries["name"], entries["rank"], entries["value"] = ids, rank, rank
             entries["step"] = np.arange(logged[rank], reached)[:, None]
             entries[WATERMARK], entries["rest"], entries["weight"] = 2 * entries["step"], np.nan, 1
-            outboxes[rank].append(Message(entries.reshape(-1)))
+            if entries.size:
+                status = Status(FINISHED if reached == steps else 2 * (reached - 1))
+                outboxes[rank].append(Message(entries.reshape(-1), statuses={rank: status}))
             logged[rank] = reached
-            leaving = time.time() > start + steps * STEP_S + 4 * ROUND_S
-            watermark = FINISHED if reached == steps else max(2 * (reached - 1), -1)
-            if transport.round(outboxes[rank], watermark, leaving)[1] and leaving:
+            is_over = time.time() > start + steps * STEP_S + 4 * ROUND_S
+            leaving = is_over and transport.delivered.watermark == FINISHED
+            transport.round(outboxes[rank], leaving, [])
+            if transport.has_left:
                 del transports[rank]
         time.sleep(max(began + ROUND_S - time.time(), 0))
 

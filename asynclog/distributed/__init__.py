@@ -2,10 +2,10 @@
 
     peer -> its group's leader (a peer too) -> the coordinator: the first rank, which writes
 
-Each peer has a slot in the store, which it fills only when its reader has emptied it. A message
-carries entries, and the peer's watermark: how far it has got. The coordinator writes a point once
-all watermarks have reached its step. It also keeps a board in the store, which all peers read for
-its heartbeat and for finished summaries.
+Each peer has a key in the store, where a message stands until the coordinator has acknowledged it.
+A message carries entries, and the peer's watermark: how far it has got. The coordinator writes a
+point once all watermarks have reached its step, and counts those that lack a rank. Its own key is a
+board, which all peers read for its heartbeat, its acknowledgements and finished summaries.
 """
 
 from collections.abc import Callable

@@ -15,8 +15,8 @@ class Ranks(Protocol):
     keeps_worker_awake: bool
     progress: int  # rises for as long as waiting for other ranks is getting somewhere
     extra_patience_s: float  # how much longer than usual it may stand still
-    lost: bool  # values of this rank were dropped on the way
-    incomplete: int  # points that were written without some rank's share
+    lost: bool  # values have not got through: this rank's or, on the one that writes, any rank's
+    incomplete: int  # points that lack some rank's share. It falls if that rank proves to have none
 
     def start(self) -> None:
         """Called once, when the worker exists."""

@@ -1,20 +1,33 @@
 """The first rank of a job: it merges the entries of all, and is the only one that writes."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from asynclog.core.entries import Entries
+from asynclog.core.entries import Entries, join
 from asynclog.core.names import Names
 from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
+from asynclog.distributed.gaps import Gaps, keys_of
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import FINISHED, Key, Message, Share, SummaryResult
+from asynclog.distributed.messages import (
+    FINISHED,
+    Key,
+    Message,
+    Refusal,
+    Share,
+    SummaryResult,
+    Verdict,
+)
+from asynclog.distributed.missing import MissingRanks, Why
 from asynclog.distributed.rank import Rank
+from asynclog.distributed.roster import Roster
 from asynclog.distributed.step_buffer import StepBuffer
 from asynclog.distributed.summary_buffer import SummaryBuffer
-from asynclog.distributed.transport import CoordinatorTransport
+from asynclog.distributed.transport import CoordinatorTransport, Mail
+from asynclog.distributed.tree import as_bits, ranks_in, senders
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
@@ -32,101 +45,138 @@ class Coordinator(Rank):
     ) -> None:
         super().__init__(job, names, diagnostics, wake_worker)
         self._transport = transport
-        self._inbox: deque[Message] = deque()
+        self._inbox: deque[Mail] = deque()
         self._results: deque[SummaryResult] = deque()
-        self._steps = StepBuffer(job.world, job.rank_timeout, names, self._went_without)
-        self._summaries = SummaryBuffer(
-            job.world,
-            job.rank_timeout,
-            job.summary_timeout,
-            names,
-            job.name_ranks,
-            self._went_without,
+        self._roster = Roster(job.world, job.rank_timeout)
+        self._gaps = Gaps()
+        self._missing = MissingRanks(job, diagnostics)
+        self._steps = StepBuffer(
+            self._roster.watermarks, job.rank_timeout, names, self._gaps, self._went_back_alone
         )
-        self._moved_at = self._job.clock()  # when another rank last had news
-        self._heard_at = np.full(job.world, self._moved_at)
-        self._gone = np.zeros(job.world, bool)
+        self._summaries = SummaryBuffer(job, names, self._missing)
+        self._moved_at = 0.0  # when another rank last had news
+        self._left_out = 0  # a bit for each rank that has had values discarded
+        self._verdict = Verdict()
         self._listening = list(range(1, job.world))  # the peers that are still heard from
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
-        now = self._job.clock()
-        steps = self._steps
-        entries, self._watermark = self._export(entries, barrier, now)
-        steps.add(entries, now)
-        steps.watermarks[0], self._heard_at[0] = self._watermark, now
-        for _ in range(len(self._inbox)):
-            self._receive(self._inbox.popleft(), now)
-        present = ~self._gone & (now - self._heard_at <= self._job.rank_timeout) & self._connected
-        present[0] = True
-        self._listening = np.flatnonzero(present)[1:].tolist()
+        now, roster = self._now(), self._roster
+        self._collect(self._export(entries, barrier, now), now)
+        silent = roster.silent(now) | (not self._connected)
+        silent[0] = False
+        self._listening = np.flatnonzero(~(silent | roster.gone))[1:].tolist()
 
         closing = barrier is not None and barrier.closes and self._may_close(barrier, now)
         flushing = barrier is not None and not barrier.closes and self._may_flush(now)
-        points = steps.release(now, flushing, closing)
-        summaries: list[Summary] = []
-        if self._summaries:
-            ended = ~present | (steps.watermarks == FINISHED) | closing
-            bits = int.from_bytes(np.packbits(ended, bitorder="little").tobytes(), "little")
-            results, summaries = self._summaries.conclude(now, bits)
-            self._resolve(results)
-            self._results.extend(results)
-            if results:
-                self.hurry()
+        finished = roster.finished
+        absent = ((silent | closing) & ~finished) | roster.failed
+        points = self._steps.release(now, flushing, closing, bool(absent.any()))
+        summaries = self._conclude(now, absent | finished)
+        self._account(absent, closing)
+        self._missing.warn(now, closing)
 
         if barrier is None or barrier.closes:
             settled = barrier is None or closing
         else:
-            holding = steps.holds(self._watermark) or self._summaries.holds_unwritten(0)
+            holding = self._steps.holds(self._barrier_since) or self._summaries.holds_unwritten(0)
             settled = flushing and not holding
         if closing and barrier is not None:
             self._disconnect(barrier)
         return points, [(MAX_STEP, summary) for summary in summaries], settled
 
     def _send_share(self, key: Key, share: Share) -> None:
-        self._summaries.add(key, share, self._job.clock())
+        self._summaries.add(key, share, self._now())
+
+    def _collect(self, own: Entries, now: float) -> None:
+        """Put this rank's entries, and all that the others have sent, into the buffers."""
+        roster, parts = self._roster, [own]
+        roster.update({0: self._status})
+        for _ in range(len(self._inbox)):
+            mail = self._inbox.popleft()
+            roster.heard_at[mail.heard], roster.gone[mail.gone] = now, True
+            for message in mail.messages:
+                self._receive(message, now)
+                parts.append(message.entries)
+        if any(map(len, parts)) and len(too_late := self._steps.add(join(parts), now)):
+            ranks = senders(too_late, self._job.world)
+            self._left_out |= ranks
+            self._gaps.add(keys_of(too_late))
+            self._missing.note(ranks, Why.LATE)
 
     def _receive(self, message: Message, now: float) -> None:
-        self._steps.add(message.entries, now)
+        self._roster.update(message.statuses)
         for key, share in message.shares.items():
             self._summaries.add(key, share, now)
-        moved = bool(len(message.entries) or message.shares)
-        if message.statuses:
-            ranks = np.fromiter(message.statuses, np.int64)
-            watermarks, _, gone = zip(*message.statuses.values(), strict=True)
-            moved |= bool((self._steps.watermarks[ranks] != watermarks).any())
-            self._steps.watermarks[ranks] = watermarks
-            self._gone[ranks], self._heard_at[ranks] = gone, now
-        if moved:
+        for refusal in message.refusals:
+            self._refuse(refusal)
+        if message.statuses or message.more:
             self._moved_at = now
             self.progress += 1
 
+    def _refuse(self, refusal: Refusal) -> None:
+        name, reason, entries = refusal
+        ranks = senders(entries, self._job.world)
+        self._left_out |= ranks
+        self._gaps.add(entries["step"] ^ hash(name))
+        self._warn_of_refusal(
+            name, f"the values of {self._job.name_ranks(ranks_in(ranks))} are not written: {reason}"
+        )
+
+    def _went_back_alone(self, name: str) -> None:
+        self._diagnostics.fail_once(
+            "went back alone",
+            f"{name!r} went back to an earlier step on only some ranks, so its new point there "
+            "lacks the others: use a step that only rises, or another name",
+        )
+
+    def _conclude(self, now: float, ended: NDArray[np.bool_]) -> list[Summary]:
+        results, summaries = self._summaries.conclude(now, as_bits(ended))
+        self._resolve(results)
+        self._results.extend(results)
+        if results:
+            self.hurry()
+        return summaries
+
+    def _account(self, absent: NDArray[np.bool_], closing: bool) -> None:
+        """Count the incomplete points, and note the ranks that they lack."""
+        roster, missing = self._roster, self._missing
+        finished, steps = as_bits(roster.finished), roster.steps
+        if closing:
+            steps -= ~roster.finished  # a rank that has not closed may have more for its last step
+        lacked = as_bits(self._gaps.review(steps, absent))
+        lacked |= self._summaries.review(finished & ~as_bits(roster.failed), as_bits(absent))
+        if dropped := int(roster.dropped.sum()):
+            missing.note(as_bits(roster.dropped > 0), Why.DROPPED)
+        missing.note(lacked & finished, Why.FAILED)
+        if closing and not roster.finished.all():
+            missing.note(as_bits(~roster.finished), Why.UNCLOSED)
+            self.lost = True
+        missing.note(lacked, Why.LATE)
+        self.incomplete = self._gaps.count + self._summaries.incomplete + dropped
+
+        verdict = Verdict(finished, self._left_out | self._summaries.left_out)
+        if verdict != self._verdict:
+            self._verdict = verdict
+            self.hurry()
+
     def _may_flush(self, now: float) -> bool:
-        together = self._steps.all_flushed and self._steps.reached >= self._watermark
-        return together or now - self._barrier_since >= _FLUSH_GRACE_S
+        watermarks = self._roster.watermarks
+        together = (watermarks % 2 == 1).all() and watermarks.min() >= self._status.watermark
+        return bool(together) or now - self._barrier_since >= _FLUSH_GRACE_S
 
     def _may_close(self, barrier: Barrier, now: float) -> bool:
         """The coordinator leaves last, as it may host the store.
 
         It waits for as long as the peers make progress. After a failure it waits only for
-        `rank_timeout`, since they may well train on.
+        `rank_timeout`, since they may well train on, and not at all for those that are silent.
         """
-        since = self._barrier_since
+        since, awaited = self._barrier_since, bool(self._listening)
         if barrier.close_reason is not None and not barrier.close_reason.is_failure:
             since = max(since, self._moved_at)
-        if self._listening and now - since <= self._job.rank_timeout and not barrier.overdue:
-            return False
-        if unfinished := np.flatnonzero(self._steps.watermarks != FINISHED).tolist():
-            self._went_without(unfinished)
-        return True
-
-    def _went_without(self, ranks: Iterable[int]) -> None:
-        self._diagnostics.fail_once(
-            "missing ranks",
-            f"{self._job.name_ranks(ranks)} did not report in time (rank_timeout is "
-            f"{self._job.rank_timeout:g} s), so points are written from the ranks that did",
-        )
+            awaited |= self._connected and not self._roster.finished.all()
+        return not awaited or now - since > self._job.rank_timeout or barrier.overdue
 
     def _round(self) -> bool:
         if self._stopping:
@@ -134,8 +184,13 @@ class Coordinator(Rank):
             self._connected = False
             return False
         results = [self._results.popleft() for _ in range(len(self._results))]
-        message = self._transport.round(results, self._listening)
-        self._inbox.append(message)
-        if message.shares:
+        mail = self._transport.round(results, self._verdict, self._listening)
+        self._inbox.append(mail)
+        if any(map(_awaits_an_answer, mail.messages)):
             self._wake_worker()
         return self._transport.behind
+
+
+def _awaits_an_answer(message: Message) -> bool:
+    closes = any(status.watermark == FINISHED for status in message.statuses.values())
+    return closes or bool(message.shares)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch.distributed as dist
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from asynclog.device.torch_private import store_of
 from asynclog.runtime.diagnostics import warn
 
-_NAMED_RANKS = 16
+_SHORTEST_RANGE = 4
 
 _loggers_made: Counter[str] = Counter()  # by process group; alike on all its ranks
 
@@ -36,9 +37,13 @@ class Job:
         return len(self.global_ranks)
 
     def name_ranks(self, indices: Iterable[int]) -> str:
-        ranks = [str(self.global_ranks[index]) for index in indices]
-        more = f" and {len(ranks) - _NAMED_RANKS} more" if len(ranks) > _NAMED_RANKS else ""
-        return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(ranks[:_NAMED_RANKS])}{more}"
+        """As in "ranks 1, 2, 8 to 15"."""
+        ranks = sorted(self.global_ranks[index] for index in indices)
+        parts = []
+        for _, neighbours in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
+            run = [str(rank) for _, rank in neighbours]
+            parts += run if len(run) < _SHORTEST_RANGE else [f"{run[0]} to {run[-1]}"]
+        return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(parts)}"
 
 
 def find_job(distributed: Any, rank_timeout: float, summary_timeout: float) -> Job | None:
@@ -61,7 +66,27 @@ def find_job(distributed: Any, rank_timeout: float, summary_timeout: float) -> J
         )
     if group.size() == 1:
         return None
+    store = _store_for(group)
     _loggers_made[group.group_name] += 1
     prefix = f"asynclog/{_loggers_made[group.group_name]}"
     ranks = dist.get_process_group_ranks(group)
-    return Job(store_of(group), prefix, group.rank(), ranks, rank_timeout, summary_timeout)
+    return Job(store, prefix, group.rank(), ranks, rank_timeout, summary_timeout)
+
+
+def _store_for(group: dist.ProcessGroup) -> Any:
+    if dist.get_backend(group) == dist.Backend.MPI:
+        raise ValueError(
+            "the ranks' loggers talk through torch.distributed's store, and the 'mpi' backend has "
+            "none: pass another backend to init_process_group(), or distributed=False"
+        )
+    stores: Any = dist  # they have no annotations
+    inner = store = store_of(group)
+    while isinstance(inner, stores.PrefixStore):
+        inner = inner.underlying_store
+    if isinstance(inner, stores.FileStore) and group.rank() == 0:
+        warn(
+            "the ranks' loggers talk through torch.distributed's store, which with "
+            f"init_method='file://...' keeps every message, so {inner.path} will grow until the "
+            "job ends: use torchrun, or init_method='tcp://...'"
+        )
+    return store

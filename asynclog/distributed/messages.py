@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asynclog.core.entries import (
     ENTRY,
@@ -15,15 +16,20 @@ from asynclog.core.entries import (
     combine,
     combine_by_name,
     join,
+    run_starts,
 )
 from asynclog.core.names import ID_COUNT, Names
+from asynclog.distributed.tree import MEMBERS
 
 Key = tuple[object, ...]
 
 # A rank's watermark says how far it has got: 2 * step once it has logged at a step, plus 1 if it
 # has flushed there. An entry's WATERMARK is what every rank's must reach before it is written.
 FINISHED = 2**63 - 1  # the watermark of a rank that is closing
+MAX_WATERMARK_STEP = FINISHED // 2 - 1
 LATE = -1  # the WATERMARK of an entry whose rank had already logged at a higher step
+# A name that goes back to a lower step begins a new lap, whose points are not those of the lap
+# before. The WATERMARK of its entries is then LATE minus the number of that lap.
 
 
 class Packed(NamedTuple):
@@ -34,9 +40,20 @@ class Packed(NamedTuple):
 
 
 class Status(NamedTuple):
-    watermark: int
-    results_seen: int  # the serial number of the last result that it has taken from the board
-    gone: bool  # it will not touch the store again
+    """Of one rank, as of the entries that it has sent before."""
+
+    watermark: int = -1
+    failed_at: int = FINISHED  # its last watermark, if a failure made it close
+    dropped: int = 0  # entries, so far
+    queued: int = 0  # entries and messages, so far
+
+
+class Refusal(NamedTuple):
+    """Entries under a name that their reader cannot take."""
+
+    name: str
+    reason: str
+    entries: Entries
 
 
 @dataclass(frozen=True)
@@ -68,9 +85,8 @@ class Message:
     entries: Entries = field(default_factory=lambda: NO_ENTRIES)
     shares: dict[Key, Share] = field(default_factory=dict)
     statuses: dict[int, Status] = field(default_factory=dict)
+    refusals: list[Refusal] = field(default_factory=list)
     more: bool = False  # it was cut to size, and the rest is waiting
-    sender: int = 0  # the rank that put it into the store
-    serial: int = 0  # counts that rank's messages
 
     def split(self, max_entries: int) -> tuple[Self, Self | None]:
         """What fits one value of the store, and the rest.
@@ -101,55 +117,92 @@ class SummaryResult(NamedTuple):
     error: str | None
 
 
+class Verdict(NamedTuple):
+    """What the coordinator has made of the peers' values. Each field has a bit for each rank."""
+
+    finished: int = 0  # it has dealt with all of their values
+    left_out: int = 0  # it has discarded some of their values
+
+
 def merge(messages: Sequence[Message], names: Names) -> Message:
     merged = Message(merge_entries((message.entries for message in messages), names))
     for message in messages:
         merged.statuses.update(message.statuses)
+        merged.refusals += message.refusals
+        merged.more |= message.more
         for key, share in message.shares.items():
             known = merged.shares.get(key)
             merged.shares[key] = share if known is None else known.merged(share, names)
     return merged
 
 
+def laps_of(entries: Entries) -> NDArray[np.int64]:
+    return np.maximum(LATE - entries[WATERMARK], 0)
+
+
 def merge_entries(parts: Iterable[Entries], names: Names) -> Entries:
-    """One entry for each name, step and watermark, in the order of the steps."""
-    entries = join(parts)
-    entries = entries.take(np.lexsort((entries["name"], entries["step"])))
-    return combine(entries, names, "step", WATERMARK)
+    """One entry for each name, step and watermark, in the order of the laps and steps."""
+    filled = [part for part in parts if len(part)]
+    if not filled:
+        return NO_ENTRIES
+    entries = join(filled)
+    entries = entries.take(np.lexsort((entries["name"], entries["step"], laps_of(entries))))
+    merged = combine(entries, names, "step", WATERMARK)
+    if len(merged) < len(entries):
+        starts = run_starts(entries["name"], entries["step"], entries[WATERMARK])
+        merged[MEMBERS] = np.bitwise_or.reduceat(entries[MEMBERS], starts)
+    return merged
 
 
-def encode(message: Message, run: str, names: Names) -> bytes:
+def encode(message: Message, names: Names) -> bytes:
     shares = {
-        key: (replace(p, entries=NO_ENTRIES), pack(p.entries, names))
-        for key, p in message.shares.items()
+        key: (share.epoch_name, share.step, share.time, share.ranks, share.local)
+        for key, share in message.shares.items()
     }
+    own_and_shared = [message.entries, *(share.entries for share in message.shares.values())]
+    parts = [pack(entries, names) for entries in own_and_shared]
     statuses = [(rank, *status) for rank, status in message.statuses.items()]
-    envelope = message.more, message.sender, message.serial
-    return pickle.dumps((run, pack(message.entries, names), shares, statuses, envelope))
+    return pickle.dumps((parts, shares, statuses, message.refusals, message.more))
 
 
-def decode(data: bytes, run: str, names: Names) -> Message | None:
-    """None for a message of an earlier run: keys survive a restart."""
-    its_run, entries, shares, statuses, envelope = pickle.loads(data)
-    if its_run != run:
-        return None
-    return Message(
-        unpack(entries, names),
-        {key: replace(share, entries=unpack(own, names)) for key, (share, own) in shares.items()},
-        {rank: Status(*status) for rank, *status in statuses},
-        *envelope,
+def decode(data: bytes, names: Names) -> Message:
+    parts, shares, statuses, refusals, more = pickle.loads(data)
+    entries, *shared = [unpack(part, names, refusals) for part in parts]
+    message = Message(
+        entries, {}, {rank: Status(*rest) for rank, *rest in statuses}, refusals, more
     )
+    for (key, (epoch_name, step, time, ranks, local)), own in zip(
+        shares.items(), shared, strict=True
+    ):
+        message.shares[key] = Share(epoch_name, step, time, ranks, own, local)
+    return message
 
 
 def pack(entries: Entries, names: Names) -> Packed:
+    if not len(entries):
+        return Packed([], b"")
     used = np.flatnonzero(np.bincount(entries["name"]))
-    packed = entries.copy()
+    packed = join([entries])
     packed["name"] = np.searchsorted(used, entries["name"])
     return Packed([names.table[name] for name in used.tolist()], packed.tobytes())
 
 
-def unpack(packed: Packed, names: Names) -> Entries:
+def unpack(packed: Packed, names: Names, refusals: list[Refusal]) -> Entries:
+    """Entries under a name that cannot be taken here go to `refusals` instead."""
     spelled, data = packed
+    if not data:
+        return NO_ENTRIES
     entries = np.frombuffer(bytearray(data), ENTRY)
-    entries["name"] = np.array(names.ids(spelled, ID_COUNT), np.uint16)[entries["name"]]
+    try:
+        ids = names.ids(spelled, ID_COUNT)
+    except ValueError:
+        ids = [0] * len(spelled)
+        for index, name in enumerate(spelled):
+            try:
+                (ids[index],) = names.ids([name], ID_COUNT)
+            except ValueError as error:
+                refused = entries["name"] == index
+                refusals.append(Refusal(name, str(error), entries[refused]))
+                entries = entries[~refused]
+    entries["name"] = np.array(ids, np.uint16)[entries["name"]]
     return entries

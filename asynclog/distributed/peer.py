@@ -8,7 +8,7 @@ from asynclog.core.names import Names
 from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import Key, Message, Share, SummaryResult
+from asynclog.distributed.messages import Key, Message, Refusal, Share, SummaryResult
 from asynclog.distributed.rank import Rank
 from asynclog.distributed.transport import PeerTransport
 from asynclog.runtime.diagnostics import Diagnostics
@@ -29,85 +29,102 @@ class Peer(Rank):
         self._transport = transport
         self._outbox: deque[Message] = deque()
         self._results: deque[SummaryResult] = deque()
-        self._queued = 0  # counts the messages and watermarks that the worker has queued
-        self._sent = 0  # how many of those are in the store
-        self._waiting_since = 0.0  # since when the two have differed
+        self._beat = 0  # the coordinator's, as the worker last saw it
+        self._heard_at = 0.0
+        self._waiting_since = 0.0  # since when something has been undelivered
         self._leaving = False
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
-        now = self._job.clock()
-        entries, watermark = self._export(entries, barrier, now)
-        if len(entries) or watermark != self._watermark:
-            self._queue(Message(entries), watermark)
+        now, before = self._now(), self._status
+        entries = self._export(entries, barrier, now)
+        if len(entries) or self._status != before:
+            self._queue(Message(entries))
         self._resolve(self._results.popleft() for _ in range(len(self._results)))
-        cut_off = not self._connected or now - self._transport.heard_at > self._job.rank_timeout
+        if self._beat != self._transport.beat:
+            self._beat, self._heard_at = self._transport.beat, now
+        cut_off = not self._connected or now - self._heard_at > self._job.rank_timeout
         self._expire_requests(now, cut_off)
 
+        # A flush is over once the coordinator has all. A close also learns what became of it.
+        closes = barrier is not None and barrier.closes
+        finished, left_out = (bool(bits >> self._job.index & 1) for bits in self._transport.verdict)
+        done = finished if closes else not self._undelivered
         waited_long = cut_off and now - self._waiting_since > self._job.rank_timeout
-        stuck = (not self._connected or waited_long) and self._sent < self._queued
+        stuck = not done and (waited_long or not self._connected)
+        self._warn(stuck, left_out)
+        giving_up = stuck or (barrier is not None and barrier.overdue)
+        self.lost = left_out or bool(self._status.dropped) or (giving_up and not done)
+        if barrier is None or not closes:
+            return NO_ENTRIES, [], barrier is None or done or giving_up
+
+        # Stay for the summaries, so that they can still be read after closing.
+        staying = self._requests and now - self._barrier_since < self._job.rank_timeout
+        self._leaving = done and not staying
+        settled = giving_up or (self._leaving and cut_off)  # as it is, once its last word is out
+        if settled:
+            self._disconnect(barrier)
+        return NO_ENTRIES, [], settled
+
+    @property
+    def _undelivered(self) -> int:
+        return self._status.queued - self._transport.delivered.queued
+
+    def _send_share(self, key: Key, share: Share) -> None:
+        self._queue(Message(shares={key: share}))
+
+    def _queue(self, message: Message) -> None:
+        status = self._status
+        if not self._undelivered:
+            self._waiting_since = self._now()
+        if len(message.entries) and (
+            self._undelivered > _MAX_OUTBOX_ENTRIES or not self._connected
+        ):
+            status = status._replace(dropped=status.dropped + len(message.entries))
+            message.entries = NO_ENTRIES
+            self._diagnostics.fail_once(
+                "outbox", f"rank {self.rank} cannot pass its values on, and is dropping them"
+            )
+        self._status = status._replace(queued=status.queued + len(message.entries) + 1)
+        message.statuses[self._job.index] = self._status
+        if self._connected:
+            self._outbox.append(message)
+
+    def _warn(self, stuck: bool, left_out: bool) -> None:
         if stuck:
             self._diagnostics.fail_once(
                 "first rank",
                 f"{self._job.name_ranks([0])}, which writes, does not answer, so the values of "
                 f"rank {self.rank} are not being written",
             )
-        if barrier is None:
-            return NO_ENTRIES, [], True
-        giving_up = stuck or barrier.overdue
-        self.lost |= giving_up
-        if barrier.closes and not self._leaving:
-            # Stay for the summaries, so that they can still be read after closing.
-            staying = self._requests and now - self._barrier_since < self._job.rank_timeout
-            if staying and not giving_up:
-                return NO_ENTRIES, [], False
-            self._queue(Message(), watermark)
-            self._leaving = True
-        # A flush is over once all is in the store. A close also waits for the last round to end.
-        has_left = not self._connected
-        settled = giving_up or (self._sent == self._queued and (has_left or not barrier.closes))
-        if settled and barrier.closes:
-            self._disconnect(barrier)
-        return NO_ENTRIES, [], settled
-
-    def _send_share(self, key: Key, share: Share) -> None:
-        self._queue(Message(shares={key: share}), self._watermark)
-
-    def _queue(self, message: Message, watermark: int) -> None:
-        if self._sent == self._queued:
-            self._waiting_since = self._job.clock()
-        waiting = sum(len(each.entries) + 1 for each in self._outbox.copy())
-        if waiting > _MAX_OUTBOX_ENTRIES or not self._connected:
-            self.lost = True
+        if left_out:
             self._diagnostics.fail_once(
-                "outbox", f"rank {self.rank} cannot pass its values on, and is dropping them"
+                "left out",
+                f"some values of rank {self.rank} are not written: "
+                f"{self._job.name_ranks([0])}, which writes, has a warning that says why",
             )
-        else:
-            self._outbox.append(message)
-        self._watermark = watermark  # the order of these writes matters: see `_round`
-        self._queued += 1
 
     def _expire_requests(self, now: float, cut_off: bool) -> None:
         job = self._job
         patience = job.rank_timeout + (0 if cut_off else job.summary_timeout)
-        error = f"the summary lacks {job.name_ranks([0])}, which does not answer"
-        expired = [key for key, (_, since) in self._requests.items() if now - since > patience]
-        self._resolve(SummaryResult(key, NO_ENTRIES, error) for key in expired)
+        for key in [key for key, (_, since) in self._requests.items() if now - since > patience]:
+            error = f"the summary lacks {job.name_ranks([0])}, which does not answer"
+            self._resolve([SummaryResult(key, NO_ENTRIES, error)])
 
     def _round(self) -> bool:
         if self._stopping:
             self._connected = False
             return False
-        # The worker writes the outbox, then the watermark, then these two. Reading them in reverse
-        # means that we never report progress for entries that were not sent.
-        leaving, queued = self._leaving, self._queued
-        results, all_sent = self._transport.round(self._outbox, self._watermark, leaving)
+        transport = self._transport
+        delivered = transport.delivered
+        refusals: list[Refusal] = []
+        results = transport.round(self._outbox, self._leaving, refusals)
+        for name, reason, _ in refusals:
+            self._warn_of_refusal(name, f"a summary on rank {self.rank} lacks a name: {reason}")
         self._results.extend(results)
-        if all_sent:
-            self.progress += self._sent != queued
-            self._sent = queued
-            self._connected = not leaving
+        self.progress += transport.delivered != delivered
+        self._connected = not transport.has_left
         if results:
             self._wake_worker()
-        return self._transport.behind
+        return transport.behind

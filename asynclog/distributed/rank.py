@@ -7,23 +7,30 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-import numpy as np
-from numpy.typing import NDArray
-
-from asynclog.core.entries import WATERMARK, Entries, run_starts
-from asynclog.core.names import ID_COUNT, Names
+from asynclog.core.entries import Entries, join
+from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier, SummaryRequest
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import FINISHED, LATE, Key, Share, SummaryResult, merge_entries
+from asynclog.distributed.messages import (
+    FINISHED,
+    Key,
+    Share,
+    Status,
+    SummaryResult,
+    merge_entries,
+)
+from asynclog.distributed.own_steps import OwnSteps
+from asynclog.distributed.tree import MEMBERS, group_size
 from asynclog.limits import RANK_TIMEOUT_S, ROUND_S
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 
-_MAX_WATERMARK_STEP = FINISHED // 2 - 1
 _HURRIED_ROUNDS_PER_S = 4_000  # of all ranks together, which is what the store has to serve
 _SHORTEST_PAUSE_S = 0.005
 _CATCHING_UP_PAUSE_S = 0.05
 _STOPPING_S = 2.0
+_LONGEST_USUAL_TICK_S = 1.0  # of the worker
+_REFUSAL_WARNINGS = 5
 
 
 class Rank(ABC):
@@ -44,9 +51,12 @@ class Rank(ABC):
         self._names = names
         self._diagnostics = diagnostics
         self._wake_worker = wake_worker
-        self._watermark = -1
-        self._highest_step = -1
-        self._reported_at = np.full(ID_COUNT, -1, np.int64)  # by name: its last step
+        self._time = 0.0
+        self._read_at = job.clock()
+        self._longest_tick_s = max(job.rank_timeout / 8, _LONGEST_USUAL_TICK_S)
+        self._status = Status()
+        self._refused: set[str] = set()  # the names that have had a warning
+        self._own_steps = OwnSteps()
         self._requests: dict[Key, tuple[SummaryRequest, float]] = {}  # with the time of asking
         self._local_summaries = 0
         self._barrier: Barrier | None = None
@@ -64,16 +74,16 @@ class Rank(ABC):
             self._thread.wake(self._run_rounds)
 
     def summarize(self, request: SummaryRequest) -> None:
-        entries = request.span.entries.copy()
-        entries["rank"] = self._job.index
+        entries = self._signed(request.span.entries)
         key, mine = request.key, 1 << self._job.index
         share = Share(request.span.name, request.step, request.time, mine, entries, key is None)
         if key is not None:
-            self._requests[key] = request, self._job.clock()
+            self._requests[key] = request, self._now()
             self._send_share(key, share)
             return
         request.resolve(entries)
-        if request.step is not None:
+        # A final request has no step if an exception ended its epoch: tell the coordinator.
+        if request.step is not None or request.final:
             self._local_summaries += 1
             self._send_share((self._job.index, self._local_summaries), share)
 
@@ -84,37 +94,50 @@ class Rank(ABC):
     def _round(self) -> bool:
         """Talk to the store once. True if there is more to do at once."""
 
-    def _export(self, entries: Entries, barrier: Barrier | None, now: float) -> tuple[Entries, int]:
-        """This rank's entries, each with the watermark that it waits for, and its own watermark."""
-        watermark = self._watermark
+    def _now(self) -> float:
+        """The time for deadlines. It hardly moves while this process is frozen.
+
+        Others cannot be heard meanwhile, and may well have been frozen too.
+        """
+        read_at = self._job.clock()
+        self._time += min(read_at - self._read_at, self._longest_tick_s)
+        self._read_at = read_at
+        return self._time
+
+    def _export(self, entries: Entries, barrier: Barrier | None, now: float) -> Entries:
+        """This rank's entries, each with the watermark that it waits for. Updates the status."""
+        watermark, failed_at = self._status.watermark, self._status.failed_at
         if len(entries):
-            steps = np.minimum(entries["step"], _MAX_WATERMARK_STEP)
-            reached = np.maximum.accumulate(np.maximum(steps, self._highest_step))
-            self._highest_step = int(reached[-1])
-            entries = entries.copy()
-            entries[WATERMARK] = np.where(steps < reached, LATE, 2 * steps)
-            entries["rank"] = self._job.index
+            entries = self._signed(entries)
+            self._own_steps.mark(entries)
             entries = merge_entries([entries], self._names)
-            entries["reporters"] = self._is_first_report(entries)
-            watermark = 2 * self._highest_step
+            watermark = 2 * self._own_steps.highest
         if barrier is not None:
-            watermark = FINISHED if barrier.closes else watermark | 1  # odd: it has flushed
             if barrier is not self._barrier:
                 self._barrier, self._barrier_since = barrier, now
-        return entries, watermark
+            reason = barrier.close_reason
+            if reason is not None and watermark != FINISHED:
+                failed_at = watermark if reason.is_failure or barrier.overdue else FINISHED
+            watermark = FINISHED if barrier.closes else watermark | 1  # odd: it has flushed
+        self._status = Status(watermark, failed_at, self._status.dropped, self._status.queued)
+        return entries
 
-    def _is_first_report(self, merged: Entries) -> NDArray[np.bool_]:
-        """True once for each name and step, so that a quorum counts ranks and not calls."""
-        first = np.zeros(len(merged), bool)
-        first[run_starts(merged["name"], merged["step"])] = True
-        first &= merged["step"] != self._reported_at[merged["name"]]
-        self._reported_at[merged["name"]] = merged["step"]
-        return first
+    def _signed(self, entries: Entries) -> Entries:
+        """A copy that says which rank it is from."""
+        entries = join([entries])
+        entries["rank"] = self._job.index
+        entries[MEMBERS] = 1 << self._job.index % group_size(self._job.world)
+        return entries
 
     def _resolve(self, results: Iterable[SummaryResult]) -> None:
         for key, entries, error in results:
             if key in self._requests:
                 self._requests.pop(key)[0].resolve(entries, error)
+
+    def _warn_of_refusal(self, name: str, message: str) -> None:
+        if len(self._refused) < _REFUSAL_WARNINGS:  # past the limit on names, there is no end
+            self._refused.add(name)
+            self._diagnostics.fail_once(("refused", name), message)
 
     def _disconnect(self, barrier: Barrier) -> None:
         self._stopping = True

@@ -1,28 +1,44 @@
-"""One rank's connection to the store. A round is one read and one write, whatever the job's size.
+"""One rank's connection to the store. A round is one read and at most one write.
 
-Ranks form groups of neighbours, and the first of each group is its leader. A leader merges its
-followers' messages into its own. The coordinator leads the first group, and reads the other
-leaders. If one leaves or goes silent, the coordinator bypasses it, and reads its followers itself.
+Every key has one writer, and every message counts exactly once, whatever the timing:
+
+- A peer numbers its messages, and leaves each in its key until the coordinator's board says that
+  it has been taken. So nothing is lost with a leader, and the coordinator can read the followers
+  of a silent one at any time.
+- A bundle is what stands in a key: one message, or a leader's merged with some of its followers'.
+  The coordinator takes a bundle only if every message in it is the next one of its rank.
 """
 
-import math
 import pickle
 import uuid
 from collections import deque
 from datetime import timedelta
 from typing import NamedTuple
 
+import numpy as np
+
 from asynclog.core.names import Names
 from asynclog.device.torch_private import connect_again
 from asynclog.distributed import messages
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import Message, Status, SummaryResult
+from asynclog.distributed.messages import Message, Refusal, Status, SummaryResult, Verdict
+from asynclog.distributed.tree import followers, leaders
 
-_EMPTY = b"-"  # a slot always exists, or reading it would block
-_SMALLEST_GROUP = 16
-_MAX_MESSAGE_ENTRIES = 2**15  # 2 MiB: a value over 8 MiB breaks the connection
+_EMPTY = b"-"  # a key must exist, or reading it would block
+_MAX_MESSAGE_ENTRIES = 2**15  # 2 MiB
+_MAX_BUNDLE_BYTES = 7 * 2**20  # a value over 8 MiB breaks the connection
 _MAX_BOARD_ENTRIES = 2**15
 _SHORTEST_STORE_TIMEOUT_S = 10.0
+
+# Of one message: its number, the last result that its rank has seen, and whether that rank is gone,
+# which means that it will not touch the store again. A plain tuple is much the quickest to pickle.
+Label = tuple[int, int, bool]
+
+
+class _Bundle(NamedTuple):
+    run: str
+    labels: dict[int, Label]  # by rank
+    message: bytes
 
 
 class _Posted(NamedTuple):
@@ -34,58 +50,56 @@ class _Posted(NamedTuple):
     error: str | None
 
 
-class Board(NamedTuple):
+class _Board(NamedTuple):
     run: str  # new for each logger, and so for each restart
     beat: int  # rises with each round, so that the board changes while the coordinator lives
-    bypassed: frozenset[int]  # leaders whose groups the first rank reads by itself
+    acknowledged: bytes  # see `taken`
+    verdict: Verdict
     results: list[_Posted]
 
+    @property
+    def taken(self) -> memoryview:
+        """By rank, the number of its last message that the coordinator has taken."""
+        return memoryview(self.acknowledged).cast("I")
 
-def group_size(world: int) -> int:
-    """The square root keeps both the first rank's and a leader's share of the work small."""
-    return max(_SMALLEST_GROUP, math.isqrt(world - 1) + 1)
 
-
-def followers(rank: int, world: int) -> range:
-    size = group_size(world)
-    return range(0) if rank % size else range(rank + 1, min(rank + size, world))
+def _is_next(labels: dict[int, Label], taken: memoryview) -> bool:
+    return all(serial == taken[rank] + 1 for rank, (serial, _, _) in labels.items())
 
 
 class _Transport:
-    """Made on the user's thread, and from then on used by the rank's own thread only."""
+    """Made on the user's thread. The rank's own thread then uses it, and the worker only reads."""
 
     def __init__(self, job: Job, names: Names) -> None:
-        self.rank = job.index
-        self.world = job.world
+        self.behind = True  # the next round should come soon
         self._job = job  # keeps its store alive: on the first rank, that may be the server
         timeout = timedelta(seconds=max(job.rank_timeout, _SHORTEST_STORE_TIMEOUT_S))
         self._store = connect_again(job.store, timeout)
-        self._board_key = f"{job.prefix}/board"
         self._names = names
-        self._silence_s = job.rank_timeout / 4  # after this long, the first rank bypasses a leader
         self._created: set[str] = set()
 
-    def _slot(self, rank: int) -> str:
+    def _key(self, rank: int) -> str:
+        """The coordinator's key holds the board."""
         return f"{self._job.prefix}/{rank}"
 
-    def _read(self, keys: list[str]) -> list[bytes]:
+    def _read(self, ranks: list[int]) -> list[bytes]:
+        keys = list(map(self._key, ranks))
         for key in keys:
             if key not in self._created:
                 self._store.compare_set(key, "", _EMPTY)
                 self._created.add(key)
         return list(self._store.multi_get(keys))
 
-    def _open_mail(
-        self, slots: list[str], contents: list[bytes], run: str
-    ) -> tuple[list[Message], list[str]]:
-        """The messages, and the slots to empty."""
-        filled = {slot: data for slot, data in zip(slots, contents, strict=True) if data != _EMPTY}
-        mail = (messages.decode(data, run, self._names) for data in filled.values())
-        return [message for message in mail if message is not None], list(filled)
+    def _write(self, value: _Bundle | _Board) -> None:
+        self._store.set(self._key(self._job.index), pickle.dumps(value))
 
-    def _write(self, key: str, value: bytes, emptied: list[str]) -> None:
-        """In one call, which leaves little room for a leader to die between the two."""
-        self._store.multi_set([key, *emptied], [value] + [_EMPTY] * len(emptied))
+    @staticmethod
+    def _new_bundle(data: bytes, run: str, taken: memoryview) -> _Bundle | None:
+        """Not one of an earlier run, as keys survive a restart."""
+        if data == _EMPTY:
+            return None
+        bundle: _Bundle = pickle.loads(data)
+        return bundle if bundle.run == run and _is_next(bundle.labels, taken) else None
 
 
 class PeerTransport(_Transport):
@@ -93,61 +107,94 @@ class PeerTransport(_Transport):
 
     def __init__(self, job: Job, names: Names) -> None:
         super().__init__(job, names)
-        self.heard_at = self._job.clock()  # from the first rank
-        self._unsent: Message | None = None  # the rest of one that was too large for the store
-        self._board: bytes | None = None
-        self._alive = False  # the coordinator has been seen to be
+        self.beat = 0  # the coordinator's
+        self.verdict = Verdict()
+        self.delivered = Status()  # the last one that the coordinator has taken
+        self.has_left = False
+        self._sources = [0, *followers(job.index, job.world)]
+        self._first_board: bytes | None = None
+        self._run: str | None = None
         self._results_seen = 0
-        self._messages_sent = 0
+        self._serial = 0
+        self._message = Message()  # the one with that number
+        self._unsent: Message | None = None  # the rest of one that was too large for the store
+        self._labels: dict[int, Label] = {}  # of the bundle in this rank's key
 
     def round(
-        self, outbox: deque[Message], watermark: int, leaving: bool
-    ) -> tuple[list[SummaryResult], bool]:
-        """Send what is in the outbox. Gives new results, and whether all has been sent."""
-        sources = [self._slot(rank) for rank in followers(self.rank, self.world)]
-        began = self._job.clock()
-        own, raw_board, *contents = self._read([self._slot(self.rank), self._board_key, *sources])
-        # A board that was left by an earlier run never changes, so only a change is believed.
-        if self._board is not None and raw_board not in (self._board, _EMPTY):
-            self._alive, self.heard_at = True, self._job.clock()
-        self._board = raw_board
-        if not self._alive or raw_board == _EMPTY:
-            return [], False
-        board: Board = pickle.loads(raw_board)
+        self, outbox: deque[Message], leaving: bool, refusals: list[Refusal]
+    ) -> list[SummaryResult]:
+        """Send what is in the outbox or, if `leaving`, a last word. Gives the new results."""
+        raw_board, *contents = self._read(self._sources)
+        board = self._believe(raw_board)
+        if board is None:
+            return []
         results = [
-            SummaryResult(key, messages.unpack(entries, self._names), error)
+            SummaryResult(key, messages.unpack(entries, self._names, refusals), error)
             for serial, key, entries, error in board.results
             if serial > self._results_seen
         ]
-        self._results_seen = max([self._results_seen, *(result.serial for result in board.results)])
-        if own != _EMPTY:
-            return results, False
+        self._results_seen = max([self._results_seen, *(each.serial for each in board.results)])
+        rank, taken = self._job.index, board.taken
+        if taken[rank] == self._serial:
+            self.delivered = self._message.statuses.get(rank, self.delivered)
+            self._next_message(outbox)
+            # Nobody acknowledges the last word, so it goes alone, where nothing can spoil it.
+            mail = (
+                [] if leaving else [self._new_bundle(each, board.run, taken) for each in contents]
+            )
+            self._send(board.run, leaving, [bundle for bundle in mail if bundle])
+            self.has_left = leaving
+        elif not _is_next(self._labels, taken):
+            # The coordinator has read a follower itself, and so will never take this bundle.
+            self._send(board.run, False, [])
+        self.beat, self.verdict = board.beat, board.verdict
+        return results
 
-        mail: list[Message] = []
-        emptied: list[str] = []
-        if self._unsent is None and self.rank not in board.bypassed:
-            mail, emptied = self._open_mail(sources, contents, board.run)
-        if self._job.clock() - began > self._silence_s / 2:
-            # After such a stall the coordinator may have bypassed this leader, and be reading the
-            # same slots. Leave the mail where it is, or it could count twice.
-            mail, emptied = [], []
-        if self._unsent is None:
-            mail += [outbox.popleft() for _ in range(len(outbox))]
-            self._unsent = messages.merge(mail, self._names)
-            self._unsent.statuses[self.rank] = Status(watermark, self._results_seen, leaving)
-        # Only the status that went with the message tells whether it holds all up to `watermark`.
-        fresh = self._unsent.statuses[self.rank] == Status(watermark, self._results_seen, leaving)
-        message, self._unsent = self._unsent.split(_MAX_MESSAGE_ENTRIES)
-        self._messages_sent += 1
-        message.sender, message.serial = self.rank, self._messages_sent
-        encoded = messages.encode(message, board.run, self._names)
-        self._write(self._slot(self.rank), encoded, emptied)
-        return results, fresh and self._unsent is None
+    def _believe(self, raw_board: bytes) -> _Board | None:
+        """A board that was left by an earlier run never changes, so only a change is believed."""
+        self._first_board = self._first_board or raw_board
+        if raw_board == self._first_board:
+            return None
+        board: _Board = pickle.loads(raw_board)
+        if self._run is None and not board.taken[self._job.index]:
+            self._run = board.run
+        return board if board.run == self._run else None
 
-    @property
-    def behind(self) -> bool:
-        """Whether the next round should come soon."""
-        return self._unsent is not None or not self._alive
+    def _next_message(self, outbox: deque[Message]) -> None:
+        """An empty one still shows that this rank is alive."""
+        whole = self._unsent or messages.merge(
+            [outbox.popleft() for _ in range(len(outbox))], self._names
+        )
+        self._message, self._unsent = whole.split(_MAX_MESSAGE_ENTRIES)
+        self._serial += 1
+
+    def _send(self, run: str, gone: bool, mail: list[_Bundle]) -> None:
+        """This rank's message, with as much of the mail as fits. The followers take turns."""
+        turn = self._serial % max(len(mail), 1)
+        opened = [
+            (bundle.labels, messages.decode(bundle.message, self._names))
+            for bundle in mail[turn:] + mail[:turn]
+        ]
+        while True:
+            parts = [self._message, *(message for _, message in opened)]
+            merged = messages.merge(parts, self._names) if opened else self._message
+            encoded = messages.encode(merged, self._names)
+            if len(encoded) <= _MAX_BUNDLE_BYTES or not opened:
+                break
+            del opened[len(opened) // 2 :]
+        self._labels = {self._job.index: (self._serial, self._results_seen, gone)}
+        for labels, _ in opened:
+            self._labels.update(labels)
+        self.behind = merged.more or len(opened) < len(mail)
+        self._write(_Bundle(run, self._labels, encoded))
+
+
+class Mail(NamedTuple):
+    """What one round has brought the coordinator."""
+
+    messages: list[Message]
+    heard: list[int]  # the ranks that they are from
+    gone: list[int]
 
 
 class CoordinatorTransport(_Transport):
@@ -155,65 +202,51 @@ class CoordinatorTransport(_Transport):
 
     def __init__(self, job: Job, names: Names) -> None:
         super().__init__(job, names)
-        self.behind = True  # the next round should come soon
-        self._began = self._job.clock()
+        self._began = job.clock()
+        self._silence_s = job.rank_timeout / 4  # after this long, a leader's group is read directly
         self._run = uuid.uuid4().hex
         self._beat = 0
-        self._leaders = range(group_size(self.world), self.world, group_size(self.world))
-        self._heard_at = dict.fromkeys(self._leaders, self._began)
-        self._bypassed_from: dict[int, float] = {}  # when it is safe to read the leader's group
-        self._statuses: dict[int, Status] = {}
+        self._taken = np.zeros(job.world, np.uint32).data
+        self._heard_at = dict.fromkeys(leaders(job.world), self._began)
+        self._gone: set[int] = set()
+        self._results_seen: dict[int, int] = {}  # by rank, for all that have been heard from
         self._results: deque[_Posted] = deque()
         self._serial = 0  # of the last result
-        self._last_read: dict[int, int] = {}  # by sender: the serial of its last message
 
-    def round(self, results: list[SummaryResult], listening: list[int]) -> Message:
+    def round(self, results: list[SummaryResult], verdict: Verdict, listening: list[int]) -> Mail:
         """Collect the mail, and keep results on the board until all `listening` have seen them."""
-        now = self._job.clock()
-        sources = [*followers(0, self.world), *self._leaders]
-        for leader, safe_at in self._bypassed_from.items():
-            if now >= safe_at:
-                sources += followers(leader, self.world)
-        slots = [self._slot(rank) for rank in sources]
-        mail, emptied = self._open_mail(slots, self._read(slots), self._run)
-        message = messages.merge(self._without_repeats(mail), self._names)
-        self._statuses.update(message.statuses)
-        self._watch_leaders(message, now)
+        now, world = self._job.clock(), self._job.world
+        sources = [*followers(0, world), *self._heard_at]
+        for leader, heard_at in self._heard_at.items():
+            if leader in self._gone or now - heard_at > self._silence_s:
+                sources += followers(leader, world)
+        mail = Mail([], [], [])
+        for source, data in zip(sources, self._read(sources), strict=True):
+            if bundle := self._new_bundle(data, self._run, self._taken):
+                self._take(bundle, mail)
+                if source in self._heard_at:
+                    self._heard_at[source] = now
+        self._gone.update(mail.gone)
         self._beat += 1
         posted = self._post(results, listening)
-        board = Board(self._run, self._beat, frozenset(self._bypassed_from), posted)
-        self._write(self._board_key, pickle.dumps(board), emptied)
-        starting = len(self._statuses) < self.world - 1 and now - self._began < self._silence_s
-        self.behind = starting or any(each.more for each in mail)
-        return message
+        self._write(_Board(self._run, self._beat, self._taken.tobytes(), verdict, posted))
+        starting = len(self._results_seen) < world - 1 and now - self._began < self._silence_s
+        self.behind = starting or any(each.more for each in mail.messages)
+        return mail
 
     def delete_keys(self) -> None:
         """Only once all peers have left: one that reads a missing key would block."""
-        gone = [rank for rank, status in self._statuses.items() if status.gone]
-        if len(gone) == self.world - 1:
-            for key in (self._board_key, *map(self._slot, gone)):
-                self._store.delete_key(key)
+        if len(self._gone) == self._job.world - 1:
+            for rank in range(self._job.world):
+                self._store.delete_key(self._key(rank))
 
-    def _without_repeats(self, mail: list[Message]) -> list[Message]:
-        """A leader's message can come back to a slot that has been read and emptied.
-
-        When a `multi_set` arrives in pieces, the store's server sets its first keys with each.
-        """
-        new = [each for each in mail if each.serial != self._last_read.get(each.sender)]
-        self._last_read.update((each.sender, each.serial) for each in new)
-        return new
-
-    def _watch_leaders(self, message: Message, now: float) -> None:
-        for leader in self._leaders:
-            status = message.statuses.get(leader)
-            if status is not None and status.gone:
-                self._bypassed_from[leader] = now
-            elif status is not None:
-                self._heard_at[leader] = now
-                self._bypassed_from.pop(leader, None)
-            elif now - self._heard_at[leader] > self._silence_s:
-                # The leader may be half-way through a round, and gets time to finish it first.
-                self._bypassed_from.setdefault(leader, now + self._silence_s / 2)
+    def _take(self, bundle: _Bundle, mail: Mail) -> None:
+        mail.messages.append(messages.decode(bundle.message, self._names))
+        mail.heard.extend(bundle.labels)
+        for rank, (serial, results_seen, gone) in bundle.labels.items():
+            self._taken[rank], self._results_seen[rank] = serial, results_seen
+            if gone:
+                mail.gone.append(rank)
 
     def _post(self, results: list[SummaryResult], listening: list[int]) -> list[_Posted]:
         for key, entries, error in results:
@@ -222,7 +255,7 @@ class CoordinatorTransport(_Transport):
                 _Posted(self._serial, key, messages.pack(entries, self._names), error)
             )
         if self._results:
-            seen = [self._statuses[r].results_seen if r in self._statuses else 0 for r in listening]
+            seen = (self._results_seen.get(rank, 0) for rank in listening)
             seen_by_all = min(seen, default=self._serial)
             while self._results and self._results[0].serial <= seen_by_all:
                 self._results.popleft()

@@ -165,8 +165,7 @@ def test_a_stalled_rank_delays_points_by_the_deadline_and_then_rejoins():
             dist.barrier()
         dist.barrier()
         logger.log(rank, 4)
-        logger.close()
-        report(error=error)
+        report(error=error, closed=logger.close(), stats=list(logger.stats().values()))
         """,
     )
     assert read_jsonl("run.jsonl") == {
@@ -175,6 +174,8 @@ def test_a_stalled_rank_delays_points_by_the_deadline_and_then_rejoins():
     }
     (warning,) = reports[0]["warned"]
     assert "rank 2 did not report in time" in warning
+    assert [reports[rank]["closed"] for rank in range(3)] == [False, True, False]
+    assert reports[0]["stats"][0]["incomplete"] == 4  # steps 0 to 2, and the summary
     assert all("lacks rank 2" in report["error"] for report in reports.values())
 
 
@@ -207,8 +208,8 @@ def test_a_killed_rank_hangs_nobody(victim):
     assert len(reports) == 2
     assert all(f"lacks rank {victim}" in report["error"] for report in reports.values())
     assert read_jsonl("run.jsonl")["loss"] == [(0, 1), (1, 1)][: 1 + victim]
-    if victim:
-        assert reports[0]["closed"]
+    assert reports[1 - victim]["closed"] is False
+    assert f"rank {victim}" in reports[1 - victim]["warned"][0]
 
 
 @pytest.mark.slow
@@ -271,6 +272,30 @@ def test_mp_spawn_where_the_first_rank_hosts_the_store():
     )
     assert "asynclog" not in err
     assert scalars("run") == {"loss": [(0, 0.5), (1, 0.5), (2, 1), (3, 1)]}
+
+
+@pytest.mark.slow
+def test_a_store_in_a_file_gets_a_warning_and_the_mpi_backend_an_error():
+    reports = torchrun(
+        2,
+        """
+        path = os.path.abspath("store")
+        dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=world)
+        with AsyncLogger("run.jsonl", distributed=True) as logger:
+            logger.log(rank, 0)
+        dist.get_backend = lambda group: dist.Backend.MPI  # torch's wheels are built without it
+        try:
+            AsyncLogger("mpi.jsonl", distributed=True)
+        except ValueError as error:
+            report(error=str(error))
+        dist.barrier()
+        """,
+        backend=None,
+    )
+    assert read_jsonl("run.jsonl") == {"loss": [(0, 0.5)]}
+    (warning,) = reports[0]["warned"]
+    assert f"{Path('store').resolve()} will grow" in warning and not reports[1]["warned"]
+    assert all("'mpi' backend has none" in report["error"] for report in reports.values())
 
 
 def test_without_a_process_group_it_is_a_single_rank(memory, monkeypatch):

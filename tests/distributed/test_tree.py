@@ -1,13 +1,19 @@
 """Jobs large enough to have leaders: loggers in one process, against a real TCPStore."""
 
+import socket
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 from torch.distributed import TCPStore
 
 from asynclog import AsyncLogWarning
+from asynclog.core.names import ID_COUNT
 from asynclog.core.state import CloseReason
-from asynclog.distributed import transport
+from asynclog.distributed import transport, tree
 from asynclog.distributed.job import Job
 from asynclog.engine.pipeline import Pipeline
 from support.clock import JobClock
@@ -18,8 +24,35 @@ LEADER = 3
 
 
 @pytest.fixture
-def store():
-    return TCPStore("127.0.0.1", 0, is_master=True)
+def store(request):
+    server = TCPStore("127.0.0.1", 0, is_master=True)
+    if not getattr(request, "param", None):
+        yield server
+        return
+    with socket.create_server(("127.0.0.1", 0)) as relay:
+        threading.Thread(target=relay_in_pieces, args=(relay, server.port), daemon=True).start()
+        yield TCPStore("127.0.0.1", relay.getsockname()[1], timeout=timedelta(seconds=30))
+        relay.shutdown(socket.SHUT_RDWR)
+
+
+def relay_in_pieces(relay, port):
+    """Passes each request on to the store in several packets, as a busy network may."""
+
+    def pump(source, target, pieces):
+        with suppress(OSError), source:
+            target.sendall(source.recv(2**16))  # the server hangs up on a greeting in pieces
+            while data := source.recv(2**16):
+                size = len(data) // pieces + 1
+                for start in range(0, len(data), size):
+                    target.sendall(data[start : start + size])
+                    time.sleep(0.002)
+
+    with suppress(OSError):
+        while True:
+            client, server = relay.accept()[0], socket.create_connection(("127.0.0.1", port))
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for way in ((client, server, 8), (server, client, 1)):
+                threading.Thread(target=pump, args=way, daemon=True).start()
 
 
 @pytest.fixture
@@ -30,7 +63,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def ranks(store, memory, clock, monkeypatch):
-    monkeypatch.setattr(transport, "_SMALLEST_GROUP", 3)
+    monkeypatch.setattr(tree, "_SMALLEST_GROUP", 3)
     jobs = [Job(store, "job", rank, range(WORLD), 4, 60, clock) for rank in range(WORLD)]
     pipelines = [Pipeline([memory], every=1, reduce={"*": "sum"}, job=job) for job in jobs]
     for pipeline in pipelines:
@@ -79,28 +112,28 @@ def test_a_leader_that_finishes_early_hands_its_group_over(ranks, memory):
     assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1)]
 
 
+@pytest.mark.filterwarnings("ignore:asynclog. rank 0, which writes, does not answer")
 def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(
     ranks, memory, clock, monkeypatch
 ):
     log(ranks, [0])
     at_once(Pipeline.flush, ranks)
-    with (
-        monkeypatch.context() as patch,
-        pytest.warns(AsyncLogWarning, match=f": rank {LEADER} did"),
-    ):
-        patch.setattr(ranks[LEADER].ranks._transport, "round", lambda *_: ([], False))
+    with monkeypatch.context() as patch, pytest.warns(AsyncLogWarning) as caught:
+        patch.setattr(ranks[LEADER].ranks._transport, "round", lambda *_: [])
         others = ranks[:LEADER] + ranks[LEADER + 1 :]
         log(others, [1, 2])
+        clock.run_until(lambda: any(f": rank {LEADER} did" in str(w.message) for w in caught))
         clock.run_until(lambda: len(memory.history["loss"]) == 3)
+        assert ranks[0].stats()["Memory"]["incomplete"] == 2
     log([ranks[LEADER]], [3])
-    eventually(lambda: ranks[0].ranks._steps.watermarks[LEADER] == 6)
+    eventually(lambda: ranks[0].ranks._roster.watermarks[LEADER] == 6)
     log(others, [3])
-    assert all(at_once(close, ranks))
+    assert all(at_once(close, ranks))  # it had logged nothing at the steps that it missed
     assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1), (2, WORLD - 1), (3, WORLD)]
+    assert ranks[0].stats()["Memory"]["incomplete"] == 0
 
 
 @pytest.mark.parametrize("ahead", [1, WORLD], ids=["on one rank", "on all"])
-@pytest.mark.filterwarnings("ignore:asynclog. ranks .* did not report")
 def test_names_on_different_axes_still_combine(ranks, memory, clock, ahead):
     log(ranks[:ahead], [1000], {"samples": 1})
     for step in range(4):
@@ -122,20 +155,33 @@ def test_a_late_name_of_one_rank_waits_for_the_deadline_only_once(ranks, memory,
     assert all(at_once(close, ranks))
 
 
-def test_a_message_that_the_store_delivers_twice_counts_once(store, ranks, memory, monkeypatch):
-    """Its server applies the first keys of a `multi_set` again as more of the request arrives."""
-    leader = ranks[LEADER].ranks._transport
-    write = leader._write
-
-    def write_in_two_pieces(key, value, emptied):
-        store.set(key, value)
-        eventually(lambda: store.get(key) != value)
-        write(key, value, emptied)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(leader, "_write", write_in_two_pieces)
-        for step in range(3):
-            log(ranks, [step])
-            assert all(at_once(Pipeline.flush, ranks))
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["in pieces"], indirect=True)
+def test_requests_that_reach_the_store_in_pieces_count_once(ranks, memory):
+    """Its server would apply the first keys of a `multi_set` again with each piece."""
+    for step in range(8):
+        log(ranks, [step])
+        assert all(at_once(Pipeline.flush, ranks))
     assert all(at_once(close, ranks))
-    assert memory.history["loss"] == [(step, WORLD) for step in range(3)]
+    assert memory.history["loss"] == [(step, WORLD) for step in range(8)]
+
+
+@pytest.mark.parametrize("reader", [0, LEADER], ids=["the first rank", "a leader"])
+@pytest.mark.parametrize("why", ["already logged as image", "past the limit"])
+def test_a_name_that_cannot_be_taken_is_refused_alone(ranks, memory, reader, why):
+    log(ranks, [0])
+    if why == "past the limit":
+        ranks[reader].names.ids([str(index) for index in range(ID_COUNT - 1)], ID_COUNT)
+    else:
+        ranks[reader].names.claim_for_media("sample", "image")
+    sender = LEADER + 1
+    with pytest.warns(AsyncLogWarning) as caught:
+        log([ranks[sender]], [1, 2], {"sample": 1})
+        log(ranks, [2])
+        closed = at_once(close, ranks)
+    assert closed == [rank not in (0, sender) for rank in range(WORLD)]
+    assert memory.history == {"loss": [(0, WORLD), (2, WORLD)]}
+    assert ranks[0].stats()["Memory"]["incomplete"] == 2
+    first, own = (str(each.message) for each in caught)
+    assert f"of rank {sender} are not written: 'sample' is {why}" in first
+    assert f"some values of rank {sender}" in own
