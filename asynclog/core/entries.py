@@ -32,7 +32,6 @@ ENTRY = np.dtype(
 # column, which keeps an entry at 64 bytes. A stage fills it, and reads it, under its own name:
 SPAN = "tag"  # capture and aggregation: the id of the epoch that the value was logged in
 WATERMARK = "tag"  # distributed: how far all ranks must be before the entry is written
-ARRIVED_MS = "tag"  # distributed, for late steps: when the entry reached the first rank
 WINDOW = "tag"  # delivery: the number of its window of `every` steps
 
 Entries = NDArray[np.void]
