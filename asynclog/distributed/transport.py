@@ -165,7 +165,13 @@ class PeerTransport(_Transport):
         whole = self._unsent or messages.merge(
             [outbox.popleft() for _ in range(len(outbox))], self._names
         )
-        self._message, self._unsent = whole.split(_MAX_MESSAGE_ENTRIES)
+        # Names can be long, so the entries alone do not tell the size. Two messages fit any bundle.
+        max_entries = _MAX_MESSAGE_ENTRIES
+        while max_entries:
+            self._message, self._unsent = whole.split(max_entries)
+            if len(messages.encode(self._message, self._names)) <= _MAX_BUNDLE_BYTES // 2:
+                break
+            max_entries //= 2
         self._serial += 1
 
     def _send(self, run: str, gone: bool, mail: list[_Bundle]) -> None:

@@ -185,3 +185,11 @@ def test_a_name_that_cannot_be_taken_is_refused_alone(ranks, memory, reader, why
     first, own = (str(each.message) for each in caught)
     assert f"of rank {sender} are not written: 'sample' is {why}" in first
     assert f"some values of rank {sender}" in own
+
+
+@pytest.mark.slow
+def test_names_too_long_for_one_value_of_the_store_go_in_parts(ranks, memory):
+    values = {f"{index:01000}": 1 for index in range(9_000)}
+    log([ranks[LEADER + 1]], [0], values)
+    assert all(at_once(close, ranks))
+    assert memory.history == {name: [(0, 1)] for name in values}
