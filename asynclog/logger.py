@@ -278,7 +278,15 @@ class AsyncLogger:
         step = None if step is None else check_step(step, f"the step of {name!r}")
         if self._pipeline.ranks.writes:
             draft = draw(repr(name))
-            self._pipeline.names.claim_for_media(name, kind)
+            try:
+                self._pipeline.names.claim_for_media(name, kind)
+            except ValueError as error:
+                if not self.distributed:
+                    raise
+                # Another rank's scalar may have taken the name, and only this rank would raise.
+                self._pipeline.ranks.lost = True
+                self._pipeline.diagnostics.fail_once(("refused", name), str(error))
+                return
             self._recorder.record_media(name, step, draft)
 
 

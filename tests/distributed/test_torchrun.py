@@ -328,3 +328,21 @@ def test_on_a_gpu_under_sync_debug_mode(backend, ranks):
     )
     assert read_jsonl("run.jsonl")["loss"] == list(enumerate(reports[0]["expected"]))
     assert {report["loss"] for report in reports.values()} == {24.5 + (ranks - 1) / 2}
+
+
+@pytest.mark.slow
+def test_media_under_a_name_that_another_ranks_scalar_has_taken_is_refused():
+    reports = torchrun(
+        2,
+        """
+        logger = AsyncLogger("run.jsonl", distributed=True)
+        logger.log({"sample": 1} if rank else {"loss": 1}, 0)
+        logger.flush()
+        dist.barrier()
+        logger.text("sample", "words")
+        report(closed=logger.close())
+        """,
+    )
+    assert read_jsonl("run.jsonl") == {"sample": [(0, 1)], "loss": [(0, 1)]}
+    (warning,) = reports[0]["warned"]
+    assert "'sample' is already logged as scalar" in warning and not reports[0]["closed"]
