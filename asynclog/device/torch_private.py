@@ -68,6 +68,7 @@ def define_effect(
         if not tags:
             _warn_of_cuda_graphs()
         _keep_order_in_inductor(op._opoverload)
+        _keep_out_of_cuda_graphs(name)
         return example()
 
     # The tag, from torch 2.8, keeps the op out of CUDA graphs, whose replays would not run it.
@@ -104,6 +105,14 @@ def _keep_order_in_inductor(op: Any) -> None:
             return None if result is None else ir.TensorBox.create(result)
 
         lowering.lowerings.setdefault(op, lower)
+
+
+def _keep_out_of_cuda_graphs(name: str) -> None:
+    """Likewise. Inductor in torch 2.11 looks for the tag on the wrapper that it puts around an
+    effect, and so would capture the op."""
+    config = sys.modules.get("torch._inductor.config")
+    if name not in (names := getattr(config, "custom_should_partition_ops", [name])):
+        names.append(name)
 
 
 def _warn_of_cuda_graphs() -> None:

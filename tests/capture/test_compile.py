@@ -139,22 +139,16 @@ def test_timers_and_media_break_the_graph_but_work(logger, memory, history):
 
 
 @pytest.mark.cuda
-def test_reduce_overhead_is_right_or_refuses(logger, history):
+def test_reduce_overhead(logger, history):
     @torch.compile(mode="reduce-overhead", fullgraph=True)
     def train(x, step):
         loss = (x * 2).sum()
         logger.log(loss, step)
         return loss + 1
 
-    try:
-        for step in range(30):
-            train(torch.full((4,), float(step), device="cuda"), step)
-    except AsyncLogError as error:
-        assert "after each replay" in str(error)
-        print("reduce-overhead refuses")
-    else:
-        assert history()["loss"] == [(step, 8 * step) for step in range(30)]
-        print("reduce-overhead is right")
+    for step in range(30):
+        train(torch.full((4,), float(step), device="cuda"), step)
+    assert history()["loss"] == [(step, 8 * step) for step in range(30)]
 
 
 def test_a_loop_that_the_compiler_gives_up_on(logger, history):
