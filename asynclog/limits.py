@@ -27,8 +27,10 @@ TICK_S = 0.7  # the worker wakes this often: every wake-up takes the GIL from th
 ROUND_S = 0.5  # ranks talk to the store this often
 HOLD_S = 2.0  # the newest step waits this long for further values
 STALL_S = 30.0  # `flush` and `close` give up after this long without progress
-# After SIGTERM, which schedulers follow with SIGKILL in 30 s: without progress, and in all.
+# After SIGTERM, which schedulers follow with SIGKILL in 30 s: without progress, and in all,
+# counted from the signal. Each logger gets the least, however late it comes to close.
 SIGTERM_STALL_S = 5.0
-SIGTERM_TOTAL_S = 20.0
+SIGTERM_TOTAL_S = 15.0
+SIGTERM_LEAST_S = 3.0
 RANK_TIMEOUT_S = 20.0
 SUMMARY_TIMEOUT_S = 300.0

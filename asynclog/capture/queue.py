@@ -1,15 +1,14 @@
 """The queue from the user's threads to the worker, in the order of the calls."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
 
 from asynclog.capture.records import Record
+from asynclog.core.locks import reentrant_lock, run_with_lock
 from asynclog.core.state import State
 from asynclog.core.tasks import Barrier, Task
 from asynclog.errors import AsyncLogError
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.runtime.threads import run_with_lock
 
 _LOCK_PATIENCE_S = 0.2
 
@@ -21,7 +20,7 @@ class CallQueue:
     """
 
     def __init__(self, diagnostics: Diagnostics, unpark_worker: Callable[[], None]) -> None:
-        self.lock = threading.RLock()  # reentrant: a signal handler may log in the middle of a call
+        self.lock = reentrant_lock()  # reentrant: a signal handler may log in the middle of a call
         self.items: deque[Record | Task] = deque()
         self.urgent: deque[Task] = deque()  # they do not wait for the items
         self.state = State.OPEN
@@ -117,6 +116,6 @@ class CallQueue:
             self.lock.release()
 
     def orphan(self) -> None:
-        self.lock = threading.RLock()  # at a fork, another thread may have held the old one
+        self.lock = reentrant_lock()  # at a fork, another thread may have held the old one
         self.state = State.ORPHANED
         self.check_next_call()

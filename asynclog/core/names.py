@@ -1,12 +1,12 @@
 """Metric names: checked once, then known by a small number that arrays can carry."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from fnmatch import fnmatchcase
 
 import numpy as np
 
+from asynclog.core.locks import reentrant_lock
 from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES
 
 ID_COUNT = 2**16 - 1  # ids fit 16 bits, which NumPy sorts in linear time
@@ -58,12 +58,12 @@ class Names:
         self._summary_ids: dict[str, int] = {}
         self._next_id = 0
         self._media_kinds: dict[str, str] = {}
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
 
     def ids(self, names: Sequence[str], limit: int = MAX_NAMES) -> list[int]:
         """The id of each name. Takes all the new ones or, with an error, none."""
         with self._lock:
-            new = [name for name in dict.fromkeys(names) if name not in self._ids]
+            new = _absent(names, self._ids)
             for name in new:
                 self._check_kind(name, "scalar")
             self._check_room(new, limit)
@@ -73,7 +73,7 @@ class Names:
     def summary_ids(self, names: Sequence[str]) -> list[int] | None:
         """Like `ids`, for summaries. None if there are too few left."""
         with self._lock:
-            new = [name for name in names if name not in self._summary_ids]
+            new = _absent(names, self._summary_ids)
             room = min(_MAX_SUMMARY_IDS - len(self._summary_ids), ID_COUNT - self._next_id)
             if len(new) > room:
                 return None
@@ -89,8 +89,8 @@ class Names:
 
     def default_to_last(self, names: Sequence[str]) -> None:
         """Unless the user has given a rule for exactly that name."""
-        with self._lock:
-            for name in names:
+        for name in names:
+            with self._lock:
                 rule = self._patterns.setdefault(name, Rule.LAST)
                 if (known := self.find(name)) is not None:
                     self.rules[known] = rule
@@ -143,6 +143,11 @@ class Names:
             return self._patterns[name]
         matches = [glob for glob in self._patterns if fnmatchcase(name, glob)]
         return self._patterns[max(matches, key=len)] if matches else Rule.MEAN
+
+
+def _absent(names: Sequence[str], register: Mapping[str, int]) -> list[str]:
+    """Not inline: from Python 3.13, Ctrl-C at a loop's `if` skips the end of a `with` around it."""
+    return [name for name in dict.fromkeys(names) if name not in register]
 
 
 def _parse_rules(reduce: Mapping[str, str]) -> dict[str, Rule]:

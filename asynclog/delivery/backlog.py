@@ -5,13 +5,13 @@ the order between the lanes. An item stays in its lane until the sink is done wi
 """
 
 import itertools
-import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
+from asynclog.core.locks import reentrant_lock
 from asynclog.delivery.parcels import Command, Kind, Parcel, Segment, value_of
 
 Piece = Parcel | Segment
@@ -36,7 +36,7 @@ class Backlog:
         self.nbytes = 0  # in memory, but for a segment that has been read back
         self.counts = Counts()
         self.closed = False  # the sink is to get no more items
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         self._lanes: defaultdict[Kind, deque[Piece]] = defaultdict(deque, {Command: deque()})
         self._serials = itertools.count()
 
@@ -84,7 +84,8 @@ class Backlog:
 
     def pieces(self, kind: Kind) -> list[Piece]:
         with self._lock:
-            return [each for each in self._lanes[kind] if each.pending]
+            lane = list(self._lanes[kind])
+        return [each for each in lane if each.pending]
 
     def take(self, kind: Kind, index: int = 0) -> Piece | None:
         """The caller gives a parcel to `finish`, and a segment to `unpack`."""
@@ -96,12 +97,15 @@ class Backlog:
             return piece
 
     def unpack(self, kind: Kind, segment: Segment, parcels: Sequence[Parcel]) -> bool:
-        """Put what was read from a segment in its place. False if that is no longer wanted."""
+        """Put what was read from a segment in its place. False if that is no longer wanted.
+
+        With no parcels, its values are lost.
+        """
         with self._lock:
             if self.closed or not segment.pending:
                 return False
-            self._count(pending=sum(each.pending for each in parcels) - segment.pending)
-            self._count(dropped=segment.pending - sum(each.pending for each in parcels))
+            if not parcels:
+                self.settle(segment, dropped=segment.pending)
             self._replace(kind, self._lanes[kind].index(segment), 1, parcels)
             return True
 
@@ -154,20 +158,30 @@ class Backlog:
             self.nbytes -= sum(each.nbytes for each in run)
             return True
 
-    def drop_oldest(self, kind: Kind, on_disk: bool) -> Piece | None:
-        """The oldest, as the last steps matter most. In memory, the very newest is kept."""
+    def drop_to_fit(self, kind: Kind) -> int:
+        """Drop the oldest from memory, as the last steps matter most, but never the very newest.
+
+        Tells how many values that was.
+        """
         with self._lock:
-            lane = self._lanes[kind]
-            for index, piece in enumerate(lane):
-                if isinstance(piece, Segment) if on_disk else _is_movable(piece):
-                    if isinstance(piece, Parcel):
-                        if index == len(lane) - 1:
-                            return None
-                        self.nbytes -= piece.nbytes
-                    del lane[index]
+            lane, before, passed = self._lanes[kind], self.counts.dropped, []
+            while self.full and len(lane) > 1:
+                if isinstance(piece := lane.popleft(), Parcel) and _is_movable(piece):
+                    self.nbytes -= piece.nbytes
                     self.settle(piece, dropped=piece.pending)
-                    return piece
-            return None
+                else:
+                    passed.append(piece)
+            lane.extendleft(reversed(passed))
+            return self.counts.dropped - before
+
+    def drop_segment(self, kind: Kind) -> Segment | None:
+        """The oldest. The caller removes its file."""
+        with self._lock:
+            segment = next((each for each in self._lanes[kind] if isinstance(each, Segment)), None)
+            if segment is not None:
+                self._lanes[kind].remove(segment)
+                self.settle(segment, dropped=segment.pending)
+            return segment
 
     def drop_all(self) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from functools import partial
 
 from asynclog.core.batch import Batch, Item
 from asynclog.delivery.backlog import Backlog
-from asynclog.delivery.parcels import Command, Kind, Parcel
+from asynclog.delivery.parcels import Command, Kind, Parcel, size_of
 from asynclog.delivery.rescue import Rescue
 from asynclog.delivery.retries import Retries
 from asynclog.delivery.spill import Spill
@@ -19,7 +19,7 @@ from asynclog.errors import Gone
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import Cancelled, SinkCall, call_once
 
-_MAX_SUSPECTS = 1_000
+_SUSPECT_BYTES = 2**20  # at least. What a probe has tried stays in memory
 # Of the pause between tries. If an outage ends during a probe, one item arrives ahead of its turn.
 _PROBING_SHARE = 0.02
 
@@ -76,7 +76,7 @@ class Courier:
         if isinstance(error, Cancelled | Gone):
             return False
         retries = self._retries[self._parcel.kind]
-        if hopeless := retries.note_failure(error, self._parcel.is_to_blame):
+        if hopeless := retries.note_failure(error):
             self._report(error, "what it fails on is dropped")
             self.progress += 1
         return hopeless
@@ -105,7 +105,7 @@ class Courier:
             if parcel is not None and not self._attempt(parcel) and retries.wants_probe:
                 self._probe(parcel, retries)
         except OSError as error:  # from our own disk
-            retries.note_failure(error, is_to_blame=False)
+            retries.note_failure(error)
             self._report(error, "its values are kept and retried")
         self.is_failing = any(each.failures for each in self._retries.values())
 
@@ -119,7 +119,8 @@ class Courier:
         until = time.monotonic() + _PROBING_SHARE * retries.pause(self._backlog.awaited)
         if by_rows:
             self._backlog.split(first)
-        while retries.suspects < _MAX_SUSPECTS and not self._takes_no_items:
+        room = max(self._backlog.max_bytes // 128, _SUSPECT_BYTES)
+        while retries.suspect_bytes < room and not self._takes_no_items:
             index = retries.suspects + 1
             if (later := self._spill.take(kind, index)) is None:
                 return
@@ -127,11 +128,10 @@ class Courier:
                 self._backlog.split(later)
             if self._attempt(later):
                 assert later.call is not None
-                for ahead in range(0 if later.call.dropped else index):
-                    if suspect := self._spill.take(kind, ahead):
-                        suspect.is_to_blame = True
+                retries.blamed = 0 if later.call.dropped else index
                 return
             retries.suspects = index
+            retries.suspect_bytes += size_of(later.item)
             if time.monotonic() > until or not retries.wants_probe:
                 return
 
@@ -165,7 +165,7 @@ class Courier:
             pass
         except Gone as error:
             self.is_gone = True
-            self._report(error, "what it lacks is kept, and saved when the logger closes")
+            self._report(error, "what it lacks is kept for `asynclog replay`")
             return False, list(error.unconfirmed)
         except BaseException as error:  # a sink's sys.exit() must not end the thread either
             self._report(error, "its values are kept and retried")

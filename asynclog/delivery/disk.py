@@ -44,6 +44,7 @@ class Disk:
         self._sizes: dict[str, int] = {}  # by path, of the files that count towards `max_bytes`
         self._was_used = self._made_parent = False
         self._moved_at: float | None = None  # None while the thread is idle
+        self._unwanted: str | None = None  # one at most, as no write starts while one is stuck
         self._refusal: tuple[OSError, float] | None = None
 
     @property
@@ -71,6 +72,12 @@ class Disk:
         with suppress(OSError):
             self.run(partial(self._remove, path))
 
+    def remove_later(self, name: str) -> None:
+        """A file whose write was given up on, should that land after all."""
+        if self._unwanted is None:
+            self._unwanted = name
+            self.thread.submit(self._remove_unwanted)
+
     def append(self, path: str, data: bytes) -> None:
         """Within `run`: with no limit."""
         self._moved_at, self._was_used = time.monotonic(), True
@@ -84,20 +91,24 @@ class Disk:
             work()
             return
         done, errors = Flag(), list[Exception]()
-        if not self.is_stuck:
+        if is_answering := self._is_answering():
             self.thread.submit(partial(self._run, work, errors, done))
-        while not done.wait(_POLL_S):
-            if (self.is_stuck or not self.thread.is_alive()) and not done.is_set():
-                raise TimeoutError(errno.ETIMEDOUT, "the disk does not answer", self.path)
+        while is_answering and not done.wait(_POLL_S):
+            is_answering = self._is_answering()
+        if not done.is_set():
+            raise TimeoutError(errno.ETIMEDOUT, "the disk does not answer", self.path)
         if errors:
             raise errors.pop()
 
     def close(self) -> None:
         """Remove the directory if it is empty, and end the thread."""
-        if self._was_used and self.thread.is_alive():
+        if self._was_used:
             with suppress(OSError):
                 self.run(self._remove_directories)
         self.thread.stop()
+
+    def _is_answering(self) -> bool:
+        return self.thread.is_alive() and not self.is_stuck
 
     def _run(self, work: Callable[[], object], errors: list[Exception], done: Flag) -> None:
         self._moved_at = time.monotonic()
@@ -119,6 +130,11 @@ class Disk:
         self._sizes.pop(path, None)
         self._refusal = None
         os.remove(path)
+
+    def _remove_unwanted(self) -> None:
+        name, self._unwanted = self._unwanted, None
+        with suppress(OSError):
+            self._remove(os.path.join(self.path, str(name)))
 
     def _remove_directories(self) -> None:
         os.rmdir(self.path)

@@ -37,12 +37,10 @@ class Parcel:
     nbytes: int = 0  # what it counts towards `backlog_bytes`
     is_taken: bool = False  # the sink's thread has it, so it stays where it is
     call: SinkCall | None = None  # that thread's, once it has been tried
-    is_to_blame: bool = False  # it fails, while the sink takes others of its kind
 
     @classmethod
     def of(cls, serial: int, item: Item) -> Self:
-        nbytes = item._nbytes if isinstance(item, Batch) else item.nbytes
-        return cls(serial, item, count_values(item), _OVERHEAD_BYTES + nbytes)
+        return cls(serial, item, count_values(item), size_of(item))
 
     @property
     def kind(self) -> Kind:
@@ -86,6 +84,10 @@ class Segment:
         if sum(each.pending for each in parcels) != self.pending:
             raise ValueError(f"{self.path} has been changed")
         return parcels
+
+
+def size_of(item: Item) -> int:
+    return _OVERHEAD_BYTES + (item._nbytes if isinstance(item, Batch) else item.nbytes)
 
 
 def encode(item: Item, **extra: object) -> bytes:

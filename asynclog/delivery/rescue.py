@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from asynclog.core.batch import Item
+from asynclog.core.flag import Flag
+from asynclog.core.locks import reentrant_lock
 from asynclog.delivery.backlog import Backlog, Piece
 from asynclog.delivery.disk import Disk, append_privately
 from asynclog.delivery.parcels import Parcel, Segment, encode
@@ -39,6 +41,7 @@ class Rescue:
         self._disk = disk
         self._stem = stem
         self._binding = binding
+        self._lock = reentrant_lock()  # SIGTERM and the user may both be closing
         self._paths: list[str] = []
         self._copies: list[str] = []
         self._refused_path: str | None = None
@@ -55,17 +58,19 @@ class Rescue:
 
     def save_copy(self) -> None:
         """Of what is pending, while the sink goes on."""
-        self._remove_copies()
-        self._save(f"{self._stem}-copy.jsonl", self._copies, is_final=False)
+        with self._lock:
+            self._remove_copies()
+            self._save(f"{self._stem}-copy.jsonl", self._copies, is_final=False)
 
     def save(self) -> None:
         """Empty the backlog, which is closed. If this is interrupted, call it again."""
-        if not self._has_taken_back:
-            self._has_taken_back = True
-            self._backlog.put_back(self._unconfirmed())
-        if self._backlog.counts.pending:
-            self._save(f"{self._stem}.jsonl", self._paths, is_final=True)
-        self._remove_copies()
+        with self._lock:
+            if not self._has_taken_back:
+                self._has_taken_back = True
+                self._backlog.put_back(self._unconfirmed())
+            if self._backlog.counts.pending:
+                self._save(f"{self._stem}.jsonl", self._paths, is_final=True)
+            self._remove_copies()
 
     def advice(self) -> str:
         """For the end of a warning. Empty if nothing has been saved."""
@@ -96,8 +101,8 @@ class Rescue:
     def _targets(self) -> Iterator[list[str]]:
         outcome = self._binding.context.outcome
         for arguments in filter(None, self._ask_sinks("_replay_arguments")):
-            # An offline run has no state that a replay could keep.
-            is_needed = "--offline" in arguments and outcome in ("failed", "killed")
+            # If its service has died, a run has no state that a replay could keep.
+            is_needed = arguments[0].startswith("wandb:") and outcome in ("failed", "killed")
             yield [*arguments, "--outcome", str(outcome)] if is_needed else arguments
 
     def _unconfirmed(self) -> list[Item]:
@@ -111,11 +116,20 @@ class Rescue:
 
     def _save(self, name: str, paths: list[str], is_final: bool) -> None:
         """The sink may be failing because this very disk is full, so there is a second place."""
-        path = os.path.join(self._disk.path, name)
+        path, given_up = os.path.join(self._disk.path, name), Flag()
+
+        def append(path: str, data: bytes) -> None:
+            self._disk.append(path, data)
+            if given_up.is_set():  # the disk had hung, and this data has gone elsewhere
+                if path not in paths:
+                    os.remove(path)
+                raise TimeoutError
+
         try:
-            self._disk.run(partial(self._write, self._disk.append, path, paths, is_final))
+            self._disk.run(partial(self._write, append, path, paths, is_final))
         except OSError as error:
             self.error = error
+            given_up.set()
             with suppress(OSError):
                 path = os.path.join(tempfile.gettempdir(), f"asynclog-{self._disk.name}-{name}")
                 self._write(append_privately, path, paths, is_final)
@@ -154,7 +168,10 @@ class Rescue:
             if isinstance(piece, Parcel):
                 # The sinks beneath a wrapper may each have got to another row.
                 item = piece.call.rest if is_wrapper and piece.call else piece.unwritten
-                items = [item] if translate is None else translate(item)
+                try:
+                    items = [item] if translate is None else translate(item)
+                except Exception as error:  # it must not cost what follows
+                    items, self.error = None, error
                 if piece.pending and items is not None and all(map(can_encode, items)):
                     yield piece, _encode(items)
             elif not self._disk.is_stuck:

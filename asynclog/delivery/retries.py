@@ -13,6 +13,7 @@ _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 5.0
 _AWAITED_PAUSE_S = 0.25  # the longest while somebody waits in `flush`
 _TRIES_FOR_BAD_DATA = 4
+_TRIES_IF_BLAMED = 8  # in a row: a sink that is only shaky after an outage seldom fails so often
 _TRIES_BEFORE_OVERTAKING = 3
 # An error of unknown cause has to last this long before later items are tried.
 _TRIES_BEFORE_PROBING = 8
@@ -51,6 +52,8 @@ class Retries:
     def __init__(self) -> None:
         self.failures = 0
         self.suspects = 0  # items at the front of the lane that a probe has tried too
+        self.suspect_bytes = 0
+        self.blamed = 0  # those of them that are left, once the sink has taken a later one
         self._strikes = 0  # failures in a row that look like bad data
         self._cause = Cause.OUTAGE
         self._first_at = self._last_at = 0.0
@@ -65,10 +68,15 @@ class Retries:
     def wants_probe(self) -> bool:
         lasted = self._last_at - self._first_at
         has_lasted = self.failures >= _TRIES_BEFORE_PROBING and lasted >= _PROBE_AFTER_S
-        return self._cause is Cause.UNKNOWN and (has_lasted or self._is_familiar)
+        is_open = self._cause is Cause.UNKNOWN and not self.blamed
+        return is_open and (has_lasted or self._is_familiar)
 
     def pause(self, is_awaited: bool) -> float:
-        if not self.failures or (self._is_familiar and self._cause is Cause.BAD_DATA):
+        if (
+            not self.failures
+            or self.blamed
+            or (self._is_familiar and self._cause is Cause.BAD_DATA)
+        ):
             return 0.0
         longest = _AWAITED_PAUSE_S if is_awaited else _LONGEST_PAUSE_S
         return min(_FIRST_PAUSE_S * 2 ** min(self.failures - 1, 16), longest)
@@ -80,16 +88,18 @@ class Retries:
         self._last_at = 0.0
 
     def note_success(self) -> None:
-        self.failures = self.suspects = self._strikes = 0
+        self.failures = self.suspects = self.suspect_bytes = self.blamed = self._strikes = 0
 
-    def note_failure(self, error: BaseException, is_to_blame: bool) -> bool:
+    def note_failure(self, error: BaseException) -> bool:
         """True if the data that caused it is to be given up."""
         self._cause, self._is_familiar = diagnose(error), type(error) in self._convicted
         self._strikes = self._strikes + 1 if self._cause is Cause.BAD_DATA else 0
         is_hopeless = isinstance(error, Rejected) or self._strikes >= _TRIES_FOR_BAD_DATA
-        if is_hopeless or (is_to_blame and self._cause is not Cause.OUTAGE):
+        self.blamed *= self._cause is not Cause.OUTAGE
+        if is_hopeless or (self.blamed and self.failures + 1 >= _TRIES_IF_BLAMED):
             self._convicted.add(type(error))
-            self.failures = self.suspects = 0
+            self.failures = self.suspects = self.suspect_bytes = 0
+            self.blamed = max(self.blamed - 1, 0)
             return True
         self._last_at = time.monotonic()
         if not self.failures:

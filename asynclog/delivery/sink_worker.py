@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypedDict
 
@@ -51,9 +52,9 @@ class SinkWorker:
         self.sink = binding.target
         self.backlog = backlog
         self.thread = BackgroundThread(label)
-        stem = re.sub(r"[^\w-]", "_", label, flags=re.ASCII)[-100:]
+        stem = re.sub(r"[^\w-]", "_", label)[-50:]
         self.rescue = Rescue(backlog, disk, stem, binding)
-        self._spill = Spill(backlog, disk, stem)
+        self._spill = Spill(backlog, disk, stem, self._warn_of_lost_file)
         self.courier = Courier(
             binding, backlog, self._spill, self.rescue, self._report, is_stand_in
         )
@@ -68,7 +69,9 @@ class SinkWorker:
     @property
     def lost_something(self) -> bool:
         counts, courier = self.backlog.counts, self.courier
-        return bool(counts.dropped or counts.saved or courier.command_failed or courier.is_gone)
+        is_left = self.backlog.closed and counts.pending
+        has_failed = courier.command_failed or courier.is_gone
+        return bool(counts.dropped or counts.saved or is_left or has_failed)
 
     @property
     def may_drop(self) -> bool:
@@ -162,11 +165,21 @@ class SinkWorker:
                 (self.label, "spill"), f"{behind}, so its backlog goes on in {self._disk.path}"
             )
 
+    def _warn_of_lost_file(self, error: Exception) -> None:
+        self._diagnostics.fail_once(
+            (self.label, "lost file"),
+            f"a part of {self.label}'s backlog is no longer on disk as it was ({error}), and is "
+            "dropped; stats() counts it",
+            error,
+        )
+
     def _report(self, error: BaseException, outcome: str) -> None:
-        self._last_error = error
+        self._last_error, text = error, "no text"
+        with suppress(Exception):  # the error is the sink's, and its thread must go on
+            text = str(error)
         self._diagnostics.fail_once(
             (self.label, "failed", isinstance(error, Rejected), isinstance(error, Gone)),
-            f"{self.label} failed with {type(error).__name__}: {error}; {outcome}, "
+            f"{self.label} failed with {type(error).__name__}: {text}; {outcome}, "
             "and stats() has the counts".replace("\n; ", "\n"),  # after a command on its own line
             error,
         )

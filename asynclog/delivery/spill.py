@@ -1,6 +1,8 @@
 """Keeping a backlog within its memory: by moving items to disk or, failing that, dropping them."""
 
 import errno
+import itertools
+from collections.abc import Callable
 from functools import partial
 
 from asynclog.core.batch import Batch
@@ -16,12 +18,16 @@ _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 class Spill:
     """The worker makes room, and the sink's thread takes parcels back."""
 
-    def __init__(self, backlog: Backlog, disk: Disk, stem: str) -> None:
+    def __init__(
+        self, backlog: Backlog, disk: Disk, stem: str, on_loss: Callable[[Exception], None]
+    ) -> None:
         self.has_spilled = False
         self.error: Exception | None = None  # why the disk last failed
         self._backlog = backlog
         self._disk = disk
         self._stem = stem
+        self._on_loss = on_loss
+        self._tries = itertools.count()  # a write that was given up on may still land
 
     def move_to_disk(self, may_drop: bool) -> bool:
         """The newest items go, as the sink needs them last. Tells whether any were dropped.
@@ -43,11 +49,7 @@ class Spill:
 
     def drop(self) -> bool:
         """Whether anything had to go, for the backlog to fit."""
-        backlog, has_dropped = self._backlog, False
-        for kind in backlog.kinds_by_value():
-            while backlog.full and backlog.drop_oldest(kind, on_disk=False):
-                has_dropped = True
-        return has_dropped
+        return sum(map(self._backlog.drop_to_fit, self._backlog.kinds_by_value())) > 0
 
     def take(self, kind: Kind, index: int = 0) -> Parcel | None:
         """As `Backlog.take`, from the disk if need be. Raises an OSError that may pass."""
@@ -55,7 +57,9 @@ class Spill:
             try:
                 parcels = piece.read()
             except (FileNotFoundError, NotADirectoryError, ValueError, LookupError) as error:
-                parcels, self.error = [], error
+                parcels = []
+                if piece.pending:  # else it has just been dropped or saved
+                    self._on_loss(error)
             if not self._backlog.unpack(kind, piece, parcels):
                 return None
             self._disk.remove(piece.path)
@@ -65,11 +69,13 @@ class Spill:
 
     def _write(self, run: list[Parcel]) -> bool:
         first = run[0]
-        name = f"{self._stem}.{first.serial:012d}.jsonl"
+        name = f"{self._stem}.{first.serial:012d}.{next(self._tries)}.jsonl"
         try:
             path = self._disk.add(name, partial(Segment.encode, run))
         except OSError as error:
             self.error = error
+            if isinstance(error, TimeoutError):
+                self._disk.remove_later(name)
             return False
         # A summary may bring names of its own, which reading back must not add to the logger's.
         tables = [each.item.names for each in run if isinstance(each.item, Batch)]
@@ -87,9 +93,7 @@ class Spill:
         if not self._backlog.full or getattr(self.error, "errno", None) not in _NO_ROOM:
             return False
         for lesser in self._backlog.kinds_by_value():
-            if value_of(lesser) < value_of(kind):
-                segment = self._backlog.drop_oldest(lesser, on_disk=True)
-                if isinstance(segment, Segment):
-                    self._disk.remove(segment.path)
-                    return True
+            if value_of(lesser) < value_of(kind) and (old := self._backlog.drop_segment(lesser)):
+                self._disk.remove(old.path)
+                return True
         return False

@@ -36,17 +36,19 @@ from asynclog.limits import (
     DEFAULT_BACKLOG_BYTES,
     DEFAULT_SPILL_BYTES,
     DEFAULT_SPILL_DIR,
+    SIGTERM_LEAST_S,
     SIGTERM_STALL_S,
     SIGTERM_TOTAL_S,
     STALL_S,
 )
-from asynclog.runtime import lifecycle
+from asynclog.runtime import lifecycle, sigterm
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink, SinkContext
 
 _GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish
 _HANDOVER_S = 10.0  # past it, for the worker to pass on what it has, so that it can be saved
+_SAVED_BYTES_PER_S = 30 * 2**20  # of a backlog, roughly
 _LAST_TRY_S = 2.0  # past the default deadline, for the sinks' own `close`
 
 
@@ -139,7 +141,7 @@ class Pipeline:
         barrier = self._put_barrier(Barrier())
         if not self._reach_sinks(barrier, timeout):
             late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
-            self._report_deadline("flush", self._missing_ahead_of_sinks(barrier), late)
+            self._report(reports.deadline("flush()", self._missing_ahead_of_sinks(barrier), late))
             return False
         return self._lost_nothing()
 
@@ -238,13 +240,16 @@ class Pipeline:
 
     def _shut_down(self, barrier: Barrier, timeout: float | None) -> bool:
         """If this is interrupted, the next `close` goes through it again."""
-        in_time = self._reach_sinks(barrier, timeout)
+        self._reach_sinks(barrier, timeout)
         ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
         if not barrier.passed.is_set():
             barrier.overdue = self._reader.skip_unfinished = True
             has_passed = self._wait(barrier.passed, countdown(_HANDOVER_S))
             self._reach_sinks(barrier, None if has_passed and timeout is None else _GRACE_S)
+            if has_passed and not self._reader.lost and self.ranks.rank is None:
+                ahead_of_sinks = None
         late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
+        in_time = not ahead_of_sinks and not late
         for each in self._sink_workers:
             each.stop()
         grace = countdown(_LAST_TRY_S if timeout is None else _GRACE_S)
@@ -257,7 +262,8 @@ class Pipeline:
         self._disk.thread.join(_GRACE_S)
 
         if not in_time:
-            self._report_deadline("close", ahead_of_sinks, late)
+            what = "close()" if barrier.close_reason is CloseReason.REQUESTED else "closing"
+            self._report(reports.deadline(what, ahead_of_sinks, late))
         for each in self._sink_workers:
             if each not in late and (each.backlog.counts.dropped or each.backlog.counts.saved):
                 message = reports.with_advice(reports.lacking(each), each)
@@ -283,7 +289,10 @@ class Pipeline:
         if timeout is not None:
             deadline = countdown(timeout)
         elif self._ending.is_terminating:
-            deadline = earliest(countdown(SIGTERM_STALL_S, progress), countdown(SIGTERM_TOTAL_S))
+            saving_s = sum(each.backlog.nbytes for each in self._sink_workers) / _SAVED_BYTES_PER_S
+            left_s = sigterm.received_at() + SIGTERM_TOTAL_S - saving_s - time.monotonic()
+            in_all = countdown(max(left_s, SIGTERM_LEAST_S))
+            deadline = earliest(countdown(SIGTERM_STALL_S, progress), in_all)
         else:
             deadline = countdown(STALL_S + self.ranks.extra_patience_s, progress)
         return self._wait(barrier.passed, deadline) and all(
@@ -302,13 +311,11 @@ class Pipeline:
         among_ranks = self.ranks.lost or self.ranks.incomplete
         return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
 
-    def _missing_ahead_of_sinks(self, barrier: Barrier) -> list[str]:
+    def _missing_ahead_of_sinks(self, barrier: Barrier) -> str | None:
         if barrier.passed.is_set():
-            return []
+            return None
         calls = sum(not isinstance(item, Barrier) for item in self._queue.items.copy())
-        if calls or self.ranks.rank is None:
-            return [f"{calls:,} calls wait for the device"]
-        return ["values wait for other ranks"]
+        return reports.ahead_of_sinks(calls, self.ranks.rank is not None)
 
     def _late_sinks(self, barrier: Barrier) -> list[SinkWorker]:
         if not barrier.passed.is_set():
@@ -316,10 +323,7 @@ class Pipeline:
         awaited = zip(self._sink_workers, barrier.sinks_done, strict=True)
         return [each for each, done in awaited if not done.is_set()]
 
-    def _report_deadline(self, what: str, missing: list[str], late: dict[SinkWorker, str]) -> None:
-        missing = missing + [reports.with_advice(fact, each) for each, fact in late.items()]
-        listed = "; ".join(missing).replace("\n; ", "\n").rstrip() or "a sink was slow"
-        message = f"{what}() reached its deadline: {listed}"
+    def _report(self, message: str) -> None:
         if self.diagnostics.strict:
             self.diagnostics.raise_later(AsyncLogError(message))
         else:

@@ -22,3 +22,15 @@ def lacking(sink: SinkWorker) -> str:
 def with_advice(fact: str, sink: SinkWorker) -> str:
     advice = sink.rescue.advice()
     return f"{fact}. {advice}\n" if advice else fact
+
+
+def ahead_of_sinks(calls: int, has_ranks: bool) -> str:
+    if calls or not has_ranks:
+        return f"{calls:,} calls wait for the device"
+    return "values wait for other ranks"
+
+
+def deadline(what: str, ahead: str | None, late: dict[SinkWorker, str]) -> str:
+    facts = [ahead, *(with_advice(fact, sink) for sink, fact in late.items())]
+    listed = "; ".join(filter(None, facts)).replace("\n; ", "\n")  # a command ends its line
+    return f"{what} reached its deadline: {listed.rstrip() or 'a sink was slow'}"

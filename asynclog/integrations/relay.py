@@ -23,6 +23,7 @@ import torch
 from asynclog.capture.media import Draft
 from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import Number
+from asynclog.core.locks import reentrant_lock
 from asynclog.core.media import Media
 from asynclog.core.state import CloseReason
 from asynclog.delivery.dispatcher import UNMERGED
@@ -49,7 +50,7 @@ class Relay:
 
     def __init__(self, tracker: object, later: str) -> None:
         self._pid = os.getpid()
-        self._lock = threading.RLock()  # keeps a call's record and media together
+        self._lock = reentrant_lock()  # keeps a call's record and media together
         self._thread = _ThreadState()
         self._sent = 0
         self._undo: list[hooks.Undo] = []

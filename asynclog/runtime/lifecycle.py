@@ -14,6 +14,7 @@ from asynclog.runtime import sigterm
 from asynclog.runtime.diagnostics import warn
 
 _BEFORE_MULTIPROCESSING_JOINS = 100
+_INTERRUPTED_EXIT_S = 1.0  # enough for the sinks that are healthy
 
 
 class Managed(Protocol):
@@ -86,7 +87,7 @@ def _close_all() -> None:
             pipeline.close(CloseReason.EXIT)
     except KeyboardInterrupt:  # the user will wait no longer, and there is no later chance to save
         for pipeline in _newest_first():
-            pipeline.close(CloseReason.EXIT, timeout=0)
+            pipeline.close(CloseReason.EXIT, _INTERRUPTED_EXIT_S)
         raise
 
 

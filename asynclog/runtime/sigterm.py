@@ -9,6 +9,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -67,13 +68,16 @@ class _Handler:
     @property
     def ends_process(self) -> bool:
         """If a later handler has replaced this one and only calls it, as Lightning's does, then
-        that handler decides when the process ends."""
-        return self.earlier is signal.SIG_DFL and signal.getsignal(signal.SIGTERM) is self
+        that handler decides when the process ends. A container's first process is spared."""
+        is_last = self.earlier is signal.SIG_DFL and signal.getsignal(signal.SIGTERM) is self
+        return is_last and os.getpid() != 1
 
-    def act(self) -> None:
+    def act(self, may_end: bool = True) -> None:
         """On any thread."""
         global _received_at
-        _received_at, ends_process = time.monotonic(), self.ends_process
+        ends_process = may_end and self.ends_process
+        if self.earlier is not signal.SIG_IGN:
+            _received_at = time.monotonic()
         try:
             with terminal.avoiding_locks():
                 self._action(ends_process)
@@ -113,10 +117,18 @@ class _Watcher:
                     self._stand_in()
 
     def _stand_in(self) -> None:
-        since = time.monotonic() - _HANDLER_GRACE_S
+        """Only while the main thread stands in one call. One that moves has run some handler,
+        which may have been a later one that has put ours back since."""
+        since, place = time.monotonic() - _HANDLER_GRACE_S, _place_of_main_thread()
+        may_end = self.handler.ends_process
         time.sleep(_HANDLER_GRACE_S)
-        if _received_at < since:
-            self.handler.act()
+        if _received_at < since and place == _place_of_main_thread():
+            self.handler.act(may_end)
+
+
+def _place_of_main_thread() -> object:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame and (frame.f_code, frame.f_lasti)
 
 
 def _before_fork() -> None:

@@ -1,28 +1,14 @@
 """A daemon thread that refers to its owner only while there is work."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+
+from asynclog.core.flag import Bell
 
 Work = Callable[[], object]
-T = TypeVar("T")
-
-
-def run_with_lock(lock: "threading.RLock", patience_s: float, work: Callable[[bool], T]) -> T:
-    """Run `work` even if the lock cannot be had in time, and tell it which.
-
-    A KeyboardInterrupt can come right after any call, so the lock would leak if `acquire` returned
-    its result here. Instead, one call into C both takes the lock and notes that.
-    """
-    held: list[bool] = []
-    try:
-        held.extend(map(lock.acquire, [True], [patience_s]))
-        return work(held[0])
-    finally:
-        if held and held[0]:
-            lock.release()
 
 
 class BackgroundThread:
@@ -34,6 +20,7 @@ class BackgroundThread:
 
     def __init__(self, name: str) -> None:
         self._inbox: SimpleQueue[Work | None] = SimpleQueue()
+        self._bell = Bell()
         self._thread = threading.Thread(
             target=_serve, args=(self._inbox,), name=f"asynclog-{name}", daemon=True
         )
@@ -45,6 +32,7 @@ class BackgroundThread:
         # begins with a nap, which the second must then end.
         if self._inbox.qsize() < 2:
             self._inbox.put(work)
+        self._bell.ring()
 
     def submit(self, work: Work) -> None:
         """Run `work` in its turn. For a thread that never naps."""
@@ -52,13 +40,17 @@ class BackgroundThread:
 
     def nap(self, seconds: float) -> None:
         """From the thread itself: sleep, at most until the next `wake`."""
+        until = time.monotonic() + seconds
+        while self._inbox.empty() and (left := until - time.monotonic()) > 0:
+            self._bell.wait(left)
         with suppress(Empty):
-            if self._inbox.get(timeout=seconds) is None:
+            if self._inbox.get_nowait() is None:
                 self._inbox.put(None)
 
     def stop(self) -> None:
         """Let the thread end after the work that it has."""
         self._inbox.put(None)
+        self._bell.ring()
 
     def join(self, seconds: float) -> None:
         if not self.is_current():

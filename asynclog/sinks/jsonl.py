@@ -58,7 +58,7 @@ class Jsonl:
                 f"{self.path} already holds a run, and this one is added to it: {SECOND_RUN_CURE}",
             )
         if not size:  # it is new, or was taken away, perhaps with its directory
-            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            os.makedirs(os.path.dirname(self.path) or os.curdir, exist_ok=True)
         data = ("\n" * (size > 0 and self._ends_mid_line()) + "".join(lines)).encode()
         files.append(self.path, data)
         self._size = size + len(data)

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,27 @@ def test_the_deadline_of_a_flush_saves_nothing():
             assert not logger.flush(0.1)
         sink.recover()
     assert os.listdir() == [] and counts(logger) == {"written": 1}
+
+
+def test_a_close_with_no_time_is_true_if_all_arrives_even_so(monkeypatch):
+    monkeypatch.setattr(pipeline, "_GRACE_S", 60)
+    logger = AsyncLogger(sink := Memory())
+    logger.log(1, 0)
+    assert logger.close(0) and sink.history == {"loss": [(0, 1)]}
+
+
+@pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
+def test_threads_that_close_and_flush_at_once_save_it_once_and_say_so(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    Path("asynclog-spill").touch()
+    logger = AsyncLogger(Faulty(OSError()))
+    for step in range(20_000):
+        logger.log(step, step)
+    with ThreadPoolExecutor(3) as pool:
+        calls = pool.submit(logger.flush), *(pool.submit(logger.close, 0.2) for _ in range(2))
+    assert not any(call.result() for call in calls)
+    [path] = tmp_path.glob("*.jsonl")
+    assert [row["step"] for row in rows_in(path)] == list(range(20_000))
 
 
 def test_strict_has_the_command_in_its_error():

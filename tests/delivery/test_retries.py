@@ -1,6 +1,7 @@
 """Telling an outage from a bad item: the first loses nothing, and the second holds up nothing."""
 
 import errno
+import itertools
 import json
 import time
 from types import SimpleNamespace
@@ -11,8 +12,8 @@ import torch
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.delivery import retries, sink_worker
 from asynclog.engine import pipeline
-from asynclog.sinks import binding
-from support.faults import Faulty, hung, identity, log_in_batches
+from asynclog.sinks import Image, binding
+from support.faults import Faulty, hung, identity, log_in_batches, spilled_files
 from support.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
@@ -192,3 +193,38 @@ def test_a_last_upload_is_waited_for_unless_there_is_a_deadline(monkeypatch):
     assert AsyncLogger(Uploading()).close()
     with pytest.warns(AsyncLogWarning, match="Uploading is still uploading: run `sync`"):
         assert not AsyncLogger(Uploading()).close(0.5)
+
+
+def test_a_sink_that_is_shaky_after_an_outage_loses_nothing():
+    seen, calls = [], itertools.count()
+
+    def sink(step, values):
+        if (not seen and step < 15) or next(calls) % 3:
+            raise RuntimeError("down")
+        seen.append(step)
+
+    assert log_and_close(sink, 40)[0] and sorted(seen) == list(range(40))
+
+
+def test_trying_later_items_keeps_few_of_them_in_memory():
+    logger = AsyncLogger(sink := Faulty(RuntimeError()), backlog_bytes=2**20)
+    for step in range(40):
+        logger.image("sample", torch.zeros(3, 300, 300), step)
+    [worker] = logger._pipeline._sink_workers
+    eventually(lambda: worker.courier._retries[Image].suspect_bytes > 2**20)
+    failures = worker.courier._retries[Image].failures
+    eventually(lambda: worker.courier._retries[Image].failures > failures + 20)
+    assert len(spilled_files()) > 10
+    sink.recover()
+    assert logger.close() and len(sink.media["sample"]) == 40
+
+
+def test_an_error_that_cannot_be_printed():
+    class Mute(ConnectionError):
+        __str__ = None
+
+    logger = AsyncLogger(sink := Faulty(Mute()))
+    log_in_batches(logger, range(3))
+    eventually(lambda: sink.tries > 1)
+    sink.recover()
+    assert logger.close()

@@ -201,3 +201,19 @@ def test_bad_options_are_named_before_anything_is_opened(options, error):
     with pytest.raises(error, match=next(iter(options))):
         AsyncLogger("run", **options)
     assert os.listdir() == []
+
+
+def test_a_write_that_lands_late_spoils_nothing(monkeypatch):
+    monkeypatch.setattr(disk, "_PATIENCE_S", 0.2)
+    monkeypatch.setattr(disk, "_REST_S", 0)
+    mounted, append = threading.Event(), files.append
+    monkeypatch.setattr(files, "append", lambda *call: mounted.wait() and append(*call))
+    logger = AsyncLogger(sink := hung(), strict=True, backlog_bytes=5_000)
+    training = threading.Thread(target=log_in_batches, args=(logger, range(50)))
+    training.start()
+    eventually(lambda: logger._pipeline._sink_workers[0]._spill.error)
+    monkeypatch.setattr(disk, "_PATIENCE_S", 60)
+    mounted.set()
+    training.join()
+    sink.recover()
+    assert logger.close() and sink.history["loss"] == identity(50) and os.listdir() == []

@@ -129,12 +129,12 @@ def test_sigterm_saves_what_a_hung_sink_lacks(handler, status):
 def test_a_copy_that_sigterm_saved_is_removed_once_the_sink_has_it_all():
     before = """
         from asynclog.engine import pipeline
-        pipeline.SIGTERM_TOTAL_S = 1
+        pipeline.SIGTERM_STALL_S = 1
         back = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: back.set())
     """
     after = (
-        "signal.raise_signal(signal.SIGTERM); pipeline.SIGTERM_TOTAL_S = 60; assert logger.close()"
+        "signal.raise_signal(signal.SIGTERM); pipeline.SIGTERM_STALL_S = 60; assert logger.close()"
     )
     _, err = run_script(script(before, after, "lambda *_: back.wait(), catch_sigterm=True"))
     assert "A copy is saved" in err and not Path("asynclog-spill").exists()
@@ -158,6 +158,18 @@ def test_sigterm_while_the_main_thread_waits_in_a_collective():
         script("", after, "every=1000, reduce={'loss': 'last'}, catch_sigterm=True"), status=-15
     )
     assert written() == {"loss": [(99, 99)], "last": [(0, 1)]}
+
+
+@pytest.mark.slow
+def test_a_sigterm_that_a_passing_handler_has_taken_ends_nothing():
+    after = """
+        ours = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, ours))
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(0.7)
+        time.sleep(1.5)
+    """
+    run_script(script("", after, "catch_sigterm=True"))
+    assert written() == CURVE
 
 
 @pytest.mark.slow

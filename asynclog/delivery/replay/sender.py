@@ -75,7 +75,7 @@ class Sender:
                     run_to_end(self._binding.target.open(self._binding.context))
                 break
             except Exception as error:
-                self._retries.note_failure(error, is_to_blame=False)
+                self._retries.note_failure(error)
                 if diagnose(error) is not Cause.OUTAGE or not self._wait_to_retry(error):
                     raise
         self._binding.is_open = True
@@ -119,7 +119,7 @@ class Sender:
     def gives_up_on(self, error: BaseException) -> bool:
         if isinstance(error, Cancelled | Gone):
             return False
-        if is_hopeless := self._retries.note_failure(error, is_to_blame=False):
+        if is_hopeless := self._retries.note_failure(error):
             self.error = self.error or error
         return is_hopeless
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
+from asynclog.core.locks import reentrant_lock
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.wandb import hooks, run_log
@@ -35,7 +36,7 @@ class SharedRun:
     def __init__(self, run: Any, context: SinkContext) -> None:
         self._run = run
         self._pid = os.getpid()
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         self._loggers: list[SinkContext] = []  # those that are open
         self._closed_at: int | None = None  # the step of the last logger to close
         self._counts_rows = False  # a logger has come that does not use wandb's own step
