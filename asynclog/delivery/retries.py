@@ -2,12 +2,11 @@
 
 import errno
 import json
-import socket
 import time
-from collections.abc import Iterator
 from enum import Enum, auto
 
 from asynclog.errors import Rejected
+from asynclog.sinks.outages import causes, is_outage
 
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 5.0
@@ -24,7 +23,6 @@ _BUGS = (
     *(AssertionError, NotImplementedError, RecursionError),
 )
 _BAD_NAMES = errno.ENAMETOOLONG, errno.EILSEQ
-_TOO_MANY_REQUESTS = 429
 
 
 class Cause(Enum):
@@ -36,10 +34,10 @@ class Cause(Enum):
 def diagnose(error: BaseException) -> Cause:
     if isinstance(error, Rejected):
         return Cause.BAD_DATA
-    for each in _chain(error):
+    for each in causes(error):
         if isinstance(each, OSError) and each.errno in _BAD_NAMES:
             return Cause.BAD_DATA
-        if _is_outage(each):
+        if is_outage(each):
             return Cause.OUTAGE
     # A server that is down answers with a page, where its client expects JSON.
     is_bug = isinstance(error, _BUGS) and not isinstance(error, json.JSONDecodeError)
@@ -106,21 +104,3 @@ class Retries:
             self._first_at = self._last_at
         self.failures += 1
         return False
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _is_outage(error: BaseException) -> bool:
-    """Plain OSError covers a disk that is full or failing, and a network that is unreachable."""
-    if type(error) is OSError or isinstance(
-        error, ConnectionError | TimeoutError | socket.gaierror
-    ):
-        return True
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return isinstance(status, int) and (status >= 500 or status == _TOO_MANY_REQUESTS)
