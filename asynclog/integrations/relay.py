@@ -7,16 +7,15 @@ A call's tensors travel as one record of a pipeline, at a step that is the call'
 call itself follows as media, and so reaches the sink right after its numbers.
 """
 
-import atexit
 import inspect
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
-from weakref import WeakSet
 
 import torch
 
@@ -31,7 +30,8 @@ from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import Rejected
 from asynclog.integrations.arguments import Arguments, read_now
 from asynclog.integrations.patch import Function, Patch
-from asynclog.integrations.tracker_calls import CallReader
+from asynclog.integrations.tracker_calls import CallReader, step_of
+from asynclog.runtime import lifecycle
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
@@ -46,6 +46,7 @@ class Relay:
 
     A call that fails in the background is made again by its caller, who from then on makes all.
     So a tracker that is bound to its thread loses nothing, and a true error is raised in the loop.
+    An outage is retried instead. Calls that are unmade at the end are saved for a replay.
     """
 
     def __init__(self, tracker: object, later: str) -> None:
@@ -54,20 +55,24 @@ class Relay:
         self._thread = _ThreadState()
         self._sent = 0
         self._undo: list[hooks.Undo] = []
-        self._sink = _Sink(replay_arguments(tracker))
+        named_sink = type(type(tracker).__name__, (_Sink,), {})  # warnings use its class's name
+        self._sink: _Sink = named_sink(replay_arguments(tracker))
         # The numbers are of no use on disk while their calls fill the memory.
         self._pipeline = Pipeline([self._sink], every=UNMERGED, spill_bytes=0, is_stand_in=True)
         self._take_over(tracker, later)
-        _open.add(self)
+        lifecycle.register(self)  # after the pipeline, so that the exit closes this first
 
     def call_later(self, function: Function, /, *args: object, **kwargs: object) -> object:
         """An argument that cannot be copied, such as an image, makes it wait, and call at once."""
         if self._may_call_directly():
             return function(*args, **kwargs)
-        if not self._sink.has_failed:
-            with suppress(TypeError, ValueError):
-                self._queue(function, Arguments(args, kwargs))
-                return None
+        sink = self._sink
+        # Behind other calls it is queued all the same, or it would be lost if one of them raised.
+        is_behind = sink.done != self._sent or sink.returned
+        if (is_behind or not sink.has_failed) and self._try_to_queue(function, args, kwargs):
+            if sink.has_failed:
+                self.wait()
+            return None
         args, kwargs = read_now((args, kwargs))
         self.wait()
         return self._take_turn(function, *args, **kwargs)
@@ -76,16 +81,33 @@ class Relay:
         if not self._may_call_directly():
             if self._sink.done != self._sent:
                 self._pipeline.flush()
-            self._make_returned_calls()
+            with self._lock:
+                self._sink.make_returned_calls()
 
-    def close(self) -> None:
-        try:
-            self._pipeline.close(CloseReason.REQUESTED)
-            if os.getpid() == self._pid:
-                self._make_returned_calls()
-        finally:
+    def close(
+        self, reason: CloseReason = CloseReason.REQUESTED, timeout: float | None = None
+    ) -> bool:
+        """The calls that came back are made first, as the pipeline saves those that are left."""
+        sent = self._sent
+        with ExitStack() as undoing:
             while self._undo:
-                self._undo.pop()()
+                undoing.callback(self._undo.pop(0))
+            try:
+                if timeout is None and reason is not CloseReason.SIGNAL:
+                    self.wait()
+                    timeout = 0 if self._sink.done < sent else None  # its deadline has passed
+            except Exception as error:
+                if reason is CloseReason.REQUESTED:
+                    raise
+                self._pipeline.diagnostics.warn(f"{type(self._sink).__name__} raised {error!r}")
+            finally:
+                is_complete = self._pipeline.close(reason, timeout)
+        return is_complete
+
+    # `lifecycle` tells the pipeline of these by itself.
+    def drain_or_save(self) -> None: ...
+
+    def orphan(self) -> None: ...
 
     def __del__(self) -> None:
         if hasattr(self, "_pipeline"):
@@ -121,6 +143,12 @@ class Relay:
         if unhook := hooks.before_finish(run, self.wait):
             self._undo.append(unhook)
 
+    def _try_to_queue(self, function: Function, args: Any, kwargs: Any) -> bool:
+        with suppress(TypeError, ValueError):
+            self._queue(function, Arguments(args, kwargs))
+            return True
+        return False
+
     def _queue(self, function: Function, arguments: Arguments) -> None:
         recorder, caller = self._pipeline.recorder, Caller()
 
@@ -143,11 +171,6 @@ class Relay:
             self.wait()
         return self._take_turn(function, *args, **kwargs)
 
-    def _make_returned_calls(self) -> None:
-        with self._lock:
-            while self._sink.returned:
-                self._sink.returned.popleft()()
-
     def _take_turn(self, function: Function, /, *args: object, **kwargs: object) -> object:
         outer, self._thread.is_in_turn = self._thread.is_in_turn, True
         try:
@@ -159,16 +182,6 @@ class Relay:
         """Inside a call whose turn has come, in a forked child, and once the exit has closed us."""
         is_closed = self._pipeline.recorder.queue.closed
         return self._thread.is_in_turn or os.getpid() != self._pid or is_closed
-
-
-_open: WeakSet[Relay] = WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """The exit closes each pipeline, but only its relay can make the calls that came back."""
-    for relay in list(_open):
-        relay.close()
 
 
 class _ThreadState(threading.local):
@@ -190,13 +203,15 @@ class _Call(NamedTuple):
 
 
 class _Sink:
-    """Any thread may read its fields, and take from `returned`."""
+    """Any thread may read its fields, and one at a time may make the returned calls."""
 
     def __init__(self, replay_to: list[str]) -> None:
         self.done = 0  # the serial number of the last call that is over, or returned
         self.has_failed = False
-        self.returned: deque[Callable[[], object]] = deque()
+        self.returned: deque[Media] = deque()  # calls with their numbers filled in
+        self._raised: list[Media] = []  # those that failed for their caller too
         self._numbers: tuple[int, dict[str, Number]] = 0, {}
+        self._last_step = -1  # of the calls that were made, for saving one that gives none
         self._replay_to = replay_to
 
     def open(self, context: SinkContext) -> None:
@@ -213,27 +228,43 @@ class _Sink:
             self.done = media.step
             raise Rejected("a call's values were lost")
         args, kwargs = call.fill(numbers)
-        bound = partial(call.function, *args, **kwargs)
         if not self.has_failed:
             try:
-                call.caller.call(bound)
+                call.caller.call(partial(call.function, *args, **kwargs))
             except Rejected as error:
                 self.has_failed = True
                 self._warn_once(
                     "returned",
-                    f"{error} in the background, so from that call on the loop calls it itself, "
-                    "and waits for the device",
+                    f"{type(self).__name__} raised {error.__cause__ or error!r} in the background, "
+                    "so from that call on the loop calls it itself, and waits for the device",
                 )
         if self.has_failed:
-            self.returned.append(bound)
+            filled = call._replace(fill=lambda _: (args, kwargs), has_numbers=False)
+            self.returned.append(replace(media, content=filled))
+        else:
+            with suppress(TypeError, ValueError):
+                self._last_step = step_of(args, kwargs, self._last_step)
         self.done = media.step
+
+    def make_returned_calls(self) -> None:
+        while self.returned:
+            call = cast(_Call, (media := self.returned.popleft()).content)
+            args, kwargs = call.fill({})
+            try:
+                call.caller.run(partial(call.function, *args, **kwargs))
+            except BaseException:
+                self._raised.append(media)
+                raise
+
+    def _unconfirmed(self) -> list[Item]:
+        return [*self._raised, *self.returned.copy()]
 
     def _replay_arguments(self) -> list[str]:
         return self._replay_to
 
     def _translator(self) -> Callable[[Item], list[Item] | None]:
         """For saving the calls that were never made."""
-        reader, waiting = CallReader(), dict([self._numbers])
+        reader, waiting = CallReader(self._last_step), dict([self._numbers])
 
         def translate(item: Item) -> list[Item] | None:
             if isinstance(item, Batch):
@@ -246,6 +277,3 @@ class _Sink:
             return reader.read(args, kwargs, item.time)
 
         return translate
-
-
-_Sink.__name__ = "Tracker"  # what warnings call it

@@ -10,6 +10,7 @@ from typing import Any
 
 from asynclog.core.media import is_wandb_object
 from asynclog.errors import Rejected
+from asynclog.sinks.outages import causes, is_outage
 
 
 class Caller:
@@ -24,19 +25,27 @@ class Caller:
         self._mlflow_runs = [] if stack is None else list(stack.get())
 
     def call(self, function: Callable[[], object]) -> None:
-        """Only an OSError is worth another try, which repeats what the tracker did before it."""
-        if (stack := _mlflow_run_stack()) is not None:
-            stack.set(self._mlflow_runs[:])
+        """Only an OSError or an outage is worth another try, which repeats what the tracker did."""
         try:
             with rejecting_bad_file_names():
-                self._run_in_its_directory(function)
+                self.run(function)
         except (OSError, Rejected):
             raise
         except Exception as error:
+            if any(map(is_outage, causes(error))):
+                raise
             raise Rejected(f"the tracker raised {error!r}") from error
+
+    def run(self, function: Callable[[], object]) -> None:
+        """The same, with the tracker's errors as they are."""
+        if (stack := _mlflow_run_stack()) is not None:
+            own_runs = stack.get()
+            stack.set(self._mlflow_runs[:])
+        try:
+            self._run_in_its_directory(function)
         finally:
             if stack is not None:
-                stack.set([])
+                stack.set(own_runs)
 
     def _run_in_its_directory(self, function: Callable[[], object]) -> None:
         """Trackers make their directory only once, and so fail for good if it is removed."""
@@ -72,6 +81,18 @@ def wandb_run_of(tracker: Any) -> Any:
         destination = destination.run
     is_run = is_wandb_object(destination) and hasattr(destination, "define_metric")
     return destination if is_run else None
+
+
+def mlflow_run_of(tracker: Any) -> tuple[str, Any] | None:
+    """The run's id and a client, for `mlflow`, Accelerate's tracker or Lightning's logger."""
+    if (mlflow := sys.modules.get("mlflow")) is None:
+        return None
+    inner = mlflow.active_run() if tracker is mlflow else destination_of(tracker)
+    if isinstance(inner, mlflow.ActiveRun):
+        return inner.info.run_id, mlflow.MlflowClient()
+    if isinstance(inner, mlflow.MlflowClient) and hasattr(tracker, "run_id"):
+        return tracker.run_id, inner
+    return None
 
 
 def _mlflow_run_stack() -> Any:

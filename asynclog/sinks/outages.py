@@ -1,9 +1,12 @@
 """Telling an outage by its causes, as libraries wrap them in errors of their own."""
 
+import re
 import socket
 from collections.abc import Iterator
 
 _TOO_MANY_REQUESTS = 429
+# urllib3 and MLflow give the status only in their messages.
+_STATUS_IN_WORDS = re.compile(r"too many (5\d\d|429) error responses|error code (5\d\d|429) != ")
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -20,5 +23,8 @@ def is_outage(error: BaseException) -> bool:
         error, ConnectionError | TimeoutError | socket.gaierror
     ):
         return True
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return isinstance(status, int) and (status >= 500 or status == _TOO_MANY_REQUESTS)
+    response = getattr(error, "response", error)
+    status = getattr(response, "status_code", None) or getattr(response, "status", None)
+    if isinstance(status, int):
+        return status >= 500 or status == _TOO_MANY_REQUESTS
+    return _STATUS_IN_WORDS.search(str(error)) is not None

@@ -12,8 +12,9 @@ from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Media, Text
 from asynclog.sinks.base import SinkContext, WarnOnce, check_every, ignore_warning
 from asynclog.sinks.binding import recall, remember
-from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
+from asynclog.sinks.foreign import Caller, destination_of, mlflow_run_of, wandb_run_of
 from asynclog.sinks.guard import guarded
+from asynclog.sinks.mlflow.stores import Store
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import is_summary_writer, records
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
@@ -170,6 +171,9 @@ def replay_arguments(tracker: Any) -> list[str]:
     if is_summary_writer(writer := destination_of(tracker)):
         directory = directory_of(writer)
         return [directory if "://" in directory else os.path.abspath(directory)]
+    if (in_mlflow := mlflow_run_of(tracker)) is not None:
+        run_id, client = in_mlflow
+        return [f"mlflow:{run_id}", "--tracking-uri", Store(client).public_uri]
     return []
 
 

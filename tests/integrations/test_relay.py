@@ -2,19 +2,22 @@
 
 import copy
 import gc
+import io
 import pickle
 import sqlite3
 import threading
 import weakref
 from contextlib import closing
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
 import torch
 
-from asynclog import AsyncLogWarning
+from asynclog import AsyncLogWarning, read_jsonl
 from asynclog.delivery.backlog import Backlog
 from asynclog.integrations.relay import Relay
+from support.faults import identity, replay_command
 from support.waiting import run_script
 
 
@@ -79,13 +82,62 @@ def test_nan_passes_in_silence(tracker):
     assert tracker.count() == 1 and np.isnan(tracker.calls[0][0]["loss"])
 
 
-def test_an_error_is_raised_in_the_loop_and_costs_no_other_call(fake_device, tracker):
-    for values in ({"a": torch.ones(())}, {"raise": "refused"}, {"b": 2}):
-        tracker.log(values)
-    with pytest.warns(AsyncLogWarning, match="in the background"), pytest.raises(KeyError):
+def test_an_error_is_raised_in_the_loop_and_costs_no_other_call(fake_device):
+    relay = Relay(tracker := Tracker(), later="log")
+    for values in ({"a": torch.ones(())}, {"raise": "refused", "c": 3}, {"b": 2}):
+        tracker.log(values, 7)
+    with pytest.warns(AsyncLogWarning, match="Tracker raised KeyError"), pytest.raises(KeyError):
         fake_device.resume()
         tracker.count()
     assert tracker.count() == 2
+    with pytest.warns(AsyncLogWarning) as caught:
+        relay.close()
+    assert read_jsonl(replay_command(caught)[2]) == {"c": [(7, 3)]}
+
+
+class Broken:
+    def log(self, values, step):
+        raise KeyError("for good")
+
+
+@pytest.mark.parametrize("logs_again", [False, True])
+def test_calls_that_can_never_be_made_are_saved(fake_device, logs_again):
+    relay = Relay(tracker := Broken(), later="log")
+    for step in range(5):
+        tracker.log({"loss": torch.tensor(step)}, step)
+    with pytest.warns(AsyncLogWarning, match="Broken") as caught:
+        fake_device.resume()
+        if logs_again:
+            with pytest.raises(KeyError, match="for good"):
+                relay.wait()
+            with pytest.raises(KeyError, match="for good"):  # an earlier call's, not its own
+                tracker.log({"loss": 5}, 5)
+        with pytest.raises(KeyError, match="for good"):
+            relay.close()
+    assert read_jsonl(replay_command(caught)[2]) == {"loss": identity(5 + logs_again)}
+    assert not vars(tracker)
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [ConnectionRefusedError(), TimeoutError(), HTTPError("", 503, "", None, io.BytesIO())],
+    ids=lambda cause: type(cause).__name__,
+)
+def test_an_outage_is_retried_whatever_its_class(cause):
+    class Flaky(Tracker):
+        failures = 6  # more than bad data gets
+
+        def log(self, values, step=None):
+            self.failures -= 1
+            if self.failures >= 0:
+                raise ValueError("the library's own") from cause
+            super().log(values, step)
+
+    relay = Relay(tracker := Flaky(), later="log")
+    with pytest.warns(AsyncLogWarning, match="Flaky failed .* retried"):
+        tracker.log({"loss": torch.ones(())}, 3)
+        relay.close()
+    assert tracker.calls == [({"loss": 1}, 3)]
 
 
 def test_a_tracker_that_is_bound_to_its_thread_loses_nothing():
@@ -148,3 +200,20 @@ def test_a_script_that_just_ends_loses_nothing():
             tracker.log(torch.tensor(step))
     """)
     assert out.split() == list(map(str, range(100)))
+
+
+@pytest.mark.slow
+def test_a_script_that_just_ends_saves_what_a_tracker_refuses():
+    _, err = run_script("""
+        import torch
+        from asynclog.integrations.relay import Relay
+
+        class Broken:
+            def log(self, values, step):
+                raise KeyError("for good")
+
+        Relay(tracker := Broken(), later="log")
+        tracker.log({"loss": torch.tensor(0)}, 0)
+    """)
+    assert read_jsonl(replay_command(err)[2]) == {"loss": identity(1)}
+    assert "for good" in err and "Traceback" not in err
