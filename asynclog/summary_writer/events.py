@@ -165,7 +165,7 @@ class _Sink:
         prefix = "" if file is self.files[0] else os.path.basename(file.directory) + "/"
         try:
             return to_items(Event.FromString(serialize()), prefix) or None
-        except Rejected:
+        except (Rejected, ValueError, OSError):  # the last is Pillow's, for a damaged image
             return None
 
 

@@ -1,6 +1,7 @@
 """What a sink still lacks at the end is saved."""
 
 import errno
+import io
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, SummaryWriter, read_jsonl
+from asynclog.delivery.replay import replay
 from asynclog.engine import pipeline
 from asynclog.errors import Gone
 from asynclog.integrations.relay import Relay
@@ -24,6 +27,7 @@ from support.faults import (
     rows_in,
     spilled_files,
 )
+from support.tensorboard import accumulate
 from support.waiting import eventually
 
 
@@ -196,11 +200,12 @@ def test_behind_a_wrapper_no_sink_is_left_without_rows():
 
 
 def test_the_drop_in(monkeypatch):
-    def append(path, data, append=files.append):
+    def append(path, data):
         if "tfevents" in path:
             raise OSError(errno.EIO, "Input/output error")
-        append(path, data)
+        working(path, data)
 
+    working = files.append
     monkeypatch.setattr(files, "append", append)
     monkeypatch.setattr(pipeline, "STALL_S", 0.3)
     with pytest.warns(AsyncLogWarning) as caught, SummaryWriter("run") as writer:
@@ -209,24 +214,54 @@ def test_the_drop_in(monkeypatch):
         writer.add_scalar("lr", 0.5, 1, new_style=True)
         writer.add_scalars("top", {"1": 0.25}, 2)
         writer.add_text("note", "hello", 3)
+        add_media(writer)
+        writer.add_scalar("loss", 1.0, -1)  # no replay takes this step, and it must stop no other
     _, _, path, target = replay_command(caught)
     assert read_jsonl(path) == {"loss": identity(5), "lr": [(1, 0.5)], "top_1/top": [(2, 0.25)]}
     assert [row["text"] for row in rows_in(path) if "text" in row] == [{"note": "hello"}]
     assert target == os.path.abspath("run")
 
+    monkeypatch.setattr(files, "append", working)
+    replay(path, target + "-again", progress=False)
+    with torch.utils.tensorboard.SummaryWriter(target + "-stock") as stock:
+        add_media(stock)
+    assert media_in(target + "-again") == media_in(target + "-stock")
+
+
+def add_media(writer):
+    writer.add_histogram("weights", torch.arange(-5.0, 20), 4)
+    for channels in (1, 2, 3, 4):
+        pixels = torch.arange(6 * channels, dtype=torch.uint8).reshape(channels, 2, 3)
+        writer.add_image("sample", pixels, channels)
+
+
+def media_in(directory):
+    events = accumulate(directory)
+    histograms = [(each.step, each.histogram_value) for each in events.Histograms("weights")]
+    images = [
+        (each.step, Image.open(io.BytesIO(each.encoded_image_string)).convert("RGBA").tobytes())
+        for each in events.Images("sample")
+    ]
+    return histograms, images
+
 
 def test_calls_that_a_framework_made_for_its_tracker(monkeypatch):
     class Tracker:
         def log(self, values, step=None):
-            raise ConnectionError
+            if values:
+                raise ConnectionError
 
     monkeypatch.setattr(pipeline, "STALL_S", 0.3)
     relay = Relay(tracker := Tracker(), later="log")
     with pytest.warns(AsyncLogWarning) as caught:
+        tracker.log({}, 3)
+        eventually(lambda: relay._sink.done)
+        tracker.log({"lr": 0.5})
         tracker.log({"loss": torch.tensor(0.5), "top": {"1": 3}, "phase": "warm-up"}, 7)
-        tracker.log({"loss": 0.25}, step=9)
+        tracker.log({"loss": 0.25}, step=9.0)
         tracker.log({"loss": torch.tensor(0.125)})
         relay.close()
     path = replay_command(caught)[2]
-    assert read_jsonl(path) == {"loss": [(7, 0.5), (9, 0.25), (10, 0.125)], "top/1": [(7, 3)]}
+    losses = [(7, 0.5), (9, 0.25), (10, 0.125)]
+    assert read_jsonl(path) == {"lr": [(4, 0.5)], "loss": losses, "top/1": [(7, 3)]}
     assert [row["text"] for row in rows_in(path) if "text" in row] == [{"phase": "warm-up"}]
