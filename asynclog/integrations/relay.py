@@ -39,6 +39,8 @@ from asynclog.sinks.tensorboard import is_summary_writer
 from asynclog.sinks.tracker import replay_arguments
 from asynclog.sinks.wandb import hooks
 
+_LAST_WAIT_S = 0.5  # for `close`, once a flush has reached its deadline
+
 
 class Relay:
     """Takes over a tracker until `close`: its method `later` returns at once, and each other
@@ -95,7 +97,7 @@ class Relay:
             try:
                 if timeout is None and reason is not CloseReason.SIGNAL:
                     self.wait()
-                    timeout = 0 if self._sink.done < sent else None  # its deadline has passed
+                    timeout = _LAST_WAIT_S if self._sink.done < sent else None
             except Exception as error:
                 if reason is CloseReason.REQUESTED:
                     raise
