@@ -293,7 +293,7 @@ def test_a_logger_of_the_users_own_class_is_fed_from_the_background(every_step, 
 
     options = {"logger": (own := Recording()), "log_every_n_steps": 3, "max_epochs": 1}
     fit(Sparse, callbacks=[AsyncLogCallback(every_step=every_step)], **options)
-    assert own.threads == {"asynclog-Tracker"}
+    assert own.threads == {"asynclog-Recording"}
     assert own.steps("first") == [0] * every_step + [2, 5]  # Lightning repeats it in its own rows
 
 
