@@ -28,3 +28,10 @@ def size(path: str) -> int:
         return os.path.getsize(path)
     except FileNotFoundError:
         return 0
+
+
+def ends_mid_line(path: str) -> bool:
+    """Of a file that is not empty."""
+    with open(path, "rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) != b"\n"

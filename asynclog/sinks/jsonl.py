@@ -59,11 +59,6 @@ class Jsonl:
             )
         if not size:  # it is new, or was taken away, perhaps with its directory
             os.makedirs(os.path.dirname(self.path) or os.curdir, exist_ok=True)
-        data = ("\n" * (size > 0 and self._ends_mid_line()) + "".join(lines)).encode()
+        data = ("\n" * (size > 0 and files.ends_mid_line(self.path)) + "".join(lines)).encode()
         files.append(self.path, data)
         self._size = size + len(data)
-
-    def _ends_mid_line(self) -> bool:
-        with open(self.path, "rb") as file:
-            file.seek(-1, os.SEEK_END)
-            return file.read(1) != b"\n"

@@ -11,3 +11,4 @@ class ReplayContext(SinkContext):
     """Its `outcome` is for a run that the sink starts. One that exists has had its own."""
 
     saved_outcome: Outcome | None = None  # how the logged run ended, if the user has said so
+    file_prefix: str | None = None  # for event files that must sort before those of a later job

@@ -15,11 +15,17 @@ class Report:
     refused: int = 0
     unsent: int = 0
     torn: tuple[str, ...] = ()  # lines that hold only the beginning of a row
+    held: int = 0  # the target has them or newer ones, or a restart in it has voided them
+    advice: str = ""  # what the user must do to see them
 
     def __str__(self) -> str:
         lines = [f"Sent {_values(self.sent)} to {self.target}"]
         if self.skipped:
             lines.append(f"Skipped {_values(self.skipped)}, as asked")
+        if self.held:
+            lines.append(
+                f"Left out {_values(self.held)} that it has already, or that a later job replaced"
+            )
         if self.left_out:
             lines.append(
                 f"Left out {_values(self.left_out)} of a kind or name that it takes none of"
@@ -31,6 +37,8 @@ class Report:
             lines.append(f"It refused {_values(self.refused)}")
         if self.unsent:
             lines.append(f"It still lacks {_values(self.unsent)}")
+        if self.advice and self.sent:
+            lines.append(self.advice)
         return "\n".join(lines)
 
 

@@ -19,8 +19,8 @@ from asynclog.sinks.jsonl_reader import first_void_steps, is_restart, read_rows
 from asynclog.sinks.jsonl_rows import Decoder
 
 _VALUES_PER_BATCH = 10_000
-_NAMED_MEDIA = ("text", "histogram", "image")
-_MEDIA = frozenset({"config", *_NAMED_MEDIA})
+NAMED_MEDIA = ("text", "histogram", "image")
+_MEDIA = frozenset({"config", *NAMED_MEDIA})
 
 _Row = dict[str, Any]
 
@@ -40,11 +40,11 @@ class SavedLog:
         self._corrected = bytearray()  # a bit for each point that no restart voids
         self._find_corrected(self._first_reading())
         if self._restarts:  # they change which points are neighbours
-            self._find_corrected(self._live_rows())
+            self._find_corrected(self.live_rows())
 
     def items(self) -> Iterator[Item]:
         decoder, at = Decoder([]), 0
-        for rows in _in_chunks(self._live_rows()):
+        for rows in _in_chunks(self.live_rows()):
             for item in decoder.to_items(rows):
                 if not isinstance(item, Batch):
                     yield item
@@ -65,7 +65,7 @@ class SavedLog:
     def _note_torn(self, path: str, number: int) -> None:
         self.torn.append(f"{path}, line {number}")
 
-    def _live_rows(self) -> Iterator[_Row]:
+    def live_rows(self) -> Iterator[_Row]:
         """Less what restarts void, which is all but a config."""
         void_steps = iter(first_void_steps(self._restarts))
         void_from = next(void_steps)
@@ -99,7 +99,7 @@ class SavedLog:
                 last[name] = step, at
                 at += 1
             if not _MEDIA.isdisjoint(row):
-                self.size += ("config" in row) + sum(len(row.get(x, ())) for x in _NAMED_MEDIA)
+                self.size += ("config" in row) + sum(len(row.get(x, ())) for x in NAMED_MEDIA)
         self.size += at
 
     def _are_corrected(self, start: int, count: int) -> Any:

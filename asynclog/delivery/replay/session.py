@@ -3,15 +3,18 @@
 import os
 import shlex
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any, get_args
 
 from tqdm import tqdm
 
+from asynclog.core.batch import Item
 from asynclog.core.flag import Flag
 from asynclog.core.state import Outcome
 from asynclog.delivery.replay import targets
+from asynclog.delivery.replay.held import Held
+from asynclog.delivery.replay.order import place_among_event_files, sort_jsonl
 from asynclog.delivery.replay.report import Report, how_to_go_on
 from asynclog.delivery.replay.saved_log import SavedLog
 from asynclog.delivery.replay.sender import Sender
@@ -19,9 +22,10 @@ from asynclog.errors import AsyncLogError
 from asynclog.limits import STALL_S
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
-from asynclog.sinks import Sink, Wandb
+from asynclog.sinks import Jsonl, Sink, Wandb
 from asynclog.sinks.base import Loop, check_count
 from asynclog.sinks.binding import Binding
+from asynclog.sinks.calls import count_values
 from asynclog.sinks.replaying import ReplayContext
 
 _POLL_S = 0.1
@@ -48,7 +52,8 @@ def replay(
         progress: Whether to show a bar on standard error.
 
     Raises:
-        ValueError: For a bad line, with its number. Nothing has been sent.
+        ValueError: For a bad line, with its number, or for values that would hide later ones in
+            TensorBoard. Nothing has been sent.
         AsyncLogError: If not all has arrived. It says how much has, and how to go on. So does a
             note on a `KeyboardInterrupt`.
     """
@@ -63,12 +68,25 @@ def replay(
         log = SavedLog(files, checking.update)
     if values + media > log.size:
         raise ValueError(f"cannot skip {values + media:,} values: the log has only {log.size:,}")
-    session = _Session(files, log, sink, outcome, (values, media))
-    if log.size or outcome:  # else a new run would be started for nothing
+    held = _read_target(None if values or media else sink)  # `skip` counts in the whole log
+    session = _Session(files, log, sink, outcome, (values, media), held)
+    if session.has_work():  # else a new run or event file would be started for nothing
         session.open()
         with bar(desc="replay", unit=" values", total=log.size) as sending:
             session.run(sending)
-    return session.conclude()
+    report = session.conclude()
+    if isinstance(sink, Jsonl) and held.has_points:
+        sort_jsonl(sink.path)
+    return report
+
+
+def _read_target(sink: Sink | None) -> Held:
+    try:
+        return Held(sink)
+    except Exception as error:
+        raise AsyncLogError(
+            f"nothing was sent, as reading the target failed with {_describe(error)}"
+        ) from error
 
 
 def _check_files(paths: list[_Path]) -> list[str]:
@@ -95,19 +113,30 @@ class _Session:
         sink: Sink,
         outcome: Outcome | None,
         skip: tuple[int, int],
+        held: Held,
     ) -> None:
         self._files = files
         self._log = log
         self._outcome = outcome  # of the logged run, if it is known
         self._loop = Loop()
         self._diagnostics = Diagnostics(strict=False)
-        context = ReplayContext(None, self._warn_once, lambda: True, self._loop, outcome)
+        self._held, self._held_count = held, 0
+        self._prefix = place_among_event_files(held, log) if held.files else None
+        context = ReplayContext(
+            None, self._warn_once, lambda: True, self._loop, outcome, self._prefix
+        )
         self._binding = Binding(sink, context)
         self._sender = Sender(self._binding, skip)
         self._is_resumed = targets.names_a_wandb_run(sink)
         self._interrupt: KeyboardInterrupt | None = None
         self._advice: str | None = None  # the sink's, for an upload that was not waited for
         self._done = Flag()
+
+    def has_work(self) -> bool:
+        if all(self._held.lacking(item) is None for item in self._log.items()):
+            self._held_count = self._log.size
+            return bool(self._outcome) and not self._held.is_known
+        return True
 
     def open(self) -> None:
         try:
@@ -155,9 +184,8 @@ class _Session:
             if self._outcome and arguments and "--outcome" not in arguments:
                 arguments += "--outcome", self._outcome
             files = list(map(os.path.abspath, self._files))
-            lines.append(
-                how_to_go_on(files, arguments, sender.values.position, sender.media.position)
-            )
+            done = sender.values.position, sender.media.position
+            lines.append(how_to_go_on(files, arguments, *((0, 0) if self._held.is_known else done)))
         if self._interrupt is not None:
             self._interrupt.add_note("\n".join(lines))
             raise self._interrupt
@@ -167,7 +195,7 @@ class _Session:
         """On the sink's thread."""
         sender = self._sender
         try:
-            sender.send(self._log.items())
+            sender.send(self._lacking())
         except Exception as error:  # a file has changed or gone since it was checked
             sender.error = error
         try:
@@ -179,6 +207,14 @@ class _Session:
             sender.command("close")
         finally:
             self._done.set()
+
+    def _lacking(self) -> Iterator[Item]:
+        for item in self._log.items():
+            self._sender.active_at = time.monotonic()
+            rest = self._held.lacking(item)
+            self._held_count += count_values(item) - (0 if rest is None else count_values(rest))
+            if rest is not None:
+                yield rest
 
     def _watch(self, bar: Any) -> None:
         """Until the sink is closed, or hangs. A library's last upload takes as long as it takes."""
@@ -192,7 +228,7 @@ class _Session:
 
     def _handled(self) -> int:
         sender = self._sender
-        return sender.values.position + sender.media.position + sender.left_out
+        return sender.values.position + sender.media.position + sender.left_out + self._held_count
 
     def _report(self) -> Report:
         values, media, target = self._sender.values, self._sender.media, self._target_arguments()
@@ -206,6 +242,8 @@ class _Session:
             refused=values.refused + media.refused,
             unsent=max(self._log.size - self._handled(), 0),
             torn=tuple(self._log.torn),
+            held=self._held_count,
+            advice="If TensorBoard is running, restart it" if self._prefix else "",
         )
 
     def _target_arguments(self) -> list[str]:

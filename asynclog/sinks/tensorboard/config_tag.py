@@ -8,6 +8,7 @@ from asynclog.sinks.base import WarnOnce
 
 _USUAL = "config/text"
 _SPARE = "config/text_config"
+CONFIG_TAGS = (_USUAL, _SPARE)
 
 
 class ConfigTag:

@@ -17,7 +17,8 @@ _serials = itertools.count()
 class EventFiles:
     """Writes whole records or none, and never touches a file that it did not start."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, prefix: str | None = None) -> None:
+        self._prefix = prefix
         self._directory = absolute(directory)
         self._start_file()
         self.append(b"")
@@ -34,7 +35,7 @@ class EventFiles:
 
     def _start_file(self) -> None:
         os.makedirs(self._directory, exist_ok=True)
-        name = file_name(max(stamps(os.listdir(self._directory)), default=0) + 1)
+        name = file_name(max(stamps(os.listdir(self._directory)), default=0) + 1, self._prefix)
         self.path = os.path.join(self._directory, name)
         self._size = 0
 
@@ -49,11 +50,23 @@ def absolute(directory: str) -> str:
     return os.path.abspath(os.path.expanduser(directory.removeprefix("file://")))
 
 
-def file_name(least_stamp: int) -> str:
-    """Loaders read files in the order of their names, so a new one must sort last."""
+def file_name(least_stamp: int, prefix: str | None = None) -> str:
+    """Loaders read files in the order of their names, so a new one must sort last.
+
+    With a prefix from `prefix_between`, it sorts last of those in that place.
+    """
+    if prefix is not None:
+        return f"{prefix}{time.time_ns()}.{next(_serials):06d}"
     stamp = max(int(time.time()), least_stamp)
     origin = f"{socket.gethostname()}.{os.getpid()}.{next(_serials):06d}"
     return f"events.out.tfevents.{stamp:010d}.{origin}.asynclog"
+
+
+def prefix_between(first: str, second: str, when: float) -> str | None:
+    """For files that sort between these, and among their like by `when`. `first` may be empty."""
+    base = first.partition(".replay.")[0] or f"events.out.tfevents.{0:010d}"
+    prefix = f"{base}.replay.{when:019.6f}."
+    return prefix if first < f"{prefix}{time.time_ns()}" < second else None
 
 
 def stamps(paths: Iterable[str]) -> list[int]:

@@ -74,7 +74,7 @@ def frame(events: Iterable[bytes]) -> bytes:
     events = list(events)
     crcs = _mask(np.fromiter(map(google_crc32c.value, events), np.uint32, len(events)))
     parts: list[bytes] = [b""] * (3 * len(events))
-    parts[0::3] = map(_record_header, map(len, events))
+    parts[0::3] = map(record_header, map(len, events))
     parts[1::3] = events
     parts[2::3] = crcs.astype("<u4").view("V4").tolist()
     return b"".join(parts)
@@ -162,7 +162,7 @@ def _padded_varints(numbers: Any, width: int) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _record_header(length: int) -> bytes:
+def record_header(length: int) -> bytes:
     packed = struct.pack("<Q", length)
     return packed + struct.pack("<I", _mask(google_crc32c.value(packed)))
 

@@ -23,12 +23,15 @@ _WAITING_BYTES = 4 * 2**20
 class RemoteFiles:
     """Used by the sink's thread and by a timer's, under a lock. `unconfirmed` needs none."""
 
-    def __init__(self, url: str, warn_once: WarnOnce = ignore_warning) -> None:
+    def __init__(
+        self, url: str, warn_once: WarnOnce = ignore_warning, prefix: str | None = None
+    ) -> None:
         import fsspec
 
         self._system, self._directory = fsspec.core.url_to_fs(url)
         self._shown_url = without_passwords(url)
         self._warn_once = warn_once
+        self._prefix = prefix
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
         self._is_closed = False
@@ -39,7 +42,7 @@ class RemoteFiles:
         self._has_failed = False
 
         self._system.makedirs(self._directory, exist_ok=True)
-        self._name = file_name(max(self._stamps(), default=0) + 1)
+        self._name = file_name(max(self._stamps(), default=0) + 1, prefix)
         self._upload()
         # Looked at after ours is created, so that of two ranks that start at once, one sees both.
         self.had_others = len(self._stamps()) > 1
@@ -81,7 +84,8 @@ class RemoteFiles:
             # That upload may have arrived all the same. Under another name it would be there twice.
             time.sleep(self._seconds_to_wait())
         elif len(self._uploaded) > _FILE_BYTES or self._seconds_to_wait() > 0:
-            self._name, self._uploaded = file_name(*stamps([self._name])), b""
+            self._name = file_name(max(stamps([self._name]), default=0), self._prefix)
+            self._uploaded = b""
         content = (self._uploaded or records.file_header()) + self._waiting + data
         self._has_failed = True
         try:

@@ -13,6 +13,7 @@ from asynclog.sinks import formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.guard import _lock_of, guarded
+from asynclog.sinks.replaying import ReplayContext
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.config_tag import ConfigTag
@@ -98,10 +99,11 @@ class TensorBoard:
         with _lock_of(self):
             if isinstance(self._output, RemoteFiles) and self._output.unconfirmed():
                 return True  # they are another logger's, whose `flush` must still find them
+            prefix = context.file_prefix if isinstance(context, ReplayContext) else None
             if is_remote(self.directory):
-                self._output = RemoteFiles(self.directory, context.warn_once)
+                self._output = RemoteFiles(self.directory, context.warn_once, prefix)
             else:
-                self._output = EventFiles(self.directory)
+                self._output = EventFiles(self.directory, prefix)
             return self._output.had_others
 
     def _append(self, data: bytes, item: Item | None = None) -> None:

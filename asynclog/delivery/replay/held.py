@@ -1,0 +1,128 @@
+"""What a target holds already, for those that can be read: event files and JSON Lines.
+
+Values are saved at a job's end, and may be replayed when the next job has long gone on. By then
+the target can have some of them, a restart that voids others, and later steps than all of them.
+"""
+
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from asynclog.core.batch import Batch, Item
+from asynclog.core.exact import split
+from asynclog.core.media import Config, Media
+from asynclog.delivery.replay.checks import RowCheck
+from asynclog.delivery.replay.saved_log import NAMED_MEDIA
+from asynclog.sinks import Jsonl, TensorBoard
+from asynclog.sinks.jsonl_reader import is_restart, read_rows
+from asynclog.sinks.tensorboard.config_tag import CONFIG_TAGS
+from asynclog.sinks.tensorboard.reader import event_files, read_events
+
+_POINT = np.dtype([("step", "i8"), ("time", "f8"), ("value", "f8"), ("file", "i4")])
+_NO_POINTS = np.zeros(0, _POINT)
+
+
+class Held:
+    """Making one reads the target. It keeps 28 bytes for each point that no restart has voided."""
+
+    def __init__(self, sink: object) -> None:
+        self.is_known = False
+        self.files: list[str] = []  # the names of the event files, in the order that they are read
+        self.starts: dict[int, float] = {}  # when each of them was begun
+        self._precision: Any = np.float64
+        self._restarts: list[tuple[int, float]] = []  # the step and the time
+        self._media: set[tuple[str | None, int, float]] = set()  # a config has no name
+        self._columns: dict[str, list[Any]] = defaultdict(lambda: list(map(array, "qddi")))
+        if isinstance(sink, Jsonl):
+            self._read_jsonl(sink.path)
+        elif isinstance(sink, TensorBoard) and sink._writer is None:
+            self._read_events(sink.directory)
+        self._points = {name: _by_step(self._columns.pop(name)) for name in list(self._columns)}
+        self.has_points = bool(self._points)
+
+    def lacking(self, item: Item) -> Item | None:
+        """Less what the target has, has a newer value for, or has voided since."""
+        if isinstance(item, Media):
+            name = None if isinstance(item.content, Config) else item.name
+            is_void = name is not None and self._are_void(item.step, item.time)
+            return None if is_void or (name, item.step, item.time) in self._media else item
+        is_there = np.zeros(len(item), bool) | self._are_void(item.steps, item.times)
+        for name, at in places(item) if self.has_points else ():
+            if len(points := self.points_of(name)):
+                last = points[np.searchsorted(points["step"], item.steps[at], "right") - 1]
+                with np.errstate(over="ignore"):
+                    values = item.values[at].astype(self._precision)
+                # A row of JSON Lines has one time for all its points, so times need not be equal.
+                is_same = np.isclose(last["value"], values, rtol=0, atol=0, equal_nan=True)
+                is_newer = last["time"] > item.times[at]
+                is_there[at] |= (last["step"] == item.steps[at]) & (is_same | is_newer)
+        return item._where(~is_there) if not is_there.all() else None
+
+    def points_of(self, name: str) -> Any:
+        """Sorted by step. Each has a `step`, a `time`, a `value`, and its `file` as an index."""
+        return self._points.get(name, _NO_POINTS)
+
+    def _are_void(self, steps: Any, times: Any) -> Any:
+        return np.any([(steps >= step) & (times < when) for step, when in self._restarts], axis=0)
+
+    def _read_jsonl(self, path: str) -> None:
+        self.is_known, when = True, 0.0
+        for row in read_rows(path, RowCheck()) if os.path.isfile(path) else ():
+            step, when = row["step"], row.get("time", when)
+            if is_restart(row):
+                self._restart(step, when)
+            for name, value in row["values"].items():
+                self._add(step, when, name, split(value)[0] if type(value) is int else value)
+            for name in (name for kind in NAMED_MEDIA for name in row.get(kind, ())):
+                self._add(step, when, name, None)
+            if "config" in row:
+                self._media.add((None, step, when))
+
+    def _read_events(self, directory: str) -> None:
+        self.is_known, self._precision = True, np.float32
+        for name, file in event_files(directory):
+            self.files.append(name)
+            for event in read_events(file):
+                step, when = event.step, event.wall_time
+                self.starts.setdefault(len(self.files) - 1, when)
+                if event.session_log.status == event.session_log.START:
+                    self._restart(step, when)
+                for value in event.summary.value:
+                    is_scalar = value.HasField("simple_value")
+                    self._add(step, when, value.tag, value.simple_value if is_scalar else None)
+                    if value.tag in CONFIG_TAGS:
+                        self._media.add((None, step, when))
+
+    def _add(self, step: int, when: float, name: str, value: float | None) -> None:
+        """Media have no value."""
+        if value is None:
+            self._media.add((name, step, when))
+        steps, times, values, files = self._columns[name]
+        steps.append(step)
+        times.append(when)
+        values.append(math.nan if value is None else value)
+        files.append(max(len(self.files) - 1, 0))
+
+    def _restart(self, step: int, when: float) -> None:
+        self._restarts.append((step, when))
+        for columns in self._columns.values():
+            is_kept = np.array(columns[0]) < step
+            columns[:] = (array(x.typecode, np.array(x)[is_kept].tobytes()) for x in columns)
+
+
+def _by_step(columns: list[Any]) -> Any:
+    points = np.empty(len(columns[0]), _POINT)
+    points["step"], points["time"], points["value"], points["file"] = columns
+    return points[np.argsort(points["step"], kind="stable")]
+
+
+def places(batch: Batch) -> Iterator[tuple[str, Any]]:
+    """Each name, with the indexes of its points."""
+    order = np.argsort(batch.ids, kind="stable")
+    for at in np.split(order, np.flatnonzero(np.diff(batch.ids[order])) + 1):
+        yield batch.names[batch.ids[at[0]]], at

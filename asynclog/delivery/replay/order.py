@@ -1,0 +1,93 @@
+"""Keeping a curve in order when its target has later steps than those that are replayed."""
+
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+
+from asynclog.core.batch import Batch, Item
+from asynclog.core.media import Config
+from asynclog.delivery.replay.held import Held, places
+from asynclog.delivery.replay.saved_log import NAMED_MEDIA, SavedLog
+from asynclog.errors import AsyncLogError
+from asynclog.sinks import files
+from asynclog.sinks.jsonl_rows import line
+from asynclog.sinks.tensorboard.files import prefix_between
+
+_TRIES = 3
+
+
+def place_among_event_files(held: Held, log: SavedLog) -> str | None:
+    """How the names of new files must begin, unless they can come last as usual.
+
+    TensorBoard reads files by their names, and hides a curve's later steps at an earlier one.
+    """
+    spans: dict[str, tuple[int, float, float]] = {}
+    for name, step, start, end in _spans(map(held.lacking, log.items())):
+        spans[name] = *spans.get(name, (step, start))[:2], end
+    if not spans:
+        return None
+    before, after = -1, len(held.files)  # the new files must be between these two
+    for name, (step, start, end) in spans.items():
+        points = held.points_of(name)
+        is_later = (points["step"] > step) & (points["time"] > start)
+        before = points["file"][points["time"] <= end].max(initial=before)
+        after = points["file"][is_later].min(initial=after)
+    when = min(start for _, start, _ in spans.values())
+    # A job that began later may have yet to log these names.
+    after = min([after, *(at for at, start in held.starts.items() if at > before and start > when)])
+    if after == len(held.files):
+        return None
+    prefix = prefix_between(held.files[after - 1] if after else "", held.files[after], when)
+    if prefix is None or before >= after:
+        raise ValueError(
+            f"nothing was sent: these values belong amid those of {held.files[after]}, and would "
+            "make TensorBoard hide its later steps. Send them to a new directory, which it shows "
+            "as a run of its own"
+        )
+    return prefix
+
+
+def sort_jsonl(path: str) -> None:
+    """If a curve goes back in both step and time, append a restart and its rows again, by time.
+
+    The file is never rewritten, since a job may be appending to it.
+    """
+    for _ in range(_TRIES):
+        size, log = files.size(path), SavedLog([path], lambda: None)
+        if (step := _first_late_step(log)) is None:
+            return
+        rows = sorted((x for x in log.live_rows() if x["step"] >= step), key=itemgetter("time"))
+        # At time 0, so that a later replay does not take it for a job's, which voids older values.
+        lines = ["\n" * files.ends_mid_line(path), line(step, 0.0, {}, resume=True)]
+        for row in rows:
+            if (media := {x: row[x] for x in NAMED_MEDIA if x in row}) or row["values"]:
+                lines.append(line(row["step"], row["time"], row["values"], **media))
+        data = "".join(lines).encode()
+        if files.size(path) == size:  # or the restart would void rows that have come since
+            files.append(path, data)
+            return
+    raise AsyncLogError(
+        f"all was sent, but after later steps, and a job is writing to {path} too often for "
+        "them to be put in order: replay once more when it has ended"
+    )
+
+
+def _first_late_step(log: SavedLog) -> int | None:
+    last: dict[str, tuple[int, float]] = {}
+    late = []
+    for row in log.live_rows():
+        step, when = row["step"], row["time"]
+        for name in row["values"]:
+            if name in last and step < last[name][0] and when < last[name][1]:
+                late.append(step)
+            last[name] = step, when
+    return min(late, default=None)
+
+
+def _spans(items: Iterable[Item | None]) -> Iterator[tuple[str, int, float, float]]:
+    """For each name in each item: its first step, and its first and last time."""
+    for item in items:
+        if isinstance(item, Batch):
+            for name, at in places(item):
+                yield name, item.steps[at[0]], item.times[at[0]], item.times[at[-1]]
+        elif item is not None and not isinstance(item.content, Config):
+            yield item.name, item.step, item.time, item.time
