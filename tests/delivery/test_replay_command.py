@@ -1,7 +1,11 @@
 """`asynclog replay` to each destination, read back with its own library."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -9,7 +13,7 @@ import pytest
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.cli import main
 from asynclog.delivery.replay import sender
-from asynclog.sinks import Jsonl, MLflow, TensorBoard
+from asynclog.sinks import Jsonl, MLflow, TensorBoard, Wandb
 from asynclog.sinks.urls import without_passwords
 from support import tensorboard, wandb
 from support.saved_logs import EVERYTHING, IN_EVERYTHING, curve_rows, write_log
@@ -154,6 +158,30 @@ def test_to_an_offline_wandb_run(options, monkeypatch, tmp_path):
     assert wandb.curve(rows, "loss", "_step" if options else "global_step") == LOSS
     assert rows[0]["_timestamp"] == 1000.5 and wandb.config(".")["lr"] == 0.1
     assert {"note", "weights", "sample"} <= {key.split(".")[0] for row in rows for key in row}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--native-step"]])
+def test_an_offline_replay_adds_to_its_run_once_both_are_synced(
+    options, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    wandb.wandb.teardown()
+    with AsyncLogger(sink := Wandb(project="tests", native_step=bool(options))) as logger:
+        for step in range(2):
+            logger.log(step, step)
+    first = ["sync", sink.run.settings.sync_dir]
+    wandb.wandb.teardown()
+    time.sleep(1)  # directories are named by the second
+    replay(write_log(curve_rows(5)[2:]), *sink._replay_arguments())
+    wandb.wandb.teardown()
+    (second,) = re.findall(r"^ +wandb (sync .*)", capsys.readouterr().out, re.M)
+    with wandb.Backend() as backend:
+        for arguments in first, shlex.split(second):
+            command = [sys.executable, "-m", "wandb", *arguments]
+            subprocess.run(command, env=os.environ | backend.environment(), check=True, timeout=100)
+    axis = "_step" if options else "global_step"
+    assert wandb.curve(backend.rows(), "loss", axis) == [(step, step) for step in range(5)]
 
 
 @pytest.mark.slow

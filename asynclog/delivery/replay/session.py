@@ -234,6 +234,7 @@ class _Session:
         values, media, target = self._sender.values, self._sender.media, self._target_arguments()
         if "--outcome" in target:
             del target[target.index("--outcome") :]
+        sync = targets.wandb_sync_advice(self._binding.target)
         return Report(
             shlex.join(target) or type(self._binding.target).__name__,
             sent=values.written + media.written,
@@ -243,7 +244,7 @@ class _Session:
             unsent=max(self._log.size - self._handled(), 0),
             torn=tuple(self._log.torn),
             held=self._held_count,
-            advice="If TensorBoard is running, restart it" if self._prefix else "",
+            advice="If TensorBoard is running, restart it" if self._prefix else sync,
         )
 
     def _target_arguments(self) -> list[str]:

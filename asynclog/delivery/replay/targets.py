@@ -1,6 +1,7 @@
 """The targets of a replay, as a command line names them."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,6 +74,21 @@ def keep_wandb_state(sink: Any) -> Outcome | None:
     return "failed" if state == "crashed" else None
 
 
+def wandb_sync_advice(sink: object) -> str:
+    """Empty unless the sink has written an offline run."""
+    if not isinstance(sink, Wandb) or sink.run is None or not sink.run.offline:
+        return ""
+    directory, options, when = os.path.abspath(sink.run.settings.sync_dir), [], ""
+    if names_a_wandb_run(sink):
+        from wandb.cli.cli import sync
+
+        # Versions that have this option ignore `resume` in an offline run.
+        options = [x for each in sync.params for x in each.opts if x == "--append"]
+        when = " after the run's earlier directories, which would overwrite it"
+    command = shlex.join(["wandb", "sync", *options, directory])
+    return f"That is an offline run. To upload it{when}, run\n    {command}"
+
+
 def _wandb_state(init: dict[str, Any]) -> Any:
     with needs_extra("wandb"):
         import wandb
@@ -102,6 +118,6 @@ def _wandb(path: str, offline: bool = False, native_step: bool = False) -> Wandb
     init: dict[str, Any] = {key: part for key, part in zip(keys, parts, strict=False) if part}
     if offline:
         init["mode"] = "offline"
-    elif "id" in init:
+    if "id" in init:  # offline too, or syncing it would overwrite the run's first rows
         init["resume"] = "allow"
     return Wandb(native_step=native_step, settings=dict(_WANDB_SETTINGS), **init)
