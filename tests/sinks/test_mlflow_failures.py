@@ -11,6 +11,7 @@ from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.core.state import CloseReason
 from asynclog.errors import Gone
 from asynclog.sinks import MLflow, Rejected
+from asynclog.sinks.mlflow import failures
 from support.waiting import eventually, run_script
 
 mlflow = pytest.importorskip("mlflow")
@@ -101,6 +102,18 @@ def test_an_outage_shows_at_once_and_loses_nothing(server, status):
     server.refuse = lambda *_: None
     assert logger.close()
     assert server.metrics == [("loss", 0, 1)]
+
+
+def test_a_server_that_is_down_at_the_start_is_waited_for_aloud(server, monkeypatch):
+    monkeypatch.setattr(failures, "_PATIENCE_S", 0.01)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+    server.retry_after = 1
+    secret = server.uri.replace("//", "//me:secret@")
+    with pytest.warns(AsyncLogWarning, match=f"still waiting for MLflow at {server.uri}") as caught:
+        server.refuse = lambda *_: None if len(caught) and server.refusals else 503
+        logger = AsyncLogger(MLflow(server.run_id, tracking_uri=secret))
+    logger.log(1, 0)
+    assert logger.close() and server.metrics == [("loss", 0, 1)]
 
 
 def test_the_users_own_calls_keep_their_retries(server, monkeypatch):

@@ -6,16 +6,19 @@ private function that they end up in, and change its arguments only within `prom
 """
 
 import re
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
 
 from asynclog.errors import Gone, Rejected
+from asynclog.sinks.base import WarnOnce
 from asynclog.sinks.urls import without_passwords
 
 _CONNECT_S = 5.0
+_PATIENCE_S = 5.0
 _REFUSING_CODES = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
 _REFUSING_STATUSES = (400, 413, 414, 415, 422)
 # A file store keeps each metric and parameter in a file of its name, and calls this its own error.
@@ -41,6 +44,24 @@ def promptly() -> Iterator[None]:
         raise kind(without_passwords(str(error) or repr(error))) from error
     finally:
         _is_our_call.reset(token)
+
+
+@contextmanager
+def warning_if_slow(uri: str, warn_once: WarnOnce) -> Iterator[None]:
+    """Around calls that keep the client's silent retries. A local store is slow only when new."""
+    message = (
+        f"still waiting for MLflow at {without_passwords(uri)} to open the run; if it is down, "
+        "its client tries for minutes and then raises: MLFLOW_HTTP_REQUEST_MAX_RETRIES limits that"
+    )
+    timer = threading.Timer(_PATIENCE_S, warn_once, [("mlflow wait", uri), message])
+    timer.name, timer.daemon = "asynclog-mlflow-wait", True
+    if not uri.startswith(("file:", "sqlite:")) and ("://" in uri or uri == "databricks"):
+        with suppress(RuntimeError):  # no thread can start at exit
+            timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def is_missing(error: BaseException) -> bool:

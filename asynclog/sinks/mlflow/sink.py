@@ -11,7 +11,7 @@ from asynclog.errors import Rejected, needs_extra
 from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.binding import current_binding, recall, remember
 from asynclog.sinks.guard import guarded
-from asynclog.sinks.mlflow.failures import is_missing, promptly
+from asynclog.sinks.mlflow.failures import is_missing, promptly, warning_if_slow
 from asynclog.sinks.mlflow.open_run import OpenRun
 from asynclog.sinks.mlflow.starting import start_run
 from asynclog.sinks.mlflow.status import ENDED, Lease, held_lease
@@ -59,7 +59,9 @@ class MLflow:
             return
         if not isinstance(context, ReplayContext):
             # Nobody would try again, so this keeps the client's own retries.
-            self._open(mlflow.MlflowClient(self._tracking_uri), context)
+            uri = str(self._tracking_uri or mlflow.get_tracking_uri())
+            with warning_if_slow(uri, context.warn_once):
+                self._open(mlflow.MlflowClient(self._tracking_uri), context)
             return
         try:
             with promptly():
