@@ -165,6 +165,29 @@ def is_tracker(target: object) -> bool:
 
 
 def replay_arguments(tracker: Any) -> list[str]:
+    """Empty if no command can name its destination. It never raises."""
+    try:
+        return _mlflow_arguments(tracker) if _is_mlflows(tracker) else _other_arguments(tracker)
+    except Exception:
+        return []
+
+
+def _is_mlflows(tracker: Any) -> bool:
+    return any(each.__name__ in ("MLFlowLogger", "MLflowTracker") for each in type(tracker).__mro__)
+
+
+def _mlflow_arguments(tracker: Any) -> list[str]:
+    """From private attributes, as Lightning's `run_id` and `experiment` would start a run."""
+    from mlflow import MlflowClient
+
+    if hasattr(tracker, "_mlflow_client"):
+        run_id, client = tracker._run_id, tracker._mlflow_client
+    else:  # Accelerate's, which logs to MLflow's current store
+        run_id, client = tracker.active_run.info.run_id, MlflowClient()
+    return [f"mlflow:{run_id}", "--tracking-uri", Store(client).public_uri] if run_id else []
+
+
+def _other_arguments(tracker: Any) -> list[str]:
     if (run := wandb_run_of(tracker)) is not None:
         # Lightning's logger has an axis of its own. The others pass the step on to wandb.
         return commands.replay_arguments(run, native=not hasattr(tracker, "log_metrics"))

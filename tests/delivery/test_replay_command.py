@@ -66,6 +66,7 @@ def test_adding_to_a_run_is_no_second_run(target, capsys):
         ([".", "run"], "is a directory"),
         (["log.jsonl", "./log.jsonl", "run"], "given twice"),
         (["log.jsonl", "wandb"], "write wandb:"),
+        (["log.jsonl", "TARGET"], "replace TARGET"),
         (["log.jsonl", "wandb:"], "is none of"),
         (["log.jsonl", "wandb:a/b/c/d"], "is none of"),
         (["log.jsonl", "run", "--offline"], "--offline is only for"),

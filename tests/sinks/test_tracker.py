@@ -11,6 +11,7 @@ import wandb
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.sinks import Tracker
+from asynclog.sinks.tracker import replay_arguments
 from support.tensorboard import accumulate, scalars
 from support.waiting import run_script
 from support.wandb import config, curve, rows
@@ -150,6 +151,37 @@ def test_the_replay_command_names_what_is_inside(run, tmp_path):
     assert arguments(board) == [str(tmp_path / "a/b/c")]
     assert arguments(Plain()) == []
     board.finalize("success")
+
+
+def test_the_replay_command_names_the_run_of_lightnings_mlflow_logger(server):
+    loggers = pytest.importorskip("lightning.pytorch.loggers")
+    server.refuse = lambda *_: 400
+    assert replay_arguments(loggers.MLFlowLogger(tracking_uri=server.uri)) == []
+    secret = server.uri.replace("//", "//me:secret@")
+    tracker = loggers.MLFlowLogger(tracking_uri=secret, run_id="abc")
+    assert replay_arguments(tracker) == ["mlflow:abc", "--tracking-uri", server.uri]
+    assert server.refusals == []
+
+
+def test_the_replay_command_names_the_run_of_accelerates_mlflow_tracker(store):
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(log_with="mlflow", cpu=True)
+    accelerator.init_trackers("tests")
+    try:
+        tracker = accelerator.get_tracker("mlflow")
+        run_id = tracker.tracker.info.run_id
+        expected = [f"mlflow:{run_id}", "--tracking-uri", store.tracking_uri]
+        assert replay_arguments(tracker) == expected
+    finally:
+        accelerator.end_training()
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_tracker_that_fails_has_no_replay_command():
+    class Broken:
+        experiment = property(lambda self: 1 / 0)
+
+    assert replay_arguments(Broken()) == []
 
 
 def test_the_mlflow_module_logs_to_the_run_of_the_users_thread(store):

@@ -41,6 +41,11 @@ def parse_target(target: object, **options: Any) -> Sink:
         return Jsonl(rest)
     if isinstance(target, str) and target in _OPTIONS:
         raise ValueError(f"for {target}, write {target}:...; for a directory, write ./{target}")
+    if target == "TARGET":  # a logger's warning has it, for a sink that no command can name
+        raise ValueError(
+            "replace TARGET with where the values are to go; for a sink of your own, call "
+            "asynclog.replay(path, sink) in Python; for a directory, write ./TARGET"
+        )
     if target is None or target == "":
         raise ValueError("the target is empty: name where the log is to go")
     return to_sinks([target])[0]
