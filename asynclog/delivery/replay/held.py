@@ -37,7 +37,7 @@ class Held:
         self._precision: Any = np.float64
         self._restarts: list[tuple[int, float]] = []  # the step and the time
         self._media: set[tuple[str | None, int, float]] = set()  # a config has no name
-        self._columns: dict[str, list[Any]] = defaultdict(lambda: list(map(array, "qddi")))
+        self._columns: dict[str, list[Any]] = defaultdict(lambda: [array(x) for x in "qddi"])
         if isinstance(sink, Jsonl):
             self._read_jsonl(sink.path)
         elif isinstance(sink, TensorBoard) and sink._writer is None:

@@ -69,6 +69,8 @@ def keep_wandb_state(sink: Any) -> Outcome | None:
     If it has none, or that cannot be learned, wandb is told to leave the run's state alone.
     """
     init = sink._init
+    if not _is_online(init) and _appends_at_sync():
+        return None  # with the setting below, wandb 0.19 never finishes an offline run
     state = _wandb_state(init)
     if state in ("finished", "failed", "killed"):
         return state
@@ -83,21 +85,29 @@ def wandb_sync_advice(sink: object) -> str:
     """Empty unless the sink has written an offline run."""
     if not isinstance(sink, Wandb) or sink.run is None or not sink.run.offline:
         return ""
-    directory, options, when = os.path.abspath(sink.run.settings.sync_dir), [], ""
+    directory, options, when = os.path.abspath(sink.run.settings.sync_dir), [], ","
     if names_a_wandb_run(sink):
-        from wandb.cli.cli import sync
-
-        # Versions that have this option ignore `resume` in an offline run.
-        options = [x for each in sync.params for x in each.opts if x == "--append"]
-        when = " after the run's earlier directories, which would overwrite it"
+        options = ["--append"] * _appends_at_sync()
+        when = ", sync the run's earlier directories first (or they overwrite it), and then"
     command = shlex.join(["wandb", "sync", *options, directory])
-    return f"That is an offline run. To upload it{when}, run\n    {command}"
+    return f"That is an offline run. To upload it{when} run\n    {command}"
+
+
+def _appends_at_sync() -> bool:
+    """Whether this is an older wandb, which cannot resume offline, and has `sync --append`."""
+    with needs_extra("wandb"):
+        from wandb.cli.cli import sync
+    return any("--append" in each.opts for each in sync.params)
+
+
+def _is_online(init: dict[str, Any]) -> bool:
+    return (init.get("mode") or os.environ.get("WANDB_MODE", "online")) in ("online", "shared")
 
 
 def _wandb_state(init: dict[str, Any]) -> Any:
     with needs_extra("wandb"):
         import wandb
-    if (init.get("mode") or os.environ.get("WANDB_MODE", "online")) not in ("online", "shared"):
+    if not _is_online(init):
         return None
     path = "/".join(filter(None, map(init.get, ("entity", "project", "id"))))
     try:
@@ -123,6 +133,7 @@ def _wandb(path: str, offline: bool = False, native_step: bool = False) -> Wandb
     init: dict[str, Any] = {key: part for key, part in zip(keys, parts, strict=False) if part}
     if offline:
         init["mode"] = "offline"
-    if "id" in init:  # offline too, or syncing it would overwrite the run's first rows
+    # Offline too, or syncing it would overwrite the run's first rows.
+    if "id" in init and not (offline and _appends_at_sync()):
         init["resume"] = "allow"
     return Wandb(native_step=native_step, settings=dict(_WANDB_SETTINGS), **init)

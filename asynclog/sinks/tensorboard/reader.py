@@ -32,7 +32,7 @@ def event_files(directory: str) -> Iterator[tuple[str, IO[bytes]]]:
 
 def read_events(file: IO[bytes]) -> Iterator[Any]:
     """Up to the first record that is torn, where TensorBoard stops too."""
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from tensorboard.compat.proto.event_pb2 import Event
 
     with suppress(DecodeError, struct.error):
