@@ -83,18 +83,6 @@ def wandb_run_of(tracker: Any) -> Any:
     return destination if is_run else None
 
 
-def mlflow_run_of(tracker: Any) -> tuple[str, Any] | None:
-    """The run's id and a client, for `mlflow`, Accelerate's tracker or Lightning's logger."""
-    if (mlflow := sys.modules.get("mlflow")) is None:
-        return None
-    inner = mlflow.active_run() if tracker is mlflow else destination_of(tracker)
-    if isinstance(inner, mlflow.ActiveRun):
-        return inner.info.run_id, mlflow.MlflowClient()
-    if isinstance(inner, mlflow.MlflowClient) and hasattr(tracker, "run_id"):
-        return tracker.run_id, inner
-    return None
-
-
 def _mlflow_run_stack() -> Any:
     """Private. The public way to make a run active would start it again on the server."""
     stack = getattr(sys.modules.get("mlflow.tracking.fluent"), "_active_run_stack", None)

@@ -12,7 +12,7 @@ from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Media, Text
 from asynclog.sinks.base import SinkContext, WarnOnce, check_every, ignore_warning
 from asynclog.sinks.binding import recall, remember
-from asynclog.sinks.foreign import Caller, destination_of, mlflow_run_of, wandb_run_of
+from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.mlflow.stores import Store
 from asynclog.sinks.selection import Only, check_only
@@ -173,7 +173,8 @@ def replay_arguments(tracker: Any) -> list[str]:
 
 
 def _is_mlflows(tracker: Any) -> bool:
-    return any(each.__name__ in ("MLFlowLogger", "MLflowTracker") for each in type(tracker).__mro__)
+    names = {getattr(each, "__name__", None) for each in (tracker, *type(tracker).__mro__)}
+    return not names.isdisjoint({"mlflow", "MLFlowLogger", "MLflowTracker"})
 
 
 def _mlflow_arguments(tracker: Any) -> list[str]:
@@ -182,8 +183,9 @@ def _mlflow_arguments(tracker: Any) -> list[str]:
 
     if hasattr(tracker, "_mlflow_client"):
         run_id, client = tracker._run_id, tracker._mlflow_client
-    else:  # Accelerate's, which logs to MLflow's current store
-        run_id, client = tracker.active_run.info.run_id, MlflowClient()
+    else:  # the module or Accelerate's tracker, which log to MLflow's current store
+        run = tracker.active_run() if callable(tracker.active_run) else tracker.active_run
+        run_id, client = run.info.run_id, MlflowClient()
     return [f"mlflow:{run_id}", "--tracking-uri", Store(client).public_uri] if run_id else []
 
 
@@ -194,9 +196,6 @@ def _other_arguments(tracker: Any) -> list[str]:
     if is_summary_writer(writer := destination_of(tracker)):
         directory = directory_of(writer)
         return [directory if "://" in directory else os.path.abspath(directory)]
-    if (in_mlflow := mlflow_run_of(tracker)) is not None:
-        run_id, client = in_mlflow
-        return [f"mlflow:{run_id}", "--tracking-uri", Store(client).public_uri]
     return []
 
 
