@@ -54,7 +54,7 @@ class SummaryCurves:
 
     def make_way_for(self, points: Entries) -> list[Batch]:
         """Note names that have per-step points. Gives the summaries that had them, renamed."""
-        new = np.unique(points["name"][~self._stepwise[points["name"]]])
+        new = np.flatnonzero(np.bincount(points["name"][~self._stepwise[points["name"]]]))
         self._stepwise[new] = True
         taken = [x for name in new.tolist() if (x := self._names.table[name]) in self._written_at]
         for title in taken:
