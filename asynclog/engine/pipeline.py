@@ -1,4 +1,4 @@
-"""All the parts of one logger, put together, and the waiting for them: `flush` and `close`."""
+"""All the parts of one logger, put together, and its life from open to closed."""
 
 import os
 import sys
@@ -14,7 +14,6 @@ from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.recorder import Recorder
-from asynclog.core.flag import Flag
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason, Outcome, State
 from asynclog.core.tasks import Barrier, FunctionTask, SummaryRequest
@@ -22,34 +21,23 @@ from asynclog.delivery import SinkStats
 from asynclog.delivery.disk import Disk
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.delivery.opening import opening, start_workers
-from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.device import devices, pinned
 from asynclog.device.ring import Ring
 from asynclog.distributed import Job, join_job
-from asynclog.engine import reports
+from asynclog.engine.barriers import Barriers
 from asynclog.engine.loop import RecordedLoop
 from asynclog.engine.outcome import Ending
-from asynclog.engine.waiting import SecondsLeft, countdown, earliest, wait
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
 from asynclog.limits import (
     DEFAULT_BACKLOG_BYTES,
     DEFAULT_SPILL_BYTES,
     DEFAULT_SPILL_DIR,
-    SIGTERM_LEAST_S,
-    SIGTERM_STALL_S,
-    SIGTERM_TOTAL_S,
-    STALL_S,
 )
-from asynclog.runtime import lifecycle, sigterm
+from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink, SinkContext
-
-_GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish
-_HANDOVER_S = 10.0  # past it, for the worker to pass on what it has, so that it can be saved
-_SAVED_BYTES_PER_S = 30 * 2**20  # of a backlog, roughly
-_LAST_TRY_S = 2.0  # past the default deadline, for the sinks' own `close`
 
 
 class Pipeline:
@@ -99,10 +87,8 @@ class Pipeline:
         context = SinkContext(resume_step, diagnostics.warn_once, self.drain, loop)
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
-        self._disk = Disk(spill_path, spill_bytes)
-        self._sink_workers = start_workers(
-            bindings, backlog_bytes, self._disk, diagnostics, is_stand_in
-        )
+        disk = Disk(spill_path, spill_bytes)
+        self._sink_workers = start_workers(bindings, backlog_bytes, disk, diagnostics, is_stand_in)
         clock = time.monotonic if job is None else job.clock
         self._dispatcher = Dispatcher(self._sink_workers, every, names, diagnostics, clock)
 
@@ -116,6 +102,17 @@ class Pipeline:
             self.ranks,
             self._dispatcher,
             diagnostics,
+        )
+        self._barriers = Barriers(
+            self._queue,
+            self._reader,
+            self._worker,
+            self.ranks,
+            self._sink_workers,
+            disk,
+            self._ending,
+            diagnostics,
+            self.recorder.stop_waiting_for_steps,
         )
         self.token = lifecycle.register(self)
         self.ranks.start()
@@ -138,24 +135,12 @@ class Pipeline:
         """`flush`, but it leaves deferred errors for the user's next call."""
         if self._has_no_threads():
             return self._nothing_lost
-        barrier = self._put_barrier(Barrier())
-        if not self._reach_sinks(barrier, timeout):
-            late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
-            self._report(reports.deadline("flush()", self._missing_ahead_of_sinks(barrier), late))
-            return False
-        return self._lost_nothing()
+        return self._barriers.drain(timeout)
 
     def drain_or_save(self) -> None:
         """For when the process may end at any moment, or may go on."""
         if not self._has_no_threads():
-            self._reach_sinks(barrier := self._put_barrier(Barrier()), None)
-            late = self._late_sinks(barrier)
-            for each in self._sink_workers:
-                if each in late or each.backlog.counts.pending:
-                    each.rescue.save_copy()
-                    self.diagnostics.warn(
-                        reports.with_advice(reports.unwritten(each), each).rstrip()
-                    )
+            self._barriers.drain_or_save()
 
     def close(
         self, reason: CloseReason, timeout: float | None = None, outcome: Outcome | None = None
@@ -169,8 +154,11 @@ class Pipeline:
             outcome = outcome or self._ending.outcome(at_exit=reason is CloseReason.EXIT)
             self._loop.outcome = self._loop.outcome or outcome
             is_cut_short = outcome != "finished" and not reason.is_failure
-            barrier = self._put_barrier(Barrier(CloseReason.EXCEPTION if is_cut_short else reason))
-            self._nothing_lost = self._shut_down(barrier, timeout)
+            barrier = self._barriers.put(Barrier(CloseReason.EXCEPTION if is_cut_short else reason))
+            in_time = self._barriers.shut_down(barrier, timeout)
+            if in_time and not self._reader.lost and not self._queue.items:
+                self._ring.release()
+            self._nothing_lost = in_time and self._barriers.lost_nothing()
             self._queue.state = State.CLOSED
             lifecycle.unregister(self.token)
             if reason is CloseReason.REQUESTED and not is_cut_short:  # so on a thread of the user's
@@ -199,7 +187,9 @@ class Pipeline:
         """As long as the device takes, like `.item()`. The ranks keep a deadline of their own."""
         if self.state is State.ORPHANED and not request.done.is_set():
             raise AsyncLogError("this logger belongs to another process, which has the summary")
-        if not self._wait(request.done, lambda: 0.0 if self.state is State.CLOSED else 1.0):
+        if not self._barriers.wait(
+            request.done, lambda: 0.0 if self.state is State.CLOSED else 1.0
+        ):
             raise AsyncLogError("the logger was closed before this summary was complete")
         if request.error is not None:
             raise AsyncLogError(request.error)
@@ -219,7 +209,9 @@ class Pipeline:
 
     def _catch_up(self, wanted: Sequence[int] = ()) -> None:
         if not self._has_no_threads():
-            self._reach_sinks(self._put_barrier(Barrier(ends_windows=False, wanted=wanted)), None)
+            self._barriers.reach_sinks(
+                self._barriers.put(Barrier(ends_windows=False, wanted=wanted)), None
+            )
 
     def _load_kernel_early(self) -> None:
         """Loading it waits for the device, which is better done here than in the loop."""
@@ -237,97 +229,3 @@ class Pipeline:
             closer = BackgroundThread("closer")
             closer.wake(partial(self.close, CloseReason.COLLECTED))
             closer.stop()
-
-    def _shut_down(self, barrier: Barrier, timeout: float | None) -> bool:
-        """If this is interrupted, the next `close` goes through it again."""
-        self._reach_sinks(barrier, timeout)
-        ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
-        if not barrier.passed.is_set():
-            barrier.overdue = self._reader.skip_unfinished = True
-            has_passed = self._wait(barrier.passed, countdown(_HANDOVER_S))
-            self._reach_sinks(barrier, None if has_passed and timeout is None else _GRACE_S)
-            if has_passed and not self._reader.lost and self.ranks.rank is None:
-                ahead_of_sinks = None
-        late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
-        in_time = not ahead_of_sinks and not late
-        for each in self._sink_workers:
-            each.stop()
-        grace = countdown(_LAST_TRY_S if timeout is None else _GRACE_S)
-        for thread in self._threads():
-            thread.join(max(grace(), 0))
-        for each in self._sink_workers:
-            each.rescue.save()
-            each.backlog.drop_all()
-        self._disk.close()
-        self._disk.thread.join(_GRACE_S)
-
-        if not in_time:
-            what = "close()" if barrier.close_reason is CloseReason.REQUESTED else "closing"
-            self._report(reports.deadline(what, ahead_of_sinks, late))
-        for each in self._sink_workers:
-            if each not in late and (each.backlog.counts.dropped or each.backlog.counts.saved):
-                message = reports.with_advice(reports.lacking(each), each)
-                self.diagnostics.warn_once((each.label, "lacks"), message.rstrip())
-        if in_time and not self._reader.lost and not self._queue.items:
-            self._ring.release()
-        return in_time and self._lost_nothing()
-
-    def _put_barrier(self, barrier: Barrier) -> Barrier:
-        if any(thread.is_current() for thread in self._threads()):
-            raise AsyncLogError("a sink cannot flush or close its logger: it would wait for itself")
-        return self._queue.put_barrier(barrier, self.recorder.stop_waiting_for_steps)
-
-    def _reach_sinks(self, barrier: Barrier, timeout: float | None) -> bool:
-        def progress() -> object:
-            """Only of what is still waited for: a healthy sink must not keep a hung one alive."""
-            if not barrier.passed.is_set():
-                return self._reader.position, self.ranks.progress
-            late = self._late_sinks(barrier)
-            is_uploading = any(each.binding.upload_advice for each in late)
-            return time.monotonic() if is_uploading else [each.courier.progress for each in late]
-
-        if timeout is not None:
-            deadline = countdown(timeout)
-        elif self._ending.is_terminating:
-            saving_s = sum(each.backlog.nbytes for each in self._sink_workers) / _SAVED_BYTES_PER_S
-            left_s = sigterm.received_at() + SIGTERM_TOTAL_S - saving_s - time.monotonic()
-            in_all = countdown(max(left_s, SIGTERM_LEAST_S))
-            deadline = earliest(countdown(SIGTERM_STALL_S, progress), in_all)
-        else:
-            deadline = countdown(STALL_S + self.ranks.extra_patience_s, progress)
-        return self._wait(barrier.passed, deadline) and all(
-            self._wait(done, deadline) for done in barrier.sinks_done
-        )
-
-    def _wait(self, done: Flag, deadline: SecondsLeft) -> bool:
-        def hurry() -> None:
-            self._worker.wake()
-            self.ranks.hurry()
-
-        return wait(done, deadline, hurry)
-
-    def _lost_nothing(self) -> bool:
-        in_a_sink = any(each.lost_something for each in self._sink_workers)
-        among_ranks = self.ranks.lost or self.ranks.incomplete
-        return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
-
-    def _missing_ahead_of_sinks(self, barrier: Barrier) -> str | None:
-        if barrier.passed.is_set():
-            return None
-        calls = sum(not isinstance(item, Barrier) for item in self._queue.items.copy())
-        return reports.ahead_of_sinks(calls, self.ranks.rank is not None)
-
-    def _late_sinks(self, barrier: Barrier) -> list[SinkWorker]:
-        if not barrier.passed.is_set():
-            return [each for each in self._sink_workers if each.backlog.counts.pending]
-        awaited = zip(self._sink_workers, barrier.sinks_done, strict=True)
-        return [each for each, done in awaited if not done.is_set()]
-
-    def _report(self, message: str) -> None:
-        if self.diagnostics.strict:
-            self.diagnostics.raise_later(AsyncLogError(message))
-        else:
-            self.diagnostics.warn(message)
-
-    def _threads(self) -> list[BackgroundThread]:
-        return [self._worker.thread, *(each.thread for each in self._sink_workers)]

@@ -9,7 +9,7 @@ import pytest
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits
 from asynclog.aggregation import summaries
-from asynclog.engine import pipeline
+from asynclog.engine import barriers
 from asynclog.sinks import Memory, Rejected
 from support.faults import Faulty, identity, log_in_batches
 from support.waiting import eventually
@@ -37,7 +37,7 @@ def test_a_hung_sink_holds_up_neither_training_nor_the_others(memory):
 
 
 def test_the_default_deadline_counts_from_the_last_progress(monkeypatch):
-    monkeypatch.setattr(pipeline, "STALL_S", 1.5)
+    monkeypatch.setattr(barriers, "STALL_S", 1.5)
     seen = []
     with AsyncLogger(lambda step, _: time.sleep(0.2) or seen.append(step)) as logger:
         for step in range(12):
@@ -47,7 +47,7 @@ def test_the_default_deadline_counts_from_the_last_progress(monkeypatch):
 
 
 def test_closing_gives_up_on_a_hung_sink_even_while_others_move(monkeypatch):
-    monkeypatch.setattr(pipeline, "STALL_S", 0.3)
+    monkeypatch.setattr(barriers, "STALL_S", 0.3)
     hung = Faulty()
     hung.gate.clear()
     logger = AsyncLogger(hung, Memory())

@@ -13,7 +13,7 @@ from PIL import Image
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, SummaryWriter, read_jsonl
 from asynclog.delivery.replay import replay
-from asynclog.engine import pipeline
+from asynclog.engine import barriers
 from asynclog.errors import Gone
 from asynclog.integrations.relay import Relay
 from asynclog.sinks import Memory, Rejected, files
@@ -83,7 +83,7 @@ def test_the_deadline_of_a_flush_saves_nothing():
 
 
 def test_a_close_with_no_time_is_true_if_all_arrives_even_so(monkeypatch):
-    monkeypatch.setattr(pipeline, "_GRACE_S", 60)
+    monkeypatch.setattr(barriers, "_GRACE_S", 60)
     logger = AsyncLogger(sink := Memory())
     logger.log(1, 0)
     assert logger.close(0) and sink.history == {"loss": [(0, 1)]}
@@ -136,7 +136,7 @@ def test_a_full_disk(everywhere, monkeypatch, tmp_path):
 
 
 def test_nobody_waits_for_a_destination_that_is_gone(monkeypatch):
-    monkeypatch.setattr(pipeline, "STALL_S", 1_000)
+    monkeypatch.setattr(barriers, "STALL_S", 1_000)
 
     class Dying:
         def __init__(self):
@@ -207,7 +207,7 @@ def test_the_drop_in(monkeypatch):
 
     working = files.append
     monkeypatch.setattr(files, "append", append)
-    monkeypatch.setattr(pipeline, "STALL_S", 0.3)
+    monkeypatch.setattr(barriers, "STALL_S", 0.3)
     with pytest.warns(AsyncLogWarning) as caught, SummaryWriter("run") as writer:
         for step in range(5):
             writer.add_scalar("loss", torch.tensor(step), step)
@@ -251,7 +251,7 @@ def test_calls_that_a_framework_made_for_its_tracker(monkeypatch):
             if values:
                 raise ConnectionError
 
-    monkeypatch.setattr(pipeline, "STALL_S", 0.3)
+    monkeypatch.setattr(barriers, "STALL_S", 0.3)
     relay = Relay(tracker := Tracker(), later="log")
     with pytest.warns(AsyncLogWarning) as caught:
         tracker.log({}, 3)

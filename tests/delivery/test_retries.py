@@ -11,7 +11,7 @@ import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.delivery import retries, sink_worker
-from asynclog.engine import pipeline
+from asynclog.engine import barriers
 from asynclog.sinks import Image, binding
 from support.faults import Faulty, hung, identity, log_in_batches, spilled_files
 from support.waiting import eventually
@@ -189,7 +189,7 @@ def test_a_last_upload_is_waited_for_unless_there_is_a_deadline(monkeypatch):
             with binding.uploading("run `sync`"):
                 time.sleep(1.5)
 
-    monkeypatch.setattr(pipeline, "STALL_S", 0.5)
+    monkeypatch.setattr(barriers, "STALL_S", 0.5)
     assert AsyncLogger(Uploading()).close()
     with pytest.warns(AsyncLogWarning, match="Uploading is still uploading: run `sync`"):
         assert not AsyncLogger(Uploading()).close(0.5)

@@ -10,7 +10,7 @@ import torch
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits
 from asynclog.capture import backpressure
 from asynclog.device import ring
-from asynclog.engine import pipeline
+from asynclog.engine import barriers
 from support.waiting import eventually
 
 
@@ -164,7 +164,7 @@ def test_from_a_backward_hook(device, logger, history):
 
 
 def test_a_forgotten_logger_closes_even_if_the_device_hangs(fake_device, monkeypatch):
-    monkeypatch.setattr(pipeline, "STALL_S", 0.2)
+    monkeypatch.setattr(barriers, "STALL_S", 0.2)
     closed = threading.Event()
     sink = SimpleNamespace(write=lambda batch: None, close=closed.set)
     with pytest.warns(AsyncLogWarning, match="deadline") as caught:

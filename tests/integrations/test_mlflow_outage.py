@@ -5,7 +5,7 @@ import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.cli import main
-from asynclog.engine import pipeline
+from asynclog.engine import barriers
 from asynclog.integrations.relay import Relay
 from asynclog.sinks import Tracker
 from support.faults import replay_command
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def tracker(request, server, monkeypatch):
     """With the name of its method that logs."""
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    monkeypatch.setattr(pipeline, "STALL_S", 0.5)
+    monkeypatch.setattr(barriers, "STALL_S", 0.5)
     if request.param == "lightning":
         loggers = pytest.importorskip("lightning.pytorch.loggers")
         yield loggers.MLFlowLogger(tracking_uri=server.uri, run_id=server.run_id), "log_metrics"

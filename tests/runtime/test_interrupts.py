@@ -9,7 +9,7 @@ import torch
 
 from asynclog import AsyncLogError, AsyncLogger, read_jsonl
 from asynclog.capture import queue
-from asynclog.engine import pipeline
+from asynclog.engine import barriers
 from asynclog.sinks import Memory
 from support.faults import Faulty, identity, rows_in, spilled_files
 from support.interrupts import each_point
@@ -145,7 +145,7 @@ def test_ctrl_c_in_close(elsewhere):
 
 @pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
 def test_ctrl_c_in_a_close_that_has_values_to_save(monkeypatch):
-    monkeypatch.setattr(pipeline, "_GRACE_S", 0.001)
+    monkeypatch.setattr(barriers, "_GRACE_S", 0.001)
     for index, point in enumerate(each_point()):
         logger = started(Faulty(OSError()), spill_dir=str(index))
         with naming(point):
@@ -159,7 +159,7 @@ def test_ctrl_c_in_a_close_that_has_values_to_save(monkeypatch):
 
 @pytest.mark.parametrize("action", [*ACTIONS, AsyncLogger.close])
 def test_a_handler_that_flushes_never_waits_for_the_call_that_it_interrupted(action, monkeypatch):
-    monkeypatch.setattr(pipeline, "STALL_S", DEADLINE_S / 6)
+    monkeypatch.setattr(barriers, "STALL_S", DEADLINE_S / 6)
     monkeypatch.setattr(queue, "_LOCK_PATIENCE_S", 0.01)
 
     def handler():

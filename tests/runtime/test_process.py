@@ -87,7 +87,7 @@ def test_a_thread_that_outlives_the_main_one():
 
 @pytest.mark.slow
 def test_exit_does_not_hang_on_a_hung_sink():
-    before = "from asynclog.engine import pipeline; pipeline.STALL_S = 1"
+    before = "from asynclog.engine import barriers; barriers.STALL_S = 1"
     _, err = run_script(script(before, arguments="lambda *_: time.sleep(600)"))
     assert "Callback has 100 values unwritten" in err
     assert written() == read_jsonl(replay_command(err)[2]) == CURVE
@@ -96,8 +96,8 @@ def test_exit_does_not_hang_on_a_hung_sink():
 @pytest.mark.slow
 def test_ctrl_c_while_the_exit_waits_for_a_sink_saves_its_values():
     before = """
-        from asynclog.engine import pipeline
-        pipeline.STALL_S = 600
+        from asynclog.engine import barriers
+        barriers.STALL_S = 600
         class Hung:
             def write(self, batch):
                 threading.main_thread().join()
@@ -116,8 +116,8 @@ def test_ctrl_c_while_the_exit_waits_for_a_sink_saves_its_values():
 )
 def test_sigterm_saves_what_a_hung_sink_lacks(handler, status):
     before = f"""
-        from asynclog.engine import pipeline
-        pipeline.STALL_S, pipeline.SIGTERM_STALL_S = 600, 2
+        from asynclog.engine import barriers
+        barriers.STALL_S, barriers.SIGTERM_STALL_S = 600, 2
         signal.signal(signal.SIGTERM, {handler})
     """
     source = script(before, arguments="lambda *_: time.sleep(600), catch_sigterm=True")
@@ -128,13 +128,13 @@ def test_sigterm_saves_what_a_hung_sink_lacks(handler, status):
 @pytest.mark.slow
 def test_a_copy_that_sigterm_saved_is_removed_once_the_sink_has_it_all():
     before = """
-        from asynclog.engine import pipeline
-        pipeline.SIGTERM_STALL_S = 1
+        from asynclog.engine import barriers
+        barriers.SIGTERM_STALL_S = 1
         back = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: back.set())
     """
     after = (
-        "signal.raise_signal(signal.SIGTERM); pipeline.SIGTERM_STALL_S = 60; assert logger.close()"
+        "signal.raise_signal(signal.SIGTERM); barriers.SIGTERM_STALL_S = 60; assert logger.close()"
     )
     _, err = run_script(script(before, after, "lambda *_: back.wait(), catch_sigterm=True"))
     assert "A copy is saved" in err and not Path("asynclog-spill").exists()

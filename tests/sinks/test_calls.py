@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
-from asynclog.engine import pipeline
+from asynclog.engine import barriers
 from asynclog.sinks import Jsonl, Memory, Rejected, TensorBoard
 from asynclog.sinks.guard import guarded
 from support.tensorboard import scalars
@@ -216,7 +216,7 @@ def test_rejected_rows_do_not_run_the_wrapper_again():
 
 @pytest.mark.parametrize("error", [KeyError, OSError])
 def test_a_failing_wrapper_that_never_builds_the_same_batch_is_given_up(error, monkeypatch):
-    monkeypatch.setattr(pipeline, "STALL_S", 0.8)
+    monkeypatch.setattr(barriers, "STALL_S", 0.8)
 
     class Restamping(BuiltInRows):
         def write(self, batch):

@@ -12,7 +12,7 @@ import pytest
 import wandb
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.engine import pipeline
+from asynclog.engine import barriers
 from asynclog.sinks import Wandb
 from sinks.test_wandb import identity
 from support.waiting import environment, eventually, run_script, start_python, write_script
@@ -96,7 +96,7 @@ def test_close_waits_for_a_backend_that_comes_back(monkeypatch):
             backend.stream_status = 200
             finish(*arguments)
 
-        monkeypatch.setattr(pipeline, "STALL_S", 2.5)
+        monkeypatch.setattr(barriers, "STALL_S", 2.5)
         monkeypatch.setattr(sink.run, "finish", finish_after_outage)
         assert logger.close()
         assert backend.charts()["loss"] == identity(100) and backend.exit_code == 0

@@ -1,0 +1,167 @@
+"""What `flush` and `close` do on their caller's thread: wait, give up, save, and say so."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from asynclog.capture.queue import CallQueue
+from asynclog.capture.reader import QueueReader
+from asynclog.core.flag import Flag
+from asynclog.core.state import CloseReason
+from asynclog.core.tasks import Barrier
+from asynclog.delivery.disk import Disk
+from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.distributed.base import Ranks
+from asynclog.engine import reports
+from asynclog.engine.outcome import Ending
+from asynclog.engine.waiting import SecondsLeft, countdown, earliest, wait
+from asynclog.engine.worker import Worker
+from asynclog.errors import AsyncLogError
+from asynclog.limits import (
+    SIGTERM_LEAST_S,
+    SIGTERM_STALL_S,
+    SIGTERM_TOTAL_S,
+    STALL_S,
+)
+from asynclog.runtime import sigterm
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.runtime.threads import BackgroundThread
+
+_GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did finish
+_HANDOVER_S = 10.0  # past it, for the worker to pass on what it has, so that it can be saved
+_SAVED_BYTES_PER_S = 30 * 2**20  # of a backlog, roughly
+_LAST_TRY_S = 2.0  # past the default deadline, for the sinks' own `close`
+
+
+class Barriers:
+    """Any thread may call any method. It keeps no state, so Ctrl-C can leave none half-changed."""
+
+    def __init__(
+        self,
+        queue: CallQueue,
+        reader: QueueReader,
+        worker: Worker,
+        ranks: Ranks,
+        sink_workers: Sequence[SinkWorker],
+        disk: Disk,
+        ending: Ending,
+        diagnostics: Diagnostics,
+        submit_last_tasks: Callable[[], None],
+    ) -> None:
+        self._queue = queue
+        self._reader = reader
+        self._worker = worker
+        self._ranks = ranks
+        self._sink_workers = sink_workers
+        self._disk = disk
+        self._ending = ending
+        self._diagnostics = diagnostics
+        self._submit_last_tasks = submit_last_tasks
+
+    def drain(self, timeout: float | None) -> bool:
+        """Tells whether all that was logged has arrived."""
+        barrier = self.put(Barrier())
+        if not self.reach_sinks(barrier, timeout):
+            late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
+            self._report(reports.deadline("flush()", self._missing_ahead_of_sinks(barrier), late))
+            return False
+        return self.lost_nothing()
+
+    def drain_or_save(self) -> None:
+        self.reach_sinks(barrier := self.put(Barrier()), None)
+        late = self._late_sinks(barrier)
+        for each in self._sink_workers:
+            if each in late or each.backlog.counts.pending:
+                each.rescue.save_copy()
+                self._diagnostics.warn(reports.with_advice(reports.unwritten(each), each).rstrip())
+
+    def shut_down(self, barrier: Barrier, timeout: float | None) -> bool:
+        """Tells whether it was in time. If it is interrupted, the next `close` runs it again."""
+        self.reach_sinks(barrier, timeout)
+        ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
+        if not barrier.passed.is_set():
+            barrier.overdue = self._reader.skip_unfinished = True
+            has_passed = self.wait(barrier.passed, countdown(_HANDOVER_S))
+            self.reach_sinks(barrier, None if has_passed and timeout is None else _GRACE_S)
+            if has_passed and not self._reader.lost and self._ranks.rank is None:
+                ahead_of_sinks = None
+        late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
+        in_time = not ahead_of_sinks and not late
+        for each in self._sink_workers:
+            each.stop()
+        grace = countdown(_LAST_TRY_S if timeout is None else _GRACE_S)
+        for thread in self._threads():
+            thread.join(max(grace(), 0))
+        for each in self._sink_workers:
+            each.rescue.save()
+            each.backlog.drop_all()
+        self._disk.close()
+        self._disk.thread.join(_GRACE_S)
+
+        if not in_time:
+            what = "close()" if barrier.close_reason is CloseReason.REQUESTED else "closing"
+            self._report(reports.deadline(what, ahead_of_sinks, late))
+        for each in self._sink_workers:
+            if each not in late and (each.backlog.counts.dropped or each.backlog.counts.saved):
+                message = reports.with_advice(reports.lacking(each), each)
+                self._diagnostics.warn_once((each.label, "lacks"), message.rstrip())
+        return in_time
+
+    def put(self, barrier: Barrier) -> Barrier:
+        if any(thread.is_current() for thread in self._threads()):
+            raise AsyncLogError("a sink cannot flush or close its logger: it would wait for itself")
+        return self._queue.put_barrier(barrier, self._submit_last_tasks)
+
+    def reach_sinks(self, barrier: Barrier, timeout: float | None) -> bool:
+        def progress() -> object:
+            """Only of what is still waited for: a healthy sink must not keep a hung one alive."""
+            if not barrier.passed.is_set():
+                return self._reader.position, self._ranks.progress
+            late = self._late_sinks(barrier)
+            is_uploading = any(each.binding.upload_advice for each in late)
+            return time.monotonic() if is_uploading else [each.courier.progress for each in late]
+
+        if timeout is not None:
+            deadline = countdown(timeout)
+        elif self._ending.is_terminating:
+            saving_s = sum(each.backlog.nbytes for each in self._sink_workers) / _SAVED_BYTES_PER_S
+            left_s = sigterm.received_at() + SIGTERM_TOTAL_S - saving_s - time.monotonic()
+            in_all = countdown(max(left_s, SIGTERM_LEAST_S))
+            deadline = earliest(countdown(SIGTERM_STALL_S, progress), in_all)
+        else:
+            deadline = countdown(STALL_S + self._ranks.extra_patience_s, progress)
+        return self.wait(barrier.passed, deadline) and all(
+            self.wait(done, deadline) for done in barrier.sinks_done
+        )
+
+    def wait(self, done: Flag, deadline: SecondsLeft) -> bool:
+        def hurry() -> None:
+            self._worker.wake()
+            self._ranks.hurry()
+
+        return wait(done, deadline, hurry)
+
+    def lost_nothing(self) -> bool:
+        in_a_sink = any(each.lost_something for each in self._sink_workers)
+        among_ranks = self._ranks.lost or self._ranks.incomplete
+        return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
+
+    def _missing_ahead_of_sinks(self, barrier: Barrier) -> str | None:
+        if barrier.passed.is_set():
+            return None
+        calls = sum(not isinstance(item, Barrier) for item in self._queue.items.copy())
+        return reports.ahead_of_sinks(calls, self._ranks.rank is not None)
+
+    def _late_sinks(self, barrier: Barrier) -> list[SinkWorker]:
+        if not barrier.passed.is_set():
+            return [each for each in self._sink_workers if each.backlog.counts.pending]
+        awaited = zip(self._sink_workers, barrier.sinks_done, strict=True)
+        return [each for each, done in awaited if not done.is_set()]
+
+    def _report(self, message: str) -> None:
+        if self._diagnostics.strict:
+            self._diagnostics.raise_later(AsyncLogError(message))
+        else:
+            self._diagnostics.warn(message)
+
+    def _threads(self) -> list[BackgroundThread]:
+        return [self._worker.thread, *(each.thread for each in self._sink_workers)]
