@@ -108,8 +108,7 @@ def plain_tensor(tensor: torch.Tensor, what: str) -> torch.Tensor:
     if type(copy) is not torch.Tensor or "Fake" in type(tensor).__name__:
         raise ValueError(f"{what} is a fake tensor, which has no value: log a real one")
     try:
-        with torch.no_grad():
-            copy.copy_(tensor)
+        copy.copy_(tensor.detach() if tensor.requires_grad else tensor)
     except (RuntimeError, TypeError, AssertionError) as error:
         raise TypeError(
             f"{what} is a {type(tensor).__name__}, which cannot be copied to a plain tensor: "

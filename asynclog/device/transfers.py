@@ -48,13 +48,14 @@ class EventTransfer:
         cells = torch.full((count, 4), stamp, dtype=torch.int32, device=self._device)
         halves = cells.view(torch.uint8).view(count, 2, 8)
         at = 0
-        with torch.no_grad():
-            for dtype, alike in groupby(tensors, lambda tensor: tensor.dtype):
-                width = min(dtype.itemsize, 4)
-                raw = torch.cat([tensor.reshape(-1) for tensor in alike]).view(torch.uint8)
-                raw = raw.view(-1, dtype.itemsize // width, width)
-                halves[at : at + len(raw), : raw.shape[1], :width] = raw
-                at += len(raw)
+        # Not under `no_grad`, which Ctrl-C at the wrong moment would leave on.
+        detached = (each.detach() if each.requires_grad else each for each in tensors)
+        for dtype, alike in groupby(detached, lambda tensor: tensor.dtype):
+            width = min(dtype.itemsize, 4)
+            raw = torch.cat([tensor.reshape(-1) for tensor in alike]).view(torch.uint8)
+            raw = raw.view(-1, dtype.itemsize // width, width)
+            halves[at : at + len(raw), : raw.shape[1], :width] = raw
+            at += len(raw)
         self._cells[cell : cell + count].copy_(cells, non_blocking=True)
         return (devices.record_event(self._device),)
 

@@ -72,6 +72,7 @@ def naming(point):
 
 
 def check_usable(logger, memory, elsewhere):
+    assert torch.is_grad_enabled()
     with logger.epoch(1, "later") as later:
         elsewhere(logger.log, {"a": torch.tensor(10), "b": 20}, 6)
         logger.log({"a": torch.tensor(30), "b": 40}, 7)
