@@ -31,7 +31,8 @@ class WholePoints:
         if turn.own is not None:
             self._ends.note_own(turn.own)
         self._ends.note(turn.entries, turn.now)
-        if len(turn.entries) or len(points) or turn.extras or turn.end or self.waits_for_time:
+        has_news = len(turn.entries) or len(points) or turn.extras
+        if has_news or turn.hurry or self.waits_for_time:
             points = self._release(points, turn)
         return points, list(turn.extras) if turn.own is None else self._place_extras(points, turn)
 

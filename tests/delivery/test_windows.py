@@ -153,6 +153,14 @@ def test_a_name_with_one_value_at_each_step_does_not_wait_for_the_next(release):
     assert [item for item in loop.server.items if item[1] == 2] == [("loss", 2, 1)]
 
 
+def test_a_point_that_is_wanted_goes_although_nothing_new_has_come():
+    loop = Loop()
+    loop.log("sum", 0)
+    loop.log("other sum", 0, then=5)
+    loop.turn(Barrier(ends_windows=False, wanted=loop.names.ids(["sum"])))
+    assert loop.server.items == [("sum", 0, 1)]
+
+
 @pytest.mark.parametrize("every", [1, 5])
 def test_a_point_that_waits_for_a_call_lets_the_worker_sleep(every):
     loop = Loop(every)
