@@ -19,13 +19,17 @@ def tracker(request, server, monkeypatch):
     """With the name of its method that logs."""
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     monkeypatch.setattr(barriers, "STALL_S", 0.5)
+    # Both trackers go by MLflow's global choices, and Lightning's changes them.
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", server.uri)
+    monkeypatch.setattr("mlflow.tracking.fluent._active_experiment_id", None)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_ID", raising=False)
     if request.param == "lightning":
         loggers = pytest.importorskip("lightning.pytorch.loggers")
         yield loggers.MLFlowLogger(tracking_uri=server.uri, run_id=server.run_id), "log_metrics"
         return
     accelerate = pytest.importorskip("accelerate")
     accelerate.PartialState(cpu=True)
-    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", server.uri)
     # Its own start needs experiments, which this server lacks.
     tracker = object.__new__(accelerate.tracking.MLflowTracker)
     with mlflow.start_run(server.run_id) as tracker.active_run:
