@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from asynclog.core.flag import Bell
+from asynclog.core.flag import Bell, Flag
 
 Work = Callable[[], object]
 
@@ -21,8 +21,10 @@ class BackgroundThread:
     def __init__(self, name: str) -> None:
         self._inbox: SimpleQueue[Work | None] = SimpleQueue()
         self._bell = Bell()
+        # Ctrl-C inside `Thread.is_alive` or `join` can mark a living thread as ended.
+        self._ended = Flag()
         self._thread = threading.Thread(
-            target=_serve, args=(self._inbox,), name=f"asynclog-{name}", daemon=True
+            target=_serve, args=(self._inbox, self._ended), name=f"asynclog-{name}", daemon=True
         )
         self._thread.start()
 
@@ -53,17 +55,20 @@ class BackgroundThread:
         self._bell.ring()
 
     def join(self, seconds: float) -> None:
-        if not self.is_current():
+        if not self.is_current() and self._ended.wait(seconds):
             self._thread.join(seconds)
 
     def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        return not self._ended.is_set()
 
     def is_current(self) -> bool:
         return self._thread is threading.current_thread()
 
 
-def _serve(inbox: SimpleQueue[Work | None]) -> None:
-    while (work := inbox.get()) is not None:
-        work()
-        del work
+def _serve(inbox: SimpleQueue[Work | None], ended: Flag) -> None:
+    try:
+        while (work := inbox.get()) is not None:
+            work()
+            del work
+    finally:
+        ended.set()
