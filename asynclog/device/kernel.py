@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import byref, c_char, c_void_p, pointer
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
@@ -16,12 +16,12 @@ CELL_BYTES = 16
 # A launch copies all of its argument block, used or not, and the block is limited to 4 KB.
 MOST_PER_LAUNCH = 500
 _CAPACITIES = (4, 64, MOST_PER_LAUNCH)
-_HEADER = "<QI4x"
+_HEADER = "PI4x"  # the first cell and the stamp. Of all codes for an address, P packs fastest
 _NON_BLOCKING_STREAM = 1
 
-# All that is needed to launch for one count of addresses on one stream: a function that packs
-# `(cell, stamp, *addresses)` into the argument block, the launch's config, and the kernel.
-Launch = tuple[Callable[..., bytes], object, c_void_p]
+# All that is needed to launch for one count of addresses on one stream, one launch at a time: what
+# packs `(cell, stamp, *addresses)`, the block for them, and the launch's first three arguments.
+Launch = tuple[Callable[..., None], bytearray, object, object, object]
 
 
 class DirectLaunch(NamedTuple):
@@ -42,7 +42,6 @@ class Kernel:
         self._index = index
         self._context = driver.primary_context(index)
         self.launch = driver.library().cuLaunchKernelEx
-        self._launches: dict[tuple[int, int], Launch] = {}
         with driver.current(self._context):
             module = driver.create("cuModuleLoadData", source().encode())
             self._functions = {
@@ -62,17 +61,20 @@ class Kernel:
         with driver.current(self._context):  # this thread may have another, or none yet
             for at in range(0, len(addresses), MOST_PER_LAUNCH):
                 some = addresses[at : at + MOST_PER_LAUNCH]
-                pack, config, function = self.prepare(len(some), stream)
-                arguments = c_char_p(pack(cell + at * CELL_BYTES, stamp, *some))
-                driver.call("cuLaunchKernelEx", config, function, byref(arguments), None)
+                pack_into, block, *arguments = self.prepare(len(some), stream)
+                pack_into(block, 0, cell + at * CELL_BYTES, stamp, *some)
+                driver.call("cuLaunchKernelEx", *arguments, None)
 
     def prepare(self, count: int, stream: int) -> Launch:
-        if (count, stream) not in self._launches:
-            capacity = _capacity_for(count)
-            block = struct.Struct(f"{_HEADER}{count}Q{8 * (capacity - count)}x")
-            config = driver.LaunchConfig((1, 1, 1), (count, 1, 1), 0, stream, None, 0)
-            self._launches[count, stream] = block.pack, byref(config), self._functions[capacity]
-        return self._launches[count, stream]
+        capacity = _capacity_for(count)
+        block = bytearray(_argument_bytes(capacity))
+        return (
+            struct.Struct(f"{_HEADER}{count}P").pack_into,
+            block,
+            byref(driver.LaunchConfig((1, 1, 1), (count, 1, 1), 0, stream, None, 0)),
+            c_void_p.from_param(self._functions[capacity].value),
+            byref(pointer(c_char.from_buffer(block))),
+        )
 
     def direct_launch(self, count: int, ring: int) -> DirectLaunch:
         return DirectLaunch(
@@ -101,7 +103,6 @@ class Kernel:
             if (cells[:count, 0] != known[:count]).any() or (cells[:count, 1::2] != count).any():
                 raise driver.DriverError("the gather kernel failed its self-test")
         driver.call("cuStreamDestroy_v2", stream)
-        self._launches.clear()
         pinned.give_back(buffer)
 
 
@@ -114,12 +115,16 @@ def _capacity_for(count: int) -> int:
     return next(capacity for capacity in _CAPACITIES if capacity >= count)
 
 
+def _argument_bytes(capacity: int) -> int:
+    return struct.calcsize(f"{_HEADER}{capacity}P")
+
+
 def source() -> str:
     """The PTX module, with one entry for each capacity."""
     template = files(__package__).joinpath("gather.ptx").read_text()
     entries = (
         template.replace("CAPACITY", str(capacity)).replace(
-            "ARGUMENT_BYTES", str(struct.calcsize(f"{_HEADER}{capacity}Q"))
+            "ARGUMENT_BYTES", str(_argument_bytes(capacity))
         )
         for capacity in _CAPACITIES
     )

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p
 from math import prod
 from typing import Literal, NamedTuple, Protocol, get_args
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from asynclog.device import devices, driver, kernel
 from asynclog.device.events import EventTransfer, Layout, Tensors, layout_of
-from asynclog.device.kernel import CELL_BYTES, DirectLaunch
+from asynclog.device.kernel import CELL_BYTES, DirectLaunch, Launch
 from asynclog.device.torch_private import current_device, raw_stream
 from asynclog.errors import AsyncLogError
 from asynclog.runtime.diagnostics import warn
@@ -67,16 +66,19 @@ class KernelTransfer:
         if count > kernel.MOST_PER_LAUNCH:
             return _KernelCopier(self._copy_in_general, None)
         index, base, copy_in_general = self._device.index, self._base, self._copy_in_general
-        prepare, on_default_stream = self._kernel.prepare, self._kernel.prepare(count, 0)
-        launch, only_device = self._kernel.launch, torch.cuda.device_count() <= 1
+        prepare, launch = self._kernel.prepare, self._kernel.launch
+        only_device = torch.cuda.device_count() <= 1
+        spare: dict[int, Launch] = {}  # by stream. A signal handler may log while one is in use
 
         def copy(tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> None:
             """The usual case: on the current device. No graph can capture its default stream."""
             stream = raw_stream(index)
             if (only_device or current_device() == index) and not (stream and _is_capturing()):
-                pack, config, function = prepare(count, stream) if stream else on_default_stream
-                arguments = c_char_p(pack(base + cell * CELL_BYTES, stamp, *addresses))
-                if not launch(config, function, byref(arguments), None):
+                ready = spare.pop(stream, None) or prepare(count, stream)
+                pack_into, block, config, function, arguments = ready
+                pack_into(block, 0, base + cell * CELL_BYTES, stamp, *addresses)
+                if not launch(config, function, arguments, None):
+                    spare[stream] = ready
                     return
             copy_in_general(tensors, addresses, cell, stamp)
 

@@ -1,5 +1,6 @@
 """Choosing how values leave the device."""
 
+import itertools
 from contextlib import nullcontext
 
 import pytest
@@ -122,3 +123,18 @@ def test_a_dispatch_mode_does_not_get_in_the_way(device, logger, history):
         with FakeTensorMode(allow_non_fake_inputs=True) if step == 2 else nullcontext():
             logger.log(values, step)
     assert history()["a"] == [(step, step) for step in range(4)]
+
+
+@pytest.mark.parametrize("fake_transfer", ["kernel", "events"])
+def test_a_signal_handler_that_makes_the_very_same_call(fake_device, logger, history):
+    """The two calls share a plan, and so all that it keeps ready for a copy."""
+    steps = itertools.count()
+
+    def log():
+        logger.log(torch.tensor(step := next(steps)), step)
+
+    fake_device.resume()
+    log()
+    for point in each_point(log):
+        point.run(log)
+    assert sorted(history()["loss"]) == [(step, step) for step in range(next(steps))]

@@ -120,7 +120,7 @@ class FakeKernel(kernel.Kernel):
 
     def __init__(self, device):
         self._device = device
-        self._context, self._launches = ctypes.c_void_p(1), {}
+        self._context = ctypes.c_void_p(1)
         self._functions = dict.fromkeys(kernel._CAPACITIES, ctypes.c_void_p(2))
         self.context = self._context.value  # that of the calling thread
         self.status = 0  # what a launch gives
