@@ -143,13 +143,12 @@ class _Copier:
         if stream_id:  # no graph can capture the default one
             devices.refuse_capture(transfer.device)
         # Not under `no_grad`, which Ctrl-C at the wrong moment would leave on.
-        detached = [each.data if each.requires_grad else each for each in tensors]
-        if len(detached) == 1:
-            source = detached[0]
+        if len(tensors) == 1:
+            source = tensors[0].data if tensors[0].requires_grad else tensors[0]
         else:
             staging = self._stagings.pop(stream_id, None)
             staging = staging or _Staging(self._layout, self._starts, transfer.device)
-            source = staging.fill(detached)
+            source = staging.fill([each.data if each.requires_grad else each for each in tensors])
         slot = self.free_slots.pop() if self.free_slots else transfer.new_slot(source)
         slot.target.copy_(source, True)
         slot.event.record(stream)
