@@ -63,6 +63,7 @@ class Recorder:
         self._measures = Measures(plans, diagnostics)
         # Shortcuts for the hot path.
         self._known_plans = plans.by_call_key
+        self._ring = plans.ring
         self._deferred = diagnostics.deferred
         self.record = self._record
         if plans.uses_extension:  # in the order of the enum in c/record.c
@@ -107,9 +108,10 @@ class Recorder:
         key: Key | None = None
         if name is None or type(name) is str:  # a quick guess at the outline
             if type(value) is dict:
-                key, leaves = (name, not weights, OPEN, *value), (*value.values(), *weights)
+                key = (name, not weights, OPEN) + tuple(value)  # noqa: RUF005 (it is faster)
+                leaves = tuple(value.values()) + weights
             elif type(value) in USUAL_LEAVES:
-                key, leaves = (name, not weights), (value,) + weights  # noqa: RUF005 (it is faster)
+                key, leaves = (name, not weights), (value,) + weights  # noqa: RUF005
         if (known := self._known_plans.get(key)) is None:
             key, leaves = outline(value, name, weights)
             known = self._known_plans.get(key)
@@ -131,6 +133,7 @@ class Recorder:
                     pass
             if numbers is None:
                 if known:
+                    self._ring.settle()  # as the full check may raise
                     key, leaves = outline(value, name, weights)
                 call = flatten(value, name)
                 if weights:
@@ -172,6 +175,8 @@ class Recorder:
                 queue.items.append(record)
             if self.step_waiters and not summary_only:
                 self.step_waiters.see_log(step, plan.name_ids)
+            if self._ring.reading:
+                self._ring.settle()  # last, which gives the device the most time
         if self._deferred:
             self._diagnostics.run_deferred()
 

@@ -21,8 +21,7 @@ from asynclog.capture.plans import (
 )
 from asynclog.capture.validation import PLAIN_TENSORS, is_backed
 from asynclog.device.events import layout_of
-from asynclog.device.reuse import storages_to_hold
-from asynclog.device.ring import LAP, LET_GO_EVERY, Ring
+from asynclog.device.ring import LAP, Ring
 from asynclog.device.torch_private import (
     count_dispatch_modes,
     tensor_guard,
@@ -33,7 +32,9 @@ from asynclog.device.torch_private import (
 # Raises PlanMismatch.
 TakeSnapshot = Callable[[Leaves, int], Leaves]
 
-_FEW = 3  # Python checks this many tensors faster than torch's guard does from a cold cache
+# A view of a freed storage has its offset for an address. Real ones are nearly always far higher.
+_LOWEST_USUAL_ADDRESS = 2**40
+_MISSES_PER_GUARD = 64  # then it is made anew, as the first call may have been unlike the others
 
 _data_ptr, _item = Tensor.data_ptr, Tensor.item
 
@@ -46,7 +47,7 @@ def snapshot_function(plan: CallPlan, examples: Leaves, ring: Ring) -> TakeSnaps
     """`examples` are the leaves that the plan was made from. They are not kept."""
     pickers = [_picker(group.leaves) for group in plan.groups]
     functions = [
-        _reader(group, pick(examples), ring).take
+        _reader(group, pick(examples), ring)
         for group, pick in zip(plan.groups, pickers, strict=True)
     ]
     if len(plan.groups) == 1 and plan.groups[0].leaves == tuple(range(len(examples))):
@@ -55,13 +56,13 @@ def snapshot_function(plan: CallPlan, examples: Leaves, ring: Ring) -> TakeSnaps
 
 
 class _DeviceTensors:
-    __slots__ = ("_copy", "_expected", "_guard", "_has_vectors", "_offset", "_ring")
+    __slots__ = ("_copy", "_expected", "_guard", "_has_vectors", "_misses", "_offset", "_reading")
 
     def __init__(self, group: DeviceGroup, examples: Leaves, ring: Ring) -> None:
         self._copy = ring.transfer(group.device).prepare(group.layout).copy
-        self._ring = ring
+        self._reading = ring.reading
         self._offset = group.offset
-        self._guard = tensor_guard(examples) if len(examples) > _FEW else None
+        self._guard, self._misses = tensor_guard(examples), 0
         index = examples[0].get_device()
         self._expected = [(dtype, index, shape) for dtype, shape in group.layout]
         self._has_vectors = any(shape.numel() > 1 for _, shape in group.layout)
@@ -69,28 +70,58 @@ class _DeviceTensors:
     def take(self, tensors: Leaves, position: int) -> Leaves:
         """Launch only on what is known to be safe: a bad address would end the user's training."""
         try:
-            if self._guard and self._guard(*tensors):
-                addresses = list(map(_data_ptr, tensors))
-            else:
-                addresses = []
-                for x in tensors:
-                    if type(x) not in PLAIN_TENSORS or x.is_neg():
-                        raise PlanMismatch
-                    if (x.dtype, x.get_device(), x.shape) != self._expected[len(addresses)]:
-                        raise PlanMismatch
-                    addresses.append(x.data_ptr())
-            storages = storages_to_hold(tensors)
+            if not self._guard(*tensors):
+                self._check_each(tensors)
+            addresses = [*map(_data_ptr, tensors)]
         except RuntimeError:  # no storage
             raise PlanMismatch from None
-        if 0 in addresses:
+        if min(addresses) < _LOWEST_USUAL_ADDRESS and not all(map(is_backed, tensors)):
             raise PlanMismatch
         if self._has_vectors:
             addresses = _element_addresses(tensors)
         cell, stamp = position % LAP + self._offset, position // LAP + 1
         self._copy(tensors, addresses, cell, stamp)
-        (held := self._ring.held).append((cell + len(addresses) - 1, stamp, storages))
-        if not len(held) % LET_GO_EVERY:
-            self._ring.let_go()
+        self._reading.append((cell + len(addresses) - 1, stamp, tensors))
+        return ()
+
+    def _check_each(self, tensors: Leaves) -> None:
+        """The guard also minds what does not matter here, such as autocast and `requires_grad`."""
+        for x, expected in zip(tensors, self._expected, strict=True):
+            if type(x) not in PLAIN_TENSORS or x.is_neg():
+                raise PlanMismatch
+            if (x.dtype, x.get_device(), x.shape) != expected:
+                raise PlanMismatch
+        self._misses += 1
+        if not self._misses % _MISSES_PER_GUARD:
+            self._guard = tensor_guard(tensors)
+
+
+class _DeviceScalar:
+    """The same for the most usual call, with no loop and no list."""
+
+    __slots__ = ("_copy", "_dtype", "_index", "_offset", "_reading", "_shape")
+
+    def __init__(self, group: DeviceGroup, example: Tensor, ring: Ring) -> None:
+        self._copy = ring.transfer(group.device).prepare(group.layout).copy
+        self._reading = ring.reading
+        self._offset = group.offset
+        self._dtype, self._index, self._shape = example.dtype, example.get_device(), example.shape
+
+    def take(self, tensors: Leaves, position: int) -> Leaves:
+        (x,) = tensors
+        try:
+            if type(x) not in PLAIN_TENSORS or x.is_neg() or x.dtype is not self._dtype:
+                raise PlanMismatch
+            if x.get_device() != self._index or x.shape != self._shape:
+                raise PlanMismatch
+            address = x.data_ptr()
+        except RuntimeError:
+            raise PlanMismatch from None
+        if address < _LOWEST_USUAL_ADDRESS and not is_backed(x):
+            raise PlanMismatch
+        cell, stamp = position % LAP + self._offset, position // LAP + 1
+        self._copy(tensors, (address,), cell, stamp)
+        self._reading.append((cell, stamp, tensors))
         return ()
 
 
@@ -103,7 +134,7 @@ class _HostTensors:
 
     def take(self, tensors: Leaves, position: int) -> Leaves:
         try:
-            if self._guard and self._guard(*tensors):
+            if self._guard(*tensors):
                 return tuple(map(_item, tensors))
             for x in tensors:
                 if type(x) not in PLAIN_TENSORS or not x.is_cpu or not x.data_ptr():
@@ -159,14 +190,14 @@ class _SeveralGroups:
         return numbers
 
 
-def _reader(
-    group: Group, examples: Leaves, ring: Ring
-) -> _DeviceTensors | _HostTensors | _HostVectors | _Numbers:
-    if isinstance(group, DeviceGroup):
-        return _DeviceTensors(group, examples, ring)
+def _reader(group: Group, examples: Leaves, ring: Ring) -> TakeSnapshot:
+    if isinstance(group, NumberGroup):
+        return _Numbers(group).take
     if isinstance(group, HostTensorGroup):
-        return _HostVectors(examples) if group.has_vectors else _HostTensors(group, examples)
-    return _Numbers(group)
+        return (_HostVectors(examples) if group.has_vectors else _HostTensors(group, examples)).take
+    if len(examples) == examples[0].numel() == 1:
+        return _DeviceScalar(group, examples[0], ring).take
+    return _DeviceTensors(group, examples, ring).take
 
 
 def _element_addresses(tensors: Leaves) -> list[int]:

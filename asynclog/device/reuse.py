@@ -20,15 +20,13 @@ MOST_HELD_BYTES = 4096
 
 
 def storages_to_hold(tensors: tuple[Tensor, ...]) -> list[UntypedStorage]:
-    """The other tensors are protected here. Raises RuntimeError if one has no memory."""
+    """The other tensors are protected here."""
     storages, previous = [], None
     for tensor in tensors:
         storage = tensor.untyped_storage()
         if storage is not previous:
-            previous, size = storage, storage.nbytes()
-            if not size:
-                raise RuntimeError("the storage was freed")
-            if size > MOST_HELD_BYTES:
+            previous = storage
+            if storage.nbytes() > MOST_HELD_BYTES:
                 protect(tensor)
             # Others borrow their memory, as the outputs of `reduce-overhead` do. If those were
             # held, the compiler would take them to be still in use.

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from asynclog.core.exact import Floats
 from asynclog.device import devices, driver, pinned
 from asynclog.device.kernel import CELL_BYTES
+from asynclog.device.reuse import storages_to_hold
 from asynclog.device.torch_private import dtypes_named
 from asynclog.device.transfers import (
     Choice,
@@ -38,11 +39,16 @@ DTYPES = dtypes_named(*_PLAIN, *_UNSIGNED, "bfloat16", *(f"float8_{kind}" for ki
 
 
 class Ring:
-    """The user's threads call `let_go`, and `transfer` under the queue's lock. The worker reads."""
+    """The user's threads call `let_go`, and under the queue's lock `transfer` and `settle`.
+
+    The worker reads.
+    """
 
     def __init__(self, choice: Choice) -> None:
         self._choice = settle(choice)
-        # For each call that may still read its tensors: its last cell, its stamp, their storages.
+        # For each copy of the call that is under way: its last cell, its stamp, its tensors.
+        self.reading: list[tuple[int, int, tuple[torch.Tensor, ...]]] = []
+        # Likewise for the copies that may outlast their calls, but with only the storages.
         self.held: list[tuple[int, int, list[torch.UntypedStorage]]] = []
         self.address = 0  # of the memory
         self._memory: torch.Tensor | None = None  # borrowed when a device first needs it
@@ -72,6 +78,20 @@ class Ring:
             self._probes[device] = devices.record_event(device)
             self._transfers[device] = choose_transfer(device, self._cells, self._choice)
         return self._transfers[device]
+
+    def settle(self) -> None:
+        """At the end of a call: protect the memory that the device has yet to read.
+
+        Where the host is the bottleneck, the device is idle, and has read it all by now.
+        """
+        reading = self.reading
+        while reading:
+            cell, stamp, tensors = reading[-1]
+            if self._stamps[2 * cell] < stamp:
+                self.held.append((cell, stamp, storages_to_hold(tensors)))
+                if not len(self.held) % LET_GO_EVERY:
+                    self.let_go()
+            del reading[-1:]  # not `pop`: a signal handler's call may have settled it too
 
     def let_go(self) -> None:
         """Of the storages that the device is done with.
@@ -105,6 +125,7 @@ class Ring:
 
     def release(self) -> None:
         """Only once every write has arrived, and no more will be made."""
+        self.reading.clear()
         self.held.clear()
         for transfer in self._transfers.values():
             transfer.release()

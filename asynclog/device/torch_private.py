@@ -151,16 +151,16 @@ def _warn_of_cuda_graphs() -> None:
         )
 
 
-def tensor_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+def tensor_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """The compiler's check, in one call, that tensors have the examples' types, dtypes, devices,
     shapes and flags. It may also say no to tensors that are alike."""
     try:
         guards = torch._C._dynamo.guards.TensorGuards(
             *examples, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
-        return guards.check if guards.check(*examples) else None
+        return guards.check
     except (AttributeError, TypeError, RuntimeError):
-        return None
+        return lambda *_: False
 
 
 def store_of(group: Any) -> Any:

@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 from asynclog import AsyncLogger, AsyncLogWarning, NonFiniteError, limits
+from asynclog.capture import snapshots
 from asynclog.device.ring import DTYPES
 from asynclog.device.torch_private import tensor_guard
 from support.waiting import eventually
@@ -115,6 +116,22 @@ def test_the_compilers_guard_is_there_and_strict():
     assert alike(torch.zeros(()))
     for other in (torch.tensor(1j).conj().imag, torch.ones(2), torch.tensor(1), 1.0):
         assert not alike(other)
+
+
+def test_the_guard_follows_calls_that_are_unlike_the_first(fake_device, memory, monkeypatch):
+    monkeypatch.setenv("ASYNCLOG_EXTENSION", "0")
+    checked, check = [], snapshots._DeviceTensors._check_each
+    monkeypatch.setattr(
+        snapshots._DeviceTensors, "_check_each", lambda *given: checked.append(1) or check(*given)
+    )
+    fake_device.resume()
+    with AsyncLogger(memory) as logger:
+        for step in range(200):
+            loss = torch.tensor(float(step), requires_grad=step > 0)
+            logger.log({"loss": loss, "other": torch.ones(())}, step)
+        assert len(checked) == snapshots._MISSES_PER_GUARD
+        logger.log({"loss": torch._neg_view(loss), "other": torch.ones(())}, 200)
+    assert memory.history["loss"] == [*((step, step) for step in range(200)), (200, -199)]
 
 
 def test_a_subclass_with_no_memory_of_its_own(device, logger, history):

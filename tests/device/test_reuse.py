@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from asynclog import AsyncLogger, SummaryWriter
 from asynclog.device import reuse
 from asynclog.device.ring import LET_GO_EVERY
 from support import tensorboard
+from support.interrupts import each_point
 from support.waiting import run_script
 
 LARGE = reuse.MOST_HELD_BYTES  # elements
@@ -48,6 +50,31 @@ def test_few_are_held_while_the_device_keeps_up(fake_device, logger):
     assert sum(each() is not None for each in storages) < 16
 
 
+@pytest.mark.parametrize("fake_transfer", ["kernel"])
+def test_python_holds_nothing_that_the_device_has_read_already(fake_device, memory, monkeypatch):
+    monkeypatch.setenv("ASYNCLOG_EXTENSION", "0")
+    monkeypatch.setattr(reuse, "protect", None)
+    fake_device.resume()
+    with AsyncLogger(memory) as logger:
+        assert all(log_and_free(logger, step, [1, LARGE][step % 2])() is None for step in range(4))
+    assert memory.history["loss"] == [(step, step) for step in range(4)]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_call_that_ctrl_c_leaves_queued_keeps_its_memory(fake_device, logger, history):
+    log_and_free(logger, 0)
+    is_held = {}
+    for step, point in enumerate(each_point(), 1):
+        value = torch.tensor(float(step))
+        storage = weakref.ref(value.untyped_storage())
+        point.run(partial(logger.log, value, step))
+        del value
+        is_held[step] = storage() is not None
+    fake_device.resume()
+    queued = [step for step, _ in history()["loss"][1:]]
+    assert queued and all(is_held[step] for step in queued)
+
+
 def test_a_large_storage_is_not_held(fake_device, logger, monkeypatch):
     protected = []
     monkeypatch.setattr(reuse, "protect", lambda tensor: protected.append(tensor.item()))
@@ -66,6 +93,9 @@ def test_no_graph_is_kept_alive(fake_device, logger):
         alive = weakref.ref(saved)
         logger.log(loss, step)
         logger.log({"view": loss.view(1), "other": loss}, step, weight=loss)
+        logger.log({"a": loss, "b": 1}, step)
+        with pytest.raises(TypeError):
+            logger.log({"a": loss, "b": 1j}, step)
         del loss, saved
         gc.collect()
         assert alive() is None
