@@ -25,6 +25,7 @@ from asynclog.core.names import check_name
 from asynclog.core.spans import NO_SPAN
 from asynclog.core.tasks import Task
 from asynclog.device import devices
+from asynclog.device.ring import Copies
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
@@ -63,7 +64,7 @@ class Recorder:
         self._measures = Measures(plans, diagnostics)
         # Shortcuts for the hot path.
         self._known_plans = plans.by_call_key
-        self._ring = plans.ring
+        self._ring, self._held = plans.ring, plans.ring.held
         self._deferred = diagnostics.deferred
         self.record = self._record
         if plans.uses_extension:  # in the order of the enum in c/record.c
@@ -117,6 +118,7 @@ class Recorder:
             known = self._known_plans.get(key)
 
         queue = self.queue
+        copies: Copies = []
         with queue.lock:
             if queue.position > queue.unchecked_until and not self._backpressure.admit():
                 return
@@ -128,12 +130,11 @@ class Recorder:
                 position = queue.position
                 queue.position = position + plan.size
                 try:  # noqa: SIM105 (it is faster)
-                    numbers = take_snapshot(leaves, position)
+                    numbers = take_snapshot(leaves, position, copies)
                 except PlanMismatch:
                     pass
             if numbers is None:
                 if known:
-                    self._ring.settle()  # as the full check may raise
                     key, leaves = outline(value, name, weights)
                 call = flatten(value, name)
                 if weights:
@@ -146,13 +147,14 @@ class Recorder:
                 )
                 position = queue.position
                 queue.position = position + plan.size
-                numbers = take_snapshot(leaves, position)
+                numbers = take_snapshot(leaves, position, copies)
                 self._measures.make_way_for(plan.name_ids)
                 self.spans.note_caller()
                 self._plans.learn(key, given, leaves, prepared)  # last: it skips the above
                 if drafts:
                     media, media_bytes = self._start_media(drafts, step, plan.name_ids)
 
+            self._held += copies  # with their tensors, so that Ctrl-C leaves none unprotected
             span_id = summary_only or self.spans.innermost
             if span_id == BY_THREAD:
                 span_id = self.spans.of_caller()
@@ -175,8 +177,8 @@ class Recorder:
                 queue.items.append(record)
             if self.step_waiters and not summary_only:
                 self.step_waiters.see_log(step, plan.name_ids)
-            if self._ring.reading:
-                self._ring.settle()  # last, which gives the device the most time
+        if copies:
+            self._ring.hold_unread(copies)  # last, which gives the device the most time
         if self._deferred:
             self._diagnostics.run_deferred()
 

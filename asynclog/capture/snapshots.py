@@ -21,16 +21,16 @@ from asynclog.capture.plans import (
 )
 from asynclog.capture.validation import PLAIN_TENSORS, is_backed
 from asynclog.device.events import layout_of
-from asynclog.device.ring import LAP, Ring
+from asynclog.device.ring import LAP, Copies, Ring
 from asynclog.device.torch_private import (
     count_dispatch_modes,
     tensor_guard,
     without_dispatch_modes,
 )
 
-# Takes a call's leaves and its position, and gives the values that were read on the host.
-# Raises PlanMismatch.
-TakeSnapshot = Callable[[Leaves, int], Leaves]
+# Takes a call's leaves and its position, and a list to which it adds the copies that it starts.
+# Gives the values that were read on the host. Raises PlanMismatch.
+TakeSnapshot = Callable[[Leaves, int, Copies], Leaves]
 
 # A view of a freed storage has its offset for an address. Real ones are nearly always far higher.
 _LOWEST_USUAL_ADDRESS = 2**40
@@ -56,18 +56,17 @@ def snapshot_function(plan: CallPlan, examples: Leaves, ring: Ring) -> TakeSnaps
 
 
 class _DeviceTensors:
-    __slots__ = ("_copy", "_expected", "_guard", "_has_vectors", "_misses", "_offset", "_reading")
+    __slots__ = ("_copy", "_expected", "_guard", "_has_vectors", "_misses", "_offset")
 
     def __init__(self, group: DeviceGroup, examples: Leaves, ring: Ring) -> None:
         self._copy = ring.transfer(group.device).prepare(group.layout).copy
-        self._reading = ring.reading
         self._offset = group.offset
         self._guard, self._misses = tensor_guard(examples), 0
         index = examples[0].get_device()
         self._expected = [(dtype, index, shape) for dtype, shape in group.layout]
         self._has_vectors = any(shape.numel() > 1 for _, shape in group.layout)
 
-    def take(self, tensors: Leaves, position: int) -> Leaves:
+    def take(self, tensors: Leaves, position: int, copies: Copies) -> Leaves:
         """Launch only on what is known to be safe: a bad address would end the user's training."""
         try:
             if not self._guard(*tensors):
@@ -81,7 +80,7 @@ class _DeviceTensors:
             addresses = _element_addresses(tensors)
         cell, stamp = position % LAP + self._offset, position // LAP + 1
         self._copy(tensors, addresses, cell, stamp)
-        self._reading.append((cell + len(addresses) - 1, stamp, tensors))
+        copies.append([cell + len(addresses) - 1, stamp, tensors])
         return ()
 
     def _check_each(self, tensors: Leaves) -> None:
@@ -99,15 +98,14 @@ class _DeviceTensors:
 class _DeviceScalar:
     """The same for the most usual call, with no loop and no list."""
 
-    __slots__ = ("_copy", "_dtype", "_index", "_offset", "_reading", "_shape")
+    __slots__ = ("_copy", "_dtype", "_index", "_offset", "_shape")
 
     def __init__(self, group: DeviceGroup, example: Tensor, ring: Ring) -> None:
         self._copy = ring.transfer(group.device).prepare(group.layout).copy
-        self._reading = ring.reading
         self._offset = group.offset
         self._dtype, self._index, self._shape = example.dtype, example.get_device(), example.shape
 
-    def take(self, tensors: Leaves, position: int) -> Leaves:
+    def take(self, tensors: Leaves, position: int, copies: Copies) -> Leaves:
         (x,) = tensors
         try:
             if type(x) not in PLAIN_TENSORS or x.is_neg() or x.dtype is not self._dtype:
@@ -121,7 +119,7 @@ class _DeviceScalar:
             raise PlanMismatch
         cell, stamp = position % LAP + self._offset, position // LAP + 1
         self._copy(tensors, (address,), cell, stamp)
-        self._reading.append((cell, stamp, tensors))
+        copies.append([cell, stamp, tensors])
         return ()
 
 
@@ -132,7 +130,7 @@ class _HostTensors:
         self._types = list(group.types)
         self._guard = tensor_guard(examples)
 
-    def take(self, tensors: Leaves, position: int) -> Leaves:
+    def take(self, tensors: Leaves, position: int, copies: Copies) -> Leaves:
         try:
             if self._guard(*tensors):
                 return tuple(map(_item, tensors))
@@ -144,7 +142,7 @@ class _HostTensors:
             if not count_dispatch_modes():
                 raise PlanMismatch from None
             with without_dispatch_modes():
-                return self.take(tensors, position)
+                return self.take(tensors, position, copies)
         if list(map(type, numbers)) != self._types:
             raise PlanMismatch
         return numbers
@@ -156,7 +154,7 @@ class _HostVectors:
     def __init__(self, examples: Leaves) -> None:
         self._layout = layout_of(examples)
 
-    def take(self, tensors: Leaves, position: int) -> Leaves:
+    def take(self, tensors: Leaves, position: int, copies: Copies) -> Leaves:
         for x in tensors:
             if type(x) not in PLAIN_TENSORS or not x.is_cpu or not is_backed(x):
                 raise PlanMismatch
@@ -171,7 +169,7 @@ class _Numbers:
     def __init__(self, group: NumberGroup) -> None:
         self._types = list(group.types)
 
-    def take(self, numbers: Leaves, position: int) -> Leaves:
+    def take(self, numbers: Leaves, position: int, copies: Copies) -> Leaves:
         if list(map(type, numbers)) != self._types:
             raise PlanMismatch
         return numbers
@@ -183,10 +181,10 @@ class _SeveralGroups:
     def __init__(self, groups: list[tuple[Callable[[Leaves], Leaves], TakeSnapshot]]) -> None:
         self._groups = groups
 
-    def take(self, leaves: Leaves, position: int) -> Leaves:
+    def take(self, leaves: Leaves, position: int, copies: Copies) -> Leaves:
         numbers: Leaves = ()
         for pick, take_group in self._groups:
-            numbers += take_group(pick(leaves), position)
+            numbers += take_group(pick(leaves), position, copies)
         return numbers
 
 

@@ -7,6 +7,7 @@ after the device has failed.
 """
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,19 +38,19 @@ _PLAIN = ("float64", "float32", "float16", "int64", "int32", "int16", "int8")
 _UNSIGNED = ("uint64", "uint32", "uint16", "uint8", "bool")
 DTYPES = dtypes_named(*_PLAIN, *_UNSIGNED, "bfloat16", *(f"float8_{kind}" for kind in _FLOAT8S))
 
+# For each copy into the ring: its last cell, its stamp, and what keeps its source's memory alive.
+Copies = list[list[Any]]
+
 
 class Ring:
-    """The user's threads call `let_go`, and under the queue's lock `transfer` and `settle`.
+    """The user's threads call `hold_unread`, `let_go`, and under the queue's lock `transfer`.
 
     The worker reads.
     """
 
     def __init__(self, choice: Choice) -> None:
         self._choice = settle(choice)
-        # For each copy of the call that is under way: its last cell, its stamp, its tensors.
-        self.reading: list[tuple[int, int, tuple[torch.Tensor, ...]]] = []
-        # Likewise for the copies that may outlast their calls, but with only the storages.
-        self.held: list[tuple[int, int, list[torch.UntypedStorage]]] = []
+        self.held: Copies = []  # those that may still read their tensors, the oldest first
         self.address = 0  # of the memory
         self._memory: torch.Tensor | None = None  # borrowed when a device first needs it
         self._cells: NDArray[np.uint32] = np.zeros((0, 4), np.uint32)  # a view of the memory
@@ -79,19 +80,16 @@ class Ring:
             self._transfers[device] = choose_transfer(device, self._cells, self._choice)
         return self._transfers[device]
 
-    def settle(self) -> None:
-        """At the end of a call: protect the memory that the device has yet to read.
+    def hold_unread(self, copies: Copies) -> None:
+        """At the end of the call that started them: keep only memory that is yet to be read.
 
         Where the host is the bottleneck, the device is idle, and has read it all by now.
         """
-        reading = self.reading
-        while reading:
-            cell, stamp, tensors = reading[-1]
-            if self._stamps[2 * cell] < stamp:
-                self.held.append((cell, stamp, storages_to_hold(tensors)))
-                if not len(self.held) % LET_GO_EVERY:
-                    self.let_go()
-            del reading[-1:]  # not `pop`: a signal handler's call may have settled it too
+        for copy in copies:
+            cell, stamp, tensors = copy
+            copy[2] = storages_to_hold(tensors) if self._stamps[2 * cell] < stamp else None
+        if len(self.held) % LET_GO_EVERY < len(copies):
+            self.let_go()
 
     def let_go(self) -> None:
         """Of the storages that the device is done with.
@@ -99,8 +97,11 @@ class Ring:
         The worker does not do it: the compiler's CUDA graphs expect no frees on other threads.
         """
         held, stamps = self.held, self._stamps
-        while held and stamps[2 * held[0][0]] >= held[0][1]:
-            del held[0]  # no call comes between the test and this, and so no other thread
+        # Other threads and signal handlers may run between a `while` loop's test and its body.
+        while True:
+            if not held or stamps[2 * held[0][0]] < held[0][1]:
+                return
+            del held[0]
 
     def collect(self) -> None:
         for transfer in list(self._transfers.values()):
@@ -125,7 +126,6 @@ class Ring:
 
     def release(self) -> None:
         """Only once every write has arrived, and no more will be made."""
-        self.reading.clear()
         self.held.clear()
         for transfer in self._transfers.values():
             transfer.release()

@@ -44,9 +44,10 @@ def test_a_storage_is_held_until_its_value_has_arrived(fake_device, memory):
 
 
 @pytest.mark.parametrize("fake_transfer", ["kernel"])
-def test_few_are_held_while_the_device_keeps_up(fake_device, logger):
+def test_few_are_held_once_the_device_keeps_up(fake_device, logger):
+    storages = [log_and_free(logger, step) for step in range(50)]
     fake_device.resume()
-    storages = [log_and_free(logger, step) for step in range(100)]
+    storages += [log_and_free(logger, step) for step in range(50, 100)]
     assert sum(each() is not None for each in storages) < 16
 
 
@@ -63,16 +64,54 @@ def test_python_holds_nothing_that_the_device_has_read_already(fake_device, memo
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_call_that_ctrl_c_leaves_queued_keeps_its_memory(fake_device, logger, history):
     log_and_free(logger, 0)
-    is_held = {}
+    is_held, storages = {}, []
     for step, point in enumerate(each_point(), 1):
         value = torch.tensor(float(step))
-        storage = weakref.ref(value.untyped_storage())
+        storages.append(storage := weakref.ref(value.untyped_storage()))
         point.run(partial(logger.log, value, step))
         del value
         is_held[step] = storage() is not None
     fake_device.resume()
     queued = [step for step, _ in history()["loss"][1:]]
     assert queued and all(is_held[step] for step in queued)
+    assert not any(each() is not None for each in storages)
+
+
+def test_a_signal_handler_protects_only_what_it_logs(fake_device, logger, monkeypatch):
+    """The handler may be on another stream."""
+    protected = []
+    monkeypatch.setattr(reuse, "protect", protected.append)
+
+    def handler():
+        before = len(protected)
+        logger.log(0.5, 0, name="handler")
+        assert len(protected) == before
+
+    log_and_free(logger, 0, LARGE)
+    for point in each_point(handler):
+        protected.clear()
+        point.run(partial(logger.log, torch.ones(LARGE)[0], 1))
+        assert len(protected) == 1
+    fake_device.resume()
+
+
+@pytest.mark.parametrize("fake_transfer", ["kernel"])
+def test_letting_go_in_the_middle_of_letting_go(fake_device, logger):
+    """As a signal handler does, or a `flush` on another thread."""
+    let_go, unread = logger._pipeline._ring.let_go, []
+
+    def handler():
+        let_go()
+        unread.append(log_and_free(logger, 1))
+
+    for point in each_point(handler):
+        unread.clear()
+        for _ in range(3):
+            log_and_free(logger, 0)
+        fake_device.finish()
+        point.run(let_go)
+        assert all(each() is not None for each in unread)
+    fake_device.resume()
 
 
 def test_a_large_storage_is_not_held(fake_device, logger, monkeypatch):
