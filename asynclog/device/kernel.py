@@ -1,6 +1,7 @@
 """The NVIDIA path: one launch of the gather kernel copies a call's scalars into the ring."""
 
 import struct
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char, c_void_p, pointer
 from functools import cache
@@ -112,7 +113,7 @@ def load(index: int) -> Kernel:
 
 
 def _capacity_for(count: int) -> int:
-    return next(capacity for capacity in _CAPACITIES if capacity >= count)
+    return _CAPACITIES[bisect_left(_CAPACITIES, count)]
 
 
 def _argument_bytes(capacity: int) -> int:
