@@ -16,7 +16,7 @@ from asynclog.capture.open_spans import BY_THREAD, OpenSpans
 from asynclog.capture.outline import OPEN, USUAL_LEAVES, Key, outline
 from asynclog.capture.pending_media import PendingMedia
 from asynclog.capture.plan_cache import PlanCache
-from asynclog.capture.plans import Leaves
+from asynclog.capture.plans import CallPlan, Leaves
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.snapshots import PlanMismatch
 from asynclog.capture.steps import NameIds, StepCounter, StepWaiters
@@ -64,7 +64,7 @@ class Recorder:
         self._measures = Measures(plans, diagnostics)
         # Shortcuts for the hot path.
         self._known_plans = plans.by_call_key
-        self._ring, self._held = plans.ring, plans.ring.held
+        self._ring = plans.ring
         self._deferred = diagnostics.deferred
         self.record = self._record
         if plans.uses_extension:  # in the order of the enum in c/record.c
@@ -117,68 +117,69 @@ class Recorder:
             key, leaves = outline(value, name, weights)
             known = self._known_plans.get(key)
 
-        queue = self.queue
+        queue, ring = self.queue, self._ring
         copies: Copies = []
-        with queue.lock:
-            if queue.position > queue.unchecked_until and not self._backpressure.admit():
-                return
-            # Positions are taken before the snapshot starts, and never given back: a snapshot that
-            # fails half-way may already have stamped some cells.
-            media = numbers = None
-            if known:
-                plan, take_snapshot, _ = known
-                position = queue.position
-                queue.position = position + plan.size
-                try:  # noqa: SIM105 (it is faster)
-                    numbers = take_snapshot(leaves, position, copies)
-                except PlanMismatch:
-                    pass
-            if numbers is None:
+        try:
+            with queue.lock:
+                if queue.position > queue.unchecked_until and not self._backpressure.admit():
+                    return
+                # Positions are taken before the snapshot starts, and never given back: a snapshot
+                # that fails half-way may already have stamped some cells.
+                media = numbers = None
                 if known:
-                    key, leaves = outline(value, name, weights)
-                call = flatten(value, name)
-                if weights:
-                    what = validation.describe(value, name)
-                    weights = (validation.plain_weight(weights[0], what),)
-                drafts = self._extras.drafts(call, bool(summary_only))
-                given, leaves = leaves, (*call.leaves, *weights)
-                plan, take_snapshot, _ = prepared = self._plans.prepare(
-                    call.names, leaves, len(weights)
-                )
-                position = queue.position
-                queue.position = position + plan.size
-                numbers = take_snapshot(leaves, position, copies)
-                self._measures.make_way_for(plan.name_ids)
-                self.spans.note_caller()
-                self._plans.learn(key, given, leaves, prepared)  # last: it skips the above
-                if drafts:
-                    media, media_bytes = self._start_media(drafts, step, plan.name_ids)
+                    plan, take_snapshot, _ = known
+                    position = queue.position
+                    queue.position = position + plan.size
+                    try:  # noqa: SIM105 (it is faster)
+                        numbers = take_snapshot(leaves, position, copies)
+                    except PlanMismatch:
+                        pass
+                if numbers is None:
+                    outlined = outline(value, name, weights) if known else (key, leaves)
+                    plan, position, numbers, drafts = self._check_and_take(
+                        value, name, weights, summary_only, outlined, copies
+                    )
+                    if drafts:
+                        media, media_bytes = self._start_media(drafts, step, plan.name_ids)
 
-            self._held += copies  # with their tensors, so that Ctrl-C leaves none unprotected
-            span_id = summary_only or self.spans.innermost
-            if span_id == BY_THREAD:
-                span_id = self.spans.of_caller()
-            when = time() if when is None else when
-            steps = self.steps
-            if summary_only:
-                step = NO_STEP
-            elif step is None and (step := steps.fixed) is None:
-                step = steps.count(plan.name_ids)
-            elif step > steps.highest_given:
-                steps.current = steps.highest_given = step
-                steps.given_names, steps.more_given_names = plan.name_ids, None
-            else:
-                steps.revisit(step, plan.name_ids)
-            record = plan.columns, plan.device_size, position, step, when, weight, span_id, numbers
-            if media:
-                queue.media_bytes += media_bytes
-                queue.items.extend((record, *media))
-            else:
-                queue.items.append(record)
-            if self.step_waiters and not summary_only:
-                self.step_waiters.see_log(step, plan.name_ids)
-        if copies:
-            self._ring.hold_unread(copies)  # last, which gives the device the most time
+                span_id = summary_only or self.spans.innermost
+                if span_id == BY_THREAD:
+                    span_id = self.spans.of_caller()
+                when = time() if when is None else when
+                steps = self.steps
+                if summary_only:
+                    step = NO_STEP
+                elif step is None and (step := steps.fixed) is None:
+                    step = steps.count(plan.name_ids)
+                elif step > steps.highest_given:
+                    steps.current = steps.highest_given = step
+                    steps.given_names, steps.more_given_names = plan.name_ids, None
+                else:
+                    steps.revisit(step, plan.name_ids)
+                record = (
+                    plan.columns,
+                    plan.device_size,
+                    position,
+                    step,
+                    when,
+                    weight,
+                    span_id,
+                    numbers,
+                )
+                if media:
+                    queue.media_bytes += media_bytes
+                    queue.items.extend((record, *media))
+                else:
+                    queue.items.append(record)
+                if self.step_waiters and not summary_only:
+                    self.step_waiters.see_log(step, plan.name_ids)
+        finally:
+            match copies:
+                case [[cell, stamp, _]] if ring.stamps[2 * cell] == stamp and not ring.held:
+                    pass  # read already, as is usual where the host is the bottleneck
+                case [_, *_]:
+                    ring.held += copies  # before any call, so that Ctrl-C leaves none unprotected
+                    ring.keep_only_storages(copies)
         if self._deferred:
             self._diagnostics.run_deferred()
 
@@ -218,6 +219,30 @@ class Recorder:
         """Give the current step to the measurements that have ended: all, or those of a span."""
         with self.queue.lock:
             self.step_waiters.stop_waiting(span_id)
+
+    def _check_and_take(
+        self,
+        value: Any,
+        name: Any,
+        weights: Leaves,
+        summary_only: int,
+        outlined: tuple[Key | None, Leaves],
+        copies: Copies,
+    ) -> tuple[CallPlan, int, Leaves, list[tuple[str, Draft]]]:
+        """The long way. Gives the plan, the position, the values on the host, and any media."""
+        call = flatten(value, name)
+        if weights:
+            weights = (validation.plain_weight(weights[0], validation.describe(value, name)),)
+        drafts = self._extras.drafts(call, bool(summary_only))
+        leaves = (*call.leaves, *weights)
+        plan, take_snapshot, _ = prepared = self._plans.prepare(call.names, leaves, len(weights))
+        position = self.queue.position
+        self.queue.position = position + plan.size
+        numbers = take_snapshot(leaves, position, copies)
+        self._measures.make_way_for(plan.name_ids)
+        self.spans.note_caller()
+        self._plans.learn(*outlined, leaves, prepared)  # last: it skips the above
+        return plan, position, numbers, drafts
 
     def _start_media(
         self, drafts: list[tuple[str, Draft]], given: int | None, names: NameIds

@@ -96,21 +96,21 @@ class _DeviceTensors:
 
 
 class _DeviceScalar:
-    """The same for the most usual call, with no loop and no list."""
+    """The same for one tensor with no dimensions, and so with no loop and no list."""
 
-    __slots__ = ("_copy", "_dtype", "_index", "_offset", "_shape")
+    __slots__ = ("_copy", "_dtype", "_index", "_offset")
 
     def __init__(self, group: DeviceGroup, example: Tensor, ring: Ring) -> None:
         self._copy = ring.transfer(group.device).prepare(group.layout).copy
         self._offset = group.offset
-        self._dtype, self._index, self._shape = example.dtype, example.get_device(), example.shape
+        self._dtype, self._index = example.dtype, example.get_device()
 
     def take(self, tensors: Leaves, position: int, copies: Copies) -> Leaves:
         (x,) = tensors
         try:
             if type(x) not in PLAIN_TENSORS or x.is_neg() or x.dtype is not self._dtype:
                 raise PlanMismatch
-            if x.get_device() != self._index or x.shape != self._shape:
+            if x.get_device() != self._index or x.ndim:
                 raise PlanMismatch
             address = x.data_ptr()
         except RuntimeError:
@@ -193,7 +193,7 @@ def _reader(group: Group, examples: Leaves, ring: Ring) -> TakeSnapshot:
         return _Numbers(group).take
     if isinstance(group, HostTensorGroup):
         return (_HostVectors(examples) if group.has_vectors else _HostTensors(group, examples)).take
-    if len(examples) == examples[0].numel() == 1:
+    if len(examples) == 1 and not examples[0].ndim:
         return _DeviceScalar(group, examples[0], ring).take
     return _DeviceTensors(group, examples, ring).take
 

@@ -43,7 +43,7 @@ Copies = list[list[Any]]
 
 
 class Ring:
-    """The user's threads call `hold_unread`, `let_go`, and under the queue's lock `transfer`.
+    """The user's threads own `held`, and call `transfer` under the queue's lock.
 
     The worker reads.
     """
@@ -54,7 +54,7 @@ class Ring:
         self.address = 0  # of the memory
         self._memory: torch.Tensor | None = None  # borrowed when a device first needs it
         self._cells: NDArray[np.uint32] = np.zeros((0, 4), np.uint32)  # a view of the memory
-        self._stamps = self._cells.reshape(-1).data  # another: two stamps for each cell
+        self.stamps = self._cells.reshape(-1).data  # another: two stamps for each cell
         self._transfers: dict[torch.device, Transfer] = {}
         self._probes: dict[torch.device, devices.Event] = {}  # to learn of failures
 
@@ -74,20 +74,17 @@ class Ring:
                 memory = pinned.borrow(_CELLS * CELL_BYTES, device)
                 self._cells = memory.numpy().view(np.uint32).reshape(-1, 4)
                 self._cells[:] = 0
-                self._stamps = self._cells.reshape(-1).data[1::2]
+                self.stamps = self._cells.reshape(-1).data[1::2]
                 self._memory, self.address = memory, memory.data_ptr()
             self._probes[device] = devices.record_event(device)
             self._transfers[device] = choose_transfer(device, self._cells, self._choice)
         return self._transfers[device]
 
-    def hold_unread(self, copies: Copies) -> None:
-        """At the end of the call that started them: keep only memory that is yet to be read.
-
-        Where the host is the bottleneck, the device is idle, and has read it all by now.
-        """
+    def keep_only_storages(self, copies: Copies) -> None:
+        """A call has just added these to `held`, with their tensors."""
         for copy in copies:
             cell, stamp, tensors = copy
-            copy[2] = storages_to_hold(tensors) if self._stamps[2 * cell] < stamp else None
+            copy[2] = storages_to_hold(tensors) if self.stamps[2 * cell] < stamp else None
         if len(self.held) % LET_GO_EVERY < len(copies):
             self.let_go()
 
@@ -96,7 +93,7 @@ class Ring:
 
         The worker does not do it: the compiler's CUDA graphs expect no frees on other threads.
         """
-        held, stamps = self.held, self._stamps
+        held, stamps = self.held, self.stamps
         # Other threads and signal handlers may run between a `while` loop's test and its body.
         while True:
             if not held or stamps[2 * held[0][0]] < held[0][1]:
@@ -109,7 +106,7 @@ class Ring:
 
     def has_arrived(self, position: int, count: int) -> bool:
         lap, cell = divmod(position, LAP)
-        return self._stamps[2 * cell : 2 * (cell + count)].tolist().count(lap + 1) == 2 * count
+        return self.stamps[2 * cell : 2 * (cell + count)].tolist().count(lap + 1) == 2 * count
 
     def device_failure(self) -> Exception | None:
         """After a device-side assert every query fails, even that of a long finished event."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Literal, NamedTuple, Protocol, get_args
 
@@ -45,11 +46,6 @@ class Transfer(Protocol):
         """No more copies will be made."""
 
 
-class _KernelCopier(NamedTuple):
-    copy: Copy
-    launch: DirectLaunch | None
-
-
 class KernelTransfer:
     """One kernel launch. It needs no event: the stamps say that the cells are written."""
 
@@ -64,25 +60,10 @@ class KernelTransfer:
     def prepare(self, layout: Layout) -> Copier:
         count = sum(prod(shape) for _, shape in layout)
         if count > kernel.MOST_PER_LAUNCH:
-            return _KernelCopier(self._copy_in_general, None)
-        index, base, copy_in_general = self._device.index, self._base, self._copy_in_general
-        prepare, launch = self._kernel.prepare, self._kernel.launch
-        only_device = torch.cuda.device_count() <= 1
-        spare: dict[int, Launch] = {}  # by stream. A signal handler may log while one is in use
-
-        def copy(tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> None:
-            """The usual case: on the current device. No graph can capture its default stream."""
-            stream = raw_stream(index)
-            if (only_device or current_device() == index) and not (stream and _is_capturing()):
-                ready = spare.pop(stream, None) or prepare(count, stream)
-                pack_into, block, config, function, arguments = ready
-                pack_into(block, 0, base + cell * CELL_BYTES, stamp, *addresses)
-                if not launch(config, function, arguments, None):
-                    spare[stream] = ready
-                    return
-            copy_in_general(tensors, addresses, cell, stamp)
-
-        return _KernelCopier(copy, self._kernel.direct_launch(count, base))
+            return _SeveralLaunches(self._copy_in_general)
+        return _OneLaunch(
+            self._kernel, self._device.index, self._base, count, self._copy_in_general
+        )
 
     def collect(self) -> None:
         self._fallback.collect()
@@ -106,6 +87,46 @@ class KernelTransfer:
         if not self._has_fallen_back:
             _do_without_kernel(failure, self._choice)
             self._has_fallen_back = True
+
+
+class _SeveralLaunches(NamedTuple):
+    copy: Copy
+    launch: None = None
+
+
+class _OneLaunch:
+    __slots__ = (
+        "_base",
+        "_copy_in_general",
+        "_index",
+        "_is_only_device",
+        "_prepare",
+        "_spare",
+        "_start",
+        "launch",
+    )
+
+    def __init__(
+        self, loaded: kernel.Kernel, index: int, base: int, count: int, copy_in_general: Copy
+    ) -> None:
+        self.launch = loaded.direct_launch(count, base)
+        self._index, self._base, self._copy_in_general = index, base, copy_in_general
+        self._prepare, self._start = partial(loaded.prepare, count), loaded.launch
+        self._is_only_device = torch.cuda.device_count() <= 1
+        self._spare: dict[int, Launch] = {}  # by stream. A signal handler may log while one is used
+
+    def copy(self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> None:
+        """The usual case: on the current device. No graph can capture its default stream."""
+        stream = raw_stream(self._index)
+        is_current = self._is_only_device or current_device() == self._index
+        if is_current and not (stream and _is_capturing()):
+            ready = self._spare.pop(stream, None) or self._prepare(stream)
+            pack_into, block, config, function, arguments = ready
+            pack_into(block, 0, self._base + cell * CELL_BYTES, stamp, *addresses)
+            if not self._start(config, function, arguments, None):
+                self._spare[stream] = ready
+                return
+        self._copy_in_general(tensors, addresses, cell, stamp)
 
 
 def settle(choice: Choice) -> Choice:
