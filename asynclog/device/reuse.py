@@ -39,6 +39,8 @@ def protect(tensor: Tensor) -> None:
     """Once freed, its memory will wait for what the current stream has been given by then."""
     device = tensor.device
     if device.type in ("cuda", "xpu"):
+        if tensor.is_neg():  # torch would record a copy of it, and may corrupt the heap
+            tensor = torch.empty(0, dtype=torch.uint8, device=device).set_(tensor.untyped_storage())
         _ignore_needless_warning()
         with suppress(RuntimeError, TypeError):  # the memory is not torch's, or not its own
             tensor.record_stream(torch.accelerator.current_stream(device.index))

@@ -178,6 +178,23 @@ def test_a_side_streams_tensor_that_is_freed_at_once(memory, transfer, size, cal
 
 
 @pytest.mark.cuda
+def test_a_negated_view_is_protected_through_a_plain_one(logger, history, monkeypatch):
+    recorded, record_stream = [], torch.Tensor.record_stream
+
+    def spy(tensor, stream):
+        recorded.append((tensor.is_neg(), tensor.untyped_storage().data_ptr()))
+        record_stream(tensor, stream)
+
+    monkeypatch.setattr(torch.Tensor, "record_stream", spy)
+    whole = torch.tensor(2j, device="cuda")
+    storage = weakref.ref(whole.untyped_storage())
+    logger.log(whole.conj().imag, 0)
+    assert recorded == [(False, whole.data_ptr())]
+    del whole
+    assert history() == {"loss": [(0, -2)]} and storage() is None
+
+
+@pytest.mark.cuda
 def test_the_same_for_media_and_the_drop_in(logger, memory):
     race_with_a_side_stream(lambda x, step: logger.histogram("a", x, step), 64)
     assert logger.flush()
