@@ -174,10 +174,9 @@ class Recorder:
                 if self.step_waiters and not summary_only:
                     self.step_waiters.see_log(step, plan.name_ids)
         finally:
-            match copies:
-                case [[cell, stamp, _]] if ring.stamps[2 * cell] == stamp and not ring.held:
-                    pass  # read already, as is usual where the host is the bottleneck
-                case [_, *_]:
+            if copies:  # where the host is the bottleneck, the device has read them by now
+                cell, stamp, _ = first = copies[0]
+                if ring.held or first is not copies[-1] or ring.stamps[2 * cell] != stamp:
                     ring.held += copies  # before any call, so that Ctrl-C leaves none unprotected
                     ring.keep_only_storages(copies)
         if self._deferred:
