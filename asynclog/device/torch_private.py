@@ -158,6 +158,7 @@ def tensor_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
         guards = torch._C._dynamo.guards.TensorGuards(
             *examples, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
+        guards.check(*examples)  # a release that takes other arguments fails here, and not in `log`
         return guards.check
     except (AttributeError, TypeError, RuntimeError):
         return lambda *_: False
