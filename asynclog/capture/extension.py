@@ -18,15 +18,13 @@ from asynclog.capture.outline import CLOSE, OPEN
 from asynclog.capture.plans import COLUMN, CallPlan, DeviceGroup, Leaves
 from asynclog.capture.validation import INTEGERS, PLAIN_TENSORS
 from asynclog.core.entries import NO_STEP
-from asynclog.device.kernel import MOST_PER_LAUNCH, DirectLaunch
+from asynclog.device.kernel import MOST_PER_LAUNCH, NO_LAUNCH
 from asynclog.device.reuse import MOST_HELD_BYTES
 from asynclog.device.ring import DTYPES, LAP, LET_GO_EVERY, Ring
 from asynclog.device.torch_private import DLPACK_TABLE
 from asynclog.limits import MAX_NESTING
 
 Run = bytearray  # neighbouring calls in the queue, in a form that only the extension reads
-
-_NO_LAUNCH = DirectLaunch(0, 0, 0, 0, 0, 0)
 
 
 def is_in_use() -> bool:
@@ -76,10 +74,10 @@ def compile_plan(plan: CallPlan, examples: Leaves, ring: Ring) -> object:
     on_devices = [group for group in plan.groups if isinstance(group, DeviceGroup)]
     if len(on_devices) > 1 or plan.device_size > MOST_PER_LAUNCH:
         return None
-    copy, launch = None, _NO_LAUNCH
+    copy, launch = None, NO_LAUNCH.direct
     for group in on_devices:
         copier = ring.transfer(group.device).prepare(group.layout)
-        copy, launch = copier.copy, copier.launch or _NO_LAUNCH
+        copy, launch = copier.copy, copier.one_launch.direct
     order: list[tuple[int, bool]] = []  # each leaf's index, and whether it is an integer number
     dtypes: list[torch.dtype] = []
     for index in chain.from_iterable(group.leaves for group in plan.groups):

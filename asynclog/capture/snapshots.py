@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import itemgetter
 
+import torch
 from torch import Tensor
 
 from asynclog.capture.plans import (
@@ -21,9 +22,12 @@ from asynclog.capture.plans import (
 )
 from asynclog.capture.validation import PLAIN_TENSORS, is_backed
 from asynclog.device.events import layout_of
+from asynclog.device.kernel import CELL_BYTES
 from asynclog.device.ring import LAP, Copies, Ring
 from asynclog.device.torch_private import (
     count_dispatch_modes,
+    current_device,
+    raw_stream,
     tensor_guard,
     without_dispatch_modes,
 )
@@ -37,6 +41,7 @@ _LOWEST_USUAL_ADDRESS = 2**40
 _MISSES_PER_GUARD = 64  # then it is made anew, as the first call may have been unlike the others
 
 _data_ptr, _item = Tensor.data_ptr, Tensor.item
+_is_capturing = torch.cuda.is_current_stream_capturing
 
 
 class PlanMismatch(Exception):
@@ -56,30 +61,74 @@ def snapshot_function(plan: CallPlan, examples: Leaves, ring: Ring) -> TakeSnaps
 
 
 class _DeviceTensors:
-    __slots__ = ("_copy", "_expected", "_guard", "_has_vectors", "_misses", "_offset")
+    __slots__ = (
+        "_base",
+        "_copy",
+        "_dtype",
+        "_expected",
+        "_guard",
+        "_has_vectors",
+        "_index",
+        "_is_only_device",
+        "_is_scalar",
+        "_misses",
+        "_ndim",
+        "_offset",
+        "_spare",
+    )
 
     def __init__(self, group: DeviceGroup, examples: Leaves, ring: Ring) -> None:
-        self._copy = ring.transfer(group.device).prepare(group.layout).copy
-        self._offset = group.offset
+        copier, first = ring.transfer(group.device).prepare(group.layout), examples[0]
+        self._copy, self._offset = copier.copy, group.offset
+        self._spare, self._base = copier.one_launch.spare, copier.one_launch.direct.ring
+        self._is_only_device = torch.cuda.device_count() <= 1
+        self._dtype, self._index, self._ndim = first.dtype, first.get_device(), first.ndim
+        self._expected = [(dtype, self._index, shape) for dtype, shape in group.layout]
         self._guard, self._misses = tensor_guard(examples), 0
-        index = examples[0].get_device()
-        self._expected = [(dtype, index, shape) for dtype, shape in group.layout]
         self._has_vectors = any(shape.numel() > 1 for _, shape in group.layout)
+        self._is_scalar = len(examples) == 1 and not self._has_vectors
 
     def take(self, tensors: Leaves, position: int, copies: Copies) -> Leaves:
         """Launch only on what is known to be safe: a bad address would end the user's training."""
         try:
-            if not self._guard(*tensors):
-                self._check_each(tensors)
-            addresses = [*map(_data_ptr, tensors)]
+            if self._is_scalar:  # quicker than the guard
+                (x,) = tensors
+                if type(x) not in PLAIN_TENSORS or x.is_neg() or x.dtype is not self._dtype:
+                    raise PlanMismatch
+                if x.get_device() != self._index or x.ndim != self._ndim:
+                    raise PlanMismatch
+                if self._ndim and x.numel() != 1:
+                    raise PlanMismatch
+                addresses = [x.data_ptr()]
+            else:
+                if not self._guard(*tensors):
+                    self._check_each(tensors)
+                addresses = [*map(_data_ptr, tensors)]
         except RuntimeError:  # no storage
             raise PlanMismatch from None
-        if min(addresses) < _LOWEST_USUAL_ADDRESS and not all(map(is_backed, tensors)):
-            raise PlanMismatch
+        for address in addresses:  # quicker than `min`
+            if address < _LOWEST_USUAL_ADDRESS:
+                if not all(map(is_backed, tensors)):
+                    raise PlanMismatch
+                break
         if self._has_vectors:
             addresses = _element_addresses(tensors)
+
         cell, stamp = position % LAP + self._offset, position // LAP + 1
-        self._copy(tensors, addresses, cell, stamp)
+        is_launched = False
+        # `_copy` deals with a graph capture, another device or thread, and a launch that fails.
+        if (spare := self._spare) and (self._is_only_device or current_device() == self._index):
+            stream = raw_stream(self._index)  # 0 is the default one, which no graph can capture
+            if not (stream and _is_capturing()) and (ready := spare.pop(stream, None)):
+                pack_into, block, launch, config, function, arguments = ready
+                if self._is_scalar:  # a star costs half a microsecond
+                    pack_into(block, 0, self._base + cell * CELL_BYTES, stamp, addresses[0])
+                else:
+                    pack_into(block, 0, self._base + cell * CELL_BYTES, stamp, *addresses)
+                is_launched = not launch(config, function, arguments, None)
+                spare[stream] = ready
+        if not is_launched:
+            self._copy(tensors, addresses, cell, stamp)
         copies.append([cell + len(addresses) - 1, stamp, tensors])
         return ()
 
@@ -93,34 +142,6 @@ class _DeviceTensors:
         self._misses += 1
         if not self._misses % _MISSES_PER_GUARD:
             self._guard = tensor_guard(tensors)
-
-
-class _DeviceScalar:
-    """The same for one tensor with no dimensions, and so with no loop and no list."""
-
-    __slots__ = ("_copy", "_dtype", "_index", "_offset")
-
-    def __init__(self, group: DeviceGroup, example: Tensor, ring: Ring) -> None:
-        self._copy = ring.transfer(group.device).prepare(group.layout).copy
-        self._offset = group.offset
-        self._dtype, self._index = example.dtype, example.get_device()
-
-    def take(self, tensors: Leaves, position: int, copies: Copies) -> Leaves:
-        (x,) = tensors
-        try:
-            if type(x) not in PLAIN_TENSORS or x.is_neg() or x.dtype is not self._dtype:
-                raise PlanMismatch
-            if x.get_device() != self._index or x.ndim:
-                raise PlanMismatch
-            address = x.data_ptr()
-        except RuntimeError:
-            raise PlanMismatch from None
-        if address < _LOWEST_USUAL_ADDRESS and not is_backed(x):
-            raise PlanMismatch
-        cell, stamp = position % LAP + self._offset, position // LAP + 1
-        self._copy(tensors, (address,), cell, stamp)
-        copies.append([cell, stamp, tensors])
-        return ()
 
 
 class _HostTensors:
@@ -193,8 +214,6 @@ def _reader(group: Group, examples: Leaves, ring: Ring) -> TakeSnapshot:
         return _Numbers(group).take
     if isinstance(group, HostTensorGroup):
         return (_HostVectors(examples) if group.has_vectors else _HostTensors(group, examples)).take
-    if len(examples) == 1 and not examples[0].ndim:
-        return _DeviceScalar(group, examples[0], ring).take
     return _DeviceTensors(group, examples, ring).take
 
 

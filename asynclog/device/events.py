@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asynclog.device import devices, pinned
+from asynclog.device.kernel import NO_LAUNCH
 from asynclog.device.torch_private import copy_each, count_dispatch_modes, without_dispatch_modes
 
 Tensors = tuple[Tensor, ...]
@@ -116,7 +117,7 @@ class EventTransfer:
 class _Copier:
     """Copies the tensors of one layout."""
 
-    launch = None  # no kernel does it
+    one_launch = NO_LAUNCH
 
     def __init__(self, transfer: EventTransfer, layout: Layout) -> None:
         self.free_slots: deque[_Slot] = deque()

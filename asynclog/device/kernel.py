@@ -2,6 +2,7 @@
 
 import struct
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char, c_void_p, pointer
 from functools import cache
@@ -20,9 +21,11 @@ _CAPACITIES = (4, 64, MOST_PER_LAUNCH)
 _HEADER = "PI4x"  # the first cell and the stamp. Of all codes for an address, P packs fastest
 _NON_BLOCKING_STREAM = 1
 
-# All that is needed to launch for one count of addresses on one stream, one launch at a time: what
-# packs `(cell, stamp, *addresses)`, the block for them, and the launch's first three arguments.
-Launch = tuple[Callable[..., None], bytearray, object, object, object]
+# All that Python needs to launch for one count of addresses on one stream: what packs
+# `(cell, stamp, *addresses)`, the block for them, cuLaunchKernelEx, and its first three arguments.
+Launch = tuple[Callable[..., None], bytearray, Callable[..., int], object, object, object]
+# By stream. Whoever uses one takes it out, as another thread or a signal handler may log meanwhile.
+SpareLaunches = dict[int, Launch]
 
 
 class DirectLaunch(NamedTuple):
@@ -36,13 +39,23 @@ class DirectLaunch(NamedTuple):
     ring: int  # as the device sees it
 
 
+class OneLaunch(NamedTuple):
+    """For a number of values that one launch can copy."""
+
+    direct: DirectLaunch
+    spare: SpareLaunches  # `gather` leaves one here for each stream
+
+
+NO_LAUNCH = OneLaunch(DirectLaunch(0, 0, 0, 0, 0, 0), {})
+
+
 class Kernel:
     """The gather kernel, loaded on one device. Any thread may launch it."""
 
     def __init__(self, index: int) -> None:
         self._index = index
         self._context = driver.primary_context(index)
-        self.launch = driver.library().cuLaunchKernelEx
+        self.spare_launches: defaultdict[int, SpareLaunches] = defaultdict(dict)  # by count
         with driver.current(self._context):
             module = driver.create("cuModuleLoadData", source().encode())
             self._functions = {
@@ -62,29 +75,36 @@ class Kernel:
         with driver.current(self._context):  # this thread may have another, or none yet
             for at in range(0, len(addresses), MOST_PER_LAUNCH):
                 some = addresses[at : at + MOST_PER_LAUNCH]
-                pack_into, block, *arguments = self.prepare(len(some), stream)
+                spare = self.spare_launches[len(some)]
+                ready = spare.pop(stream, None) or self._prepare(len(some), stream)
+                pack_into, block, _, *arguments = ready
                 pack_into(block, 0, cell + at * CELL_BYTES, stamp, *some)
                 driver.call("cuLaunchKernelEx", *arguments, None)
+                spare[stream] = ready
 
-    def prepare(self, count: int, stream: int) -> Launch:
-        capacity = _capacity_for(count)
-        block = bytearray(_argument_bytes(capacity))
-        return (
-            struct.Struct(f"{_HEADER}{count}P").pack_into,
-            block,
-            byref(driver.LaunchConfig((1, 1, 1), (count, 1, 1), 0, stream, None, 0)),
-            c_void_p.from_param(self._functions[capacity].value),
-            byref(pointer(c_char.from_buffer(block))),
-        )
-
-    def direct_launch(self, count: int, ring: int) -> DirectLaunch:
-        return DirectLaunch(
+    def one_launch(self, count: int, ring: int) -> OneLaunch:
+        if count > MOST_PER_LAUNCH:
+            return NO_LAUNCH
+        direct = DirectLaunch(
             launch=driver.address_of("cuLaunchKernelEx"),
             is_capturing=driver.address_of("cuStreamIsCapturing"),
             current_context=driver.address_of("cuCtxGetCurrent"),
             context=self._context.value or 0,
             function=self._functions[_capacity_for(count)].value or 0,
             ring=ring,
+        )
+        return OneLaunch(direct, self.spare_launches[count])
+
+    def _prepare(self, count: int, stream: int) -> Launch:
+        capacity = _capacity_for(count)
+        block = bytearray(_argument_bytes(capacity))
+        return (
+            struct.Struct(f"{_HEADER}{count}P").pack_into,
+            block,
+            driver.library().cuLaunchKernelEx,
+            byref(driver.LaunchConfig((1, 1, 1), (count, 1, 1), 0, stream, None, 0)),
+            c_void_p.from_param(self._functions[capacity].value),
+            byref(pointer(c_char.from_buffer(block))),
         )
 
     def _test_itself(self) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from math import prod
 from typing import Literal, NamedTuple, Protocol, get_args
 
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 
 from asynclog.device import devices, driver, kernel
 from asynclog.device.events import EventTransfer, Layout, Tensors, layout_of
-from asynclog.device.kernel import CELL_BYTES, DirectLaunch, Launch
-from asynclog.device.torch_private import current_device, raw_stream
+from asynclog.device.kernel import CELL_BYTES, OneLaunch
+from asynclog.device.torch_private import raw_stream
 from asynclog.errors import AsyncLogError
 from asynclog.runtime.diagnostics import warn
 
@@ -24,16 +23,14 @@ Choice = Literal["auto", "kernel", "events"]
 # each element into a cell.
 Copy = Callable[[Tensors, Sequence[int], int, int], None]
 
-_is_capturing = torch.cuda.is_current_stream_capturing
-
 
 class Copier(Protocol):
     @property
     def copy(self) -> Copy: ...
 
     @property
-    def launch(self) -> DirectLaunch | None:
-        """How the extension does the same, if one launch of the kernel will do."""
+    def one_launch(self) -> OneLaunch:
+        """If one launch of the kernel will do, how the hot paths can make it without `copy`."""
 
 
 class Transfer(Protocol):
@@ -59,11 +56,7 @@ class KernelTransfer:
 
     def prepare(self, layout: Layout) -> Copier:
         count = sum(prod(shape) for _, shape in layout)
-        if count > kernel.MOST_PER_LAUNCH:
-            return _SeveralLaunches(self._copy_in_general)
-        return _OneLaunch(
-            self._kernel, self._device.index, self._base, count, self._copy_in_general
-        )
+        return _KernelCopier(self._copy, self._kernel.one_launch(count, self._base))
 
     def collect(self) -> None:
         self._fallback.collect()
@@ -71,9 +64,7 @@ class KernelTransfer:
     def release(self) -> None:
         self._fallback.release()
 
-    def _copy_in_general(
-        self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int
-    ) -> None:
+    def _copy(self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> None:
         """On any device, from any thread, and for any number of elements."""
         devices.refuse_capture(self._device)
         stream = raw_stream(self._device.index)
@@ -89,44 +80,9 @@ class KernelTransfer:
             self._has_fallen_back = True
 
 
-class _SeveralLaunches(NamedTuple):
+class _KernelCopier(NamedTuple):
     copy: Copy
-    launch: None = None
-
-
-class _OneLaunch:
-    __slots__ = (
-        "_base",
-        "_copy_in_general",
-        "_index",
-        "_is_only_device",
-        "_prepare",
-        "_spare",
-        "_start",
-        "launch",
-    )
-
-    def __init__(
-        self, loaded: kernel.Kernel, index: int, base: int, count: int, copy_in_general: Copy
-    ) -> None:
-        self.launch = loaded.direct_launch(count, base)
-        self._index, self._base, self._copy_in_general = index, base, copy_in_general
-        self._prepare, self._start = partial(loaded.prepare, count), loaded.launch
-        self._is_only_device = torch.cuda.device_count() <= 1
-        self._spare: dict[int, Launch] = {}  # by stream. A signal handler may log while one is used
-
-    def copy(self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> None:
-        """The usual case: on the current device. No graph can capture its default stream."""
-        stream = raw_stream(self._index)
-        is_current = self._is_only_device or current_device() == self._index
-        if is_current and not (stream and _is_capturing()):
-            ready = self._spare.pop(stream, None) or self._prepare(stream)
-            pack_into, block, config, function, arguments = ready
-            pack_into(block, 0, self._base + cell * CELL_BYTES, stamp, *addresses)
-            if not self._start(config, function, arguments, None):
-                self._spare[stream] = ready
-                return
-        self._copy_in_general(tensors, addresses, cell, stamp)
+    one_launch: OneLaunch
 
 
 def settle(choice: Choice) -> Choice:

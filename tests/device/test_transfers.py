@@ -73,6 +73,30 @@ def test_launches_that_fail_in_mid_run_lose_nothing(fake_device, logger, history
     assert history() == {"a": [(s, s) for s in range(9)], "b": [(s, 0.5) for s in range(9)]}
 
 
+@on_fake_kernel
+@pytest.mark.parametrize(("count", "launches"), [(1, 1), (32, 1), (1100, 2)])
+def test_launches_are_prepared_once(fake_device, logger, history, monkeypatch, count, launches):
+    prepared, prepare = [], kernel.Kernel._prepare
+    monkeypatch.setattr(kernel.Kernel, "_prepare", lambda *a: prepared.append(1) or prepare(*a))
+    fake_device.resume()
+    for step in range(5):
+        logger.log({str(index): torch.tensor(index + step) for index in range(count)}, step)
+    assert history() == {str(index): [(s, index + s) for s in range(5)] for index in range(count)}
+    assert len(prepared) == launches
+
+
+def test_a_lone_tensor_that_changes_its_shape(device, logger, history):
+    shapes = [(1,), (1,), (3,), (1,), (), (), (1,), (1, 1), (1, 1), (1, 2), (1, 1), ()]
+    for step, shape in enumerate(shapes):
+        logger.log({"a": torch.full(shape, step, device=device)}, step)
+    assert history() == {
+        "a": [(step, step) for step in range(len(shapes)) if step not in (2, 9)],
+        "a/0": [(2, 2), (9, 9)],
+        "a/1": [(2, 2), (9, 9)],
+        "a/2": [(2, 2)],
+    }
+
+
 def test_slots_are_used_again(fake_device, logger, history, monkeypatch):
     made, new_slot = [], events.EventTransfer.new_slot
     monkeypatch.setattr(events.EventTransfer, "new_slot", lambda *a: made.append(1) or new_slot(*a))

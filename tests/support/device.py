@@ -3,10 +3,20 @@ their copies and events finish only when the test says so."""
 
 import ctypes
 import struct
+from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
+from asynclog.capture import snapshots
 from asynclog.core.locks import reentrant_lock
 from asynclog.device import clocks, devices, driver, events, kernel, transfers
+
+_NEEDLESS_FUNCTIONS = (
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuGetErrorName",
+    "cuThreadExchangeStreamCaptureMode",
+)
 
 
 class FakeDevice:
@@ -28,9 +38,10 @@ class FakeDevice:
             self.kernel = FakeKernel(self)
             monkeypatch.delenv("ASYNCLOG_KERNEL", raising=False)
             monkeypatch.setattr(driver, "is_nvidia", lambda _: True)
-            monkeypatch.setattr(driver, "address_of", self.kernel.function_address)
+            monkeypatch.setattr(driver, "library", lambda keep_gil=False: self.kernel.library)
             monkeypatch.setattr(kernel, "load", lambda _: self.kernel)
-            monkeypatch.setattr(transfers, "raw_stream", lambda _: 0)
+            for module in (snapshots, transfers):
+                monkeypatch.setattr(module, "raw_stream", lambda _: 0)
 
     def record(self, action=None):
         event = FakeEvent(self, action)
@@ -122,34 +133,27 @@ class FakeKernel(kernel.Kernel):
         self._device = device
         self._context = ctypes.c_void_p(1)
         self._functions = dict.fromkeys(kernel._CAPACITIES, ctypes.c_void_p(2))
+        self.spare_launches = defaultdict(dict)
         self.context = self._context.value  # that of the calling thread
         self.status = 0  # what a launch gives
-        self.launch = _function(4, self._launch)
-        self._driver = {
-            "cuLaunchKernelEx": self.launch,
-            "cuStreamIsCapturing": _function(2, lambda *_: 1),  # the CPU has no side stream
-            "cuCtxGetCurrent": _function(1, self._current_context),
-        }
-
-    def function_address(self, name):
-        return ctypes.cast(self._driver[name], ctypes.c_void_p).value
+        self.library = SimpleNamespace(
+            cuLaunchKernelEx=_function(4, self._launch),
+            cuStreamIsCapturing=_function(2, lambda *_: 1),  # the CPU has no side stream
+            cuCtxGetCurrent=_function(1, self._current_context),
+            **dict.fromkeys(_NEEDLESS_FUNCTIONS, lambda *_: 0),
+        )
 
     def address_of(self, on_host):
         return on_host
-
-    def gather(self, addresses, cell, stamp, stream):
-        if self.status:
-            raise driver.DriverError(f"cuLaunchKernelEx failed with {self.status}")
-        words = [_word_at(address & ~7) >> 8 * (address & 7) for address in addresses]
-        parts = [part for word in words for part in (word % 2**32, stamp, word >> 32, stamp)]
-        cells = struct.pack(f"<{len(parts)}I", *parts)
-        self._device.record(partial(ctypes.memmove, cell, cells, len(cells)))
 
     def _launch(self, config, function, arguments, extra):
         if not self.status:
             count, block = driver.LaunchConfig.from_address(config).block[0], _word_at(arguments)
             cell, stamp, *addresses = (ctypes.c_uint64 * (2 + count)).from_address(block)
-            self.gather(addresses, cell, stamp, 0)
+            words = [_word_at(address & ~7) >> 8 * (address & 7) for address in addresses]
+            parts = [part for word in words for part in (word % 2**32, stamp, word >> 32, stamp)]
+            cells = struct.pack(f"<{len(parts)}I", *parts)
+            self._device.record(partial(ctypes.memmove, cell, cells, len(cells)))
         return self.status
 
     def _current_context(self, context):
