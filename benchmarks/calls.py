@@ -85,6 +85,7 @@ def _cases(device: str) -> dict[str, Case]:
         "timer + track": Case(1, bare, variants.Timers, alone=True),
         "events, 1 scalar": Case(1, bare, variants.Events, alone=True),
         "events, 32 scalars": Case(32, some(32), variants.Events, alone=True),
+        variants.ONE_OP: rival(1, one, lambda _: variants.OneOp(device)),
         ".item() + add_scalar, 1": rival(1, one, variants.ItemAddScalar),
         ".item() + add_scalar, 32": rival(32, some(32), variants.ItemAddScalar),
         "pinned copy, a step later, 1": rival(1, one, variants.PinnedCopy),

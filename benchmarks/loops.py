@@ -11,12 +11,12 @@ from pathlib import Path
 from benchmarks import variants, workloads
 from benchmarks.race import AGAIN, Race, for_seconds
 from benchmarks.spread import Estimate
-from benchmarks.variants import OURS, RIVALS, WANDB, WANDB_HELPER_S
+from benchmarks.variants import ONE_OP, OURS, RIVALS, WANDB, WANDB_HELPER_S
 
 # For asynclog's variants and then for the rivals: the steps in a block, and the seconds in all.
 SCHEDULE = {
-    workloads.loading: ((3, 16), (4, 8)),
-    workloads.launch_bound: ((5, 80), (25, 6)),
+    workloads.loading: ((3, 18), (4, 8)),
+    workloads.launch_bound: ((5, 100), (25, 6)),
     workloads.graphed: ((300, 4), (100, 2)),
 }
 
@@ -25,7 +25,8 @@ def run(device: str, quick: bool) -> Iterator[dict]:
     makers = [make for make in SCHEDULE if device == "cuda" or make is not workloads.graphed]
     with tempfile.TemporaryDirectory() as scratch:
         entrants = enumerate((OURS | RIVALS).items())
-        race = Race({name: make(Path(scratch, str(i))) for i, (name, make) in entrants}, device)
+        made = {name: make(Path(scratch, str(i))) for i, (name, make) in entrants}
+        race = Race({ONE_OP: variants.OneOp(device), **made}, device)
         for make, count in itertools.product(makers, (1, 32)):
             workload = make(count, device)
             gc.collect()
@@ -36,7 +37,7 @@ def run(device: str, quick: bool) -> Iterator[dict]:
             (steps, seconds), (rivals_steps, rivals_s) = [(1, 0)] * 2 if quick else SCHEDULE[make]
             outruns_wandb = make is workloads.graphed
             rows = race.measure(
-                [AGAIN, *OURS], workload, steps, for_seconds(seconds), drains=outruns_wandb
+                [AGAIN, ONE_OP, *OURS], workload, steps, for_seconds(seconds), drains=outruns_wandb
             )
             yield from rows
             print(f"  {rows[0]['workload']}: {rows[1]['blocks']} rounds", file=sys.stderr)

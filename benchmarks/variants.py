@@ -43,6 +43,21 @@ class NoLogging:
         assert arrived == expected, f"{name}: {arrived} of {expected} values arrived"
 
 
+class OneOp(NoLogging):
+    """For scale: one small torch op, which only counts the values."""
+
+    logs = True
+
+    def __init__(self, device: str) -> None:
+        self.count = torch.zeros((), dtype=torch.int64, device=device)
+
+    def log(self, metrics: Metrics, step: int) -> None:
+        self.count.add_(len(metrics))
+
+    def close(self) -> int:
+        return int(self.count)
+
+
 class ItemAddScalar(NoLogging):
     logs = True
 
@@ -258,6 +273,7 @@ def in_python(make: Callable[[Path], NoLogging], directory: Path) -> NoLogging:
 
 
 Events = partial(Directory, transfer="events")
+ONE_OP = "one torch op, for scale"
 WANDB = "asynclog, wandb"
 OURS = {
     "asynclog, directory": Directory,
