@@ -38,6 +38,7 @@ TakeSnapshot = Callable[[Leaves, int, Copies], Leaves]
 
 # A view of a freed storage has its offset for an address. Real ones are nearly always far higher.
 _LOWEST_USUAL_ADDRESS = 2**40
+_MOST_STORED_SINGLY = 64  # addresses. For so few, `struct` takes longer to warm up than it saves
 _MISSES_PER_GUARD = 64  # then it is made anew, as the first call may have been unlike the others
 
 _data_ptr, _item = Tensor.data_ptr, Tensor.item
@@ -120,11 +121,14 @@ class _DeviceTensors:
         if (spare := self._spare) and (self._is_only_device or current_device() == self._index):
             stream = raw_stream(self._index)  # 0 is the default one, which no graph can capture
             if not (stream and _is_capturing()) and (ready := spare.pop(stream, None)):
-                pack_into, block, launch, config, function, arguments = ready
-                if self._is_scalar:  # a star costs half a microsecond
-                    pack_into(block, 0, self._base + cell * CELL_BYTES, stamp, addresses[0])
+                pack_into, words, launch, config, function, arguments = ready
+                if len(addresses) > _MOST_STORED_SINGLY:
+                    pack_into(words, 0, self._base + cell * CELL_BYTES, stamp, *addresses)
                 else:
-                    pack_into(block, 0, self._base + cell * CELL_BYTES, stamp, *addresses)
+                    words[0], words[1], at = self._base + cell * CELL_BYTES, stamp, 2
+                    for address in addresses:
+                        words[at] = address
+                        at += 1
                 is_launched = not launch(config, function, arguments, None)
                 spare[stream] = ready
         if not is_launched:

@@ -18,12 +18,12 @@ CELL_BYTES = 16
 # A launch copies all of its argument block, used or not, and the block is limited to 4 KB.
 MOST_PER_LAUNCH = 500
 _CAPACITIES = (4, 64, MOST_PER_LAUNCH)
-_HEADER = "PI4x"  # the first cell and the stamp. Of all codes for an address, P packs fastest
+_HEADER = "PP"  # the first cell and the stamp. Of all codes for a word, P packs fastest
 _NON_BLOCKING_STREAM = 1
 
 # All that Python needs to launch for one count of addresses on one stream: what packs
-# `(cell, stamp, *addresses)`, the block for them, cuLaunchKernelEx, and its first three arguments.
-Launch = tuple[Callable[..., None], bytearray, Callable[..., int], object, object, object]
+# `(cell, stamp, *addresses)`, the words for them, cuLaunchKernelEx, and its first three arguments.
+Launch = tuple[Callable[..., None], memoryview, Callable[..., int], object, object, object]
 # By stream. Whoever uses one takes it out, as another thread or a signal handler may log meanwhile.
 SpareLaunches = dict[int, Launch]
 
@@ -77,8 +77,8 @@ class Kernel:
                 some = addresses[at : at + MOST_PER_LAUNCH]
                 spare = self.spare_launches[len(some)]
                 ready = spare.pop(stream, None) or self._prepare(len(some), stream)
-                pack_into, block, _, *arguments = ready
-                pack_into(block, 0, cell + at * CELL_BYTES, stamp, *some)
+                pack_into, words, _, *arguments = ready
+                pack_into(words, 0, cell + at * CELL_BYTES, stamp, *some)
                 driver.call("cuLaunchKernelEx", *arguments, None)
                 spare[stream] = ready
 
@@ -100,7 +100,7 @@ class Kernel:
         block = bytearray(_argument_bytes(capacity))
         return (
             struct.Struct(f"{_HEADER}{count}P").pack_into,
-            block,
+            memoryview(block).cast("Q"),
             driver.library().cuLaunchKernelEx,
             byref(driver.LaunchConfig((1, 1, 1), (count, 1, 1), 0, stream, None, 0)),
             c_void_p.from_param(self._functions[capacity].value),

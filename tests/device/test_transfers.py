@@ -74,7 +74,7 @@ def test_launches_that_fail_in_mid_run_lose_nothing(fake_device, logger, history
 
 
 @on_fake_kernel
-@pytest.mark.parametrize(("count", "launches"), [(1, 1), (32, 1), (1100, 2)])
+@pytest.mark.parametrize(("count", "launches"), [(1, 1), (64, 1), (65, 1), (500, 1), (1100, 2)])
 def test_launches_are_prepared_once(fake_device, logger, history, monkeypatch, count, launches):
     prepared, prepare = [], kernel.Kernel._prepare
     monkeypatch.setattr(kernel.Kernel, "_prepare", lambda *a: prepared.append(1) or prepare(*a))
