@@ -70,7 +70,7 @@ def test_a_summary_does_not_wait_for_sinks():
 def test_a_full_ring_makes_log_wait_and_overwrites_nothing(fake_device):
     names = [str(index) for index in range(limits.MAX_VALUES_PER_CALL)]
     steps = 3 * ring.LAP // len(names)
-    wrong = []
+    logged, wrong = [], []
 
     class Checker:
         def write(self, batch):
@@ -78,17 +78,18 @@ def test_a_full_ring_makes_log_wait_and_overwrites_nothing(fake_device):
 
     def train():
         for step in range(steps):
-            logger.log(torch.arange(len(names)) + step, step, name=names)
+            logged.append(logger.log(torch.arange(len(names)) + step, step, name=names))
 
     with AsyncLogger(Checker()) as logger, ThreadPoolExecutor() as pool:
         training = pool.submit(train)
         # It stops past the limit, or exactly at it if the worker asks for a check just then.
-        eventually(lambda: len(fake_device.copies) * len(names) >= limits.MAX_VALUES_IN_FLIGHT)
+        eventually(lambda: len(logged) * len(names) >= limits.MAX_VALUES_IN_FLIGHT)
         with pytest.warns(AsyncLogWarning, match="wait for the device"):
             logger.flush(timeout=0.3)
-        assert len(fake_device.copies) * len(names) < ring.LAP
+        in_flight = len(logged) * len(names)
         fake_device.resume()
         training.result()
+    assert in_flight < ring.LAP
     assert logger.stats()["Checker"]["written"] == steps * len(names)
     assert not any(wrong)
 
