@@ -4,12 +4,14 @@ A bound that matters to one module alone stands in that module.
 """
 
 MAX_NAMES = 20_000
+MAX_LAYER_NAMES = 45_000  # of `watch`, which takes one for each statistic of each layer
 MAX_NAME_LENGTH = 1_000
 MAX_NESTING = 16
 MAX_VALUES_PER_CALL = 10_000
 MAX_VECTOR_LENGTH = 1_000  # of a vector or a list in a mapping, where each element gets a name
 MAX_CONFIG_ENTRY_SIZE = 10_000  # elements of one container, or characters of one object's text
 MAX_CONFIG_PARTS = 100_000
+MAX_BINS = 512  # wandb's limit
 MAX_STEP = 2**63 - 1
 
 # Between `log` and the worker. Past either bound, the call waits for the device.
@@ -22,6 +24,11 @@ DEFAULT_BACKLOG_BYTES = 512 * 2**20
 # For all sinks of a logger together.
 DEFAULT_SPILL_BYTES = 10 * 2**30
 DEFAULT_SPILL_DIR = "asynclog-spill"
+
+# What wandb and MLflow get of a watch: so many names, once in this time. That is 3% of wandb's
+# advised rate of values.
+MOST_THINNED_NAMES = 500
+THINNED_WINDOW_S = 10.0
 
 TICK_S = 0.7  # the worker wakes this often: every wake-up takes the GIL from the loop
 ROUND_S = 0.5  # ranks talk to the store this often

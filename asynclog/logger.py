@@ -27,6 +27,7 @@ from asynclog.epoch import Epoch, Epochs
 from asynclog.limits import (
     DEFAULT_BACKLOG_BYTES,
     DEFAULT_SPILL_BYTES,
+    MAX_BINS,
     RANK_TIMEOUT_S,
     SUMMARY_TIMEOUT_S,
 )
@@ -158,9 +159,12 @@ class AsyncLogger:
     @uncompiled
     def histogram(self, name: str, value: Any, step: int | None = None, *, bins: int = 64) -> None:
         """Log the distribution of a tensor's finite elements, counted on its device."""
-        if check_count(bins, "bins") > media.MAX_BINS:
-            raise ValueError(f"{name!r} asks for {bins} bins, and the limit is {media.MAX_BINS}")
-        self._media("histogram", name, step, lambda what: media.histogram(value, what, int(bins)))
+        if type(bins) is not int or bins < 1:
+            bins = check_count(bins, "bins")
+        if bins > MAX_BINS:
+            raise ValueError(f"{name!r} asks for {bins} bins, and the limit is {MAX_BINS}")
+        count = media.quick_histogram if self._pipeline.allows_kernels else media.histogram
+        self._media("histogram", name, step, lambda what: count(value, what, bins))
 
     @uncompiled
     def image(

@@ -57,8 +57,9 @@ class Backpressure:
 
     def wait_for_media_room(self, nbytes: int) -> None:
         """An item that is larger than the whole limit waits until it would be the only one."""
-        room = max(MAX_MEDIA_BYTES_IN_FLIGHT - nbytes, 0)
-        self._wait_while(lambda: self._queue.media_bytes - self._reader.media_bytes > room)
+        queue, reader, room = self._queue, self._reader, MAX_MEDIA_BYTES_IN_FLIGHT - nbytes
+        if queue.media_bytes - reader.media_bytes > room:
+            self._wait_while(lambda: queue.media_bytes - reader.media_bytes > max(room, 0))
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:
         while condition():

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from asynclog.capture.validation import plain_tensor, to_tensor
+from asynclog.capture.validation import is_one_run, plain_tensor, to_tensor, without_gaps
 from asynclog.core.media import Histogram, Text
-from asynclog.device import devices, reuse
+from asynclog.device import devices, driver, reuse
+from asynclog.device import histogram as kernel
 
-MAX_BINS = 512  # wandb's limit
 CHANNELS = (1, 3, 4)
 # Work on a tensor takes temporaries of several times its size, so it is done a chunk at a time.
 _CHUNK = 2**23  # the most elements of one; float32 counts this far exactly
@@ -32,6 +32,7 @@ class Draft(NamedTuple):
     nbytes: int = 0  # besides the tensors
     is_private: bool = False  # the user has no hold on the tensors, so they need no snapshot
     extremes: Sequence[torch.Tensor] = ()  # of each of the user's tensors, for `on_nonfinite`
+    result: kernel.Result | None = None  # in place of all tensors: what our kernels will write
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:
@@ -66,13 +67,9 @@ def _tile(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
             yield slice(start, start + rows), *rest
 
 
-def _widest_float(tensor: torch.Tensor) -> torch.dtype:
-    return torch.float32 if tensor.device.type == "mps" else torch.float64
-
-
 def extremes(tensor: torch.Tensor) -> torch.Tensor:
     """The least and the greatest element. Both are NaN if any element is."""
-    wide = _widest_float(tensor)
+    wide = devices.widest_float(tensor.device)
     dtype = tensor.dtype if tensor.dtype in _COMPARABLE else wide
     found = _for_each_chunk(lambda chunk: torch.stack(chunk.to(dtype).aminmax()), tensor)
     return (found[0] if len(found) == 1 else torch.stack(found.aminmax())).to(wide)
@@ -92,10 +89,24 @@ def _for_each_chunk(
     return results
 
 
+def quick_histogram(value: Any, what: str, bins: int) -> Draft:
+    """As `histogram`, but by our kernels where they can read the value."""
+    if isinstance(value, torch.Tensor) and value.is_cuda and value.dtype in kernel.TYPES:
+        is_usual = is_one_run(value) and not value.is_neg()
+        tensor = value if is_usual else without_gaps(as_tensor(value, what))
+        if (counter := kernel.load(tensor.get_device())) is not None:
+            try:
+                result = counter.start(tensor, bins)
+                return Draft((), result.take, kernel.RESULT_BYTES, True, (), result)
+            except driver.DriverError:  # if the device has failed, torch will now say how
+                pass
+    return histogram(value, what, bins)
+
+
 def histogram(value: Any, what: str, bins: int | torch.Tensor) -> Draft:
     """Count on the device, into equal bins over the finite range or between the given edges."""
     tensor = as_tensor(value, what)
-    wide = _widest_float(tensor)
+    wide = devices.widest_float(tensor.device)
 
     def widened(chunk: torch.Tensor) -> torch.Tensor:
         return chunk.to(wide, memory_format=torch.contiguous_format).reshape(-1)

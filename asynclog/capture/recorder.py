@@ -187,11 +187,18 @@ class Recorder:
         with queue.lock:
             if queue.position > queue.unchecked_until and not self._backpressure.admit():
                 return
-            nbytes = _size(draft)
+            nbytes = _size(draft) if draft.tensors else draft.nbytes
             self._backpressure.wait_for_media_room(nbytes)
             step = self.steps.place(("media", name), step)
             queue.submit(PendingMedia(name, step, time(), draft, nbytes))
-        self._diagnostics.run_deferred()
+        if self._deferred:
+            self._diagnostics.run_deferred()
+
+    def wait_for_room(self) -> None:
+        """Backpressure, for those who `submit` small tasks at every step."""
+        with self.queue.lock:
+            if self.queue.position <= self.queue.unchecked_until or self._backpressure.admit():
+                self._backpressure.wait_for_media_room(0)
 
     def submit_once(self, task: Task) -> None:
         """For clean-up that runs again after Ctrl-C. The task's position starts as UNQUEUED."""

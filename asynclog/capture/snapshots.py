@@ -20,7 +20,7 @@ from asynclog.capture.plans import (
     Leaves,
     NumberGroup,
 )
-from asynclog.capture.validation import PLAIN_TENSORS, is_backed
+from asynclog.capture.validation import LOWEST_USUAL_ADDRESS, PLAIN_TENSORS, is_backed
 from asynclog.device.events import layout_of
 from asynclog.device.kernel import CELL_BYTES
 from asynclog.device.ring import LAP, Copies, Ring
@@ -36,8 +36,6 @@ from asynclog.device.torch_private import (
 # Gives the values that were read on the host. Raises PlanMismatch.
 TakeSnapshot = Callable[[Leaves, int, Copies], Leaves]
 
-# A view of a freed storage has its offset for an address. Real ones are nearly always far higher.
-_LOWEST_USUAL_ADDRESS = 2**40
 _MOST_STORED_SINGLY = 64  # addresses. For so few, `struct` takes longer to warm up than it saves
 _MISSES_PER_GUARD = 64  # then it is made anew, as the first call may have been unlike the others
 
@@ -85,9 +83,10 @@ class _DeviceTensors:
         self._is_only_device = torch.cuda.device_count() <= 1
         self._dtype, self._index, self._ndim = first.dtype, first.get_device(), first.ndim
         self._expected = [(dtype, self._index, shape) for dtype, shape in group.layout]
-        self._guard, self._misses = tensor_guard(examples), 0
         self._has_vectors = any(shape.numel() > 1 for _, shape in group.layout)
         self._is_scalar = len(examples) == 1 and not self._has_vectors
+        if not self._is_scalar:
+            self._guard, self._misses = tensor_guard(examples), 0
 
     def take(self, tensors: Leaves, position: int, copies: Copies) -> Leaves:
         """Launch only on what is known to be safe: a bad address would end the user's training."""
@@ -108,7 +107,7 @@ class _DeviceTensors:
         except RuntimeError:  # no storage
             raise PlanMismatch from None
         for address in addresses:  # quicker than `min`
-            if address < _LOWEST_USUAL_ADDRESS:
+            if address < LOWEST_USUAL_ADDRESS:
                 if not all(map(is_backed, tensors)):
                     raise PlanMismatch
                 break

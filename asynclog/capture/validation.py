@@ -22,6 +22,8 @@ from asynclog.limits import MAX_STEP
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 INTEGERS = (int, np.integer, np.bool_)
 NUMBERS = {bool, int, float, np.bool_} | {np.dtype(code).type for code in "bhilqBHILQefd"}
+# A view of a freed storage has its offset for an address. Real ones are nearly always far higher.
+LOWEST_USUAL_ADDRESS = 2**40
 
 
 def check_step(step: Any, what: str = "step") -> int:
@@ -120,6 +122,22 @@ def plain_tensor(tensor: torch.Tensor, what: str) -> torch.Tensor:
 
 def contiguous(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_contiguous() else _to_be_copied(tensor).contiguous()
+
+
+def is_one_run(tensor: torch.Tensor) -> bool:
+    """A quick test that a kernel may read its elements, one or more, from `data_ptr()` on."""
+    try:
+        if type(tensor) not in PLAIN_TENSORS or not tensor.is_contiguous() or tensor.is_nested:
+            return False
+        return tensor.data_ptr() >= LOWEST_USUAL_ADDRESS and tensor.numel() > 0
+    except RuntimeError:  # no storage
+        return False
+
+
+def without_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements in any order, contiguous. A transposed or channels-last tensor needs no copy."""
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(by_stride).contiguous()
 
 
 def is_backed(tensor: torch.Tensor) -> bool:

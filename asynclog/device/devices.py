@@ -41,11 +41,17 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def in_capture() -> bool:
+    """On the current device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def refuse_capture(device: torch.device) -> None:
     if is_capturing(device):
         raise AsyncLogError(
             "cannot log during a CUDA graph capture, as a replay would not run the call again: "
-            "log the graph's output tensors after each replay()"
+            "log the graph's output tensors after each replay(), or put the capture inside "
+            "logger.capture(), which takes log() and watch()"
         )
 
 
@@ -75,6 +81,10 @@ def record_event(device: torch.device) -> Event:
     event = new_event(device)
     event.record(stream_finder(device)()[1])
     return event
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -78,6 +78,12 @@ def current(context: ctypes.c_void_p) -> Iterator[None]:
         library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
+def device_address(context: ctypes.c_void_p, on_host: int) -> int:
+    """Where the context's device sees the pinned memory at that address."""
+    with current(context):
+        return create("cuMemHostGetDevicePointer_v2", ctypes.c_void_p(on_host), 0).value or 0
+
+
 def milliseconds_between(start: int, end: int) -> float | None:
     """None until both events have finished."""
     elapsed = ctypes.c_float()

@@ -65,10 +65,7 @@ class Kernel:
             self._test_itself()
 
     def address_of(self, on_host: int) -> int:
-        """Where this device sees the pinned memory at that address."""
-        with driver.current(self._context):
-            mapped = driver.create("cuMemHostGetDevicePointer_v2", c_void_p(on_host), 0)
-        return mapped.value or 0
+        return driver.device_address(self._context, on_host)
 
     def gather(self, addresses: Sequence[int], cell: int, stamp: int, stream: int) -> None:
         """Copy the scalar at each address into the cells from address `cell` on."""

@@ -16,6 +16,8 @@ from functools import cache
 import torch
 from torch import Tensor, UntypedStorage
 
+from asynclog.device import devices
+
 MOST_HELD_BYTES = 4096
 
 
@@ -41,13 +43,13 @@ def protect(tensor: Tensor) -> None:
     if device.type in ("cuda", "xpu"):
         if tensor.is_neg():  # torch would record a copy of it, and may corrupt the heap
             tensor = torch.empty(0, dtype=torch.uint8, device=device).set_(tensor.untyped_storage())
-        _ignore_needless_warning()
+        ignore_needless_warning()
         with suppress(RuntimeError, TypeError):  # the memory is not torch's, or not its own
-            tensor.record_stream(torch.accelerator.current_stream(device.index))
+            tensor.record_stream(devices.stream_finder(device)()[1])
 
 
 @cache
-def _ignore_needless_warning() -> None:
+def ignore_needless_warning() -> None:
     """The allocator cudaMallocAsync warns if the stream turns out to be the tensor's own."""
     message = "Called record_stream on tensor whose original creation stream matches"
-    warnings.filterwarnings("ignore", message, module=__name__)
+    warnings.filterwarnings("ignore", message, module="asynclog.device")

@@ -50,6 +50,7 @@ class Ring:
 
     def __init__(self, choice: Choice) -> None:
         self._choice = settle(choice)
+        self.allows_kernels = self._choice != "events"  # also those of histograms and watches
         self.held: Copies = []  # those that may still read their tensors, the oldest first
         self.address = 0  # of the memory
         self._memory: torch.Tensor | None = None  # borrowed when a device first needs it
@@ -64,7 +65,7 @@ class Ring:
         if transfers := list(self._transfers.values()):
             has_kernel = any(isinstance(each, KernelTransfer) for each in transfers)
         else:
-            has_kernel = self._choice != "events" and driver.has_nvidia_gpu()
+            has_kernel = self.allows_kernels and driver.has_nvidia_gpu()
         return "kernel" if has_kernel else "events"
 
     def transfer(self, device: torch.device) -> Transfer:

@@ -53,6 +53,51 @@ def copy_each(targets: tuple[torch.Tensor, ...], sources: list[torch.Tensor]) ->
             target.copy_(source)
 
 
+def negate_each(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_neg(tensors)) if tensors else []
+
+
+def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(targets, sources)
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its indices and values. The public methods take only a tensor that is coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+# Of those that the calling thread has made so far.
+count_autograd_nodes: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_only_traced() -> bool:
+    """Whether a model is being exported, so that what runs now becomes a part of it."""
+    # In compiled code, `torch.compiler.is_exporting()` of torch 2.11 is always true.
+    return _is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+_is_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
+
+
+def was_compiled(parameter: torch.Tensor) -> bool:
+    """Whether it has been an input of a compiled graph."""
+    return hasattr(parameter, "_dynamo_static_input_type")
+
+
+def forward_hooks_of(module: torch.nn.Module) -> Any:
+    return module._forward_hooks
+
+
+def scale_of(scaler: Any) -> torch.Tensor | None:
+    """A GradScaler's, if it has begun to scale. `get_scale` would wait for the device."""
+    return getattr(scaler, "_scale", None)
+
+
 # Modes that see each op, such as that of fake tensors, which would keep a copy from being made.
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes

@@ -71,6 +71,7 @@ class Pipeline:
             raise ValueError(f"spill_dir must be a local directory, not {spill_path!r}")
 
         self._ring = Ring(transfer)
+        self.allows_kernels = self._ring.allows_kernels
         self._queue = CallQueue(diagnostics, self._unpark_worker)
         self._reader = QueueReader(self._queue, self._ring, diagnostics)
         self.recorder = Recorder(

@@ -1,6 +1,5 @@
 """What only a real GPU can show. Other files run their device tests on it too."""
 
-import contextlib
 import threading
 import time
 
@@ -11,6 +10,7 @@ from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, SummaryWriter
 from asynclog.device import kernel, transfers
 from support import tensorboard
 from support.waiting import eventually, run_script
+from support.waits import no_syncs
 
 pytestmark = pytest.mark.cuda
 
@@ -32,15 +32,6 @@ def slow_kernel(seconds):
     """An event that finishes after the device has been kept busy for about this long."""
     torch.cuda._sleep(int(seconds * 1.7e9))
     return torch.cuda.current_stream().record_event()
-
-
-@contextlib.contextmanager
-def no_syncs():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_the_kernel_has_not_silently_fallen_back(memory, monkeypatch):

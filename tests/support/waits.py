@@ -2,10 +2,24 @@
 
 import warnings
 from collections import Counter
+from contextlib import contextmanager
 
 import torch
 
 from asynclog import AsyncLogWarning
+
+
+@contextmanager
+def no_syncs(device="cuda"):
+    """A wait for the GPU raises."""
+    if device != "cuda":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class Waits:
