@@ -81,6 +81,13 @@ class Monitor:
                 found.append(case)
         self._report(found, "contains")
 
+    def report_origin(self, case: Case, what: str, why: str) -> None:
+        """A watch has found where its first one began."""
+        if callable(self._policy):
+            self._diagnostics.call_later(partial(self._policy, *case))
+        elif self._policy != "ignore":
+            self._tell(f"{what}{self._where}{why}")
+
     def _report(self, found: list[Case], verb: str) -> None:
         if callable(self._policy):
             for case in found:
@@ -88,8 +95,10 @@ class Monitor:
         elif found:
             cases = [f"{name!r} {verb} {value} at step {step}" for name, step, value in found]
             more = f" and {len(cases) - 10} more" if len(cases) > 10 else ""
-            message = f"{', '.join(cases[:10])}{more}{self._where}"
-            if self._policy == "raise":
-                self._diagnostics.raise_later(NonFiniteError(message))
-            else:
-                self._diagnostics.warn(message)
+            self._tell(f"{', '.join(cases[:10])}{more}{self._where}")
+
+    def _tell(self, message: str) -> None:
+        if self._policy == "raise":
+            self._diagnostics.raise_later(NonFiniteError(message))
+        else:
+            self._diagnostics.warn(message)

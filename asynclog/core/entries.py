@@ -52,6 +52,14 @@ def select(entries: Entries, mask: NDArray[np.bool_]) -> Entries:
     return entries if mask.all() else entries.compress(mask)
 
 
+def separate_layers(entries: Entries, names: Names) -> tuple[Entries, Entries]:
+    """The user's values, and the watches'."""
+    if not names.layers:
+        return entries, NO_ENTRIES
+    is_layer = names.is_layer[entries["name"]]
+    return select(entries, ~is_layer), select(entries, is_layer)
+
+
 def sort_by(entries: Entries, field: str) -> Entries:
     return entries.take(entries[field].argsort(kind="stable"))
 
@@ -103,6 +111,10 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
                 total = np.add.reduceat(entries["value"] * entries["weight"], starts)
                 result["value"][runs] = (total / result["weight"])[runs]
                 result["rest"][runs] = np.nan
+            elif rule == Rule.RMS:  # hypot, so that no square overflows
+                shares = entries["weight"] / result["weight"].repeat(ends - starts)
+                roots = np.hypot.reduceat(entries["value"] * np.sqrt(shares), starts)
+                result["value"][runs] = roots[runs]
             elif rule == Rule.LAST:
                 _keep_last(entries, starts, runs, result)
             else:

@@ -1,17 +1,21 @@
 """Metric names: checked once, then known by a small number that arrays can carry."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from asynclog.core.locks import reentrant_lock
-from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES
+from asynclog.limits import MAX_LAYER_NAMES, MAX_NAME_LENGTH, MAX_NAMES
 
 ID_COUNT = 2**16 - 1  # ids fit 16 bits, which NumPy sorts in linear time
 WEIGHT_ID = ID_COUNT  # stands for a call's weight, when that is a tensor
 _MAX_SUMMARY_IDS = MAX_NAMES  # which leaves as many again for names that only other ranks have
+
+_Name = TypeVar("_Name")
 
 
 class Rule(IntEnum):
@@ -22,6 +26,16 @@ class Rule(IntEnum):
     MIN = 2
     MAX = 3
     LAST = 4
+    RMS = 5  # the root of the weighted mean square. Only a watch uses it
+
+
+class LayerName(NamedTuple):
+    """Names one statistic of one layer. It is never taken for a name of the user's."""
+
+    statistic: str
+    scope: str  # tells a logger's watches apart
+    layer: str
+    rule: Rule
 
 
 def check_name(name: object) -> str:
@@ -46,13 +60,16 @@ def check_name(name: object) -> str:
 class Names:
     """The names of one logger, with the rule of each. Append-only, and shared by all threads.
 
-    The names of epoch summaries have ids too, but do not count towards the limit.
+    The names of epoch summaries and of layers have ids too, but do not count towards the limit.
     """
 
     def __init__(self, reduce: Mapping[str, str] | None = None) -> None:
         self.table: list[str] = []  # by id
         self.rules = np.zeros(ID_COUNT, np.uint8)  # by id
         self.unwindowed = np.zeros(ID_COUNT, bool)  # by id: `every` does not apply to it
+        self.layers: dict[int, LayerName] = {}  # by id. In `table`, each has only a stand-in
+        self.is_layer = np.zeros(ID_COUNT, bool)  # by id
+        self._layer_ids: dict[LayerName, int] = {}
         self._patterns = _parse_rules({} if reduce is None else reduce)
         self._ids: dict[str, int] = {}
         self._summary_ids: dict[str, int] = {}
@@ -80,6 +97,34 @@ class Names:
             self._add(new, self._summary_ids)
             return [self._summary_ids[name] for name in names]
 
+    def layer_ids(self, names: Sequence[LayerName]) -> list[int]:
+        """Like `ids`, for a watch."""
+        with self._lock:
+            while new := _absent(names, self._layer_ids):
+                first, end = self._next_id, self._next_id + len(new)
+                if len(self.layers) + len(new) > MAX_LAYER_NAMES or end > ID_COUNT:
+                    raise ValueError(
+                        f"a logger's watches can have {MAX_LAYER_NAMES:,} statistics of layers: "
+                        "ask for fewer stats or outputs, or watch a part of the model"
+                    )
+                ids = dict(zip(new, range(first, end), strict=True))
+                layers = {id: name for name, id in ids.items()}
+                stand_ins = [sys.intern(f"{name.statistic}/*") for name in new]
+                rules = [name.rule for name in new]
+                if self._next_id == first:  # as in `_add`
+                    self.rules[first:end] = rules
+                    self.is_layer[first:end] = True
+                    self.table += stand_ins
+                    self._next_id = end
+                    self.layers |= layers
+                    self._layer_ids |= ids
+            return [self._layer_ids[name] for name in names]
+
+    @property
+    def count(self) -> int:
+        """It rises with each new name of any kind."""
+        return self._next_id + len(self._media_kinds)
+
     def find(self, name: str) -> int | None:
         return self._ids.get(name, self._summary_ids.get(name))
 
@@ -99,6 +144,8 @@ class Names:
         return name in self._media_kinds
 
     def claim_for_media(self, name: str, kind: str) -> None:
+        if self._media_kinds.get(name) == kind:
+            return
         with self._lock:
             self._check_kind(name, kind)
             if name not in self._media_kinds:
@@ -145,7 +192,7 @@ class Names:
         return self._patterns[max(matches, key=len)] if matches else Rule.MEAN
 
 
-def _absent(names: Sequence[str], register: Mapping[str, int]) -> list[str]:
+def _absent(names: Sequence[_Name], register: Mapping[_Name, int]) -> list[_Name]:
     """Not inline: from Python 3.13, Ctrl-C at a loop's `if` skips the end of a `with` around it."""
     return [name for name in dict.fromkeys(names) if name not in register]
 
@@ -153,7 +200,7 @@ def _absent(names: Sequence[str], register: Mapping[str, int]) -> list[str]:
 def _parse_rules(reduce: Mapping[str, str]) -> dict[str, Rule]:
     if not isinstance(reduce, Mapping):
         raise TypeError(f"reduce maps names or globs to rules, as in {{'*': {reduce!r}}}")
-    known = {rule.name.lower(): rule for rule in Rule}
+    known = {rule.name.lower(): rule for rule in Rule if rule is not Rule.RMS}
     for pattern, word in reduce.items():
         if not isinstance(word, str) or word not in known:
             raise ValueError(f"reduce[{pattern!r}] is {word!r}: use one of {', '.join(known)}")

@@ -21,6 +21,10 @@ class TaskHandler(Protocol):
 
     def send_media(self, media: Media, position: int, nonfinite: float | None = None) -> None: ...
 
+    def send_layers(self, entries: Entries) -> None: ...
+
+    def report_origin(self, case: tuple[str, int, float], what: str, why: str) -> None: ...
+
     def summarize(self, request: "SummaryRequest") -> None: ...
 
     def reach_barrier(self, barrier: "Barrier") -> None: ...
@@ -32,6 +36,7 @@ class Task:
     position = 0  # set as it is queued
     size = 1  # how many positions it takes
     nbytes = 0  # media memory that it holds
+    runs_first = False  # in its turn, even before the scalars ahead of it are accumulated
 
     def has_arrived(self) -> bool:
         """Whether the device has finished the work that the task depends on."""

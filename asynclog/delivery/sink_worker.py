@@ -19,7 +19,7 @@ from asynclog.errors import Gone, Rejected
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.binding import Binding
-from asynclog.sinks.selection import globs_of, select
+from asynclog.sinks.selection import Globs, globs_of, select
 
 HANG_S = 20.0  # a call into a sink that does nothing for this long gets a warning
 
@@ -94,8 +94,10 @@ class SinkWorker:
             last_error=self._last_error,
         )
 
-    def put(self, items: Sequence[Item]) -> None:
-        if taken := [part for item in items if (part := self._select(item)) is not None]:
+    def put(self, items: Sequence[Item], is_selected: bool = False) -> None:
+        """`is_selected`: the sink's `only` has been applied to them already."""
+        only = None if is_selected else self._only
+        if taken := [part for item in items if (part := self._select(item, only)) is not None]:
             self.backlog.put(taken)
             self._wake()
         if self.backlog.full and not self.backlog.closed and not self._waits_for_sink:
@@ -137,10 +139,10 @@ class SinkWorker:
         since = self.courier.silent_since
         return since is not None and time.monotonic() - since > HANG_S
 
-    def _select(self, item: Item) -> Item | None:
+    def _select(self, item: Item, only: Globs | None) -> Item | None:
         if not isinstance(item, Batch) and not hasattr(self.sink, "write_media"):
             return None
-        taken = select(item, self._only)
+        taken = select(item, only)
         if isinstance(item, Batch) or not isinstance(item.content, Config):
             self._was_offered_names = True
             self._took_a_name |= taken is not None

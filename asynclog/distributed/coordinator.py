@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.core.entries import Entries, join
+from asynclog.core.entries import Entries, join, separate_layers
 from asynclog.core.names import Names
 from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
@@ -63,7 +63,7 @@ class Coordinator(Rank):
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
         now, roster = self._now(), self._roster
-        self._collect(self._export(entries, barrier, now), now)
+        layers = self._collect(self._export(entries, barrier, now), now)
         silent = roster.silent(now) | (not self._connected)
         silent[0] = False
         self._listening = np.flatnonzero(~(silent | roster.gone))[1:].tolist()
@@ -84,13 +84,18 @@ class Coordinator(Rank):
             settled = flushing and not holding
         if closing and barrier is not None:
             self._disconnect(barrier)
+        if len(layers):
+            points = join((points, layers))
         return points, [(MAX_STEP, summary) for summary in summaries], settled
 
     def _send_share(self, key: Key, share: Share) -> None:
         self._summaries.add(key, share, self._now())
 
-    def _collect(self, own: Entries, now: float) -> None:
-        """Put this rank's entries, and all that the others have sent, into the buffers."""
+    def _collect(self, own: Entries, now: float) -> Entries:
+        """Put this rank's entries, and all that the others have sent, into the buffers.
+
+        Gives back those of the watches.
+        """
         roster, parts = self._roster, [own]
         roster.update({0: self._status})
         for _ in range(len(self._inbox)):
@@ -99,11 +104,13 @@ class Coordinator(Rank):
             for message in mail.messages:
                 self._receive(message, now)
                 parts.append(message.entries)
-        if any(map(len, parts)) and len(too_late := self._steps.add(join(parts), now)):
+        entries, layers = separate_layers(join(parts), self._names)
+        if len(entries) and len(too_late := self._steps.add(entries, now)):
             ranks = senders(too_late, self._job.world)
             self._left_out |= ranks
             self._gaps.add(keys_of(too_late))
             self._missing.note(ranks, Why.LATE)
+        return layers
 
     def _receive(self, message: Message, now: float) -> None:
         self._roster.update(message.statuses)

@@ -18,7 +18,7 @@ from asynclog.core.entries import (
     join,
     run_starts,
 )
-from asynclog.core.names import ID_COUNT, Names
+from asynclog.core.names import ID_COUNT, LayerName, Names
 from asynclog.distributed.tree import MEMBERS
 
 Key = tuple[object, ...]
@@ -35,7 +35,7 @@ LATE = -1  # the WATERMARK of an entry whose rank had already logged at a higher
 class Packed(NamedTuple):
     """Entries with their names spelled out, since ids differ between ranks."""
 
-    names: list[str]
+    names: list[str | LayerName]
     entries: bytes  # their ids are indices into `names`
 
 
@@ -185,7 +185,8 @@ def pack(entries: Entries, names: Names) -> Packed:
     used = np.flatnonzero(np.bincount(entries["name"]))
     packed = join([entries])
     packed["name"] = np.searchsorted(used, entries["name"])
-    return Packed([names.table[name] for name in used.tolist()], packed.tobytes())
+    spelled = [names.layers.get(name) or names.table[name] for name in used.tolist()]
+    return Packed(spelled, packed.tobytes())
 
 
 def unpack(packed: Packed, names: Names, refusals: list[Refusal]) -> Entries:
@@ -195,15 +196,21 @@ def unpack(packed: Packed, names: Names, refusals: list[Refusal]) -> Entries:
         return NO_ENTRIES
     entries = np.frombuffer(bytearray(data), ENTRY)
     try:
-        ids = names.ids(spelled, ID_COUNT)
+        ids = _ids(spelled, names)
     except ValueError:
         ids = [0] * len(spelled)
         for index, name in enumerate(spelled):
             try:
-                (ids[index],) = names.ids([name], ID_COUNT)
+                (ids[index],) = _ids([name], names)
             except ValueError as error:
                 refused = entries["name"] == index
-                refusals.append(Refusal(name, str(error), entries[refused]))
+                refusals.append(Refusal(str(name), str(error), entries[refused]))
                 entries = entries[~refused]
     entries["name"] = np.array(ids, np.uint16)[entries["name"]]
     return entries
+
+
+def _ids(spelled: list[str | LayerName], names: Names) -> list[int]:
+    plain = iter(names.ids([name for name in spelled if isinstance(name, str)], ID_COUNT))
+    layers = iter(names.layer_ids([name for name in spelled if not isinstance(name, str)]))
+    return [next(plain if isinstance(name, str) else layers) for name in spelled]

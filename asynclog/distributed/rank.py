@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-from asynclog.core.entries import Entries, join
+from asynclog.core.entries import Entries, join, separate_layers
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier, SummaryRequest
 from asynclog.distributed.job import Job
@@ -105,13 +105,17 @@ class Rank(ABC):
         return self._time
 
     def _export(self, entries: Entries, barrier: Barrier | None, now: float) -> Entries:
-        """This rank's entries, each with the watermark that it waits for. Updates the status."""
+        """This rank's entries, each with the watermark that it waits for. Updates the status.
+
+        A watch's wait for none: it matches them by itself.
+        """
         watermark, failed_at = self._status.watermark, self._status.failed_at
         if len(entries):
-            entries = self._signed(entries)
-            self._own_steps.mark(entries)
-            entries = merge_entries([entries], self._names)
-            watermark = 2 * self._own_steps.highest
+            entries, layers = separate_layers(self._signed(entries), self._names)
+            if len(entries):
+                self._own_steps.mark(entries)
+                watermark = 2 * self._own_steps.highest
+            entries = merge_entries([entries, layers], self._names)
         if barrier is not None:
             if barrier is not self._barrier:
                 self._barrier, self._barrier_since = barrier, now

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, get_args, runtime_checkable
 
 from asynclog.core.batch import Batch
 from asynclog.core.state import Outcome
@@ -13,6 +13,7 @@ SECOND_RUN_CURE = (
     "or use another path"
 )
 
+Layers = Literal["all", "thinned", "none"]  # how much of a watch a sink takes
 WarnOnce = Callable[[Hashable, str], None]  # takes a key for the problem, and the message
 
 
@@ -66,6 +67,7 @@ class Sink(Protocol):
 
     - `every`: an attribute that overrides the logger's `every` for this sink;
     - `takes_corrections = False`: it cannot replace a point, so each is held until it is whole;
+    - `layers`: how much of a watch it takes. "all" by default, "thinned" or "none";
     - `open(context)`: called on the user's thread, and on the writing rank only;
     - `write_media(media)`: for histograms, images, text and configs;
     - `flush()` and `close()`;
@@ -98,6 +100,12 @@ def check_count(count: object, what: str, least: int = 1) -> int:
     if int(count) < least:
         raise ValueError(f"{what} must be at least {least}, not {count}")
     return int(count)
+
+
+def check_layers(layers: Layers) -> Layers:
+    if layers not in get_args(Layers):
+        raise ValueError(f"layers is {layers!r:.60}: use 'all', 'thinned' or 'none'")
+    return layers
 
 
 def check_every(every: int | None) -> int | None:

@@ -11,7 +11,7 @@ from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media, Text
 from asynclog.runtime import terminal
-from asynclog.sinks.base import check_every
+from asynclog.sinks.base import Layers, check_every
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
 
@@ -20,8 +20,11 @@ from asynclog.sinks.selection import Only, check_only
 class Console:
     """At most one line in `interval` seconds, with each value under its own step.
 
-    `stream` is standard output by default. Lines do not disturb tqdm's bars.
+    `stream` is standard output by default. Lines do not disturb tqdm's bars. Of a watch, it
+    prints only what `only` asks for.
     """
+
+    layers: Layers = "none"
 
     def __init__(
         self,
@@ -35,6 +38,7 @@ class Console:
             raise ValueError(f"interval must be 0 or more seconds, not {interval!r}")
         self.every = check_every(every)
         self._only_globs = check_only(only)
+        self.layers = "none" if only is None else "all"
         self._interval = interval
         self._stream = stream
         self._printed_at = -math.inf

@@ -36,11 +36,11 @@ def select(item: Item, globs: Globs | None) -> Item | None:
     if globs is None:
         return item
     if isinstance(item, Media):
-        return item if isinstance(item.content, Config) or _matches(item.name, globs) else None
-    taken = [id for id in np.unique(item.ids).tolist() if _matches(item.names[id], globs)]
+        return item if isinstance(item.content, Config) or matches(item.name, globs) else None
+    taken = [id for id in np.unique(item.ids).tolist() if matches(item.names[id], globs)]
     return item._where(np.isin(item.ids, taken)) if taken else None
 
 
 @lru_cache(maxsize=4 * MAX_NAMES)
-def _matches(name: str, globs: Globs) -> bool:
+def matches(name: str, globs: Globs) -> bool:
     return name in globs or any(fnmatchcase(name, glob) for glob in globs)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Media, Text
-from asynclog.sinks.base import SinkContext, WarnOnce, check_every, ignore_warning
+from asynclog.sinks.base import Layers, SinkContext, WarnOnce, check_every, ignore_warning
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.guard import guarded
@@ -37,6 +37,8 @@ class Tracker:
     """
 
     takes_corrections = False  # few trackers can replace a point
+    layers: Layers = "thinned"
+    _steps_only_rise = True  # as with wandb's own step
     _replay_to: Sequence[str] = ()  # known once it is open
 
     def __init__(self, tracker: Any, *, every: int | None = None, only: Only = None) -> None:

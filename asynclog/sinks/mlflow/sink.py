@@ -7,7 +7,7 @@ from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
 from asynclog.core.state import Outcome
 from asynclog.errors import Rejected, needs_extra
-from asynclog.sinks.base import SinkContext, check_every
+from asynclog.sinks.base import Layers, SinkContext, check_every, check_layers
 from asynclog.sinks.binding import current_binding, recall, remember
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.mlflow.failures import is_missing, promptly, warning_if_slow
@@ -28,6 +28,7 @@ class MLflow:
     """
 
     takes_corrections = False  # MLflow keeps every value that it is sent for a step
+    layers: Layers = "thinned"
 
     # Defaults for the pickles of release 0.1, and for copies, which leave their runs behind.
     _newest: "_Use | None" = None
@@ -41,7 +42,9 @@ class MLflow:
         experiment: str | None = None,
         every: int | None = None,
         only: Only = None,
+        layers: Layers = "thinned",
     ) -> None:
+        self.layers = check_layers(layers)
         self.every = check_every(every)
         self._only_globs = check_only(only)
         self.run_id = self._given_id = run_id

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Image, Media, Text, is_wandb_object
-from asynclog.sinks.base import SinkContext, check_every
+from asynclog.sinks.base import Layers, SinkContext, check_every, check_layers
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
@@ -24,6 +24,7 @@ class Wandb:
     """
 
     takes_corrections = False  # wandb cannot replace a row
+    layers: Layers = "thinned"
 
     def __init__(
         self,
@@ -32,6 +33,7 @@ class Wandb:
         native_step: bool = False,
         every: int | None = None,
         only: Only = None,
+        layers: Layers = "thinned",
         **init: Any,
     ) -> None:
         if run is not None and not hasattr(run, "define_metric"):
@@ -40,6 +42,9 @@ class Wandb:
             )
         if run is not None and init:
             raise TypeError(f"{', '.join(init)} would start a new run, but a run is given too")
+        if native_step and layers == "all":
+            raise ValueError("a watch's rows come late, so layers='all' needs native_step=False")
+        self.layers = check_layers(layers)
         self.every = check_every(every)
         self._only_globs = check_only(only)
         self.run = self._given = run
@@ -75,6 +80,10 @@ class Wandb:
 
     def terminate(self) -> None:
         self._opened().terminate()
+
+    @property
+    def _steps_only_rise(self) -> bool:
+        return self._native
 
     def _replay_arguments(self) -> list[str]:
         opened = recall(self) or self._open_run
