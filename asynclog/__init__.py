@@ -9,10 +9,12 @@ from asynclog.errors import AsyncLogError, AsyncLogWarning, NonFiniteError
 if TYPE_CHECKING:
     from asynclog.delivery.replay import replay
     from asynclog.epoch import Epoch
+    from asynclog.graphs import Captured
     from asynclog.logger import AsyncLogger
     from asynclog.sinks.jsonl_reader import read_jsonl
     from asynclog.summary_writer import SummaryWriter
     from asynclog.syncs import find_syncs
+    from asynclog.watch.handle import Watch
 
 __version__ = "0.1.0"
 
@@ -20,9 +22,11 @@ __all__ = [
     "AsyncLogError",
     "AsyncLogWarning",
     "AsyncLogger",
+    "Captured",
     "Epoch",
     "NonFiniteError",
     "SummaryWriter",
+    "Watch",
     "find_syncs",
     "read_jsonl",
     "replay",
@@ -33,8 +37,10 @@ register_old_modules()
 # Imported on first use, so that reading a log file and wandb's helper process do without torch.
 _HOMES = {
     "AsyncLogger": "logger",
+    "Captured": "graphs",
     "Epoch": "epoch",
     "SummaryWriter": "summary_writer",
+    "Watch": "watch.handle",
     "find_syncs": "syncs",
     "read_jsonl": "sinks.jsonl_reader",
     "replay": "delivery.replay",

@@ -1,7 +1,7 @@
 """The logger that users hold: a thin handle on a pipeline, which closes when the handle goes."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from types import TracebackType
@@ -24,10 +24,12 @@ from asynclog.device.transfers import Choice, TransferName
 from asynclog.distributed import find_job
 from asynclog.engine.pipeline import Pipeline
 from asynclog.epoch import Epoch, Epochs
+from asynclog.graphs import Captured
 from asynclog.limits import (
     DEFAULT_BACKLOG_BYTES,
     DEFAULT_SPILL_BYTES,
     MAX_BINS,
+    MAX_STEP,
     RANK_TIMEOUT_S,
     SUMMARY_TIMEOUT_S,
 )
@@ -35,6 +37,8 @@ from asynclog.runtime import lifecycle
 from asynclog.sinks.base import check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
 from asynclog.timing.timers import Timer
+from asynclog.watch.handle import Watch
+from asynclog.watch.statistics import DEFAULT_STATISTICS
 
 _by_token: "WeakValueDictionary[str, AsyncLogger]" = WeakValueDictionary()
 
@@ -144,6 +148,26 @@ class AsyncLogger:
         index = check_step(index, "an epoch's index")
         step = None if step is None else check_step(step, "an epoch's step")
         return Epoch(self, self._epochs, index, check_name(name), step, local)
+
+    def watch(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        *,
+        stats: str | Iterable[str] = DEFAULT_STATISTICS,
+        outputs: Any = None,
+        every: int = 1,
+    ) -> Watch:
+        """Log statistics of each layer at one of `every` optimizer steps, and where a NaN began.
+
+        `stats` may also have "grad_zeros", "weight_max" and "update_ratio". `outputs` are module
+        classes, name globs or modules, which get "output_rms" and "output_max".
+        """
+        return self._pipeline.watches.start(self, model, optimizer, stats, outputs, every)
+
+    def capture(self) -> Captured:
+        """A context manager to put around a CUDA graph's capture, so that it may log and watch."""
+        return Captured(self, self._pipeline, self._divert)
 
     @uncompiled
     def timer(self, name: str, step: int | None = None) -> AbstractContextManager[None]:
@@ -289,9 +313,13 @@ class AsyncLogger:
         """A model or a dataset that holds a logger can be copied, saved and sent to workers."""
         return _restore, (self._token, self._pipeline.diagnostics.strict)
 
+    def _divert(self, record: Callable[..., None]) -> None:
+        self._record = self._recorder.record = record
+
     def _media(self, kind: str, name: str, step: Any, draw: Callable[[str], media.Draft]) -> None:
         name = check_name(name)
-        step = None if step is None else check_step(step, f"the step of {name!r}")
+        if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
+            step = check_step(step, f"the step of {name!r}")
         if self._pipeline.ranks.writes:
             draft = draw(repr(name))
             try:

@@ -110,6 +110,15 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(
+    params=["cpu", *(pytest.param(x, marks=pytest.mark.cuda) for x in ("kernel", "events"))]
+)
+def real_device(request, monkeypatch):
+    """Each way that a watch or a histogram can be taken. Ask for it before `logger`."""
+    monkeypatch.setenv("ASYNCLOG_KERNEL", str(int(request.param == "kernel")))
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture(
     params=[
         "cpu",
         "fake kernel",

@@ -7,9 +7,11 @@ from itertools import pairwise
 from asynclog.core.batch import Batch, Item
 from asynclog.core.entries import Entries
 from asynclog.core.flag import Flag
+from asynclog.core.layers import LayerItem
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
+from asynclog.delivery.layer_feed import LayerFeed
 from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.delivery.turn import Extra, Turn, step_of
 from asynclog.delivery.whole_points import WholePoints
@@ -45,17 +47,19 @@ class Dispatcher:
         self._diagnostics = diagnostics
         self._clock = clock
         self._groups: dict[int, _Group] = {}
+        self._layer_feeds: dict[SinkWorker, LayerFeed] = {}
         for sink_worker in sink_workers:
             every = getattr(sink_worker.sink, "every", None) or default_every
             if every not in self._groups:
                 windows = None if every == UNMERGED else Windows(every, names, self._went_back)
                 self._groups[every] = _Group(every, windows)
             self._groups[every].correcting.append(sink_worker)
+            self._layer_feeds[sink_worker] = LayerFeed(sink_worker, every)
 
     @property
     def holding(self) -> bool:
         """Whether a point is held that will become due without a further call."""
-        return any(
+        return any(feed.waits_for_time for feed in self._layer_feeds.values()) or any(
             (group.windows is not None and group.windows.waits_for_time)
             or any(whole.waits_for_time for whole, _ in group.whole)
             for group in self._groups.values()
@@ -74,6 +78,7 @@ class Dispatcher:
         self,
         entries: Entries,
         extras: Sequence[Extra],
+        layers: Sequence[LayerItem],
         barriers: Sequence[Barrier],
         own: Entries | None = None,
     ) -> None:
@@ -90,6 +95,8 @@ class Dispatcher:
             self._put(group.correcting, points, extras)
             for whole, sink_workers in group.whole:
                 self._put(sink_workers, *whole.push(points, turn))
+        for feed in self._layer_feeds.values():
+            feed.push(layers, turn)
 
     def flush(self, close_reason: CloseReason | None) -> list[Flag]:
         """Have each sink flushed and, given a reason, closed. Gives an event for each."""
@@ -121,6 +128,7 @@ class Dispatcher:
         items = self._interleave(points, extras) if sink_workers else []
         for sink_worker in sink_workers:
             sink_worker.put(items)
+            self._layer_feeds[sink_worker].note(items)
 
     def _interleave(self, points: Entries, extras: Sequence[Extra]) -> list[Item]:
         cuts = points["order"].searchsorted([at for at, _ in extras]).tolist() if extras else []

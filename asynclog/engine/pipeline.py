@@ -39,6 +39,10 @@ from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink, SinkContext
+from asynclog.watch.assembly import Quorum
+from asynclog.watch.context import Context, Graph
+from asynclog.watch.handle import Watches
+from asynclog.watch.tables import Tables
 
 
 class Pipeline:
@@ -97,12 +101,17 @@ class Pipeline:
 
         self.monitor = Monitor(names, diagnostics, on_nonfinite, self.ranks.rank)
         self.summaries = Summaries(names, diagnostics)
+        world, timeout_s = (1, 0.0) if job is None else (job.world, job.rank_timeout)
+        tables = Tables(names, diagnostics, Quorum(world, timeout_s, self._note_lost_layers))
+        shared = Context(self.recorder, names, diagnostics, world > 1, self.allows_kernels, Graph())
+        self.watches = Watches(tables, shared, self.drain)
         self._worker = Worker(
             self._queue,
             self._reader,
             self.monitor,
             self.summaries,
             self.ranks,
+            tables,
             self._dispatcher,
             diagnostics,
         )
@@ -162,6 +171,9 @@ class Pipeline:
             outcome = outcome or self._ending.outcome(at_exit=reason is CloseReason.EXIT)
             self._loop.outcome = self._loop.outcome or outcome
             is_cut_short = outcome != "finished" and not reason.is_failure
+            if reason not in (CloseReason.SIGNAL, CloseReason.COLLECTED):  # which may be mid-step
+                for watcher in self.watches.open_watchers():
+                    watcher.close(has_failed=outcome != "finished")
             barrier = self._barriers.put(Barrier(CloseReason.EXCEPTION if is_cut_short else reason))
             in_time = self._barriers.shut_down(barrier, timeout)
             if in_time and not self._reader.lost and not self._queue.items:
@@ -214,6 +226,10 @@ class Pipeline:
     def _must_wait_for_sinks(self) -> bool:
         """Not while an error is deferred: the call must go on, to raise it."""
         return self._dispatcher.needs_backpressure and not self.diagnostics.deferred
+
+    def _note_lost_layers(self, why: str) -> None:
+        self.ranks.lost = True
+        self.diagnostics.fail_once(("layers", why[:8]), f"some of the watch's values {why}")
 
     def _catch_up(self, wanted: Sequence[int] = ()) -> None:
         if not self._has_no_threads():

@@ -4,14 +4,17 @@ It wakes once a tick and works on whole arrays, since every moment that it holds
 taken from the training loop. When nothing is left to do, it parks: it sleeps until the next call.
 """
 
+import time
 import traceback
+from collections.abc import Sequence
 from operator import itemgetter
 
-from asynclog.aggregation.monitor import Monitor
+from asynclog.aggregation.monitor import Case, Monitor
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
-from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, select
+from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, join, select, separate_layers
+from asynclog.core.layers import LayerItem
 from asynclog.core.media import Media
 from asynclog.core.tasks import Barrier, SummaryRequest, Task
 from asynclog.delivery.dispatcher import Dispatcher
@@ -20,6 +23,7 @@ from asynclog.distributed.base import Ranks
 from asynclog.limits import TICK_S
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
+from asynclog.watch.tables import Tables
 
 _BEFORE_ALL = -1  # as a position
 
@@ -34,6 +38,7 @@ class Worker:
         monitor: Monitor,
         summaries: Summaries,
         ranks: Ranks,
+        tables: Tables,
         dispatcher: Dispatcher,
         diagnostics: Diagnostics,
     ) -> None:
@@ -44,10 +49,12 @@ class Worker:
         self._monitor = monitor
         self._summaries = summaries
         self._ranks = ranks
+        self._tables = tables
         self._dispatcher = dispatcher
         self._diagnostics = diagnostics
         self._media: list[tuple[int, Media]] = []  # of this turn, with their positions
         self._nonfinite_media: list[tuple[str, int, float]] = []  # of those: name, step, element
+        self._layers: list[Entries] = []  # of this turn, from watches
         self._barriers: list[Barrier] = []  # reached, but waiting for other ranks
         self._finished = False
 
@@ -64,6 +71,12 @@ class Worker:
         self._media.append((position, media))
         if nonfinite is not None:
             self._nonfinite_media.append((media.name, media.step, nonfinite))
+
+    def send_layers(self, entries: Entries) -> None:
+        self._layers.append(entries)
+
+    def report_origin(self, case: Case, what: str, why: str) -> None:
+        self._monitor.report_origin(case, what, why)
 
     def summarize(self, request: SummaryRequest) -> None:
         if request.final:
@@ -85,6 +98,7 @@ class Worker:
             before = self._reader.position
             self._turn()
             busy = self._reader.position != before or self._dispatcher.holding
+            busy |= self._tables.waits_for_time
             busy |= self._dispatcher.watch_sinks() | self._ranks.keeps_worker_awake
             if self._finished:
                 self.thread.stop()
@@ -99,6 +113,8 @@ class Worker:
         points = NO_ENTRIES
         try:
             entries = self._reader.take(tasks)
+            self._run([task for task in tasks if task.runs_first])
+            tasks = [task for task in tasks if not task.runs_first]
             points = self._aggregate(entries) if len(entries) else entries
         except Exception as error:
             self._survive(error)
@@ -106,12 +122,7 @@ class Worker:
         if self._reader.lost_from_spans:
             self._summaries.note_loss(self._reader.lost_from_spans)
             self._reader.lost_from_spans.clear()
-        for task in tasks:
-            try:
-                task.run(self)
-            except Exception as error:
-                self._survive(error)
-                task.abandon()
+        self._run(tasks)
         try:
             settled = self._send(points)
         except Exception as error:
@@ -121,6 +132,14 @@ class Worker:
             self._pass_barriers()
         if self._dispatcher.needs_backpressure:
             self._queue.check_next_call()
+
+    def _run(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            try:
+                task.run(self)
+            except Exception as error:
+                self._survive(error)
+                task.abandon()
 
     def _aggregate(self, entries: Entries) -> Entries:
         """Update this rank's summaries and monitor, and give the entries that become points."""
@@ -138,8 +157,13 @@ class Worker:
             self._monitor.check_media(self._nonfinite_media)
             self._nonfinite_media.clear()
         barrier = self._barriers[-1] if self._barriers else None
-        points, summaries, settled = self._ranks.exchange(own, barrier)
         alone = self._ranks.rank is None
+        parts, self._layers = self._layers, []
+        layers = join(parts) if parts else NO_ENTRIES
+        shared = own if alone or not parts else join((own, layers))
+        points, summaries, settled = self._ranks.exchange(shared, barrier)
+        if not alone:
+            points, layers = separate_layers(points, self._tables.names)
 
         curves = self._summaries.curves
         renamed = curves.make_way_for(own) + ([] if alone else curves.make_way_for(points))
@@ -148,8 +172,17 @@ class Worker:
         extras += [(at, curves.to_batch(each)) for at, each in summaries if len(each.entries)]
         extras.sort(key=itemgetter(0))
         barriers = self._barriers if settled else ()
-        self._dispatcher.push(points, extras, barriers, None if alone else own)
+        blocks = self._through_tables(layers, barriers)
+        self._dispatcher.push(points, extras, blocks, barriers, None if alone else own)
         return settled
+
+    def _through_tables(self, layers: Entries, barriers: Sequence[Barrier]) -> list[LayerItem]:
+        hurry, closes = any(x.ends_windows for x in barriers), any(x.closes for x in barriers)
+        try:
+            return self._tables.push(layers, time.monotonic(), hurry, closes)
+        except Exception as error:
+            self._survive(error)
+            return []
 
     def _pass_barriers(self) -> None:
         while self._barriers:

@@ -80,7 +80,7 @@ class Loop:
 
     def turn(self, *barriers, own=None):
         entries, extras, self.entries, self.extras = self.entries, self.extras, [], []
-        self.dispatcher.push(join(entries), extras, barriers, own)
+        self.dispatcher.push(join(entries), extras, [], barriers, own)
 
     def wait(self, seconds):
         """As the worker, which sleeps unless something is held for a time."""

@@ -1,0 +1,73 @@
+"""What the parts of one watch need from their logger."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from asynclog.capture.recorder import Recorder
+from asynclog.core.entries import NO_STEP
+from asynclog.core.names import Names
+from asynclog.core.state import State
+from asynclog.errors import AsyncLogError
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.watch.pieces import to_piece
+from asynclog.watch.sums import Piece
+
+# Sends what a graph has measured. Takes the replay's serial number, and its step if that is known.
+Replay = Callable[[int, int | None], None]
+
+
+class Graph:
+    """The CUDA graph that is being captured under `logger.capture()`."""
+
+    parts: list[Replay] | None = None  # None outside that block
+
+    def check(self) -> list[Replay]:
+        if self.parts is None:
+            raise AsyncLogError(
+                "cannot watch during this CUDA graph capture, as a replay would send nothing: put "
+                "it inside `with logger.capture() as captured`, and call captured.log() after each"
+            )
+        return self.parts
+
+
+@dataclass(frozen=True)
+class Context:
+    recorder: Recorder
+    names: Names
+    diagnostics: Diagnostics
+    has_ranks: bool
+    allows_kernel: bool
+    graph: Graph
+    scope: str = ""  # a part of its names, if the logger has several watches
+    logger: object = None  # which would close if nothing held it
+
+    @property
+    def is_open(self) -> bool:
+        return self.recorder.queue.state is State.OPEN
+
+    @property
+    def shared_step(self) -> int | None:
+        """The loop's, if all ranks are sure to see it change alike."""
+        steps = self.recorder.steps
+        return steps.fixed if self.has_ranks else steps.current_or(NO_STEP)
+
+    def warn_once(self, key: object, message: str) -> None:
+        self.diagnostics.warn_once(("watch", self.scope, key), message)
+
+    def pieces(
+        self, what: str, tensors: Iterable[tuple[int, Tensor]], titles: Sequence[str]
+    ) -> list[Piece]:
+        """Of tensors with their layers. One that cannot be read must not end the training."""
+        pieces = []
+        for layer, tensor in tensors:
+            try:
+                pieces.append(to_piece(tensor, layer))
+            except (TypeError, ValueError) as error:
+                self.warn_once(
+                    ("unreadable", what),
+                    f"watch leaves out the {what} of {titles[layer]!r}, and any like it: "
+                    + str(error).partition(":")[0],
+                )
+        return pieces

@@ -1,0 +1,111 @@
+"""A model's modules and parameters, under the names that they have without any wrapper."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from asynclog.capture.media import encodable
+
+# Under these names, torch.compile, checkpointing and Lightning's Fabric hold what they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
+_ROOT = "model"
+
+
+class Node(NamedTuple):
+    name: str
+    wrappers: list[nn.Module]  # from the outermost in. The last is the module itself
+
+    @property
+    def module(self) -> nn.Module:
+        return self.wrappers[-1]
+
+
+def unwrap(module: nn.Module) -> list[nn.Module]:
+    """The module, and each that it only wraps. That of DDP and the like is called `module`."""
+    children = dict(module.named_children())
+    if "_fsdp_wrapped_module" in children:
+        raise TypeError(
+            "watch cannot tell the layers apart in FullyShardedDataParallel: use FSDP2's "
+            "torch.distributed.fsdp.fully_shard"
+        )
+    has_parameters = next(module.parameters(recurse=False), None) is not None
+    is_bare = list(children) == ["module"] and not has_parameters
+    inner = "module" if is_bare else next(filter(children.__contains__, _WRAPPED), None)
+    return [module] if inner is None else [module, *unwrap(children[inner])]
+
+
+def walk(model: nn.Module, parents_first: bool = True) -> Iterator[Node]:
+    """Each module once, in the order of their declaration."""
+    seen: set[int] = set()
+
+    def visit(name: str, outermost: nn.Module) -> Iterator[Node]:
+        node = Node(name, unwrap(outermost))
+        if id(node.module) not in seen:
+            seen.add(id(node.module))
+            yield from [node] * parents_first
+            for part, child in node.module.named_children():
+                yield from visit(_join(name, part), child)
+            yield from [node] * (not parents_first)
+
+    return visit("", model)
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A tied one comes once, under its first name."""
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    for node in walk(model):
+        for part, parameter in node.module.named_parameters(recurse=False):
+            found.setdefault(id(parameter), (_join(node.name, part), parameter))
+    return dict(found.values())
+
+
+def is_fully_sharded(model: nn.Module) -> bool:
+    return any(hasattr(module, "reshard") for module in model.modules())
+
+
+def choose_modules(model: nn.Module, outputs: object) -> dict[str, nn.Module]:
+    """Those to hook, by name, each after its children.
+
+    A hook goes on the outermost wrapper, which keeps it out of code that is compiled or recomputed.
+    But the loop may call the model itself through any of its wrappers.
+    """
+    is_many = isinstance(outputs, Iterable) and not isinstance(outputs, str | nn.Sequential)
+    is_many &= not isinstance(outputs, nn.Module) or isinstance(outputs, nn.ModuleList)
+    wanted = list(outputs) if is_many else [outputs]  # type: ignore[call-overload]
+    nodes = [node for node in walk(model, parents_first=False) if _can_be_hooked(node.module)]
+    chosen: set[str] = set()
+    for each in wanted:
+        if not (found := [node.name for node in nodes if _is_meant(node, each)]):
+            some = ", ".join([f"{x.name} ({type(x.module).__name__})" for x in nodes if x.name][:6])
+            has = f"It has {some} ..." if some else "It has none that takes hooks"
+            raise ValueError(f"no module of the model fits outputs={each!r:.80}. {has}")
+        chosen.update(found)
+    return {
+        node.name or _ROOT: node.wrappers[0] if node.name else node.module
+        for node in nodes
+        if node.name in chosen
+    }
+
+
+def _is_meant(node: Node, wanted: object) -> bool:
+    if isinstance(wanted, str):
+        return node.name == wanted or bool(node.name and fnmatchcase(node.name, wanted))
+    if isinstance(wanted, nn.Module):
+        return any(wanted is each for each in node.wrappers)
+    if isinstance(wanted, type) and issubclass(wanted, nn.Module):
+        return any(isinstance(each, wanted) for each in node.wrappers)
+    raise TypeError(f"outputs takes module classes, name globs or modules, not {wanted!r:.80}")
+
+
+def _can_be_hooked(module: nn.Module) -> bool:
+    """TorchScript takes no hooks, and a ModuleList, for one, is never called."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def _join(prefix: str, part: str) -> str:
+    return encodable(f"{prefix}.{part}" if prefix else part)

@@ -1,0 +1,193 @@
+"""Forward hooks that measure modules' outputs, in eager and in compiled code alike."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from asynclog.device import devices
+from asynclog.device.torch_private import (
+    count_dispatch_modes,
+    define_effect,
+    forward_hooks_of,
+    is_dtensor,
+    is_in_backward,
+    is_only_traced,
+    without_dispatch_modes,
+)
+from asynclog.watch.context import Context
+from asynclog.watch.sums import Sums, row_of
+
+_MOST_CALLS = 2**17  # of one step. Their rows take 6 MiB
+# Between the ops that it fuses, the compiler keeps these in float32. To hand one over would round
+# it, and so change the training. Its sums are taken inside the graph instead.
+_ROUNDED = (torch.bfloat16, torch.float16)
+
+_serials = itertools.count()
+_hooks: "WeakValueDictionary[int, _Hook]" = WeakValueDictionary()  # by serial
+
+
+class Passes(Sums):
+    """The outputs of one step's forward passes, with a row for each call of a module."""
+
+    def __init__(self, allows_kernel: bool, step: int | None) -> None:
+        super().__init__(allows_kernel)
+        self.step = step  # the loop's, at the last
+        self.seen_forward: set[int] = set()  # layers
+        self.forward_order: list[int] | None = None  # of the layers, if the rows have another
+
+
+class Outputs:
+    """Any thread may run a forward pass, and autograd's do to recompute one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        modules: dict[str, nn.Module],
+        context: Context,
+        send_skipped: Callable[[list[Passes], int], None],
+    ) -> None:
+        """`send_skipped` gets the outputs of a batch that the loop has dropped, with its step."""
+        self.is_wanted = True  # the coming step is to be measured
+        self.unseen = dict(enumerate(modules))  # the names of those whose hook has not yet run
+        self._model = model
+        self._modules = modules
+        self._titles = list(modules)
+        self._context = context
+        self._send_skipped = send_skipped
+        self._lock = context.recorder.queue.lock
+        self._first_calls: dict[int, None] = {}  # layers, in the order of a forward pass
+        # By whether a graph is being captured, and whether the model is in training mode.
+        self._passes: dict[tuple[bool, bool], Passes] = {}
+
+    def hook(self, undo: ExitStack) -> None:
+        for layer, module in enumerate(self._modules.values()):
+            undo.callback(_keep_out_of_copies(forward_hooks_of(module)))
+            undo.callback(module.register_forward_hook(_Hook(self, layer)).remove)
+
+    def take(self, in_capture: bool) -> list[Passes]:
+        """Since the last call. A pass in evaluation mode counts only if the step had no other."""
+        with self._lock:
+            found = [self._passes.pop((in_capture, mode), None) for mode in (True, False)]
+        return [each for each in found if each is not None][:1]
+
+    def note_call(self, layer: int) -> None:
+        self._first_calls[layer] = None
+
+    def see(self, layer: int, output: Tensor, size: int = 0) -> None:
+        """With a `size`, it is the sums of an output of so many elements."""
+        in_capture = devices.in_capture()
+        if not (self.is_wanted or in_capture) or not self._context.is_open:
+            return
+        if in_capture:
+            self._context.graph.check()
+        self.unseen.pop(layer, None)
+        # Selective checkpointing would cache our ops' results, and hand them to the model's.
+        with self._lock, without_dispatch_modes() if count_dispatch_modes() else nullcontext():
+            passes = self._current_passes(in_capture)
+            if not is_in_backward():
+                passes.seen_forward.add(layer)
+                self.note_call(layer)
+            elif layer in passes.seen_forward:  # it is being recomputed
+                return
+            elif passes.forward_order is None:
+                # By reentrant checkpointing, whose first pass looks like an evaluation.
+                passes.forward_order = [*self._first_calls, *range(len(self._titles))]
+            if passes.count >= _MOST_CALLS:
+                self._context.warn_once(
+                    "too many outputs",
+                    f"the watched modules were called {_MOST_CALLS:,} times with no optimizer "
+                    "step, so their further outputs in this step are left out",
+                )
+            elif size:
+                passes.add_row(layer, size, output)
+            else:
+                passes.add(self._context.pieces("output", [(layer, output)], self._titles))
+
+    def _current_passes(self, in_capture: bool) -> Passes:
+        """If the loop's step has moved on, and no gradient is left of them, they were skipped."""
+        key, step = (in_capture, self._model.training), self._context.shared_step
+        passes = self._passes.get(key)
+        if passes is not None and passes.step != step and key == (False, True):
+            # The step that is set comes before its pass, and the one that is logged after it.
+            own = step if self._context.recorder.steps.fixed is None else passes.step
+            passes.step = step
+            is_dropped = all(parameter.grad is None for parameter in self._model.parameters())
+            if is_dropped and own is not None and own >= 0 and not is_in_backward():
+                self._send_skipped([self._passes.pop(key)], own)
+        if key not in self._passes:
+            self._passes[key] = Passes(self._context.allows_kernel, step)
+        return self._passes[key]
+
+
+class _Hook:
+    def __init__(self, outputs: Outputs, layer: int) -> None:
+        self.see = partial(outputs.see, layer)
+        self._note_call = partial(outputs.note_call, layer)
+        serial = next(_serials)
+        _hooks[serial] = self
+        # For compiled code. An int would be a constant, and each block would need its own graph.
+        self._serial = torch.tensor(serial, device="cpu")
+
+    def __call__(self, module: nn.Module, inputs: object, output: object) -> None:
+        if not torch.is_grad_enabled():
+            if not is_dynamo_compiling():
+                self._note_call()
+            return
+        if is_only_traced() or (tensor := _first_float(output)) is None:
+            return
+        if not is_dynamo_compiling():
+            self.see(tensor)
+            return
+        local: Any = tensor.detach()
+        local = local.to_local() if is_dtensor(local) else local
+        if local.dtype in _ROUNDED and local.numel() > 0:
+            _see_in_graph(self._serial, row_of(local), local.numel())
+        else:
+            _see_in_graph(self._serial, local, 0)
+
+
+def _first_float(output: object) -> Tensor | None:
+    """Of a tuple or a mapping, that is as a rule the hidden state."""
+    if isinstance(output, Tensor):
+        return output if output.is_floating_point() or output.is_complex() else None
+    if isinstance(output, dict):
+        output = list(output.values())
+    for part in output if isinstance(output, (tuple, list)) else ():
+        if (found := _first_float(part)) is not None:
+            return found
+    return None
+
+
+def _see(serial: Tensor, output: Tensor, size: int) -> None:
+    if (hook := _hooks.get(int(serial))) is not None:
+        hook.see(output, size)
+
+
+_see_in_graph = define_effect(
+    "asynclog::watch", "(Tensor serial, Tensor output, SymInt size) -> ()", _see
+)
+
+
+def _keep_out_of_copies(hooks: Any) -> Callable[[], None]:
+    """Have `deepcopy` and `pickle` leave our hooks out of this dict. Gives what undoes that.
+
+    So an average of the model is not watched, and a saved one loads without asynclog.
+    """
+
+    def others() -> list[tuple[int, object]]:
+        return [(key, hook) for key, hook in hooks.items() if not isinstance(hook, _Hook)]
+
+    def undo() -> None:
+        if len(others()) == len(hooks):
+            vars(hooks).pop("__reduce_ex__", None)
+
+    hooks.__reduce_ex__ = lambda _: (OrderedDict, (), None, None, iter(others()))
+    return undo

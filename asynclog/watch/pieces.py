@@ -1,0 +1,60 @@
+"""From a tensor of any kind, to the elements of it that this rank has, in plain memory."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asynclog.capture.validation import is_one_run, plain_tensor, without_gaps
+from asynclog.device.ring import DTYPES
+from asynclog.device.torch_private import is_dtensor, sparse_parts
+from asynclog.watch.sums import Piece
+
+_FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
+
+
+def to_piece(tensor: Tensor, layer: int) -> Piece:
+    """Raises TypeError or ValueError for what cannot be read."""
+    if is_dtensor(tensor):
+        tensor = _local(tensor)
+    if is_one_run(tensor) and tensor.dtype in _FLOATS:
+        return Piece(layer, tensor.numel(), tensor)
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = tensor.contiguous().values()
+    size = tensor.numel()
+    if tensor.layout is not torch.strided:
+        tensor = _summed_values(tensor) if tensor.is_sparse else tensor.values()
+    tensor = plain_tensor(tensor.abs() if tensor.is_complex() else tensor, "it")
+    # An empty shard has its part in the ranks' sums too, and a zero adds nothing.
+    return Piece(layer, size, without_gaps(tensor) if tensor.numel() else tensor.new_zeros(1))
+
+
+def count_shards(tensor: Any) -> int:
+    """Into how many parts the ranks have cut it."""
+    if not is_dtensor(tensor):
+        return 1
+    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in spread if not placement.is_replicate())
+
+
+def _local(tensor: Any) -> Tensor:
+    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    if any(size > 1 and placement.is_partial() for placement, size in spread):
+        raise ValueError("it is a sum that the ranks have yet to take")
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def _summed_values(sparse: Tensor) -> Tensor:
+    """The values of `coalesce()`, among zeros. That would wait, to learn how many are left."""
+    indices, values = sparse_parts(sparse)
+    if sparse.is_coalesced() or not len(values):
+        return values
+    places, *others = indices
+    for length, index in zip(sparse.shape[1:], others, strict=False):
+        places = places * length + index
+    ordered = places.sort().values
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return torch.zeros_like(wide).index_add_(0, torch.searchsorted(ordered, places), wide)

@@ -1,0 +1,116 @@
+"""The statistics that a watch can take: their names, and how each follows from the sums.
+
+Each becomes entries with a rule and a weight, so the one accumulator combines them over
+micro-batches and ranks. A norm is a root mean square over ranks, to which a shard gives its own
+norm times the root of the number of shards. So shards add up, and replicas count once.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asynclog.core.entries import ENTRY, Entries
+from asynclog.core.exact import Floats
+from asynclog.core.names import LayerName, Names, Rule
+from asynclog.watch.sums import Totals
+
+Source = Literal["grad", "weight", "update", "output"]  # a statistic's name begins with it
+
+RULES = {
+    "grad_norm": Rule.RMS,
+    "grad_max": Rule.MAX,
+    "grad_zeros": Rule.MEAN,
+    "weight_norm": Rule.RMS,
+    "weight_max": Rule.MAX,
+    "update_ratio": Rule.RMS,
+    "output_rms": Rule.RMS,
+    "output_max": Rule.MAX,
+}
+DEFAULT_STATISTICS = ("grad_norm", "grad_max", "weight_norm")
+# In place of a weight of 0. Such an entry makes no point, unless others join it.
+WEIGHTLESS = 1e-200
+
+_OF_OUTPUTS = ("output_rms", "output_max")
+
+
+def source_of(statistic: str) -> str:
+    return statistic.partition("_")[0]
+
+
+def mark_of(statistic: str) -> str:
+    """What says that the statistic's tensor had NaN or inf. It is for the heat map, not a sink."""
+    return f"{source_of(statistic).replace('update', 'weight')}_nonfinite"
+
+
+def check_statistics(stats: Any, has_outputs: bool) -> list[str]:
+    asked = list(stats) if isinstance(stats, Iterable) and not isinstance(stats, str) else [stats]
+    for each in asked:
+        if not isinstance(each, str) or each not in RULES:
+            raise ValueError(f"{each!r:.60} is no statistic: stats takes {', '.join(RULES)}")
+        if each in _OF_OUTPUTS and not has_outputs:
+            raise ValueError(f"{each} needs outputs=, which says whose outputs to watch")
+    if has_outputs and set(asked).isdisjoint(_OF_OUTPUTS):
+        asked += _OF_OUTPUTS
+    if not asked:
+        raise ValueError("stats is empty and there are no outputs, so nothing would be watched")
+    return list(dict.fromkeys(asked))
+
+
+class Layers:
+    """Parameters or modules, with the id of each one's name under each statistic. Immutable."""
+
+    def __init__(
+        self,
+        titles: Sequence[str],
+        shards: Sequence[int],
+        statistics: Sequence[str],
+        scope: str,
+        names: Names,
+    ) -> None:
+        self.titles = titles
+        self.statistics = statistics
+        self._roots = np.sqrt(shards)
+        self._ids: dict[str, NDArray[np.uint16]] = {}
+        for statistic in dict.fromkeys([*statistics, *map(mark_of, statistics)]):
+            rule = RULES.get(statistic, Rule.MAX)
+            ids = names.layer_ids([LayerName(statistic, scope, title, rule) for title in titles])
+            self._ids[statistic] = np.array(ids, np.uint16)
+
+    def entries(self, source: Source, totals: Totals) -> Iterator[Entries]:
+        """All but `update_ratio`. They lack their step, time and order."""
+        layer, finite = totals.layer, totals.finite
+        for statistic in self.statistics:
+            match statistic.removeprefix(source):
+                case "_norm":
+                    yield self._entries(statistic, layer, totals.norm * self._roots[layer], 1)
+                case "_max":
+                    yield self._entries(statistic, layer, totals.largest, 1)
+                case "_zeros":
+                    zeros = (finite - totals.nonzero) / np.maximum(finite, 1)
+                    yield self._entries(statistic, layer, zeros, finite)
+                case "_rms":
+                    rms = totals.norm / np.sqrt(np.maximum(finite, 1))
+                    yield self._entries(statistic, layer, rms, finite)
+        if (is_bad := finite < totals.size).any():
+            yield self._entries(mark_of(source), layer[is_bad], 1, 1)
+
+    def update_ratios(self, updates: Totals, weights: Totals) -> Entries:
+        norms = np.zeros(len(self.titles))
+        norms[weights.layer] = weights.norm
+        norms = np.maximum(norms[updates.layer], WEIGHTLESS**0.5)
+        squares = np.minimum(norms, 1e150) ** 2
+        return self._entries("update_ratio", updates.layer, updates.norm / norms, squares)
+
+    def _entries(
+        self,
+        statistic: str,
+        layer: NDArray[np.intp],
+        value: Floats | float,
+        weight: Floats | float,
+    ) -> Entries:
+        entries = np.zeros(len(layer), ENTRY)
+        entries["name"], entries["value"] = self._ids[statistic][layer], value
+        entries["weight"], entries["rest"] = np.maximum(weight, WEIGHTLESS), np.nan
+        return entries

@@ -1,0 +1,203 @@
+"""Measuring the steps of one optimizer."""
+
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from torch import Tensor
+
+from asynclog.device import devices
+from asynclog.device.torch_private import add_each, count_autograd_nodes, negate_each
+from asynclog.watch.context import Context
+from asynclog.watch.outputs import Passes
+from asynclog.watch.parameters import Parameters
+from asynclog.watch.reading import Measurement, Ticket
+
+_ByLayer = list[tuple[int, Tensor]]
+
+
+class Owner(Protocol):
+    """What a watch's optimizers share."""
+
+    sources: set[str]  # of its statistics
+    has_one_optimizer: bool
+    steps_over: int  # of all its optimizers
+    nodes_at_last_step: int
+
+    def current_parameters(self) -> Parameters: ...
+
+    def new_measurement(self) -> Measurement: ...
+
+    def take_outputs(self, in_capture: bool) -> list[Passes]: ...
+
+    def new_ticket(self, optimizer: int, again: bool) -> Ticket:
+        """It will be told the step of the gradients that are now ready."""
+
+    def keep_for_replays(self, measurement: Measurement, optimizer: int) -> None: ...
+
+    def note_further_pass(self) -> None: ...
+
+    def note_step(self) -> None: ...
+
+
+@dataclass
+class _Step:
+    """From when its gradients are measured, until it is over."""
+
+    parameters: Parameters
+    in_capture: bool
+    nodes: int
+    steps_before: int
+    loop_step: int | None
+    is_unscaled: bool
+    is_again: bool  # it takes the place of an earlier one
+    measurement: Measurement | None = None  # None for a step between those of `every`
+    ticket: Ticket | None = None  # until it is claimed, and in a capture
+    witness: _ByLayer = field(default_factory=list)  # one of its gradients
+    negated: dict[int, Tensor] = field(default_factory=dict)  # its weights, for `update_ratio`
+
+
+class Stepper:
+    """A listener to an optimizer's hooks. For the thread that steps."""
+
+    def __init__(self, index: int, every: int, owner: Owner, context: Context) -> None:
+        self._count = 0  # of the steps that are over
+        self._index = index
+        self._every = every
+        self._owner = owner
+        self._context = context
+        self._step: _Step | None = None
+        self._scale: Tensor | None = None  # if there is a GradScaler
+        self._is_unscaled = False  # it has done that since the last step
+
+    @property
+    def is_due(self) -> bool:
+        return self._count % self._every == 0
+
+    def measure(self) -> None:
+        """Take the gradients now, in place of any that this step has taken."""
+        if not self._context.is_open:
+            return
+        if in_capture := devices.in_capture():
+            self._context.graph.check()
+        self._send_if_given_up(is_anew=True)
+        earlier, owner = self._step, self._owner
+        parameters = owner.current_parameters()
+        step = _Step(
+            parameters,
+            in_capture,
+            count_autograd_nodes(),
+            owner.steps_over,
+            self._context.shared_step,
+            self._is_unscaled,
+            is_again=earlier is not None and earlier.ticket is not None,
+        )
+        gradients = parameters.gradients(self._index)
+        step.witness = gradients[-1:]
+        if in_capture or self.is_due:
+            step.measurement = measurement = owner.new_measurement()
+            if earlier is not None and (replaced := earlier.measurement) is not None:
+                measurement.outputs += replaced.outputs
+                if earlier.ticket is not None:  # the loop may have skipped it for its NaN
+                    earlier.ticket.send(replace(replaced, makes_points=False, scale=self._scale))
+            if "grad" in owner.sources:
+                measurement.sums["grad"] = parameters.measure("gradient", gradients)
+            if owner.sources & {"weight", "update"}:
+                weights = parameters.weights(self._index)
+                measurement.sums["weight"] = parameters.measure("weight", weights)
+        self._step = step
+        if owner.has_one_optimizer:  # of several, this may not be the one whose turn it is
+            self._claim(step)
+
+    def send_unfinished(self) -> None:
+        """What `measure` took for a step that never came: it may be the one that went wrong."""
+        step, self._step, self._is_unscaled = self._step, None, False
+        if step is None or step.in_capture or step.steps_before != self._owner.steps_over:
+            return
+        if step.ticket is None:
+            self._claim(step)
+        if (measurement := step.measurement) is not None and self._scale is not None:
+            # Otherwise its gradients have a scale that we were never told.
+            measurement.makes_points = step.is_unscaled or measurement.divisor is not None
+        self._send(step)
+
+    def drop_captured(self) -> bool:
+        """Tells whether `measure` was captured without its step."""
+        if self._step is None or not self._step.in_capture:
+            return False
+        self._step = None
+        return True
+
+    def see_unscaling(self, scale: Tensor) -> None:
+        self._scale = scale
+        self._send_if_given_up(is_anew=self._is_unscaled)
+        self._is_unscaled = True
+        if self._step is not None and self._step.measurement is not None:
+            self._step.measurement.divisor = scale
+
+    def see_gradients(self) -> None:
+        if (
+            self._step is None
+            or self._is_outdated(self._step)
+            or self._has_new_gradients(self._step)
+        ):
+            self.measure()
+        if (step := self._step) is None or not self._context.is_open:
+            return
+        self._claim(step)
+        if step.measurement is not None and "update" in self._owner.sources:
+            weights = step.parameters.trained_weights(self._index)
+            step.negated = dict(zip(weights, negate_each(list(weights.values())), strict=True))
+
+    def see_further_pass(self) -> None:
+        self._owner.note_further_pass()
+
+    def see_step(self, scale: Tensor | None, found_inf: Tensor | None, is_skipped: bool) -> None:
+        step, self._step, self._scale, self._is_unscaled = self._step, None, scale, False
+        if step is None or not self._context.is_open:
+            return
+        if (measurement := step.measurement) is not None:
+            measurement.found_inf, measurement.was_skipped = found_inf, is_skipped
+            if (changes := step.negated) and not is_skipped:
+                add_each(list(changes.values()), list(map(step.parameters.local, changes)))
+                measurement.sums["update"] = step.parameters.measure("update", changes.items())
+        self._claim(step)
+        self._send(step)
+        if not step.in_capture:
+            self._count += 1
+            self._owner.note_step()
+
+    def _claim(self, step: _Step) -> None:
+        """The forward passes so far are this step's, and so is their loss. Idempotent."""
+        if step.ticket is None and not step.in_capture:
+            step.ticket = self._owner.new_ticket(self._index, step.is_again)
+        if step.measurement is not None:
+            step.measurement.outputs += self._owner.take_outputs(step.in_capture)
+
+    def _send(self, step: _Step) -> None:
+        if step.measurement is not None:
+            step.measurement.scale = self._scale
+            if step.ticket is None:
+                self._owner.keep_for_replays(step.measurement, self._index)
+            else:
+                step.ticket.send(step.measurement)
+
+    def _is_outdated(self, step: _Step) -> bool:
+        """It was measured with another optimizer's, and has had a forward pass of its own since."""
+        owner = self._owner
+        is_after_another = owner.steps_over != step.steps_before
+        return is_after_another and count_autograd_nodes() != owner.nodes_at_last_step
+
+    def _has_new_gradients(self, step: _Step) -> bool:
+        is_replaced = (step.parameters.gradient_of(x) is not grad for x, grad in step.witness)
+        return count_autograd_nodes() != step.nodes and any(is_replaced)
+
+    def _send_if_given_up(self, is_anew: bool = False) -> None:
+        """The loop may have measured a step, skipped it, and gone on to the next.
+
+        If it zeroes its gradients in place, that shows only when it measures or unscales them
+        anew, at another step.
+        """
+        if (step := self._step) is not None:
+            has_moved_on = is_anew and step.loop_step != self._context.shared_step
+            if has_moved_on or self._has_new_gradients(step):
+                self.send_unfinished()

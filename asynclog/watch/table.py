@@ -1,0 +1,196 @@
+"""One watch's statistics once the ranks have combined them: a row a step, a column for each name.
+
+Only here are shards whole. So the total, the spikes and the heat map all follow from these rows.
+"""
+
+import itertools
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from asynclog.core.entries import NO_ENTRIES, WINDOW, Entries, combine, join, run_bounds, sort_by
+from asynclog.core.exact import Floats
+from asynclog.core.layers import Block, LayerItem, widened
+from asynclog.core.media import Image, Media, Text
+from asynclog.core.names import ID_COUNT, LayerName, Names, Rule
+from asynclog.limits import HOLD_S
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.watch import heatmap
+from asynclog.watch.history import History
+from asynclog.watch.origin import Origin
+from asynclog.watch.spikes import Spike, SpikeFinder
+from asynclog.watch.statistics import RULES, WEIGHTLESS, mark_of, source_of
+
+_FIRST_PICTURE_S, _PICTURE_EVERY_S = 60.0, 600.0
+_LEAST_WEIGHT = WEIGHTLESS * 1e20
+_TOTAL = 0  # its column
+
+
+class Table:
+    """Owned by the worker. Any thread may copy `spikes`, and call `picture`."""
+
+    def __init__(self, scope: str, names: Names, diagnostics: Diagnostics) -> None:
+        self.spikes: list[Spike] = []
+        self.serials = itertools.count()  # for the user's threads, to number what they send
+        self._scope = scope
+        self._names = names
+        self._diagnostics = diagnostics
+        # By column, in the order in which they first had a value: the name, and its id.
+        self._columns = [(LayerName("grad_norm", scope, "total", Rule.RMS), ID_COUNT)]
+        self._column_of = np.zeros(ID_COUNT, np.intp)  # by id
+        self._written = self._norms = np.empty(0, np.intp)  # columns: for the sinks, of the total
+        self._titles: list[str] = []  # of the former
+        self._norm_layers: list[str] = []
+        self._titled_at = -1  # the count of the logger's names by then
+        # The newest step's entries. More may come for it, from another optimizer or rank.
+        self._newest = NO_ENTRIES
+        self._held_since: float | None = None  # None once it has gone out
+        self._finder = SpikeFinder()
+        self._history = History()
+        self._origin: tuple[Origin, int] | None = None
+        self._texts: list[Media] = []
+        self._draw_at = math.inf
+        self._has_drawn = self._is_undrawn = self._draws_soon = False
+
+    @property
+    def waits_for_time(self) -> bool:
+        return self._held_since is not None
+
+    def title(self, group: str, layer: str) -> str:
+        return "/".join(filter(None, (group, self._scope, layer)))
+
+    def note_origin(self, origin: Origin, step: int, text: str) -> None:
+        self._origin = origin, step
+        self._write_text("nonfinite", step, text)
+
+    def draw_soon(self) -> None:
+        self._draws_soon = True
+
+    def push(self, entries: Entries, now: float, hurry: bool, closes: bool) -> list[LayerItem]:
+        """Take entries in the order of their steps, and give what is due."""
+        is_overdue = self._held_since is not None and now - self._held_since >= HOLD_S
+        rows = self._whole_rows(entries, now, hurry or (is_overdue and not len(entries)))
+        items: list[LayerItem] = [self._to_block(rows)] if len(rows) else []
+        if items and not self._is_undrawn:
+            self._is_undrawn = True
+            self._draw_at = now + (_PICTURE_EVERY_S if self._has_drawn else _FIRST_PICTURE_S)
+        items += self._texts
+        self._texts = []
+        is_last = closes or (self._draws_soon and self._held_since is None)
+        self._draws_soon &= not is_last
+        if self._is_undrawn and (is_last or now >= self._draw_at):
+            self._is_undrawn, self._has_drawn = False, True
+            items += self._pictures()
+        return items
+
+    def picture(self, statistic: str) -> Any:
+        bins = self._history.bins.copy()  # first, so that none is wider than the columns
+        columns = self._columns.copy()
+        place = {name[:3]: at for at, (name, _) in enumerate(columns) if at != _TOTAL}
+        ours = sorted((id, at) for at, (x, id) in enumerate(columns) if x.statistic == statistic)
+        shown = [at for _, at in ours if at != _TOTAL and bins]
+        layers = [columns[at][0].layer for at in shown]
+        marks = [place.get((mark_of(statistic), self._scope, layer), -1) for layer in layers]
+        # One more column, of NaN, is for the layers that have no mark.
+        peaks = np.array([widened(each.peaks, len(columns) + 1) for each in bins], np.float32)
+        peaks = peaks.reshape(len(bins), len(columns) + 1).T
+        steps = [(each.first_step, each.last_step) for each in bins]
+        cells = heatmap.Cells(layers, steps, peaks[shown], ~np.isnan(peaks[marks]))
+        return heatmap.draw(self.title(statistic, ""), cells, self._mark(layers))
+
+    def _whole_rows(self, entries: Entries, now: float, is_due: bool) -> Entries:
+        """One entry for each name and row that is due. WINDOW has the number of its row."""
+        if not len(entries) and not (is_due and self._held_since is not None):
+            return NO_ENTRIES
+        kept = self._newest
+        if self._held_since is None and len(kept) and kept["step"][0] != entries["step"][0]:
+            kept = NO_ENTRIES
+        entries = join((kept, entries))
+        sizes = np.diff(run_bounds(entries["step"]))
+        entries[WINDOW] = np.arange(len(sizes)).repeat(sizes)
+        entries = combine(sort_by(entries, "name"), self._names, WINDOW)
+        is_newest = entries[WINDOW] == len(sizes) - 1
+        self._newest, self._held_since = entries[is_newest], None if is_due else now
+        return entries if is_due else entries[~is_newest]
+
+    def _to_block(self, entries: Entries) -> Block:
+        rows, count = entries[WINDOW], int(entries[WINDOW].max()) + 1
+        steps, times = np.empty(count, np.int64), np.empty(count)
+        steps[rows], times[rows] = entries["step"], entries["time"]
+        entries = entries[entries["weight"] > _LEAST_WEIGHT]
+        self._add_columns(entries["name"])
+        values = np.full((count, len(self._columns)), np.nan)
+        values[entries[WINDOW], self._column_of[entries["name"]]] = entries["value"]
+        self._add_totals(steps.tolist(), values)
+        self._history.add(steps.tolist(), values)
+        return Block(self._scope, self._current_titles(), steps, times, values[:, self._written])
+
+    def _add_columns(self, ids: Any) -> None:
+        new = np.unique(ids[self._column_of[ids] == _TOTAL])
+        if len(new) or not len(self._written):
+            self._column_of[new] = np.arange(len(new)) + len(self._columns)
+            self._columns += [(self._names.layers[id], id) for id in new.tolist()]
+            names = [name for name, _ in self._columns]
+            self._written = np.flatnonzero([name.statistic in RULES for name in names])
+            self._norms = np.flatnonzero([name.statistic == "grad_norm" for name in names])[1:]
+            self._norm_layers = [names[at].layer for at in self._norms.tolist()]
+            self._titled_at = -1
+
+    def _add_totals(self, steps: list[int], values: Floats) -> None:
+        norms = values[:, self._norms]
+        with np.errstate(over="ignore"):
+            totals = np.hypot.reduce(np.where(norms == norms, norms, 0), axis=1, initial=0)
+        values[:, _TOTAL] = totals = np.where(np.isnan(norms).all(axis=1), np.nan, totals)
+        for step, total, row in zip(steps, totals.tolist(), norms, strict=True):
+            if spike := self._finder.see(step, total, row, self._norm_layers):
+                self.spikes.append(spike)
+                self._write_text("spikes", step, str(spike))
+
+    def _current_titles(self) -> list[str]:
+        """The user's own values keep their names, whichever came first."""
+        if self._titled_at != (count := self._names.count):
+            titles: dict[str, None] = {}
+            for name, _ in map(self._columns.__getitem__, self._written.tolist()):
+                titles[self._unused(self.title(name.statistic, name.layer), titles)] = None
+            if list(titles) != self._titles:
+                self._titles = list(titles)
+            self._titled_at = count
+        return self._titles
+
+    def _unused(self, wanted: str, ours: Any = ()) -> str:
+        title = wanted
+        while title in ours or self._names.find(title) is not None or self._names.is_media(title):
+            title += "_measured"
+        if title != wanted:
+            self._diagnostics.warn_once(
+                "watch renamed",
+                f"{wanted!r} also names other values, so what watch() measures is written as "
+                f"{title!r}. Any other statistic whose name is taken gets that suffix too",
+            )
+        return title
+
+    def _write_text(self, kind: str, step: int, text: str) -> None:
+        name = self._unused(self.title("watch", kind))
+        self._texts.append(Media(name, step, time.time(), Text(text), len(text)))
+
+    def _pictures(self) -> list[Media]:
+        """That of the parameters' first statistic, and that of the outputs'."""
+        in_use = {name.statistic for name, _ in self._columns[1:]}
+        firsts = {source_of(x) == "output": x for x in reversed(RULES) if x in in_use}
+        step, pictures = self._history.bins[-1].last_step, []
+        for statistic in firsts.values():
+            pixels = np.asarray(self.picture(statistic))
+            name = self._unused(self.title("heatmap", statistic))
+            pictures.append(Media(name, step, time.time(), Image(pixels), pixels.nbytes))
+        return pictures
+
+    def _mark(self, layers: list[str]) -> heatmap.Mark | None:
+        """At that layer's row, or else at those of the parameters of that module."""
+        if self._origin is None:
+            return None
+        origin, step = self._origin
+        rows = [at for at, layer in enumerate(layers) if layer == origin.layer]
+        rows = rows or [at for at, x in enumerate(layers) if x.startswith(f"{origin.layer}.")][:1]
+        return heatmap.Mark(rows, step, f"first {origin.value}: {origin.place()}, at step {step}")

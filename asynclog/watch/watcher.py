@@ -1,0 +1,221 @@
+"""The parts of one watch that run in the loop, put together."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+from torch.optim import Optimizer
+
+from asynclog.core.locks import run_with_lock
+from asynclog.core.tasks import FunctionTask
+from asynclog.device.torch_private import count_autograd_nodes
+from asynclog.errors import AsyncLogError
+from asynclog.watch import kernel
+from asynclog.watch.alarm import Alarm
+from asynclog.watch.assembly import Signals
+from asynclog.watch.backward_order import BackwardOrder
+from asynclog.watch.context import Context
+from asynclog.watch.model import is_fully_sharded
+from asynclog.watch.optimizers import OptimizerHooks, unwrap
+from asynclog.watch.outputs import Outputs, Passes
+from asynclog.watch.parameters import Parameters, holdings
+from asynclog.watch.reading import Measurement, Route, Ticket
+from asynclog.watch.statistics import Layers, source_of
+from asynclog.watch.stepper import Stepper
+from asynclog.watch.steps import StepFollower
+from asynclog.watch.table import Table
+
+_STEPS_OF_GRACE = 10  # for each watched module to be called
+_LOCK_PATIENCE_S = 2.0
+
+
+class Watcher:
+    """For the thread that trains. The hooks keep it alive, and it keeps its logger alive."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        modules: dict[str, nn.Module],
+        statistics: Sequence[str],
+        every: int,
+        table: Table,
+        context: Context,
+    ) -> None:
+        self.is_open = True
+        self.sources = set(map(source_of, statistics))
+        self.has_one_optimizer = len(optimizers) == 1
+        self.steps_over = 0
+        self.nodes_at_last_step = 0
+        self.model = model
+        self._optimizers, self._every = optimizers, every
+        self._table, self._context = table, context
+        self._given_step: Callable[[], int | None] = lambda: context.recorder.steps.fixed
+        self._of_parameters = [each for each in statistics if source_of(each) != "output"]
+        self._parameters = Parameters(model, optimizers, self._of_parameters, context)
+        if not self._parameters.fits_each_optimizer and not is_fully_sharded(model):
+            raise ValueError(
+                "the optimizer holds none of this model's parameters: pass the model that it trains"
+            )
+        of_outputs = [each for each in statistics if source_of(each) == "output"]
+        self._modules = Layers(
+            list(modules), [1] * len(modules), of_outputs, context.scope, context.names
+        )
+        self._outputs = Outputs(model, modules, context, self._send_skipped)
+        self._steppers = [Stepper(index, every, self, context) for index in range(len(optimizers))]
+        self._follower = StepFollower(context)
+        signals = Signals.of(context.scope, context.names)
+        self.load_kernel()
+
+        with ExitStack() as undo:
+            self._backward = BackwardOrder(self._parameters.by_name, self._warn_of_no_step)
+            undo.callback(self._backward.finish)
+            self._outputs.hook(undo)
+            for optimizer, stepper in zip(optimizers, self._steppers, strict=True):
+                OptimizerHooks(optimizer, stepper, undo)
+            undo.callback(context.recorder.step_waiters.discard, self._follower)
+            context.recorder.step_waiters.add(self._follower)
+            self._undo = undo.pop_all()
+        alarm = Alarm(self._backward, table, statistics)
+        self._route = Route(context.recorder, signals, table.serials, alarm)
+
+    def take_steps_from(self, source: Callable[[], int]) -> None:
+        """For a framework that knows them."""
+        self._given_step = source
+
+    def load_kernel(self) -> None:
+        """That waits for the device, which is better done early than in the loop or a capture."""
+        if self._context.allows_kernel:
+            for index in {p.get_device() for p in self._parameters.by_name.values() if p.is_cuda}:
+                kernel.load(index)
+
+    def overlaps(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Whether they step any parameter that this watch's own do."""
+        theirs = set().union(*holdings(optimizers))
+        return not all(map(theirs.isdisjoint, holdings(self._optimizers)))
+
+    def measure(self, optimizer: object = None) -> None:
+        pairs = zip(self._optimizers, self._steppers, strict=True)
+        chosen = [
+            stepper for own, stepper in pairs if optimizer is None or own is unwrap(optimizer)
+        ]
+        if not chosen:
+            raise ValueError("this watch does not have that optimizer")
+        for stepper in chosen:
+            stepper.measure()
+
+    def close(self, has_failed: bool = False) -> None:
+        if not self.is_open:
+            return
+        with self._undo:
+            self.is_open = False
+            if not self._context.is_open:
+                return
+            # A call that is stuck behind a hung device holds the lock, and must not hang this one.
+            run_with_lock(self._context.recorder.queue.lock, _LOCK_PATIENCE_S, self._send_the_rest)
+        if self.steps_over:
+            self._warn_of_silent_modules()
+        elif self._backward.has_seen_a_pass and not has_failed:
+            self._warn_of_no_step()
+
+    def end_capture(self, has_failed: bool) -> None:
+        """The graph may have only the forward and backward passes."""
+        outputs = self.take_outputs(in_capture=True)
+        if any([each.drop_captured() for each in self._steppers]) and not has_failed:  # noqa: C419
+            raise AsyncLogError(
+                "watch.measure() was captured, but optimizer.step() was not: call measure() after "
+                "each replay instead"
+            )
+        if outputs:
+            self.keep_for_replays(replace(self.new_measurement(), outputs=outputs), None)
+
+    # What the steppers share.
+
+    def current_parameters(self) -> Parameters:
+        """Until the first step, FSDP2 may show whole parameters in place of its shards."""
+        if not self.steps_over or holdings(self._optimizers) != self._parameters.holdings:
+            arguments = self.model, self._optimizers, self._of_parameters, self._context
+            self._parameters = Parameters(*arguments)
+        return self._parameters
+
+    def new_measurement(self) -> Measurement:
+        return Measurement(self._parameters.layers, self._modules)
+
+    def take_outputs(self, in_capture: bool) -> list[Passes]:
+        return self._outputs.take(in_capture)
+
+    def new_ticket(self, optimizer: int | None, again: bool = False) -> Ticket:
+        ticket = Ticket(self._route)
+        with self._context.recorder.queue.lock:
+            self._follower.place(optimizer, ticket.take_step, self._given_step(), again)
+        return ticket
+
+    def keep_for_replays(self, measurement: Measurement, optimizer: int | None) -> None:
+        self._backward.finish()
+        self._context.graph.check().append(partial(self._send_replay, measurement, optimizer))
+
+    def note_step(self) -> None:
+        self.steps_over += 1
+        self.nodes_at_last_step = count_autograd_nodes()
+        self._outputs.is_wanted = any(stepper.is_due for stepper in self._steppers)
+        if self.steps_over == len(self._steppers):
+            self._backward.finish()
+        if self.steps_over == _STEPS_OF_GRACE * self._every:
+            self._warn_of_silent_modules()
+        self._context.recorder.wait_for_room()
+        self._context.diagnostics.run_deferred()
+
+    def note_further_pass(self) -> None:
+        self.take_outputs(in_capture=False)
+        self._follower.pass_over_nodes()
+
+    def _send_replay(
+        self, measurement: Measurement, optimizer: int | None, serial: int, step: int | None
+    ) -> None:
+        if self.is_open:
+            self._context.recorder.wait_for_room()
+            self.steps_over += optimizer is not None
+            ticket = self.new_ticket(optimizer) if step is None else self._ticket_at(step)
+            if serial % self._every == 0:
+                ticket.send(measurement)
+
+    def _send_skipped(self, outputs: list[Passes], step: int) -> None:
+        self._ticket_at(step).send(replace(self.new_measurement(), outputs=outputs))
+
+    def _ticket_at(self, step: int) -> Ticket:
+        ticket = Ticket(self._route)
+        ticket.take_step(step, False)
+        return ticket
+
+    def _send_the_rest(self, is_locked: bool) -> None:
+        """A loop that stops at a bad loss never gets to its step, so look at what led up to it."""
+        if not is_locked:
+            return
+        with suppress(RuntimeError):  # the device has failed, as the user is being told
+            for stepper in self._steppers:
+                stepper.send_unfinished()
+            if outputs := self.take_outputs(in_capture=False):
+                measurement = replace(self.new_measurement(), outputs=outputs, makes_points=False)
+                self.new_ticket(0).send(measurement)
+        self._follower.stop_waiting(None)
+        self._context.recorder.queue.submit(FunctionTask(self._table.draw_soon))
+
+    def _warn_of_silent_modules(self) -> None:
+        if names := list(self._outputs.unseen.values()):
+            more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+            self._context.warn_once(
+                "silent modules",
+                f"watch has seen no output of {', '.join(map(repr, names[:3]))}{more}. If the "
+                "model is compiled, call watch before the first forward pass of any model of its "
+                "class, or call torch.compiler.reset(): code that is compiled already runs no new "
+                "hook. Otherwise they were not called, ran without gradients, or gave no floats",
+            )
+
+    def _warn_of_no_step(self) -> None:
+        self._context.warn_once(
+            "no step",
+            "the watched model has had gradients, but its optimizer has not stepped, so watch has "
+            "measured nothing: pass the optimizer whose step() the loop calls",
+        )
