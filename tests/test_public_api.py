@@ -23,7 +23,7 @@ def describe(path, value):
         yield path + (signature(value) if callable(value) else "")
         return
     yield f"class {path}({', '.join(base.__name__ for base in value.__bases__)})"
-    made_by_us = dataclasses.is_dataclass(value) or value.__name__ in ("Epoch", "Sink")
+    made_by_us = dataclasses.is_dataclass(value) or value.__name__ in ("Captured", "Epoch", "Sink")
     for name, member in {**inspect.get_annotations(value), **vars(value)}.items():
         if (name in SPECIAL or not name.startswith("_")) and not (
             made_by_us and name == "__init__"

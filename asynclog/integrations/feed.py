@@ -35,6 +35,10 @@ class Feed:
         self._counters = counters
         self.logger._pipeline.names.default_to_last(counters)
 
+    @property
+    def is_active(self) -> bool:
+        return self._active
+
     def log(
         self,
         values: Mapping[str, Any],

@@ -1,13 +1,19 @@
 """Lightning: what a module gives `self.log`, at every step, without waiting for the device."""
 
 from argparse import Namespace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from asynclog import AsyncLogger
+from torch.optim import Optimizer
+
+from asynclog import AsyncLogger, Watch
 from asynclog.errors import needs_extra
-from asynclog.integrations import lightning_private
+from asynclog.integrations import lightning_private, watching
 from asynclog.integrations.feed import Feed
 from asynclog.runtime.diagnostics import warn
+from asynclog.sinks import Tracker
+from asynclog.sinks.foreign import destination_of
+from asynclog.sinks.tensorboard import is_summary_writer
 
 with needs_extra("lightning"):
     try:
@@ -27,13 +33,27 @@ class AsyncLogCallback(pl.Callback):
 
     Args:
         every_step: False keeps the trainer's own loggers to `log_every_n_steps`.
+        watch: True, or options for `AsyncLogger.watch`. Gradients are taken before clipping.
     """
 
-    def __init__(self, logger: AsyncLogger | None = None, *, every_step: bool = True) -> None:
+    # Defaults, as a pickle of release 0.1 lacks these.
+    watch: Watch | None = None  # that of the last `fit`
+    _watch: Watch | None = None  # the same, as a subclass may have its own use for that name
+    _watch_options: dict[str, Any] | None = None
+    _own_logger: AsyncLogger | None = None  # takes a watch to the trainer's loggers
+
+    def __init__(
+        self,
+        logger: AsyncLogger | None = None,
+        *,
+        every_step: bool = True,
+        watch: watching.Option = False,
+    ) -> None:
         if logger is not None and not every_step:
             raise TypeError("every_step is for the trainer's own loggers: use AsyncLogger(every=)")
         self._feed = None if logger is None else Feed(logger)
         self._every_step = every_step
+        self._watch_options = watching.check_option(watch)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if self._feed is not None:
@@ -53,10 +73,30 @@ class AsyncLogCallback(pl.Callback):
         if self._feed is not None and self._feed not in feeds:
             trainer.loggers = [*trainer.loggers, _Adapter(self._feed, trainer)]
 
-    on_train_start = on_validation_start = on_test_start = _join_loggers
+    on_validation_start = on_test_start = _join_loggers
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._join_loggers(trainer, pl_module)
+        if self._watch_options is None or not (self._feed is None or self._feed.is_active):
+            return
+        if self._feed is None:
+            logger = self._own_logger = _logger_for(trainer)
+        else:
+            logger = self._feed.logger
+        step = partial(lightning_private.current_step, trainer)
+        self.watch = self._watch = watching.start(
+            logger, pl_module, trainer.optimizers, self._watch_options, step
+        )
+
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
+    ) -> None:
+        if self._watch is not None:
+            self._watch.measure(optimizer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """The hooks that follow may read the loggers' files."""
+        self._end_watch(None)
         lightning_private.wait_for_loggers(trainer)
 
     on_test_end = on_train_end
@@ -69,11 +109,27 @@ class AsyncLogCallback(pl.Callback):
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
+        self._end_watch(exception)
         self._leave(trainer)
+
+    def _end_watch(self, error: BaseException | None) -> None:
+        logger, self._own_logger = self._own_logger, None
+        for each in (self._watch, logger):
+            if each is not None:
+                each.__exit__(None if error is None else type(error), error, None)
 
     def _leave(self, trainer: pl.Trainer) -> None:
         trainer.loggers = [other for other in trainer.loggers if not isinstance(other, _Adapter)]
         lightning_private.restore(trainer)
+
+
+def _logger_for(trainer: pl.Trainer) -> AsyncLogger:
+    """TensorBoard's writer is given its events directly, and so takes all of a watch."""
+    loggers = trainer.loggers if trainer.is_global_zero else []
+    targets = [
+        x if is_summary_writer(x := destination_of(each)) else Tracker(each) for each in loggers
+    ]
+    return AsyncLogger(None, *targets, distributed=trainer.world_size > 1)
 
 
 class _Adapter(pl.loggers.Logger):

@@ -61,6 +61,11 @@ def restore(trainer: Any) -> None:
         _read(connector._progress_bar_metrics)
 
 
+def current_step(trainer: Any) -> int:
+    """Where Lightning's own loggers put this batch's values."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
 def is_between_epochs(trainer: Any) -> bool:
     """Then Lightning logs what it has reduced over an epoch or a validation."""
     return getattr(getattr(trainer, "_logger_connector", None), "_first_loop_iter", True) is None
@@ -158,7 +163,7 @@ class _Router:
             return
         trainer, values = self._trainer, dict(metrics)
         if step is None and (step := values.pop("step", None)) is None:
-            step = trainer.fit_loop.epoch_loop._batches_that_stepped
+            step = current_step(trainer)
             values.setdefault("epoch", trainer.current_epoch)
         fresh = {name: v for name, v in values.items() if not _is_same(v, self._sent.get(name))}
         self._sent.update(fresh)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from asynclog import AsyncLogger
+from asynclog import AsyncLogger, Watch
 from asynclog.errors import needs_extra
+from asynclog.integrations import watching
 from asynclog.integrations.feed import Feed
 from asynclog.runtime.diagnostics import warn
 
@@ -40,13 +41,19 @@ class AsyncLogTrainerMixin(_Base):
 
         class MyTrainer(AsyncLogTrainerMixin, Seq2SeqTrainer): ...
 
-    It flushes the logger when training ends, and never closes it.
+    It flushes the logger when training ends, and never closes it. `watch` is True, or options for
+    `AsyncLogger.watch`. Gradients are taken before clipping.
     """
 
-    def __init__(self, *args: Any, async_logger: AsyncLogger, **kwargs: Any) -> None:
+    watch: Watch | None = None  # that of the last `train()`
+
+    def __init__(
+        self, *args: Any, async_logger: AsyncLogger, watch: watching.Option = False, **kwargs: Any
+    ) -> None:
+        options = watching.check_option(watch)
         super().__init__(*args, **kwargs)
         self.async_logger = async_logger
-        self._reporter = _Reporter(self, async_logger)
+        self._reporter = _Reporter(self, async_logger, options)
         self._nan_filter = _NanFilter(self)
         # First, as other callbacks edit what is logged, and must see the arguments as given.
         self.callback_handler.callbacks[:0] = [self._reporter, self._nan_filter]
@@ -61,6 +68,8 @@ class AsyncLogTrainerMixin(_Base):
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().training_step(*args, **kwargs)
         self._reporter.add_loss(loss)
+        if self._reporter.watch is not None and self.accelerator.sync_gradients:
+            self._reporter.watch.measure()
         return self._nan_filter.apply(loss)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -86,7 +95,14 @@ class AsyncLogTrainer(AsyncLogTrainerMixin, Trainer):
 class _Reporter(TrainerCallback):
     """Gathers the values of one optimizer step, and logs them together."""
 
-    def __init__(self, trainer: Trainer, logger: AsyncLogger) -> None:
+    # Defaults, as a pickle of release 0.1 lacks these.
+    watch: Watch | None = None
+    _watch_options: dict[str, Any] | None = None
+
+    def __init__(
+        self, trainer: Trainer, logger: AsyncLogger, watch_options: dict[str, Any] | None
+    ) -> None:
+        self._watch_options = watch_options
         self._pending: dict[str, Any] = {}
         self._trainer = trainer
         self._feed = Feed(logger)
@@ -105,11 +121,16 @@ class _Reporter(TrainerCallback):
         if norm is not None and not self._feed.has_logged(_GRAD_NORM, step):
             self._feed.log({_GRAD_NORM: norm}, step, of_all_ranks=(_GRAD_NORM,))
 
-    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         self._pending = {}
         self._feed.config(args.to_dict())
         callbacks = self._trainer.callback_handler.callbacks
         self._bar = next((c for c in callbacks if isinstance(c, ProgressCallback)), None)
+        self._end_watch()  # an exception may have left one open
+        if self._watch_options is not None and self._feed.is_active:
+            watched = self._trainer.model, kwargs["optimizer"], self._watch_options
+            self.watch = watching.start(self._feed.logger, *watched, self._coming_step)
+            vars(self._trainer)["watch"] = self.watch
 
     def on_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
         rate = kwargs["optimizer"].param_groups[0]["lr"]  # the scheduler is about to change it
@@ -137,7 +158,15 @@ class _Reporter(TrainerCallback):
         self._feed.log(values, state.global_step, results=True, of_all_ranks=values)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._end_watch()
         self._feed.flush()
+
+    def _coming_step(self) -> int:
+        return self._trainer.state.global_step + 1
+
+    def _end_watch(self) -> None:
+        if self.watch is not None:
+            self.watch.close()
 
 
 class _NanFilter(TrainerCallback):
