@@ -21,6 +21,8 @@ PARTS = {
     "scale": ("scale:growth", "CPU time and memory at scale"),
     "idle": ("scale:idle", "An idle logger"),
     "loops": ("loops:run", "Step time over no logging"),
+    "watch": ("layers:run", "Step time of GPT-2, with every layer logged at every step"),
+    "histogram": ("layers:histogram", "One histogram, between launch-bound steps"),
     "frameworks": ("frameworks:run", "Step time inside frameworks"),
     "torchrun": ("shared_gpu:run", "Step time under torchrun"),
     "ranks": ("ranks:run", "Simulated ranks"),
