@@ -187,7 +187,7 @@ def test_a_huge_histogram_neither_waits_nor_comes_to_the_host(logger, memory, hi
     busy = slow_kernel(1)
     logger.histogram("weights", values, 1)
     assert not busy.query()
-    assert logger._recorder.queue.media_bytes < 4096
+    assert logger._recorder.queue.media_bytes < 2**15  # for two, of 400 MB each
     history()
     histogram = memory.media["weights"][1][1]
     assert histogram.counts.sum() == histogram.finite == len(values) - 3
