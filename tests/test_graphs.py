@@ -13,7 +13,7 @@ from asynclog.device import devices
 from asynclog.watch import outputs
 from support.device import FakeDevice
 from support.waits import no_syncs
-from support.watching import ALL, Block, Reference, assert_curves, batches, make
+from support.watching import ALL, Block, assert_curves, batches, make, plain_training
 
 
 class HostGraph(TorchDispatchMode):
@@ -110,15 +110,7 @@ def test_repeats_and_weights_within_a_replay_and_counted_steps(
 @pytest.mark.parametrize("every", [1, 2])
 def test_a_watch_in_a_graph(real_device, capturing, logger, history, with_step, every):
     data = batches(5, real_device)
-    model, optimizer = make(real_device)
-    reference = Reference(model, Block)
-    for step, x in enumerate(data):
-        optimizer.zero_grad()
-        model(x).backward()
-        reference.before(step)
-        optimizer.step()
-        reference.after(step)
-
+    reference = plain_training(data)
     model, optimizer = make(real_device)
     watch, x = (
         logger.watch(model, optimizer, stats=ALL, outputs=Block, every=every),

@@ -107,6 +107,19 @@ class Reference:
             self._outputs[name].append(output.detach().flatten().clone())
 
 
+def plain_training(data, outputs=Block, first=0):
+    """The reference for `make`'s model, trained on these batches in eager code and unwatched."""
+    model, optimizer = make(data[0].device)
+    reference = Reference(model, outputs)
+    for step, x in enumerate(data, first):
+        optimizer.zero_grad()
+        model(x).backward()
+        reference.before(step)
+        optimizer.step()
+        reference.after(step)
+    return reference
+
+
 def _statistics(kept):
     for name, grad in kept["grad"].items():
         yield f"grad_norm/{name}", norm(grad)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from support.waits import no_syncs
-from support.watching import Block, Reference, assert_curves, batches, make, train
+from support.watching import Block, assert_curves, batches, make, plain_training, train
 
 pytestmark = pytest.mark.slow
 
@@ -25,15 +25,8 @@ def backend(real_device):
     return CompileCounterWithBackend("inductor" if real_device == "cuda" else "aot_eager")
 
 
-def eager_curves(device, data, outputs=Block):
-    model, optimizer = make(device)
-    reference = Reference(model, outputs)
-    for step, x in enumerate(data):
-        optimizer.zero_grad()
-        model(x).backward()
-        reference.before(step)
-        optimizer.step()
-    return reference.curves()
+def eager_curves(data, outputs=Block):
+    return plain_training(data, outputs).curves()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +43,7 @@ def test_one_whole_graph_and_the_same_training(real_device, logger, history, bac
     assert backend.frame_count == 1
     with torch.no_grad():
         compiled(100 * data[0])
-    assert_curves(history(), eager_curves(real_device, data), rel=1e-4)
+    assert_curves(history(), eager_curves(data), rel=1e-4)
 
     plain, optimizer = make(real_device, run=run)
     with AsyncLogger(None) as unwatched:
@@ -73,7 +66,7 @@ def test_blocks_that_are_compiled_singly_share_a_graph(
     train(logger, model, optimizer, [x.detach().requires_grad_() for x in data])
     if torch.__version__ >= "2.11":
         assert backend.frame_count <= 1 + in_place  # there, its own hook is a graph too
-    assert_curves(history(), eager_curves(real_device, data.detach(), (Block, nn.Linear)), rel=1e-4)
+    assert_curves(history(), eager_curves(data.detach(), (Block, nn.Linear)), rel=1e-4)
 
 
 def test_a_whole_training_step_that_is_compiled(real_device, logger, history, backend):
@@ -91,7 +84,7 @@ def test_a_whole_training_step_that_is_compiled(real_device, logger, history, ba
 
     for step, x in enumerate(data):
         train_step(x, step)
-    assert_curves(history(), eager_curves(real_device, data), rel=1e-4)
+    assert_curves(history(), eager_curves(data), rel=1e-4)
 
 
 def test_bfloat16_at_changing_sizes_is_summed_inside_the_graph(
@@ -109,7 +102,7 @@ def test_bfloat16_at_changing_sizes_is_summed_inside_the_graph(
     watched_run = trained(logger, logger.watch)
     with AsyncLogger(None) as other:
         assert all(map(torch.equal, watched_run, trained(other, lambda *_, **__: None)))
-    found, expected = history(), eager_curves(real_device, [x.float() for x in data])
+    found, expected = history(), eager_curves([x.float() for x in data])
     assert_curves(
         {k: v for k, v in found.items() if "output" in k},
         {k: v for k, v in expected.items() if "output" in k},
@@ -123,7 +116,7 @@ def test_under_reduce_overhead(logger, history):
     model, optimizer = make("cuda")
     logger.watch(model, optimizer, outputs=Block)
     train(logger, torch.compile(model, fullgraph=True, mode="reduce-overhead"), optimizer, data)
-    assert_curves(history(), eager_curves("cuda", data), rel=1e-4)
+    assert_curves(history(), eager_curves(data), rel=1e-4)
 
 
 def test_a_model_that_was_compiled_before_gets_a_warning(logger, history):

@@ -5,7 +5,7 @@ import torch
 
 from asynclog import read_jsonl
 from support.ranks import torchrun
-from support.watching import ALL, Block, Reference, assert_curves, batches, make
+from support.watching import ALL, assert_curves, batches, plain_training
 
 pytestmark = [
     pytest.mark.slow,
@@ -90,15 +90,7 @@ dist.destroy_process_group()
 
 
 def expected_curves():
-    model, optimizer = make()
-    reference = Reference(model, Block)
-    for step, x in enumerate(batches(5), 100):
-        optimizer.zero_grad()
-        model(x).backward()
-        reference.before(step)
-        optimizer.step()
-        reference.after(step)
-    return reference.curves(ALL)
+    return plain_training(batches(5), first=100).curves(ALL)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -16,6 +16,7 @@ from support.watching import (
     assert_curves,
     batches,
     make,
+    plain_training,
     train,
 )
 
@@ -243,14 +244,6 @@ def test_an_optimizer_whose_step_calls_its_base_class(logger, history):
     assert_curves(history(), reference.curves(ALL))
 
 
-def expected_without_watch(device, data):
-    model, optimizer = make(device)
-    reference = Reference(model, (Block, nn.Linear))
-    with AsyncLogger(None) as logger:
-        run(logger, model, optimizer, reference, data)
-    return reference.curves(), model
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_recomputed_pass_does_not_count(real_device, logger, history, reentrant):
     data = batches(3, real_device).requires_grad_()
@@ -258,7 +251,7 @@ def test_a_recomputed_pass_does_not_count(real_device, logger, history, reentran
     logger.watch(model, optimizer, outputs=[Block, nn.Linear])
     with no_syncs(real_device):
         train(logger, model, optimizer, data.detach().requires_grad_().clone().unbind())
-    assert_curves(history(), expected_without_watch(real_device, data.detach())[0])
+    assert_curves(history(), plain_training(data.detach(), (Block, nn.Linear)).curves())
 
 
 def test_selective_checkpointing_is_not_handed_our_results(logger):
