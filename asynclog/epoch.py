@@ -22,6 +22,8 @@ from asynclog.core.tasks import SummaryRequest
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError
 from asynclog.runtime.interrupts import watched_exit
+from asynclog.sinks.selection import Only, check_only
+from asynclog.timing.progress_bar import RunningValues
 from asynclog.timing.throughput import Throughput
 
 T = TypeVar("T")
@@ -105,17 +107,24 @@ class Epoch:
             raise outside_epoch("add")
 
     def track(
-        self, iterable: Iterable[T], *, total: int | None = None, quiet: bool = False
+        self,
+        iterable: Iterable[T],
+        *,
+        total: int | None = None,
+        quiet: bool = False,
+        only: Only = None,
     ) -> Iterator[T]:
         """Yield the batches, under a progress bar, and log the throughput and the data wait.
 
         At the end, one line on standard error says where the time went. `quiet` shows neither.
+        Both show the losses first, or else the names or globs in `only`, in that order.
         """
         if not self._is_open:
             raise outside_epoch("track")
         pipeline = self._pipeline
         shown = not quiet and (pipeline.ranks.writes or self._local)
-        throughput = Throughput(pipeline.recorder, pipeline.names, self._span, self.index, shown)
+        values = RunningValues(self._span, pipeline.names, check_only(only))
+        throughput = Throughput(pipeline.recorder, self._span, self.index, values, shown)
         self._tracked.append(throughput.batches(iterable, total))
         return self._tracked[-1]
 
@@ -126,7 +135,7 @@ class Epoch:
             raise outside_epoch("summary")
         request = self._final or self._request(final=False, step=None)
         self._pipeline.recorder.submit_once(request)
-        self._pipeline.wait_for_summary(request)
+        self._pipeline.wait_for(request)
         return as_dict(request.entries, self._pipeline.names)
 
     def __getitem__(self, name: str) -> Number:

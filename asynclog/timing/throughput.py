@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.records import Record, float_record
 from asynclog.capture.steps import NameIds
-from asynclog.core.entries import as_dict
-from asynclog.core.names import Names
 from asynclog.core.spans import Span
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device.clocks import Clock, current_clock
@@ -25,11 +23,15 @@ class Throughput(Task):
     """The user's thread runs `batches`. The totals are the worker's, which prints the last line."""
 
     def __init__(
-        self, recorder: Recorder, names: Names, span: Span, index: int, shown: bool
+        self,
+        recorder: Recorder,
+        span: Span,
+        index: int,
+        values: progress_bar.RunningValues,
+        shown: bool,
     ) -> None:
         self._recorder = recorder
-        self._names = names
-        self._span = span
+        self._values = values
         self._index = index
         self._shown = shown
         self._title = f"{span.name} {index}"
@@ -42,7 +44,7 @@ class Throughput(Task):
     def batches(self, iterable: Iterable[T], total: int | None) -> Generator[T, None, None]:
         try:
             total = _length(iterable) if total is None else total
-            with progress_bar.Bar(self._title, total, self._shown, self._running_values) as bar:
+            with progress_bar.Bar(self._title, total, self._shown, self._values) as bar:
                 yield from self._measure(iterable, bar)
         except (KeyboardInterrupt, SystemExit):  # what signals raise
             progress_bar.release_locks()
@@ -50,7 +52,7 @@ class Throughput(Task):
 
     def run(self, worker: TaskHandler) -> None:
         if self.totals.steps:
-            progress_bar.print_report(self._title, self.totals, self._running_values())
+            progress_bar.print_report(self._title, self.totals, self._values)
 
     def follow(self, iteration: "_Iteration", step: int, names: NameIds) -> None:
         """Give an iteration the step of a `log` in it."""
@@ -86,10 +88,6 @@ class Throughput(Task):
                 iteration.step = self._recorder.steps.place(self._curve, default=self._index)
             self._recorder.queue.submit(iteration)
         return iteration.done
-
-    def _running_values(self) -> dict[str, float]:
-        values = as_dict(self._span.entries, self._names)
-        return {name: value for name, value in values.items() if not name.startswith("time/")}
 
 
 class _Iteration(Task):

@@ -1,10 +1,34 @@
 """The console sink."""
 
 import io
+import pickle
+import re
+
+import pytest
+from tqdm.utils import disp_len
 
 from asynclog import AsyncLogger
 from asynclog.sinks import Console
 from support.waiting import eventually
+
+MANY = {f"m{i}": i for i in range(300)}
+
+
+@pytest.fixture(autouse=True)
+def no_columns(monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+
+def printed(*calls, **options):
+    """The lines for these calls of `log`, which all fall into one interval."""
+    stream = io.StringIO()
+    with AsyncLogger(Console(3600, stream=stream, **options)) as logger:
+        logger.log(1, 0, name="lr")  # the first write is printed at once
+        logger.flush()
+        start = stream.tell()
+        for values, step in calls:
+            logger.log(values, step)
+    return stream.getvalue()[start:].splitlines()
 
 
 def test_it_is_throttled_and_gives_each_value_its_own_step(capsys):
@@ -16,7 +40,7 @@ def test_it_is_throttled_and_gives_each_value_its_own_step(capsys):
             eventually(lambda step=step: step > 3 or logger.latest.get("loss") == 1 / step)
     assert capsys.readouterr().out.splitlines() == [
         "step 1: loss=1",
-        f"step 10: tokens={2**60} | step 29: loss=0.03448",
+        f"step 29: loss=0.03448 | step 10: tokens={2**60}",
     ]
 
 
@@ -32,3 +56,65 @@ def test_names_and_text_stay_text_in_any_encoding():
         rb"step 0: note=ring\x07\r",
         rb"config: optimizer/lr=\x9b1",
     ]
+
+
+@pytest.mark.parametrize("width", [40, 80, 200, None])
+def test_the_loss_is_first_and_the_rest_is_counted(monkeypatch, width):
+    if width:
+        monkeypatch.setenv("COLUMNS", str(width))
+    [line] = printed((MANY | {"loss": 0.375}, 1))
+    assert line.startswith("step 1: loss=0.375 m0=0 ")
+    assert (width or 120) - 10 < len(line) <= (width or 120)
+    assert line.endswith(f" +{301 - line.count('=')} more")
+
+
+@pytest.mark.parametrize("step", [3, 9])
+def test_a_rare_name_is_not_hidden_by_those_of_every_step(monkeypatch, step):
+    monkeypatch.setenv("COLUMNS", "40")
+    calls = [(MANY | {"loss": 0.5}, each) for each in range(1, 10)]
+    calls.insert(step, ({"val/accuracy": 0.9}, step))
+    usual, rare = printed(*calls)
+    assert usual.startswith("step 9: loss=0.5 ") and rare == f"step {step}: val/accuracy=0.9"
+
+
+def test_the_loss_is_first_at_any_step():
+    [line] = printed(({"loss": 0.5}, 1), (MANY, 7))
+    assert line.startswith("step 1: loss=0.5 | step 7: m0=0 ")
+
+
+def test_only_gives_the_order():
+    calls = ({"val/f1": 1, "val/loss": 2}, 1), ({"loss": 3, "other": 4, "lr": 5}, 2)
+    assert printed(*calls, only=["lr", "val/*", "loss"]) == [
+        "step 2: lr=5 | step 1: val/loss=2 val/f1=1 | step 2: loss=3"
+    ]
+
+
+def test_nothing_that_only_asks_for_is_left_out(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    lines = printed((MANY | {"損" * 100: 0.125}, 1), only="*")
+    assert max(map(disp_len, lines)) <= 40
+    text = "\n".join(lines)
+    assert re.findall(r"(m\d+)=", text) == list(MANY)
+    assert text.count("損") == 100 and text.endswith("=0.125")
+
+
+def test_a_config_is_wrapped_and_no_text_is_lost(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "30")
+    with AsyncLogger(Console()) as logger:
+        logger.config({"lr": 0.1, "model": "resnet", "batch": 128, "data": "/long" * 20})
+        logger.flush()
+        logger.text("note", "word  " * 50)
+    assert capsys.readouterr().out.splitlines() == [
+        "config: lr=0.1 model=resnet",
+        "  batch=128",
+        "  data=" + "/long" * 20,
+        "step 0: note=" + "word  " * 50,
+    ]
+
+
+def test_a_pickle_without_the_newer_attributes(capsys):
+    console = Console()
+    console._unprinted = {name: (0, x) for name, x in MANY.items()}
+    del console._only_globs
+    pickle.loads(pickle.dumps(console)).flush()
+    assert capsys.readouterr().out.endswith(" more\n")

@@ -160,7 +160,9 @@ def test_in_a_terminal_the_bar_shows_running_values():
     shown = os.read(ours, 2**16).decode()
     for descriptor in (ours, theirs):
         os.close(descriptor)
-    assert any("2/3" in frame and "loss=0.25]" in frame for frame in shown.split("\r")), shown
+    assert any("2/3" in frame and "loss=0.25, +1 more]" in frame for frame in shown.split("\r")), (
+        shown
+    )
 
 
 def test_a_running_timer_waits_for_its_log_through_epochs_and_flushes(logger, history):
