@@ -73,6 +73,7 @@ def _add_replay(commands: Any) -> None:
         choices=get_args(Outcome),
         help="how the run ended; by default, a run that exists keeps its state",
     )
+    replay.add_argument("--axis", metavar="COUNTER", help="chart against this counter's total")
     replay.add_argument(
         "--skip",
         type=_position,
@@ -104,7 +105,7 @@ def _run_replay(options: argparse.Namespace) -> int:
             show_as_usual(message, category, *where, **more)
 
     show_as_usual = warnings.showwarning
-    names = ("offline", "native_step", "tracking_uri", "experiment")
+    names = ("axis", "offline", "native_step", "tracking_uri", "experiment")
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""`log` and `watch` inside a CUDA graph.
+"""`log`, `count` and `watch` inside a CUDA graph.
 
 A captured call copies its values into device memory of its own, which each replay fills again.
 `Captured.log` then sends that down the usual path.
@@ -37,6 +37,7 @@ class Captured:
         self._record = pipeline.recorder.record
         self._divert = divert
         self._calls: list[_Call] = []
+        self._counts: list[tuple[str, Tensor | int]] = []
         self._watched: list[Replay] = []
         self._replays = 0
 
@@ -47,6 +48,7 @@ class Captured:
         self._pipeline.watches.load_kernel()
         graph.parts = self._watched
         self._divert(self._capture)
+        self._pipeline.counters.capture = self._capture_count
         return self
 
     def __exit__(
@@ -56,6 +58,7 @@ class Captured:
         traceback: TracebackType | None,
     ) -> None:
         self._divert(self._record)
+        self._pipeline.counters.capture = None
         try:
             for watcher in self._pipeline.watches.open_watchers():
                 watcher.end_capture(has_failed=kind is not None)
@@ -69,16 +72,18 @@ class Captured:
         """
         if devices.in_capture():
             raise AsyncLogError("captured.log() belongs after each replay(), outside the capture")
-        if not self._calls and not self._watched:
+        if not (self._calls or self._counts or self._watched):
             raise AsyncLogError(
                 "nothing was captured: put torch.cuda.graph() inside `with logger.capture()`, and "
-                "log() or a watched step inside that"
+                "log(), count() or a watched step inside that"
             )
         step = None if step is None else validation.check_step(step)
         for values, weight in self._calls:
             self._record(values, step, None, weight)
             if step is None:  # a name that repeats within one replay must not move the step on
                 step = self._pipeline.recorder.steps.current_or(0)
+        for name, n in self._counts:
+            self._pipeline.counters.count(name, n, step)
         for send in self._watched:
             send(self._replays, step)
         self._replays += 1
@@ -91,8 +96,7 @@ class Captured:
         if span_id or not devices.in_capture():
             return self._record(value, step, name, weight, span_id)
         what, call = validation.describe(value, name), flatten(value, name)
-        if step is not None:
-            raise _frozen(f"the step of {what}", "leave it out here, and give it to captured.log()")
+        _refuse_step(step, what)
         if others := [*call.media, *call.too_long]:
             raise ValueError(f"{others[0]!r} is no number, and a graph can log only numbers")
         if isinstance(weight := validation.plain_weight(weight, what), Tensor):
@@ -103,6 +107,16 @@ class Captured:
             raise _frozen(f"the weight of {what}", "make it a tensor on the device")
         self._add(_Call(_copy(call.names, call.leaves), weight))
         return None
+
+    def _capture_count(self, name: str, n: Any, step: int | None) -> None:
+        _refuse_step(step, repr(name))
+        n = validation.plain(n, repr(name))
+        if isinstance(n, Tensor) and not devices.is_host(n):
+            self._counts.append((name, n.detach().clone()))
+        elif n == 1:  # the default, as for a weight
+            self._counts.append((name, 1))
+        else:
+            raise _frozen(repr(name), "count it after each replay, or keep it on the device")
 
     def _add(self, call: _Call) -> None:
         """Neighbouring calls become one if they can, which saves a launch after each replay."""
@@ -133,6 +147,11 @@ def _copy(names: list[str], leaves: list[Any]) -> dict[str, Tensor]:
     for own_names, parts in groups.values():
         copies.update(zip(own_names, torch.cat(parts).unbind(), strict=True))
     return {name: copies[name] for name in names}
+
+
+def _refuse_step(step: object, what: str) -> None:
+    if step is not None:
+        raise _frozen(f"the step of {what}", "leave it out here, and give it to captured.log()")
 
 
 def _frozen(what: str, cure: str) -> ValueError:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from types import TracebackType
 from typing import Any, Self, get_args
 from weakref import WeakValueDictionary
@@ -11,30 +10,31 @@ from weakref import WeakValueDictionary
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from asynclog.aggregation.counts import check_totals
 from asynclog.aggregation.monitor import OnNonFinite, check_on_nonfinite
-from asynclog.capture import configs, images, media, torch_compile
+from asynclog.capture import torch_compile
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.capture.validation import check_step
 from asynclog.core.exact import Number
 from asynclog.core.names import check_name
+from asynclog.core.rules import Reduce
 from asynclog.core.state import CloseReason, Outcome
 from asynclog.delivery import SinkStats
 from asynclog.device.torch_private import TRACES_SETTERS
 from asynclog.device.transfers import Choice, TransferName
 from asynclog.distributed import find_job
+from asynclog.engine import media_calls
 from asynclog.engine.pipeline import Pipeline
 from asynclog.epoch import Epoch, Epochs
 from asynclog.graphs import Captured
 from asynclog.limits import (
     DEFAULT_BACKLOG_BYTES,
     DEFAULT_SPILL_BYTES,
-    MAX_BINS,
-    MAX_STEP,
     RANK_TIMEOUT_S,
     SUMMARY_TIMEOUT_S,
 )
 from asynclog.runtime import lifecycle
-from asynclog.sinks.base import check_count
+from asynclog.sinks.base import check_axis, check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
 from asynclog.timing.timers import Timer
 from asynclog.watch.handle import Watch
@@ -52,7 +52,10 @@ class AsyncLogger:
 
     Args:
         every: One point for each name and this many distinct steps, reduced over all of them.
-        reduce: `{name or glob: "mean" | "sum" | "min" | "max" | "last"}`; the mean by default.
+        reduce: `{name or glob: "mean" | "sum" | "min" | "max" | "last" | "max_rank"}`; the mean by
+            default. Of a tuple of rules, each but the first gives `<name>_<rule>`.
+        axis: A counter's name. Charts then run against its total.
+        totals: `{counter: total}` that a restarted run starts from.
         resume_step: The step that a restarted run starts from. Its points replace the old ones.
         on_nonfinite: What to do about each name's first NaN or inf: "warn", "raise", "ignore", or
             a `callable(name, step, value)`. "raise" and a callable act at a later call.
@@ -74,7 +77,9 @@ class AsyncLogger:
         self,
         *targets: object,
         every: int = 1,
-        reduce: Mapping[str, str] | None = None,
+        reduce: Reduce | None = None,
+        axis: str | None = None,
+        totals: Mapping[str, Number] | None = None,
         resume_step: int | None = None,
         on_nonfinite: OnNonFinite = "warn",
         strict: bool = False,
@@ -93,6 +98,8 @@ class AsyncLogger:
             sinks,
             every=check_count(every, "every"),
             reduce=reduce,
+            axis=check_axis(axis),
+            totals=check_totals(totals),
             resume_step=None if resume_step is None else check_step(resume_step, "resume_step"),
             on_nonfinite=on_nonfinite,
             strict=strict,
@@ -134,6 +141,21 @@ class AsyncLogger:
             torch_compile.record(self._token, value, step, name, weight)
         else:
             self._record(value, step, name, weight)
+
+    def count(self, name: str, n: float | torch.Tensor = 1, step: Any = None) -> None:
+        """Add `n` to a running total, which is written as `name` and `<name>_per_second`.
+
+        Without a step or `self.step`, it takes that of the loop's `log`, before or after it.
+        """
+        if is_dynamo_compiling():
+            torch_compile.count(self._token, name, n, step)
+        else:
+            self._pipeline.counters.count(name, n, step)
+
+    @uncompiled
+    def total(self, name: str) -> Number:
+        """A counter's total so far, over all ranks. Waits for the device, but not for sinks."""
+        return self._pipeline.total(check_name(name))
 
     @uncompiled
     def epoch(
@@ -183,12 +205,7 @@ class AsyncLogger:
     @uncompiled
     def histogram(self, name: str, value: Any, step: int | None = None, *, bins: int = 64) -> None:
         """Log the distribution of a tensor's finite elements, counted on its device."""
-        if type(bins) is not int or bins < 1:
-            bins = check_count(bins, "bins")
-        if bins > MAX_BINS:
-            raise ValueError(f"{name!r} asks for {bins} bins, and the limit is {MAX_BINS}")
-        count = media.quick_histogram if self._pipeline.allows_kernels else media.histogram
-        self._media("histogram", name, step, lambda what: count(value, what, bins))
+        media_calls.histogram(self._pipeline, name, value, step, bins)
 
     @uncompiled
     def image(
@@ -206,15 +223,12 @@ class AsyncLogger:
         integers from 0 to 255.
         `layout` is "HW", "CHW", "HWC", "NHW", "NCHW" or "NHWC". By default the shape decides.
         """
-        warn = self._pipeline.diagnostics.warn_once
-        self._media(
-            "image", name, step, lambda what: images.image(value, what, layout, value_range, warn)
-        )
+        media_calls.image(self._pipeline, name, value, step, layout, value_range)
 
     @uncompiled
     def text(self, name: str, value: str, step: int | None = None) -> None:
         """Log a piece of text."""
-        self._media("text", name, step, partial(media.text, value))
+        media_calls.text(self._pipeline, name, value, step)
 
     @uncompiled
     def config(self, mapping: Any) -> None:
@@ -222,9 +236,7 @@ class AsyncLogger:
 
         What JSON cannot hold becomes text. No entry makes it raise.
         """
-        if self._pipeline.ranks.writes:
-            draft = configs.config(mapping, self._pipeline.diagnostics.warn_once)
-            self._recorder.record_media("config", self._recorder.steps.current_or(0), draft)
+        media_calls.config(self._pipeline, mapping)
 
     @property
     def step(self) -> int:
@@ -315,23 +327,6 @@ class AsyncLogger:
 
     def _divert(self, record: Callable[..., None]) -> None:
         self._record = self._recorder.record = record
-
-    def _media(self, kind: str, name: str, step: Any, draw: Callable[[str], media.Draft]) -> None:
-        name = check_name(name)
-        if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
-            step = check_step(step, f"the step of {name!r}")
-        if self._pipeline.ranks.writes:
-            draft = draw(repr(name))
-            try:
-                self._pipeline.names.claim_for_media(name, kind)
-            except ValueError as error:
-                if not self.distributed:
-                    raise
-                # Another rank's scalar may have taken the name, and only this rank would raise.
-                self._pipeline.ranks.lost = True
-                self._pipeline.diagnostics.fail_once(("refused", name), str(error))
-                return
-            self._recorder.record_media(name, step, draft)
 
 
 def _restore(token: str, strict: bool) -> AsyncLogger:

@@ -107,6 +107,26 @@ def test_repeats_and_weights_within_a_replay_and_counted_steps(
 
 
 @pytest.mark.parametrize("with_step", [True, False])
+def test_counts_in_a_graph(real_device, capturing, logger, history, with_step):
+    n = torch.zeros((), dtype=torch.int64, device=real_device)
+    with logger.capture() as captured, capturing() as graph:
+        logger.count("tokens", n.add_(2))
+        logger.count("batches")
+        logger.log(n.sub_(1))
+        with pytest.raises(ValueError, match="'images' is on the host"):
+            logger.count("images", 32)
+        with pytest.raises(ValueError, match="the step of 'tokens' is on the host"):
+            logger.count("tokens", n, 3)
+    with no_syncs(real_device):
+        for step in range(3):
+            graph.replay()
+            captured.log(step if with_step else None)
+    assert history()["tokens"] == [(0, 2), (1, 5), (2, 9)]
+    assert history()["batches"] == history()["loss"] == [(0, 1), (1, 2), (2, 3)]
+    assert len(history()["tokens_per_second"]) == 2
+
+
+@pytest.mark.parametrize("with_step", [True, False])
 @pytest.mark.parametrize("every", [1, 2])
 def test_a_watch_in_a_graph(real_device, capturing, logger, history, with_step, every):
     data = batches(5, real_device)

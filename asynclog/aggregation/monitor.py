@@ -8,7 +8,8 @@ import numpy as np
 
 from asynclog.core.entries import NO_STEP, Entries, as_dict, select, sort_by
 from asynclog.core.exact import Number
-from asynclog.core.names import ID_COUNT, Names, Rule
+from asynclog.core.names import ID_COUNT, Names
+from asynclog.core.rules import Rule
 from asynclog.core.tables import last_of_each
 from asynclog.errors import NonFiniteError
 from asynclog.runtime.diagnostics import Diagnostics
@@ -55,8 +56,10 @@ class Monitor:
             )
         return select(entries, usable)
 
-    def note_latest(self, points: Entries) -> None:
-        self.latest.update(as_dict(last_of_each(points), self._names))
+    def note_latest(self, entries: Entries) -> None:
+        """Of a counter it keeps the total, and not the last count."""
+        last = last_of_each(select(entries, entries["step"] != NO_STEP))
+        self.latest.update(as_dict(select(last, ~self._names.is_count[last["name"]]), self._names))
 
     def check_finite(self, entries: Entries) -> None:
         finite = np.isfinite(entries["value"])

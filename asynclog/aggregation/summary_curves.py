@@ -106,7 +106,7 @@ class SummaryCurves:
         return [titles[metric] for metric in metrics]
 
     def _is_taken(self, title: str, by_media_too: bool = True) -> bool:
-        if self._names.find(title) in self._stepwise:
+        if not self._stepwise.isdisjoint(self._names.find_all(title)):
             return True
         is_media = title in self._media_names or self._names.is_media(title)
         return is_media and by_media_too and title not in self._written_at
@@ -121,7 +121,8 @@ class SummaryCurves:
 
         The user's curve has its name, and nothing else could be meant by either.
         """
-        return title == f"{metric}_epoch" and self._names.find(metric) in self._summed_up
+        is_summed_up = any(id in self._summed_up for id in self._names.find_all(metric))
+        return title == f"{metric}_epoch" and is_summed_up
 
     def _write_again(self, titles: set[str]) -> list[Batch]:
         copies = []

@@ -55,6 +55,11 @@ class StepCounter:
         step = self.current if (fixed := self.fixed) is None else fixed
         return default if step == NO_STEP else step
 
+    def logged_names(self) -> NameIds:
+        """Those of the newest step that was given, and any that were counted."""
+        self._note_given_names()
+        return frozenset(self._last_by_name)
+
     def fix(self, step: int | None) -> None:
         """With None, counting goes on from the highest step so far."""
         if step is None and self.fixed is not None:

@@ -1,4 +1,4 @@
-"""`log` and `logger.step` inside `torch.compile`: each use becomes one custom op in the graph.
+"""`log`, `count` and `logger.step` inside `torch.compile`: each use becomes one op in the graph.
 
 Names and text are constants of the graph. The step and all numbers are its inputs, so that changing
 them compiles nothing anew, unless `dynamic=False` makes the compiler freeze Python's numbers. A
@@ -72,6 +72,14 @@ def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any 
     )
 
 
+def count(token: str, name: Any, n: Any, step: Any) -> None:
+    """What the compiler traces in place of `Counters.count`."""
+    if isinstance(name, str) and isinstance(n, _NUMERIC):
+        _count(token, name, _tensor(n), None if step is None else _tensor(step))
+    else:
+        _count_outside_graph(token, name, n, step)  # or raise its error
+
+
 def fix_step(token: str, step: Any) -> None:
     """What the compiler traces in place of `Recorder.fix_step`."""
     if step is None or (isinstance(step, _NUMERIC) and not isinstance(step, bool)):
@@ -117,11 +125,15 @@ def _entries(value: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def _recorder(token: str) -> Recorder:
+def _pipeline(token: str) -> Any:
     pipeline = lifecycle.find(token)
     if pipeline is None:
         raise AsyncLogError("this logger is closed, or belongs to another process")
-    return pipeline.recorder
+    return pipeline
+
+
+def _recorder(token: str) -> Recorder:
+    return _pipeline(token).recorder
 
 
 def _record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any) -> None:
@@ -129,6 +141,10 @@ def _record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any
     if span_id and span_id not in recorder.spans:
         raise outside_epoch("add")
     recorder.record(value, step, name, weight, span_id)
+
+
+def _run_count(token: str, name: Any, n: Any, step: Any) -> None:
+    _pipeline(token).counters.count(name, n, step)
 
 
 def _fix_step(token: str, step: Any) -> None:
@@ -140,6 +156,7 @@ def _read_step(token: str) -> torch.Tensor:
 
 
 _record_outside_graph = uncompiled(_record)
+_count_outside_graph = uncompiled(_run_count)
 _fix_step_outside_graph = uncompiled(_fix_step)
 
 
@@ -173,6 +190,9 @@ _log = define_effect(
     "(str token, str names, bool is_bare, Tensor[] values, Tensor? step, Tensor weight, "
     "Tensor? into) -> ()",
     _run_log,
+)
+_count = define_effect(
+    "asynclog::count", "(str token, str name, Tensor n, Tensor? step) -> ()", _run_count
 )
 _set_step = define_effect("asynclog::set_step", "(str token, Tensor? step) -> ()", _fix_step)
 # A tensor: an int would be read before the graph runs, and so miss the ops ahead of it.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.core.entries import ENTRY, Entries, Indices, run_bounds
-from asynclog.core.exact import Floats, Number, to_python
+from asynclog.core.exact import Floats, Number, as_places, to_python
 from asynclog.core.media import Media
 
 _FIELDS = "name", "step", "time", "value", "rest"  # of an entry, that become a batch's columns
@@ -39,10 +39,14 @@ class Batch:
     times: Floats
     values: Floats
     _rests: Floats  # what makes integers exact: see `exact`
+    # For a sink that charts against a counter: its total at each point's step, and its name.
+    totals: Floats | None = None
+    axis: str | None = None
 
     @classmethod
     def _of(cls, entries: Entries, names: Sequence[str]) -> Self:
-        return cls(names, *[entries[field].copy() for field in _FIELDS])
+        ids, steps, times, values, rests = (entries[field].copy() for field in _FIELDS)
+        return cls(names, ids, steps, times, values, rests)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -58,6 +62,16 @@ class Batch:
         ):
             yield Row(step, time, dict(zip(names[start:end], numbers[start:end], strict=True)))
 
+    def _charted_rows(self) -> Iterator[Row]:
+        """The same rows, each with its place on the chart for its step."""
+        places = self._places[self._row_bounds[:-1]].tolist()
+        return (Row(place, *row[1:]) for place, row in zip(places, self.rows(), strict=True))
+
+    @property
+    def _places(self) -> NDArray[np.int64]:
+        """Where the points stand in a chart whose only axis is a whole number."""
+        return self.steps if self.totals is None else as_places(self.totals)
+
     @cached_property
     def _row_bounds(self) -> Indices:
         """Where each row starts, and where the last one ends."""
@@ -65,17 +79,20 @@ class Batch:
 
     @property
     def _nbytes(self) -> int:
-        return len(self.ids) * _POINT_BYTES
+        return len(self.ids) * _POINT_BYTES + (0 if self.totals is None else self.totals.nbytes)
 
     def _slice(self, start: int, end: int | None = None) -> Self:
         if start == 0 and end in (None, len(self)):
             return self
-        return type(self)(self.names, *(column[start:end] for column in self._columns()))
+        return self._take(slice(start, end))
 
     def _where(self, mask: NDArray[np.bool_]) -> Self:
-        if mask.all():
-            return self
-        return type(self)(self.names, *(column[mask] for column in self._columns()))
+        return self if mask.all() else self._take(mask)
+
+    def _take(self, index: Any) -> Self:
+        totals = None if self.totals is None else self.totals[index]
+        ids, steps, times, values, rests = (column[index] for column in self._columns())
+        return type(self)(self.names, ids, steps, times, values, rests, totals, self.axis)
 
     def _ends_with(self, other: "Batch") -> bool:
         """Whether this batch's last points are all of the other's."""
@@ -88,8 +105,7 @@ class Batch:
 
     def _newest(self) -> Self:
         """Only the last point of each name."""
-        last = np.sort(len(self) - 1 - np.unique(self.ids[::-1], return_index=True)[1])
-        return type(self)(self.names, *(column[last] for column in self._columns()))
+        return self._take(np.sort(len(self) - 1 - np.unique(self.ids[::-1], return_index=True)[1]))
 
     def _columns(self) -> tuple[NDArray[Any], ...]:
         return self.ids, self.steps, self.times, self.values, self._rests

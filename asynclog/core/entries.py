@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.core.exact import EXACT_BELOW, Number, split, to_python
-from asynclog.core.names import Names, Rule
+from asynclog.core.names import Names
+from asynclog.core.rules import Rule
 
 ENTRY = np.dtype(
     [
@@ -100,14 +101,16 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
         return entries
     result = entries.take(ends - 1)
     result["tag"] = entries["tag"][starts]
-    for field in ("weight", "reporters"):
-        result[field] = np.add.reduceat(entries[field], starts)
     several = ends - starts > 1
     rules = names.rules.take(result["name"])
     with np.errstate(all="ignore"):  # NaN and inf are values like any other
+        for field in ("weight", "reporters"):
+            result[field] = np.add.reduceat(entries[field], starts)
         for rule in set(rules[several].tolist()):
             (runs,) = (several & (rules == rule)).nonzero()
-            if rule == Rule.MEAN:
+            if rule in (Rule.MEAN, Rule.RATE):
+                if rule == Rule.RATE:
+                    _keep_one_ranks_time(entries, starts, ends, runs, result)
                 total = np.add.reduceat(entries["value"] * entries["weight"], starts)
                 result["value"][runs] = (total / result["weight"])[runs]
                 result["rest"][runs] = np.nan
@@ -117,6 +120,8 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
                 result["value"][runs] = roots[runs]
             elif rule == Rule.LAST:
                 _keep_last(entries, starts, runs, result)
+            elif rule == Rule.MAX_RANK:
+                _keep_heaviest(entries, starts, ends, runs, result)
             else:
                 _fold(rule, entries, starts, ends, runs, result)
     return result
@@ -129,6 +134,27 @@ def _keep_last(entries: Entries, starts: Indices, runs: Indices, result: Entries
     chosen = np.maximum.reduceat(precedence, starts)[runs] % count
     for field in ("value", "rest", "rank"):
         result[field][runs] = entries[field][chosen]
+
+
+def _keep_heaviest(
+    entries: Entries, starts: Indices, ends: Indices, runs: Indices, result: Entries
+) -> None:
+    """A NaN is the heaviest, as it is the maximum. Of equals, the lowest value wins."""
+    weights = entries["weight"]
+    greatest = np.maximum.reduceat(weights, starts)
+    is_greatest = (weights == greatest.repeat(ends - starts)) | np.isnan(weights)
+    lowest = np.minimum.reduceat(np.where(is_greatest, entries["value"], np.inf), starts)
+    result["value"][runs], result["weight"][runs] = lowest[runs], greatest[runs]
+
+
+def _keep_one_ranks_time(
+    entries: Entries, starts: Indices, ends: Indices, runs: Indices, result: Entries
+) -> None:
+    """The lowest rank's. The mean is then the work of all ranks over that time."""
+    lowest = np.minimum.reduceat(entries["rank"], starts)
+    is_its_own = entries["rank"] == lowest.repeat(ends - starts)
+    times = np.add.reduceat(np.where(is_its_own, entries["weight"], 0), starts)
+    result["weight"][runs], result["rank"][runs] = times[runs], lowest[runs]
 
 
 _FOLDS: dict[Rule, tuple[np.ufunc, Any]] = {

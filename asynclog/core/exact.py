@@ -8,12 +8,13 @@ the integers.
 import math
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Number = int | float
 Floats = NDArray[np.float64]
 
 EXACT_BELOW = 2.0**53
+LAST_PLACE = math.nextafter(2.0**63, 0)  # the highest float that fits an int64
 
 
 def split(integer: int) -> tuple[float, float]:
@@ -23,6 +24,20 @@ def split(integer: int) -> tuple[float, float]:
     except OverflowError:
         return (math.inf if integer > 0 else -math.inf), math.nan
     return value, float(integer - int(value))
+
+
+def split_any(number: Number) -> tuple[float, float]:
+    return split(number) if type(number) is int else (float(number), math.nan)
+
+
+def as_places(totals: ArrayLike) -> NDArray[np.int64]:
+    """A counter's totals as steps, rounded down."""
+    return np.minimum(totals, LAST_PLACE).astype(np.int64)
+
+
+def plain_total(total: float) -> Number:
+    """As an integer, if it is sure to be one."""
+    return int(total) if total < EXACT_BELOW and total == int(total) else total
 
 
 def to_python(values: Floats, rests: Floats) -> list[Number]:

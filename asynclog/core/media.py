@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.core.exact import as_places
+
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
@@ -69,6 +71,12 @@ class Media:
     time: float
     content: object
     nbytes: int  # roughly; counts towards the sink's backlog
+    total: float | None = None  # as a batch's `totals` and `axis`
+    axis: str | None = None
+
+    @property
+    def _place(self) -> int:
+        return self.step if self.total is None else int(as_places(self.total))
 
 
 def is_wandb_object(value: object) -> bool:

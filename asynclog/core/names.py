@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from enum import IntEnum
-from fnmatch import fnmatchcase
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from asynclog.core.derived import Derived
 from asynclog.core.locks import reentrant_lock
+from asynclog.core.rules import Reduce, Rule, Rules, find_rules, parse_rules
 from asynclog.limits import MAX_LAYER_NAMES, MAX_NAME_LENGTH, MAX_NAMES
 
 ID_COUNT = 2**16 - 1  # ids fit 16 bits, which NumPy sorts in linear time
@@ -16,17 +16,6 @@ WEIGHT_ID = ID_COUNT  # stands for a call's weight, when that is a tensor
 _MAX_SUMMARY_IDS = MAX_NAMES  # which leaves as many again for names that only other ranks have
 
 _Name = TypeVar("_Name")
-
-
-class Rule(IntEnum):
-    """How one name's values combine."""
-
-    MEAN = 0
-    SUM = 1
-    MIN = 2
-    MAX = 3
-    LAST = 4
-    RMS = 5  # the root of the weighted mean square. Only a watch uses it
 
 
 class LayerName(NamedTuple):
@@ -60,17 +49,24 @@ def check_name(name: object) -> str:
 class Names:
     """The names of one logger, with the rule of each. Append-only, and shared by all threads.
 
-    The names of epoch summaries and of layers have ids too, but do not count towards the limit.
+    The names of epoch summaries, of layers and of derived curves have ids too, but do not count
+    towards the limit.
     """
 
-    def __init__(self, reduce: Mapping[str, str] | None = None) -> None:
-        self.table: list[str] = []  # by id
+    def __init__(self, reduce: Reduce | None = None) -> None:
+        self.table: list[str] = []  # by id. `retitle` replaces it
         self.rules = np.zeros(ID_COUNT, np.uint8)  # by id
         self.unwindowed = np.zeros(ID_COUNT, bool)  # by id: `every` does not apply to it
         self.layers: dict[int, LayerName] = {}  # by id. In `table`, each has only a stand-in
         self.is_layer = np.zeros(ID_COUNT, bool)  # by id
+        self.derived: dict[int, Derived] = {}  # by id. In `table`, each has its title
+        self.is_count = np.zeros(ID_COUNT, bool)  # by id
         self._layer_ids: dict[LayerName, int] = {}
-        self._patterns = _parse_rules({} if reduce is None else reduce)
+        self._derived_ids: dict[Derived, int] = {}
+        self._title_ids: dict[str, list[int]] = {}  # a counter's counts and totals share a title
+        self._retitled_at = 0
+        patterns = parse_rules({} if reduce is None else reduce)
+        self._patterns = {check_name(pattern): rules for pattern, rules in patterns.items()}
         self._ids: dict[str, int] = {}
         self._summary_ids: dict[str, int] = {}
         self._next_id = 0
@@ -120,6 +116,48 @@ class Names:
                     self._layer_ids |= ids
             return [self._layer_ids[name] for name in names]
 
+    def derived_ids(self, names: Sequence[Derived]) -> list[int]:
+        """Like `ids`. Only the logger's own threads call it, where no signal handler runs."""
+        with self._lock:
+            new = _absent(names, self._derived_ids)
+            if len(new) > min(MAX_NAMES - len(self.derived), ID_COUNT - self._next_id):
+                raise ValueError(
+                    f"{new[-1].source + new[-1].suffix!r} is past the limit of {MAX_NAMES:,} names "
+                    "for counters and further rules: give several rules to fewer names"
+                )
+            for id, name in enumerate(new, self._next_id):
+                self.rules[id], self.is_count[id] = name.rule, name.is_count
+                self.table.append(name.source + name.suffix)
+                self.derived[id], self._derived_ids[name] = name, id
+            self._next_id += len(new)
+            return [self._derived_ids[name] for name in names]
+
+    def retitle(self) -> dict[str, str]:
+        """Move the derived curves whose title is taken. Gives the old titles with the new ones.
+
+        The user's own values keep their name, whichever came first. Only the worker calls this.
+        """
+        if not self.derived or self._retitled_at == self.count:
+            return {}
+        with self._lock:
+            table, moved, self._retitled_at = self.table[:], {}, self.count
+            title_ids: dict[str, list[int]] = {}
+            owners: dict[str, object] = dict.fromkeys([*self._ids, *self._media_kinds])
+            for id, (source, suffix, _) in self.derived.items():
+                while owners.setdefault(table[id], (source, suffix)) != (source, suffix):
+                    table[id] += "_measured"
+                    moved[self.table[id]] = table[id]
+                title_ids.setdefault(table[id], []).append(id)
+            self._title_ids = title_ids
+            if moved:  # a new list, as batches and the sinks' caches count on the old one
+                self.table = table
+            return moved
+
+    @property
+    def has_further_rules(self) -> bool:
+        """Whether some values need more than their name's rule."""
+        return any(len(rules) > 1 or Rule.MAX_RANK in rules for rules in self._patterns.values())
+
     @property
     def count(self) -> int:
         """It rises with each new name of any kind."""
@@ -127,6 +165,11 @@ class Names:
 
     def find(self, name: str) -> int | None:
         return self._ids.get(name, self._summary_ids.get(name))
+
+    def find_all(self, name: str) -> list[int]:
+        """Also the derived curves that have this title."""
+        known = self.find(name)
+        return [*([] if known is None else [known]), *self._title_ids.get(name, ())]
 
     def keep_out_of_windows(self, names: Sequence[str]) -> None:
         """For results that are already reduced, such as a validation's."""
@@ -136,7 +179,7 @@ class Names:
         """Unless the user has given a rule for exactly that name."""
         for name in names:
             with self._lock:
-                rule = self._patterns.setdefault(name, Rule.LAST)
+                rule, *_ = self._patterns.setdefault(name, (Rule.LAST,))
                 if (known := self.find(name)) is not None:
                     self.rules[known] = rule
 
@@ -159,7 +202,7 @@ class Names:
             new = [name for name in names if name not in ids]
             end = first + len(new)
             ids.update(zip(new, range(first, end), strict=True))
-            rules = [self.rule_for(name) for name in new]
+            rules = [self.rules_for(name)[0] for name in new]
             # Python runs signal handlers only at calls and loops, and from here on there are none.
             # So Ctrl-C cannot part these lines. If a handler has logged new names, start again.
             if self._next_id == first:
@@ -185,23 +228,11 @@ class Names:
                 "and other changing parts out of names"
             )
 
-    def rule_for(self, name: str) -> Rule:
-        if name in self._patterns:
-            return self._patterns[name]
-        matches = [glob for glob in self._patterns if fnmatchcase(name, glob)]
-        return self._patterns[max(matches, key=len)] if matches else Rule.MEAN
+    def rules_for(self, name: str) -> Rules:
+        """The first is the name's own."""
+        return find_rules(name, self._patterns)
 
 
 def _absent(names: Sequence[_Name], register: Mapping[_Name, int]) -> list[_Name]:
     """Not inline: from Python 3.13, Ctrl-C at a loop's `if` skips the end of a `with` around it."""
     return [name for name in dict.fromkeys(names) if name not in register]
-
-
-def _parse_rules(reduce: Mapping[str, str]) -> dict[str, Rule]:
-    if not isinstance(reduce, Mapping):
-        raise TypeError(f"reduce maps names or globs to rules, as in {{'*': {reduce!r}}}")
-    known = {rule.name.lower(): rule for rule in Rule if rule is not Rule.RMS}
-    for pattern, word in reduce.items():
-        if not isinstance(word, str) or word not in known:
-            raise ValueError(f"reduce[{pattern!r}] is {word!r}: use one of {', '.join(known)}")
-    return {check_name(pattern): known[word] for pattern, word in reduce.items()}

@@ -25,7 +25,7 @@ def table_width(entries: Entries) -> int:
     """As `row_width`, if they are also in the order of the calls, and each name's steps rise."""
     if width := row_width(entries["name"]):
         step, order = entries["step"], entries["order"]
-        if (step[width:] > step[:-width]).all() and (order[1:] > order[:-1]).all():
+        if (step[width:] > step[:-width]).all() and (order[1:] >= order[:-1]).all():
             return width
     return 0
 

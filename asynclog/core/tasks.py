@@ -7,13 +7,25 @@ waits until one `has_arrived`, accumulates its `records` with the scalars around
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from asynclog.core.entries import NO_ENTRIES, Entries
 from asynclog.core.flag import Flag
 from asynclog.core.media import Media
 from asynclog.core.spans import Span
 from asynclog.core.state import CloseReason
+
+
+class Count(NamedTuple):
+    """All about one call of `count` but its amount, which travels like a logged value."""
+
+    counter: str
+    tag: int  # the amount has it in place of a span's id
+    step: int
+    time: float
+    position: int
+    span_id: int
+    ms: float | None  # of the device's time since this counter's call before
 
 
 class TaskHandler(Protocol):
@@ -25,7 +37,11 @@ class TaskHandler(Protocol):
 
     def report_origin(self, case: tuple[str, int, float], what: str, why: str) -> None: ...
 
+    def note_count(self, count: Count) -> None: ...
+
     def summarize(self, request: "SummaryRequest") -> None: ...
+
+    def find_totals(self, request: "Request") -> None: ...
 
     def reach_barrier(self, barrier: "Barrier") -> None: ...
 
@@ -86,9 +102,36 @@ class Barrier(Task):
         worker.reach_barrier(self)
 
 
-@dataclass(eq=False)
-class SummaryRequest(Task):
+@dataclass(eq=False, kw_only=True)
+class Request(Task):
     """The user's thread makes it and may wait for `done`. The worker resolves it."""
+
+    what: ClassVar[str]  # it asks for, in errors
+
+    done: Flag = field(default_factory=Flag)
+    entries: Entries = field(default_factory=lambda: NO_ENTRIES)
+    error: str | None = None
+
+    def resolve(self, entries: Entries = NO_ENTRIES, error: str | None = None) -> None:
+        self.entries, self.error = entries, error
+        self.done.set()
+
+    def abandon(self) -> None:
+        self.resolve(error=f"this {self.what} lacks values: the device or the worker failed")
+
+
+class TotalsRequest(Request):
+    """For the sum of each counter's counts, over all ranks."""
+
+    what = "total"
+
+    def run(self, worker: TaskHandler) -> None:
+        worker.find_totals(self)
+
+
+@dataclass(eq=False)
+class SummaryRequest(Request):
+    what = "summary"
 
     span: Span
     key: tuple[object, ...] | None  # the same on every rank; None: this rank's values only
@@ -96,16 +139,6 @@ class SummaryRequest(Task):
     step: int | None  # where to write the summary, if anywhere
     time: float
     order: int  # how many shared epochs of its name had begun by then
-    done: Flag = field(default_factory=Flag)
-    entries: Entries = field(default_factory=lambda: NO_ENTRIES)
-    error: str | None = None
 
     def run(self, worker: TaskHandler) -> None:
         worker.summarize(self)
-
-    def resolve(self, entries: Entries = NO_ENTRIES, error: str | None = None) -> None:
-        self.entries, self.error = entries, error
-        self.done.set()
-
-    def abandon(self) -> None:
-        self.resolve(error="this summary lacks values: the device or the worker failed")

@@ -11,6 +11,7 @@ from asynclog.core.layers import LayerItem
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
+from asynclog.delivery.axes import FRESH, Axis, Gate, Start
 from asynclog.delivery.layer_feed import LayerFeed
 from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.delivery.turn import Extra, Turn, step_of
@@ -41,11 +42,15 @@ class Dispatcher:
         names: Names,
         diagnostics: Diagnostics,
         clock: Callable[[], float],
+        default_axis: str | None = None,
+        start: Start = FRESH,
     ) -> None:
         self._sink_workers = sink_workers
         self._names = names
         self._diagnostics = diagnostics
         self._clock = clock
+        self._axes: dict[str, Axis] = {}
+        self._gates: dict[SinkWorker, Gate] = {}
         self._groups: dict[int, _Group] = {}
         self._layer_feeds: dict[SinkWorker, LayerFeed] = {}
         for sink_worker in sink_workers:
@@ -55,11 +60,17 @@ class Dispatcher:
                 self._groups[every] = _Group(every, windows)
             self._groups[every].correcting.append(sink_worker)
             self._layer_feeds[sink_worker] = LayerFeed(sink_worker, every)
+            if (counter := _own_axis(sink_worker) or default_axis) is not None:
+                if counter not in self._axes:
+                    self._axes[counter] = Axis(counter, start, names, diagnostics)
+                if not getattr(type(sink_worker.sink), "_keeps_steps", False):
+                    self._gates[sink_worker] = Gate(self._axes[counter])
 
     @property
     def holding(self) -> bool:
         """Whether a point is held that will become due without a further call."""
-        return any(feed.waits_for_time for feed in self._layer_feeds.values()) or any(
+        parts: list[LayerFeed | Gate] = [*self._layer_feeds.values(), *self._gates.values()]
+        return any(part.waits_for_time for part in parts) or any(
             (group.windows is not None and group.windows.waits_for_time)
             or any(whole.waits_for_time for whole, _ in group.whole)
             for group in self._groups.values()
@@ -89,20 +100,25 @@ class Dispatcher:
         end = any(barrier.ends_windows for barrier in barriers)
         wanted = [name for barrier in barriers for name in barrier.wanted]
         turn = Turn(entries, own, extras, self._clock(), bool(barriers), wanted, end)
+        for axis in self._axes.values():
+            axis.note(turn)
         for group in self._groups.values():
             self._regroup(group)
             points = self._through_windows(group, turn)
-            self._put(group.correcting, points, extras)
+            self._put(group.correcting, points, extras, turn)
             for whole, sink_workers in group.whole:
-                self._put(sink_workers, *whole.push(points, turn))
-        for feed in self._layer_feeds.values():
-            feed.push(layers, turn)
+                self._put(sink_workers, *whole.push(points, turn), turn)
+        for sink_worker, feed in self._layer_feeds.items():
+            if items := feed.push(layers, turn):
+                self._give(sink_worker, items, turn)
 
     def flush(self, close_reason: CloseReason | None) -> list[Flag]:
         """Have each sink flushed and, given a reason, closed. Gives an event for each."""
         methods = ["flush"]
         if close_reason is not None:
             methods.append("close")
+            for axis in self._axes.values():
+                axis.warn_if_never_counted()
         if close_reason is CloseReason.SIGNAL:
             methods.append("terminate")
         return [[each.command(method) for method in methods][-1] for each in self._sink_workers]
@@ -123,12 +139,16 @@ class Dispatcher:
         return group.windows.push(turn.entries, turn.now, end)
 
     def _put(
-        self, sink_workers: list[SinkWorker], points: Entries, extras: Sequence[Extra]
+        self, sink_workers: list[SinkWorker], points: Entries, extras: Sequence[Extra], turn: Turn
     ) -> None:
         items = self._interleave(points, extras) if sink_workers else []
         for sink_worker in sink_workers:
-            sink_worker.put(items)
+            self._give(sink_worker, sink_worker.select(items), turn)
             self._layer_feeds[sink_worker].note(items)
+
+    def _give(self, sink_worker: SinkWorker, items: list[Item], turn: Turn) -> None:
+        gate = self._gates.get(sink_worker)
+        sink_worker.put(items if gate is None else gate.push(items, turn))
 
     def _interleave(self, points: Entries, extras: Sequence[Extra]) -> list[Item]:
         cuts = points["order"].searchsorted([at for at, _ in extras]).tolist() if extras else []
@@ -147,6 +167,12 @@ class Dispatcher:
             "TensorBoard then hides its later points: use a step that only rises, or "
             "resume_step= after a restart",
         )
+
+
+def _own_axis(sink_worker: SinkWorker) -> str | None:
+    """The sinks beneath a wrapper get the same items, and so share the first axis among them."""
+    axes = (getattr(sink, "axis", None) for sink in sink_worker.binding.sinks)
+    return next((axis for axis in axes if isinstance(axis, str)), None)
 
 
 def _takes_corrections(sink_worker: SinkWorker) -> bool:

@@ -38,11 +38,14 @@ class LayerFeed:
             steps = [int(x.steps.max()) if isinstance(x, Batch) else x.step for x in items]
             self._highest_step = max(self._highest_step, *steps)
 
-    def push(self, items: Sequence[LayerItem], turn: Turn) -> None:
+    def push(self, items: Sequence[LayerItem], turn: Turn) -> list[Item]:
+        """Gives those that the sink is to get now."""
+        due: list[Item] = []
         if (items or self._windows) and (share := self._share()) != "none":
             for item in self._through_windows(items, turn, is_thinned=share == "thinned"):
                 given = self._no_step_back(item)
-                self._sink_worker.put([given], is_selected=isinstance(given, Batch))
+                due += self._sink_worker.select([given], is_selected=isinstance(given, Batch))
+        return due
 
     def _through_windows(
         self, items: Sequence[LayerItem], turn: Turn, is_thinned: bool

@@ -34,7 +34,7 @@ class SinkStats(TypedDict):
 
 
 class SinkWorker:
-    """The worker calls `put`, `command` and `watch`. Any thread may call the rest."""
+    """The worker calls `select`, `put`, `command` and `watch`. Any thread may call the rest."""
 
     def __init__(
         self,
@@ -94,11 +94,14 @@ class SinkWorker:
             last_error=self._last_error,
         )
 
-    def put(self, items: Sequence[Item], is_selected: bool = False) -> None:
-        """`is_selected`: the sink's `only` has been applied to them already."""
+    def select(self, items: Sequence[Item], is_selected: bool = False) -> list[Item]:
+        """What the sink takes. `is_selected`: its `only` has been applied to them already."""
         only = None if is_selected else self._only
-        if taken := [part for item in items if (part := self._select(item, only)) is not None]:
-            self.backlog.put(taken)
+        return [part for item in items if (part := self._select(item, only)) is not None]
+
+    def put(self, items: Sequence[Item]) -> None:
+        if items:
+            self.backlog.put(items)
             self._wake()
         if self.backlog.full and not self.backlog.closed and not self._waits_for_sink:
             self._make_room()

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from asynclog.core.entries import NO_STEP, Entries, run_bounds, sort_by
-from asynclog.core.names import Names, Rule
+from asynclog.core.names import Names
+from asynclog.core.rules import Rule
 from asynclog.core.tables import table_width
 from asynclog.limits import HOLD_S
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from asynclog.core.entries import Entries
 from asynclog.core.spans import Summary
-from asynclog.core.tasks import Barrier, SummaryRequest
+from asynclog.core.tasks import Barrier, Request, SummaryRequest
 
 
 class Ranks(Protocol):
@@ -26,6 +26,9 @@ class Ranks(Protocol):
 
     def summarize(self, request: SummaryRequest) -> None:
         """See that the summary gets resolved, and written if it has a step."""
+
+    def find_totals(self, request: Request, own: Entries) -> None:
+        """See that it gets resolved. `own` has the sum of this rank's counts for each counter."""
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
@@ -58,6 +61,9 @@ class SingleRank:
             summary = Summary(request.span.name, request.step, request.time, entries)
             self._summaries.append((request.position, summary))
         request.resolve(entries)
+
+    def find_totals(self, request: Request, own: Entries) -> None:
+        request.resolve(own)
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None

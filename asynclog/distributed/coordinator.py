@@ -26,6 +26,7 @@ from asynclog.distributed.rank import Rank
 from asynclog.distributed.roster import Roster
 from asynclog.distributed.step_buffer import StepBuffer
 from asynclog.distributed.summary_buffer import SummaryBuffer
+from asynclog.distributed.total_buffer import TotalBuffer
 from asynclog.distributed.transport import CoordinatorTransport, Mail
 from asynclog.distributed.tree import as_bits, ranks_in, senders
 from asynclog.limits import MAX_STEP
@@ -54,6 +55,7 @@ class Coordinator(Rank):
             self._roster.watermarks, job.rank_timeout, names, self._gaps, self._went_back_alone
         )
         self._summaries = SummaryBuffer(job, names, self._missing)
+        self._totals = TotalBuffer(job, self._roster, names, diagnostics)
         self._moved_at = 0.0  # when another rank last had news
         self._left_out = 0  # a bit for each rank that has had values discarded
         self._verdict = Verdict()
@@ -105,6 +107,7 @@ class Coordinator(Rank):
                 self._receive(message, now)
                 parts.append(message.entries)
         entries, layers = separate_layers(join(parts), self._names)
+        self._totals.add(entries)
         if len(entries) and len(too_late := self._steps.add(entries, now)):
             ranks = senders(too_late, self._job.world)
             self._left_out |= ranks
@@ -140,6 +143,7 @@ class Coordinator(Rank):
 
     def _conclude(self, now: float, ended: NDArray[np.bool_]) -> list[Summary]:
         results, summaries = self._summaries.conclude(now, as_bits(ended))
+        results += self._totals.conclude(now, ended)
         self._resolve(results)
         self._results.extend(results)
         if results:
@@ -193,11 +197,12 @@ class Coordinator(Rank):
         results = [self._results.popleft() for _ in range(len(self._results))]
         mail = self._transport.round(results, self._verdict, self._listening)
         self._inbox.append(mail)
-        if any(map(_awaits_an_answer, mail.messages)):
+        if any(map(self._awaits_an_answer, mail.messages)):
             self._wake_worker()
         return self._transport.behind
 
-
-def _awaits_an_answer(message: Message) -> bool:
-    closes = any(status.watermark == FINISHED for status in message.statuses.values())
-    return closes or bool(message.shares)
+    def _awaits_an_answer(self, message: Message) -> bool:
+        return bool(message.shares) or any(
+            status.watermark == FINISHED or status.asked > self._roster.asked[rank]
+            for rank, status in message.statuses.items()
+        )

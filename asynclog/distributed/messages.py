@@ -3,11 +3,12 @@
 import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.core.derived import Derived
 from asynclog.core.entries import (
     ENTRY,
     NO_ENTRIES,
@@ -21,7 +22,12 @@ from asynclog.core.entries import (
 from asynclog.core.names import ID_COUNT, LayerName, Names
 from asynclog.distributed.tree import MEMBERS
 
-Key = tuple[object, ...]
+Key = tuple[Any, ...]
+Spelled = str | LayerName | Derived
+
+# Begins the key of a request for totals, before its number; and of the answer, before the number of
+# each rank's last request that it is for.
+TOTALS = None
 
 # A rank's watermark says how far it has got: 2 * step once it has logged at a step, plus 1 if it
 # has flushed there. An entry's WATERMARK is what every rank's must reach before it is written.
@@ -35,7 +41,7 @@ LATE = -1  # the WATERMARK of an entry whose rank had already logged at a higher
 class Packed(NamedTuple):
     """Entries with their names spelled out, since ids differ between ranks."""
 
-    names: list[str | LayerName]
+    names: list[Spelled]
     entries: bytes  # their ids are indices into `names`
 
 
@@ -46,6 +52,8 @@ class Status(NamedTuple):
     failed_at: int = FINISHED  # its last watermark, if a failure made it close
     dropped: int = 0  # entries, so far
     queued: int = 0  # entries and messages, so far
+    asked: int = 0  # requests for totals, so far
+    counts: int = 0  # calls of `count` at its watermark's step
 
 
 class Refusal(NamedTuple):
@@ -111,7 +119,7 @@ class Message:
 
 
 class SummaryResult(NamedTuple):
-    """A summary over all ranks, or why there is none."""
+    """A summary or the totals over all ranks, or why there is none."""
 
     key: Key
     entries: Entries
@@ -185,7 +193,7 @@ def pack(entries: Entries, names: Names) -> Packed:
     used = np.flatnonzero(np.bincount(entries["name"]))
     packed = join([entries])
     packed["name"] = np.searchsorted(used, entries["name"])
-    spelled = [names.layers.get(name) or names.table[name] for name in used.tolist()]
+    spelled = [names.layers.get(x) or names.derived.get(x) or names.table[x] for x in used.tolist()]
     return Packed(spelled, packed.tobytes())
 
 
@@ -210,7 +218,10 @@ def unpack(packed: Packed, names: Names, refusals: list[Refusal]) -> Entries:
     return entries
 
 
-def _ids(spelled: list[str | LayerName], names: Names) -> list[int]:
-    plain = iter(names.ids([name for name in spelled if isinstance(name, str)], ID_COUNT))
-    layers = iter(names.layer_ids([name for name in spelled if not isinstance(name, str)]))
-    return [next(plain if isinstance(name, str) else layers) for name in spelled]
+def _ids(spelled: list[Spelled], names: Names) -> list[int]:
+    ids = {
+        str: iter(names.ids([name for name in spelled if isinstance(name, str)], ID_COUNT)),
+        LayerName: iter(names.layer_ids([name for name in spelled if isinstance(name, LayerName)])),
+        Derived: iter(names.derived_ids([name for name in spelled if isinstance(name, Derived)])),
+    }
+    return [next(ids[type(name)]) for name in spelled]

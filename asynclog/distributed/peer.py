@@ -109,8 +109,9 @@ class Peer(Rank):
         job = self._job
         patience = job.rank_timeout + (0 if cut_off else job.summary_timeout)
         for key in [key for key, (_, since) in self._requests.items() if now - since > patience]:
-            error = f"the summary lacks {job.name_ranks([0])}, which does not answer"
-            self._resolve([SummaryResult(key, NO_ENTRIES, error)])
+            request, _ = self._requests.pop(key)
+            error = f"the {request.what} lacks {job.name_ranks([0])}, which does not answer"
+            request.resolve(error=error)
 
     def _round(self) -> bool:
         if self._stopping:

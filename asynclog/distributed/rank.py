@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable
 
 from asynclog.core.entries import Entries, join, separate_layers
 from asynclog.core.names import Names
-from asynclog.core.tasks import Barrier, SummaryRequest
+from asynclog.core.tasks import Barrier, Request, SummaryRequest
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import (
     FINISHED,
+    TOTALS,
     Key,
     Share,
     Status,
@@ -57,7 +58,8 @@ class Rank(ABC):
         self._status = Status()
         self._refused: set[str] = set()  # the names that have had a warning
         self._own_steps = OwnSteps()
-        self._requests: dict[Key, tuple[SummaryRequest, float]] = {}  # with the time of asking
+        self._requests: dict[Key, tuple[Request, float]] = {}  # with the time of asking
+        self._asked = 0  # for totals
         self._local_summaries = 0
         self._barrier: Barrier | None = None
         self._barrier_since = 0.0
@@ -87,6 +89,11 @@ class Rank(ABC):
             self._local_summaries += 1
             self._send_share((self._job.index, self._local_summaries), share)
 
+    def find_totals(self, request: Request, own: Entries) -> None:
+        """The next status tells of it, and so follows all counts that came before."""
+        self._asked += 1
+        self._requests[TOTALS, self._asked] = request, self._now()
+
     @abstractmethod
     def _send_share(self, key: Key, share: Share) -> None: ...
 
@@ -109,12 +116,16 @@ class Rank(ABC):
 
         A watch's wait for none: it matches them by itself.
         """
-        watermark, failed_at = self._status.watermark, self._status.failed_at
+        status = self._status
+        watermark, failed_at, counts = status.watermark, status.failed_at, status.counts
         if len(entries):
             entries, layers = separate_layers(self._signed(entries), self._names)
             if len(entries):
                 self._own_steps.mark(entries)
-                watermark = 2 * self._own_steps.highest
+                step = self._own_steps.highest
+                is_new_count = self._names.is_count[entries["name"]] & (entries["step"] == step)
+                counts = int(is_new_count.sum()) + (counts if watermark // 2 == step else 0)
+                watermark = 2 * step
             entries = merge_entries([entries, layers], self._names)
         if barrier is not None:
             if barrier is not self._barrier:
@@ -123,7 +134,9 @@ class Rank(ABC):
             if reason is not None and watermark != FINISHED:
                 failed_at = watermark if reason.is_failure or barrier.overdue else FINISHED
             watermark = FINISHED if barrier.closes else watermark | 1  # odd: it has flushed
-        self._status = Status(watermark, failed_at, self._status.dropped, self._status.queued)
+        self._status = Status(
+            watermark, failed_at, status.dropped, status.queued, self._asked, counts
+        )
         return entries
 
     def _signed(self, entries: Entries) -> Entries:
@@ -135,8 +148,14 @@ class Rank(ABC):
 
     def _resolve(self, results: Iterable[SummaryResult]) -> None:
         for key, entries, error in results:
-            if key in self._requests:
-                self._requests.pop(key)[0].resolve(entries, error)
+            for own in self._answered_by(key):
+                self._requests.pop(own)[0].resolve(entries, error)
+
+    def _answered_by(self, key: Key) -> list[Key]:
+        if key[0] is not TOTALS:
+            return [key] if key in self._requests else []
+        last = key[1 + self._job.index]
+        return [own for own in self._requests if own[0] is TOTALS and own[1] <= last]
 
     def _warn_of_refusal(self, name: str, message: str) -> None:
         if len(self._refused) < _REFUSAL_WARNINGS:  # past the limit on names, there is no end

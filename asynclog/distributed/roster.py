@@ -13,6 +13,8 @@ class Roster:
         self.watermarks = np.full(world, -1, np.int64)
         self.failed_at = np.full(world, FINISHED, np.int64)
         self.dropped = np.zeros(world, np.int64)
+        self.asked = np.zeros(world, np.int64)
+        self.counts = np.zeros(world, np.int64)
         self.heard_at = np.zeros(world)
         self.gone = np.zeros(world, bool)
         self._timeout_s = timeout_s
@@ -20,8 +22,10 @@ class Roster:
     def update(self, statuses: dict[int, Status]) -> None:
         if statuses:
             ranks = list(statuses)
-            columns = list(zip(*statuses.values(), strict=True))
-            self.watermarks[ranks], self.failed_at[ranks], self.dropped[ranks], _ = columns
+            columns = dict(zip(Status._fields, zip(*statuses.values(), strict=True), strict=True))
+            self.watermarks[ranks] = columns["watermark"]
+            for field in ("failed_at", "dropped", "asked", "counts"):
+                getattr(self, field)[ranks] = columns[field]
 
     @property
     def finished(self) -> NDArray[np.bool_]:

@@ -59,7 +59,10 @@ class StepBuffer:
         return in_chunks or self._quorum.holds(flushed_at)
 
     def add(self, entries: Entries, now: float) -> Entries:
-        """Gives back the entries that came too late: they would send their curves backwards."""
+        """Gives back the entries that came too late: they would send their curves backwards.
+
+        Counts among them also join their counter's last point, so that its total stays exact.
+        """
         late = entries[WATERMARK] <= LATE
         if late.any() and self._quorum.adopt(entries["name"][late]):
             chunks, self._chunks = self._chunks, []
@@ -69,8 +72,11 @@ class StepBuffer:
         by_quorum = self._quorum.has_name[entries["name"]]
         if by_quorum.any():
             too_late[by_quorum] = self._quorum.is_too_late(entries[by_quorum])
-        self._file(merge_entries([select(entries, ~too_late)], self._names), now)
-        return entries.compress(too_late)
+        refused = entries.compress(too_late)
+        counts = refused.compress(self._names.is_count[refused["name"]])
+        counts["step"] = self._written_to[counts["name"]]
+        self._file(merge_entries([select(entries, ~too_late), counts], self._names), now)
+        return refused
 
     def release(self, now: float, flush: bool, close: bool, any_absent: bool) -> Entries:
         """What is due, in the order of the steps."""

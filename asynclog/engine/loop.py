@@ -37,8 +37,8 @@ class RecordedLoop(Loop):
         return self._steps.fixed is None and self._steps.current > self._steps.highest_given
 
     def catch_up(self, names: Sequence[str] | None = None) -> None:
-        found = map(self._names.find, self._names.table if names is None else names)
-        ids = [each for each in found if each is not None]
+        wanted = self._names.table if names is None else names
+        ids = [id for name in wanted for id in self._names.find_all(name)]
         # With ranks, it would wait for those that are waiting for this one.
         if (ids or names is None) and not self.has_ranks:
             self._catch_up(ids)

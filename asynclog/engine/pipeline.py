@@ -7,17 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+from asynclog.aggregation.counts import Totals
 from asynclog.aggregation.monitor import Monitor, OnNonFinite
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.backpressure import Backpressure
+from asynclog.capture.counters import Counters
 from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.recorder import Recorder
+from asynclog.core.exact import Number, to_python
 from asynclog.core.names import Names
+from asynclog.core.rules import Reduce
 from asynclog.core.state import CloseReason, Outcome, State
-from asynclog.core.tasks import Barrier, FunctionTask, SummaryRequest
+from asynclog.core.tasks import Barrier, FunctionTask, Request, TotalsRequest
 from asynclog.delivery import SinkStats
+from asynclog.delivery.axes import Start
 from asynclog.delivery.disk import Disk
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.delivery.opening import opening, start_workers
@@ -53,7 +58,9 @@ class Pipeline:
         sinks: Sequence[Sink],
         *,
         every: int,
-        reduce: Mapping[str, str] | None = None,
+        reduce: Reduce | None = None,
+        axis: str | None = None,
+        totals: Mapping[str, Number] | None = None,
         resume_step: int | None = None,
         on_nonfinite: OnNonFinite = "ignore",
         strict: bool = False,
@@ -69,6 +76,7 @@ class Pipeline:
         self.diagnostics = diagnostics = Diagnostics(strict)
         self._nothing_lost = True  # what `close` found
         self._ending = Ending()
+        self._start = start = Start(resume_step, totals or {})
         if not isinstance(spill_dir, str | os.PathLike | None):
             raise TypeError(f"spill_dir must be a path, not {spill_dir!r:.80}")
         if "://" in (spill_path := os.fspath(spill_dir or DEFAULT_SPILL_DIR)):
@@ -86,21 +94,27 @@ class Pipeline:
             first_step=resume_step,
             takes_wandb_objects=takes_wandb_objects,
         )
+        self.counters = Counters(self.recorder)
         self._load_kernel_early()
 
         sinks = sinks if job is None or job.writes else []
         loop = RecordedLoop(self.recorder, names, diagnostics, self._catch_up, job is not None)
         self._loop = loop
-        context = SinkContext(resume_step, diagnostics.warn_once, self.drain, loop)
+        context = SinkContext(
+            resume_step, diagnostics.warn_once, self.drain, loop, _axis=axis, _totals=start.totals
+        )
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
         disk = Disk(spill_path, spill_bytes)
         self._sink_workers = start_workers(bindings, backlog_bytes, disk, diagnostics, is_stand_in)
         clock = time.monotonic if job is None else job.clock
-        self._dispatcher = Dispatcher(self._sink_workers, every, names, diagnostics, clock)
+        self._dispatcher = Dispatcher(
+            self._sink_workers, every, names, diagnostics, clock, axis, start
+        )
 
         self.monitor = Monitor(names, diagnostics, on_nonfinite, self.ranks.rank)
         self.summaries = Summaries(names, diagnostics)
+        self._totals = Totals(names, start.totals)
         world, timeout_s = (1, 0.0) if job is None else (job.world, job.rank_timeout)
         tables = Tables(names, diagnostics, Quorum(world, timeout_s, self._note_lost_layers))
         shared = Context(self.recorder, names, diagnostics, world > 1, self.allows_kernels, Graph())
@@ -108,8 +122,10 @@ class Pipeline:
         self._worker = Worker(
             self._queue,
             self._reader,
+            names,
             self.monitor,
             self.summaries,
+            self._totals,
             self.ranks,
             tables,
             self._dispatcher,
@@ -203,14 +219,29 @@ class Pipeline:
         self._queue.orphan()
         self.diagnostics.deferred.clear()
 
-    def wait_for_summary(self, request: SummaryRequest) -> None:
+    def total(self, name: str) -> Number:
+        if self.state is State.CLOSED and self.ranks.writes:
+            return self._totals.latest.get(name, 0)
+        request = TotalsRequest()
+        if self.state is State.OPEN:
+            self.counters.stop_waiting()
+            self._queue.submit(request)
+        self.wait_for(request)
+        sums = request.entries
+        counters = (self.names.derived[id].source for id in sums["name"].tolist())
+        counted = dict(zip(counters, to_python(sums["value"], sums["rest"]), strict=True))
+        return self._start.totals.get(name, 0) + counted.get(name, 0)
+
+    def wait_for(self, request: Request) -> None:
         """As long as the device takes, like `.item()`. The ranks keep a deadline of their own."""
         if self.state is State.ORPHANED and not request.done.is_set():
-            raise AsyncLogError("this logger belongs to another process, which has the summary")
+            raise AsyncLogError(
+                f"this logger belongs to another process, which has the {request.what}"
+            )
         if not self._barriers.wait(
             request.done, lambda: 0.0 if self.state is State.CLOSED else 1.0
         ):
-            raise AsyncLogError("the logger was closed before this summary was complete")
+            raise AsyncLogError(f"the logger was closed before this {request.what} was complete")
         if request.error is not None:
             raise AsyncLogError(request.error)
 

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Sequence
 from operator import itemgetter
 
+from asynclog.aggregation.counts import Counts, Totals
+from asynclog.aggregation.further_rules import FurtherRules
 from asynclog.aggregation.monitor import Case, Monitor
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.queue import CallQueue
@@ -16,7 +18,8 @@ from asynclog.capture.reader import QueueReader
 from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, join, select, separate_layers
 from asynclog.core.layers import LayerItem
 from asynclog.core.media import Media
-from asynclog.core.tasks import Barrier, SummaryRequest, Task
+from asynclog.core.names import Names
+from asynclog.core.tasks import Barrier, Count, Request, SummaryRequest, Task
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.delivery.turn import Extra
 from asynclog.distributed.base import Ranks
@@ -35,8 +38,10 @@ class Worker:
         self,
         queue: CallQueue,
         reader: QueueReader,
+        names: Names,
         monitor: Monitor,
         summaries: Summaries,
+        totals: Totals,
         ranks: Ranks,
         tables: Tables,
         dispatcher: Dispatcher,
@@ -46,6 +51,10 @@ class Worker:
         self.failed = False  # at least once, and so values may be missing
         self._queue = queue
         self._reader = reader
+        self._names = names
+        self._counts = Counts(names, diagnostics)
+        self._further_rules = FurtherRules(names, diagnostics, ranks.rank or 0)
+        self._totals = totals
         self._monitor = monitor
         self._summaries = summaries
         self._ranks = ranks
@@ -77,6 +86,12 @@ class Worker:
 
     def report_origin(self, case: Case, what: str, why: str) -> None:
         self._monitor.report_origin(case, what, why)
+
+    def note_count(self, count: Count) -> None:
+        self._counts.note(count)
+
+    def find_totals(self, request: Request) -> None:
+        self._ranks.find_totals(request, self._counts.sums)
 
     def summarize(self, request: SummaryRequest) -> None:
         if request.final:
@@ -115,6 +130,7 @@ class Worker:
             entries = self._reader.take(tasks)
             self._run([task for task in tasks if task.runs_first])
             tasks = [task for task in tasks if not task.runs_first]
+            entries = self._counts.merge_into(entries)
             points = self._aggregate(entries) if len(entries) else entries
         except Exception as error:
             self._survive(error)
@@ -143,12 +159,22 @@ class Worker:
 
     def _aggregate(self, entries: Entries) -> Entries:
         """Update this rank's summaries and monitor, and give the entries that become points."""
-        entries = self._monitor.drop_weightless(entries)
-        self._monitor.check_finite(entries)
+        logged = self._monitor.drop_weightless(entries)
+        self._monitor.check_finite(logged)
+        with_copies = self._further_rules.apply(entries)  # a value of no weight may be the maximum
+        entries = logged if with_copies is entries else self._monitor.drop_weightless(with_copies)
+        self._retitle()
         self._summaries.add(entries)
-        points = select(entries, entries["step"] != NO_STEP)
-        self._monitor.note_latest(points)
-        return points
+        self._monitor.note_latest(logged)
+        return select(entries, entries["step"] != NO_STEP)
+
+    def _retitle(self) -> None:
+        for old, new in self._names.retitle().items():
+            self._diagnostics.warn_once(
+                ("retitled", old),
+                f"{old!r} also names other values, so what count() or reduce= makes under that "
+                f"name is now written as {new!r}",
+            )
 
     def _send(self, own: Entries) -> bool:
         """Through the ranks to the sinks. True unless a barrier still waits for other ranks."""
@@ -163,7 +189,11 @@ class Worker:
         shared = own if alone or not parts else join((own, layers))
         points, summaries, settled = self._ranks.exchange(shared, barrier)
         if not alone:
-            points, layers = separate_layers(points, self._tables.names)
+            points, layers = separate_layers(points, self._names)
+        totals = self._totals.replace_counts(points)
+        self._retitle()
+        if len(totals):
+            self._monitor.note_latest(totals)
 
         curves = self._summaries.curves
         renamed = curves.make_way_for(own) + ([] if alone else curves.make_way_for(points))

@@ -6,7 +6,7 @@ from typing import Any
 
 from asynclog import AsyncLogger
 from asynclog.capture.flattening import flatten
-from asynclog.core.names import Rule
+from asynclog.core.rules import Rule, Rules
 
 
 class Feed:
@@ -99,7 +99,7 @@ class Feed:
             return values
         repeats = [name for name in values if self.has_logged(name, step)]
         counters = [name for name in repeats if name in self._counters]
-        lost = [x for x in repeats if x not in counters and self._rule(x) is not Rule.LAST]
+        lost = [x for x in repeats if x not in counters and self._rules(x)[0] is not Rule.LAST]
         if lost and self._first and not self._has_told_of_repeats:
             self._has_told_of_repeats = True
             logging.getLogger("asynclog").warning(
@@ -110,7 +110,7 @@ class Feed:
         return {name: value for name, value in values.items() if name not in (*counters, *lost)}
 
     def _sums(self, name: str) -> bool:
-        return self._rule(name) is Rule.SUM
+        return Rule.SUM in self._rules(name)
 
-    def _rule(self, name: str) -> Rule:
-        return self.logger._pipeline.names.rule_for(str(name))
+    def _rules(self, name: str) -> Rules:
+        return self.logger._pipeline.names.rules_for(str(name))

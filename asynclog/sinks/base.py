@@ -1,11 +1,13 @@
 """The contract between a logger and a sink."""
 
 import numbers
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, get_args, runtime_checkable
 
 from asynclog.core.batch import Batch
+from asynclog.core.exact import Number, as_places
+from asynclog.core.names import check_name
 from asynclog.core.state import Outcome
 
 SECOND_RUN_CURE = (
@@ -54,11 +56,20 @@ class SinkContext:
     warn_once: WarnOnce
     drain: Callable[[], bool]  # flushes the logger; never call it from the sink's own methods
     _loop: Loop = field(default_factory=Loop)
+    _axis: str | None = field(default=None, kw_only=True)  # the logger's
+    _totals: Mapping[str, Number] = field(default_factory=dict, kw_only=True)  # to resume from
 
     @property
     def outcome(self) -> Outcome | None:
         """How the run ended: "finished", "failed" or "killed". Known by the sink's `close`."""
         return self._loop.outcome
+
+    def _resume_place(self, own_axis: str | None) -> int | None:
+        """`resume_step`, for a sink that has a counter's total in place of the step."""
+        axis = own_axis or self._axis
+        if axis is None or not self.resume_step:
+            return self.resume_step
+        return int(as_places(float(self._totals[axis]))) + 1 if axis in self._totals else None
 
 
 @runtime_checkable
@@ -66,6 +77,7 @@ class Sink(Protocol):
     """A destination. Only `write` is required. It may also have:
 
     - `every`: an attribute that overrides the logger's `every` for this sink;
+    - `axis`: likewise. With an axis, batches have `totals` and media a `total`;
     - `takes_corrections = False`: it cannot replace a point, so each is held until it is whole;
     - `layers`: how much of a watch it takes. "all" by default, "thinned" or "none";
     - `open(context)`: called on the user's thread, and on the writing rank only;
@@ -106,6 +118,12 @@ def check_layers(layers: Layers) -> Layers:
     if layers not in get_args(Layers):
         raise ValueError(f"layers is {layers!r:.60}: use 'all', 'thinned' or 'none'")
     return layers
+
+
+def check_axis(axis: str | None) -> str | None:
+    if not isinstance(axis, str | None):
+        raise TypeError(f"axis is the name of a counter, as in 'tokens', and not {axis!r:.60}")
+    return None if axis is None else check_name(axis)
 
 
 def check_every(every: int | None) -> int | None:

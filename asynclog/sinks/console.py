@@ -32,6 +32,7 @@ class Console:
     """
 
     layers: Layers = "none"
+    _keeps_steps = True  # whatever the logger's axis
     _counts: Mapping[str, int] = MappingProxyType({})  # of each name's points so far
 
     def __init__(

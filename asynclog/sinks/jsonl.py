@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Media, Text
@@ -15,6 +16,8 @@ from asynclog.sinks.selection import Only, check_only
 @guarded
 class Jsonl:
     """Appends one row of valid JSON for each step. It never overwrites, nor shortens, a file."""
+
+    _keeps_steps = True  # whatever the logger's axis
 
     def __init__(
         self, path: str | os.PathLike[str], *, every: int | None = None, only: Only = None
@@ -42,7 +45,7 @@ class Jsonl:
 
     def write_media(self, media: Media) -> None:
         if isinstance(media.content, Config | Text | Histogram):
-            self._append([to_lines(media)])
+            self._append([to_lines(replace(media, axis=None, total=None))])
 
     def _replay_arguments(self) -> list[str]:
         return [self.path if self.path.lower().endswith(".jsonl") else f"jsonl:{self.path}"]

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from asynclog.core.axis import has_steps, on_axis
 from asynclog.core.batch import Batch, Item
-from asynclog.core.entries import run_starts
-from asynclog.core.exact import Number, split, to_python
+from asynclog.core.entries import run_bounds
+from asynclog.core.exact import Number, plain_total, split_any, to_python
 from asynclog.core.media import Config, Histogram, Image, Media, Text
 
 JsonRow = Mapping[str, Any]
@@ -38,8 +39,14 @@ def to_lines(item: Item, **extra: object) -> str:
     """Rows from which `Decoder` makes the same item again, with each point's own time."""
     if isinstance(item, Media):
         key = _MEDIA_KEYS[type(item.content)]
-        return line(item.step, item.time, {}, **{key: _media_as_json(item)}, **extra)
-    return "".join(line(step, at, values, **extra) for step, at, values in _rows_of_calls(item))
+        extra = {key: _media_as_json(item), **_axis_key(item.axis, item.total), **extra}
+        return line(item.step, item.time, {}, **extra)
+    steps, times = item.steps.tolist(), item.times.tolist()
+    totals = [None] * len(item) if item.totals is None else item.totals.tolist()
+    return "".join(
+        line(steps[at], times[at], values, **_axis_key(item.axis, totals[at]), **extra)
+        for at, values in _rows_of_calls(item)
+    )
 
 
 class Decoder:
@@ -51,21 +58,19 @@ class Decoder:
 
     def to_items(self, rows: Iterable[JsonRow]) -> Iterator[Item]:
         """Of rows that are known to be valid. Neighbouring scalars make one batch."""
-        for only_scalars, run in groupby(rows, frozenset(_MEDIA_KEYS.values()).isdisjoint):
+        for (only_scalars, axis), run in groupby(rows, _kind_of):
             for part in [list(run)] if only_scalars else ([row] for row in run):
+                totals = np.array([row["axis"][axis] for row in part if axis], np.float64)
                 if len(batch := self._to_batch(part)):
-                    yield batch
-                if not only_scalars:
-                    yield from _to_media(part[0])
+                    sizes = [len(row["values"]) for row in part if axis]
+                    yield on_axis(batch, axis, totals.repeat(sizes)) if axis else batch
+                for media in () if only_scalars else _to_media(part[0]):
+                    yield on_axis(media, axis, totals) if axis and has_steps(media) else media
 
     def _to_batch(self, rows: list[JsonRow]) -> Batch:
         sizes = [len(row["values"]) for row in rows]
         ids = [self._id_of(name) for row in rows for name in row["values"]]
-        numbers = [
-            split(number) if type(number) is int else (float(number), math.nan)
-            for row in rows
-            for number in row["values"].values()
-        ]
+        numbers = [split_any(number) for row in rows for number in row["values"].values()]
         values, rests = np.array(numbers, np.float64).reshape(-1, 2).T.copy()
         steps = np.array([row["step"] for row in rows], np.int64).repeat(sizes)
         times = np.array([row["time"] for row in rows], np.float64).repeat(sizes)
@@ -78,19 +83,25 @@ class Decoder:
         return self._ids[name]
 
 
-def _rows_of_calls(batch: Batch) -> Iterator[tuple[int, float, dict[str, Number]]]:
+def _axis_key(axis: str | None, total: float | None) -> dict[str, Any]:
+    return {} if total is None else {"axis": {axis: plain_total(total)}}
+
+
+def _kind_of(row: JsonRow) -> tuple[bool, str | None]:
+    """Whether it has only scalars, and its axis."""
+    return row.keys().isdisjoint(_MEDIA_KEYS.values()), next(iter(row.get("axis", ())), None)
+
+
+def _rows_of_calls(batch: Batch) -> Iterator[tuple[int, dict[str, Number]]]:
+    """The index of each one's first point, and its values."""
     names = list(map(batch.names.__getitem__, batch.ids.tolist()))
     numbers = to_python(batch.values, batch._rests)
-    starts = run_starts(batch.steps, batch.times)
-    spans = pairwise([*starts.tolist(), len(batch)])
-    for (start, end), step, when in zip(
-        spans, batch.steps[starts].tolist(), batch.times[starts].tolist(), strict=True
-    ):
+    for start, end in pairwise(run_bounds(batch.steps, batch.times).tolist()):
         values = dict(zip(names[start:end], numbers[start:end], strict=True))
         if len(values) == end - start:
-            yield step, when, values
+            yield start, values
         else:  # a name repeats, as the drop-in writer allows
-            yield from ((step, when, {names[at]: numbers[at]}) for at in range(start, end))
+            yield from ((at, {names[at]: numbers[at]}) for at in range(start, end))
 
 
 def _media_as_json(media: Media) -> dict[str, Any]:

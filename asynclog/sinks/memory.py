@@ -19,6 +19,8 @@ class Memory:
     The sink's thread changes them. They are whole after the logger's `flush`.
     """
 
+    _keeps_steps = True  # whatever the logger's axis
+
     def __init__(self, *, every: int | None = None, only: Only = None) -> None:
         self.every = check_every(every)
         self._only_globs = check_only(only)

@@ -18,6 +18,8 @@ from asynclog.sinks.wandb import Wandb
 class Callback:
     """Calls a function for each row."""
 
+    _keeps_steps = True  # whatever the logger's axis
+
     def __init__(self, function: Callable[[int, dict[str, Number]], object]) -> None:
         self._function = function
 

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Media, Text
-from asynclog.sinks.base import Layers, SinkContext, WarnOnce, check_every, ignore_warning
+from asynclog.sinks.base import (
+    Layers,
+    SinkContext,
+    WarnOnce,
+    check_axis,
+    check_every,
+    ignore_warning,
+)
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.guard import guarded
@@ -33,21 +40,26 @@ class _Opened(NamedTuple):
 @guarded
 class Tracker:
     """Logs through a Lightning logger, an Accelerate tracker, DVCLive, or anything with wandb's
-    `log(values, step=)`. The tracker is yours: it is saved, but never finished.
+    `log(values, step=)`. The tracker is yours: it is saved, but never finished. With an `axis`,
+    that counter's total takes the place of the step.
     """
 
     takes_corrections = False  # few trackers can replace a point
     layers: Layers = "thinned"
+    axis: str | None = None
     _steps_only_rise = True  # as with wandb's own step
     _replay_to: Sequence[str] = ()  # known once it is open
 
-    def __init__(self, tracker: Any, *, every: int | None = None, only: Only = None) -> None:
+    def __init__(
+        self, tracker: Any, *, every: int | None = None, only: Only = None, axis: str | None = None
+    ) -> None:
         if not is_tracker(tracker):
             raise TypeError(
                 "Tracker takes an object with log_metrics(values, step) or log(values, step=), "
                 f"not {tracker!r:.80}"
             )
         self.every = check_every(every)
+        self.axis = check_axis(axis)
         self._only_globs = check_only(only)
         self.tracker = tracker
 
@@ -61,7 +73,7 @@ class Tracker:
         called_at = []  # of the rows that are written
         with self._watching():
             try:
-                for step, _, values in batch.rows():
+                for step, _, values in batch._charted_rows():
                     now = time.time()
                     self._log(values, step)
                     called_at.append(now)
@@ -111,11 +123,11 @@ class Tracker:
             self._write_config(content)
         elif wandb_run_of(self.tracker) is not None:
             with safe_file_names():
-                self._log({media.name: as_wandb_object(content)}, media.step)
+                self._log({media.name: as_wandb_object(content)}, media._place)
         elif is_summary_writer(destination) and (data := records.encode_media(media)):
             GivenWriter(destination).append(data)
         elif isinstance(content, Text) and not hasattr(self.tracker, "log_metrics"):
-            self._log({media.name: content.text}, media.step)
+            self._log({media.name: content.text}, media._place)
         else:
             self._warn_of_loss(f"{type(content).__name__} content, such as {media.name!r}")
 

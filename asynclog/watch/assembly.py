@@ -14,7 +14,8 @@ import numpy as np
 
 from asynclog.core.entries import ENTRY, NO_ENTRIES, Entries, join, select, sort_by
 from asynclog.core.exact import split, to_python
-from asynclog.core.names import LayerName, Names, Rule
+from asynclog.core.names import LayerName, Names
+from asynclog.core.rules import Rule
 from asynclog.limits import MAX_STEP
 
 _STEP_PATIENCE_S = 1_800.0  # far more than a rank takes to tell, unless Ctrl-C has lost that

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from asynclog.core.entries import ENTRY, Entries
 from asynclog.core.exact import Floats
-from asynclog.core.names import LayerName, Names, Rule
+from asynclog.core.names import LayerName, Names
+from asynclog.core.rules import Rule
 from asynclog.watch.sums import Totals
 
 Source = Literal["grad", "weight", "update", "output"]  # a statistic's name begins with it

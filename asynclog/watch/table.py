@@ -14,7 +14,8 @@ from asynclog.core.entries import NO_ENTRIES, WINDOW, Entries, combine, join, ru
 from asynclog.core.exact import Floats
 from asynclog.core.layers import Block, LayerItem, widened
 from asynclog.core.media import Image, Media, Text
-from asynclog.core.names import ID_COUNT, LayerName, Names, Rule
+from asynclog.core.names import ID_COUNT, LayerName, Names
+from asynclog.core.rules import Rule
 from asynclog.limits import HOLD_S
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.watch import heatmap

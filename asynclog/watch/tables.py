@@ -15,7 +15,7 @@ class Tables:
     """Owned by the worker. Any thread may call `table`."""
 
     def __init__(self, names: Names, diagnostics: Diagnostics, quorum: Quorum) -> None:
-        self.names = names
+        self._names = names
         self._diagnostics = diagnostics
         self._quorum = quorum
         self._assemblies: dict[str, Assembly] = {}  # by scope
@@ -31,23 +31,23 @@ class Tables:
     def table(self, scope: str) -> Table:
         """Another rank may watch what this one does not, so the worker makes them too."""
         known = self._tables.get(scope)
-        return known or self._tables.setdefault(scope, Table(scope, self.names, self._diagnostics))
+        return known or self._tables.setdefault(scope, Table(scope, self._names, self._diagnostics))
 
     def push(self, entries: Entries, now: float, hurry: bool, closes: bool) -> list[LayerItem]:
         items: list[LayerItem] = []
-        if self.names.layers:
+        if self._names.layers:
             numbers = self._scopes_of(entries)
             for scope, number in self._scopes.items():
                 if scope not in self._assemblies:
-                    self._assemblies[scope] = Assembly(Signals.of(scope, self.names), self._quorum)
+                    self._assemblies[scope] = Assembly(Signals.of(scope, self._names), self._quorum)
                 own = select(entries, numbers == number)
                 whole = self._assemblies[scope].push(own, now, hurry, closes)
                 items += self.table(scope).push(whole, now, hurry, closes)
         return items
 
     def _scopes_of(self, entries: Entries) -> NDArray[np.uint16]:
-        if self._known != len(self.names.layers):
-            layers = self.names.layers.copy()
+        if self._known != len(self._names.layers):
+            layers = self._names.layers.copy()
             for id, name in layers.items():
                 self._scope_of[id] = self._scopes.setdefault(name.scope, len(self._scopes) + 1)
             self._known = len(layers)

@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from asynclog.core.names import ID_COUNT, Names, Rule
+from asynclog.core.names import ID_COUNT, Names
+from asynclog.core.rules import Rule
 
 CALLS = {
     "ids": lambda names: names.ids(["old", "sum a", "summary", "b"]),

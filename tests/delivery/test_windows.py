@@ -33,6 +33,9 @@ class Received:
         self.binding = SimpleNamespace(sinks=[self.sink])
         self.items = []
 
+    def select(self, items):
+        return items
+
     def put(self, items):
         for item in items:
             if isinstance(item, Batch):

@@ -33,6 +33,8 @@ class RowCheck:
             self._names.update(map(check_name, row["values"]))
             if len(self._names) > ID_COUNT:
                 raise ValueError(f"the log has more than {ID_COUNT:,} names")
+        if "axis" in row:
+            _check_axis(_object(row, "axis"))
         if "config" in row:
             _check_unicode(json.dumps(_object(row, "config"), ensure_ascii=False), "the config")
         for kind in _MEDIA.keys() & row.keys():
@@ -53,6 +55,13 @@ def _check_unicode(text: Any, what: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise ValueError(f"{what} is not valid Unicode: drop its surrogates") from None
+
+
+def _check_axis(axis: dict[str, Any]) -> None:
+    totals = [x for x in axis.values() if type(x) in (int, float) and 0 <= x < 1e308]
+    if not len(axis) == len(totals) == 1:
+        raise ValueError(f'"axis" is {axis!r:.60}, which is not one counter with its total')
+    check_name(*axis)
 
 
 def _check_histogram(fields: Any, what: str) -> None:

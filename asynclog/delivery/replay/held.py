@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from asynclog.core.axis import steps_of
 from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import split
 from asynclog.core.media import Config, Media
@@ -47,21 +48,28 @@ class Held:
 
     def lacking(self, item: Item) -> Item | None:
         """Less what the target has, has a newer value for, or has voided since."""
+        steps = self.steps_of(item)
         if isinstance(item, Media):
             name = None if isinstance(item.content, Config) else item.name
-            is_void = name is not None and self._are_void(item.step, item.time)
-            return None if is_void or (name, item.step, item.time) in self._media else item
-        is_there = np.zeros(len(item), bool) | self._are_void(item.steps, item.times)
+            is_void = name is not None and self._are_void(steps.item(), item.time)
+            return None if is_void or (name, steps.item(), item.time) in self._media else item
+        is_there = np.zeros(len(item), bool) | self._are_void(steps, item.times)
         for name, at in places(item) if self.has_points else ():
             if len(points := self.points_of(name)):
-                last = points[np.searchsorted(points["step"], item.steps[at], "right") - 1]
+                last = points[np.searchsorted(points["step"], steps[at], "right") - 1]
                 with np.errstate(over="ignore"):
                     values = item.values[at].astype(self._precision)
                 # A row of JSON Lines has one time for all its points, so times need not be equal.
                 is_same = np.isclose(last["value"], values, rtol=0, atol=0, equal_nan=True)
                 is_newer = last["time"] > item.times[at]
-                is_there[at] |= (last["step"] == item.steps[at]) & (is_same | is_newer)
+                is_there[at] |= (last["step"] == steps[at]) & (is_same | is_newer)
         return item._where(~is_there) if not is_there.all() else None
+
+    def steps_of(self, item: Item) -> Any:
+        """As the target has them: in event files, an axis's totals take their place."""
+        if not self.files:
+            return steps_of(item)
+        return item._places if isinstance(item, Batch) else np.array([item._place])
 
     def points_of(self, name: str) -> Any:
         """Sorted by step. Each has a `step`, a `time`, a `value`, and its `file` as an index."""

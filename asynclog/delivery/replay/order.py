@@ -1,9 +1,9 @@
 """Keeping a curve in order when its target has later steps than those that are replayed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from operator import itemgetter
 
-from asynclog.core.batch import Batch, Item
+from asynclog.core.batch import Batch
 from asynclog.core.media import Config
 from asynclog.delivery.replay.held import Held, places
 from asynclog.delivery.replay.saved_log import NAMED_MEDIA, SavedLog
@@ -21,7 +21,7 @@ def place_among_event_files(held: Held, log: SavedLog) -> str | None:
     TensorBoard reads files by their names, and hides a curve's later steps at an earlier one.
     """
     spans: dict[str, tuple[int, float, float]] = {}
-    for name, step, start, end in _spans(map(held.lacking, log.items())):
+    for name, step, start, end in _spans(held, log):
         spans[name] = *spans.get(name, (step, start))[:2], end
     if not spans:
         return None
@@ -83,11 +83,12 @@ def _first_late_step(log: SavedLog) -> int | None:
     return min(late, default=None)
 
 
-def _spans(items: Iterable[Item | None]) -> Iterator[tuple[str, int, float, float]]:
-    """For each name in each item: its first step, and its first and last time."""
-    for item in items:
+def _spans(held: Held, log: SavedLog) -> Iterator[tuple[str, int, float, float]]:
+    """For each name in each item that is lacking: its first step, and its first and last time."""
+    for item in map(held.lacking, log.items()):
         if isinstance(item, Batch):
+            steps = held.steps_of(item)
             for name, at in places(item):
-                yield name, item.steps[at[0]], item.times[at[0]], item.times[at[-1]]
+                yield name, steps[at[0]], item.times[at[0]], item.times[at[-1]]
         elif item is not None and not isinstance(item.content, Config):
-            yield item.name, item.step, item.time, item.time
+            yield item.name, held.steps_of(item).item(), item.time, item.time

@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from asynclog.core.axis import TotalsByStep, has_steps, on_axis, steps_of
 from asynclog.core.batch import Batch, Item
+from asynclog.core.entries import NO_STEP
 from asynclog.delivery.replay.checks import RowCheck
 from asynclog.sinks.jsonl_reader import first_void_steps, is_restart, read_rows
 from asynclog.sinks.jsonl_rows import Decoder
@@ -30,7 +32,10 @@ _Row = dict[str, Any]
 class SavedLog:
     """Making one checks every line. Rows that are appended after that are not part of it."""
 
-    def __init__(self, paths: Sequence[str], note_row: Callable[[], object]) -> None:
+    def __init__(
+        self, paths: Sequence[str], note_row: Callable[[], object], axis: str | None = None
+    ) -> None:
+        """With an `axis`, rows that were not saved with one get the totals of that counter."""
         self.size = 0  # points and media
         self.torn: list[str] = []  # the lines whose row a crash cut off
         self._paths = paths
@@ -44,12 +49,13 @@ class SavedLog:
         self._find_corrected(self._first_reading())
         if self._restarts:  # they change which points are neighbours
             self._find_corrected(self.live_rows())
+        self._axis = None if axis is None else (axis, self._find_totals(axis))
 
     def items(self, by_step: bool = False) -> Iterator[Item]:
         """Each kind comes in the log's order. `by_step` mixes the kinds so that the steps rise."""
         decoder, at = Decoder([]), 0
         for rows in _in_chunks(self._rows_by_step() if by_step else self.live_rows()):
-            for item in decoder.to_items(rows):
+            for item in map(self._place, decoder.to_items(rows)):
                 if not isinstance(item, Batch):
                     yield item
                     continue
@@ -57,6 +63,31 @@ class SavedLog:
                 at += len(item)
                 if len(final):
                     yield final
+
+    def _place(self, item: Item) -> Item:
+        if self._axis is None or item.axis is not None or not has_steps(item):
+            return item
+        axis, totals = self._axis
+        return on_axis(item, axis, totals.at(steps_of(item)))
+
+    def _find_totals(self, axis: str) -> TotalsByStep:
+        totals, is_needed = TotalsByStep(0), False
+        for rows in _in_chunks(self.live_rows()):
+            is_needed |= any("axis" not in row and row["values"] for row in rows)
+            points = [(x["step"], x["values"][axis]) for x in rows if axis in x["values"]]
+            if points:
+                steps, values = np.array([x for x, _ in points]), [x for _, x in points]
+                if (np.diff(steps, prepend=totals.last_step) < 0).any() or not all(
+                    0 <= x < 1e308 for x in values
+                ):
+                    raise ValueError(
+                        f"{axis!r} cannot be the axis: it goes back to an earlier step, or has a "
+                        "value that is negative or not finite"
+                    )
+                totals.extend(steps, np.array(values, np.float64))
+        if is_needed and totals.last_step == NO_STEP:
+            raise ValueError(f"the log has no counter {axis!r} to be the axis")
+        return totals
 
     def _first_reading(self) -> Iterator[_Row]:
         for index, path in enumerate(self._paths):

@@ -65,7 +65,8 @@ def replay(
     targets.refuse_to_overlap(files, sink)
     bar = partial(tqdm, disable=not progress, mininterval=0.5)
     with bar(desc="checking", unit=" rows", delay=1, leave=False) as checking:
-        log = SavedLog(files, checking.update)
+        axis = getattr(sink, "axis", None)
+        log = SavedLog(files, checking.update, axis if isinstance(axis, str) else None)
     if values + media > log.size:
         raise ValueError(f"cannot skip {values + media:,} values: the log has only {log.size:,}")
     held = _read_target(None if values or media else sink)  # `skip` counts in the whole log
@@ -183,6 +184,8 @@ class _Session:
                 lines.append("Some of those may have arrived without being confirmed")
             if self._outcome and arguments and "--outcome" not in arguments:
                 arguments += "--outcome", self._outcome
+            if arguments and (axis := getattr(self._binding.target, "axis", None)):
+                arguments += "--axis", axis
             files = list(map(os.path.abspath, self._files))
             done = sender.values.position, sender.media.position
             lines.append(how_to_go_on(files, arguments, *((0, 0) if self._held.is_known else done)))

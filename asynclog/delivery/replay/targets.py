@@ -9,6 +9,7 @@ from asynclog.core.state import Outcome
 from asynclog.errors import needs_extra
 from asynclog.runtime.diagnostics import warn
 from asynclog.sinks import Jsonl, MLflow, Sink, TensorBoard, Wandb
+from asynclog.sinks.base import check_axis
 from asynclog.sinks.targets import to_sinks
 
 _OPTIONS = {"wandb": ("offline", "native_step"), "mlflow": ("tracking_uri", "experiment")}
@@ -23,8 +24,17 @@ _WANDB_SETTINGS = {
 }
 
 
-def parse_target(target: object, **options: Any) -> Sink:
+def parse_target(target: object, axis: str | None = None, **options: Any) -> Sink:
     """Besides the forms with a prefix, a target is what `AsyncLogger` takes."""
+    sink = _parse(target, **options)
+    if axis is not None:
+        if not isinstance(sink, TensorBoard | Wandb | MLflow):
+            raise ValueError("--axis is only for TensorBoard, wandb and MLflow")
+        sink.axis = check_axis(axis)
+    return sink
+
+
+def _parse(target: object, **options: Any) -> Sink:
     kind, colon, rest = target.partition(":") if isinstance(target, str) else ("", "", "")
     kind = kind if colon else ""
     options = {name: value for name, value in options.items() if value}

@@ -7,7 +7,7 @@ from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
 from asynclog.core.state import Outcome
 from asynclog.errors import Rejected, needs_extra
-from asynclog.sinks.base import Layers, SinkContext, check_every, check_layers
+from asynclog.sinks.base import Layers, SinkContext, check_axis, check_every, check_layers
 from asynclog.sinks.binding import current_binding, recall, remember
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.mlflow.failures import is_missing, promptly, warning_if_slow
@@ -24,11 +24,13 @@ class MLflow:
     """Logs to the run `run_id`, else to the active one, else to a new one.
 
     A run that it starts, or that had ended, is ended with the logger's outcome. Histograms, images
-    and text become artifacts, at `<name>/<step>`. A config becomes parameters.
+    and text become artifacts, at `<name>/<step>`. A config becomes parameters. With an `axis`,
+    that counter's total takes the place of the metrics' step.
     """
 
     takes_corrections = False  # MLflow keeps every value that it is sent for a step
     layers: Layers = "thinned"
+    axis: str | None = None
 
     # Defaults for the pickles of release 0.1, and for copies, which leave their runs behind.
     _newest: "_Use | None" = None
@@ -43,7 +45,9 @@ class MLflow:
         every: int | None = None,
         only: Only = None,
         layers: Layers = "thinned",
+        axis: str | None = None,
     ) -> None:
+        self.axis = check_axis(axis)
         self.layers = check_layers(layers)
         self.every = check_every(every)
         self._only_globs = check_only(only)

@@ -42,7 +42,7 @@ class GivenWriter:
     def add_scalars(self, batch: Batch) -> Iterator[int]:
         """Call the writer's `add_scalar` for each value. Yields for each row."""
         _replace_if_removed(self._writer.file_writer, self._directory)
-        for step, when, values in batch.rows():
+        for step, when, values in batch._charted_rows():
             for name, value in values.items():
                 if (name, step, when) not in self._added:
                     self._writer.add_scalar(name, value, step, walltime=when)

@@ -10,12 +10,13 @@ from typing import Any
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
 from asynclog.sinks import formats
-from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_every
+from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_axis, check_every
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.guard import _lock_of, guarded
 from asynclog.sinks.replaying import ReplayContext
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import records
+from asynclog.sinks.tensorboard.axis import AxisCheck
 from asynclog.sinks.tensorboard.config_tag import ConfigTag
 from asynclog.sinks.tensorboard.files import EventFiles, absolute, is_remote
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
@@ -27,15 +28,26 @@ from asynclog.sinks.urls import without_passwords
 class TensorBoard:
     """`target` is a directory (local, or a URL for fsspec) or a `SummaryWriter`, which stays open.
 
-    By default it is a new directory under `runs/`. Scalars are stored as float32.
+    By default it is a new directory under `runs/`. Scalars are stored as float32. With an `axis`,
+    that counter's total takes the place of the step.
     """
+
+    axis: str | None = None
 
     # Set by `open`. They are here for the pickles of release 0.1, which may lack them.
     _output: EventFiles | RemoteFiles | GivenWriter | None = None
     _opened_at: str | None = None  # `directory`, absolute
 
-    def __init__(self, target: Any = None, *, every: int | None = None, only: Only = None) -> None:
+    def __init__(
+        self,
+        target: Any = None,
+        *,
+        every: int | None = None,
+        only: Only = None,
+        axis: str | None = None,
+    ) -> None:
         self.every = check_every(every)
+        self.axis = check_axis(axis)
         self._only_globs = check_only(only)
         self._encoder = records.ScalarEncoder()
         self._writer: Any = target if is_summary_writer(target) else None
@@ -51,6 +63,7 @@ class TensorBoard:
     def open(self, context: SinkContext) -> None:
         self._encoder = records.ScalarEncoder()
         self._config_tag = ConfigTag(context.warn_once)
+        self._axis_check = AxisCheck(context.warn_once)
         self._opened_at = absolute(self.directory)
         if self._writer is not None:
             self._output = GivenWriter(self._writer)
@@ -62,11 +75,12 @@ class TensorBoard:
                     f"{self.directory} already holds a run, and TensorBoard will mix the two: "
                     + SECOND_RUN_CURE,
                 )
-        if context.resume_step is not None:
-            self._append(records.restart(context.resume_step))
+        if (place := context._resume_place(self.axis)) is not None:
+            self._append(records.restart(place))
 
     def write(self, batch: Batch) -> Iterator[int]:
         self._config_tag.note(batch)
+        self._axis_check.note(batch)
         if isinstance(self._output, GivenWriter) and self._output.overrides_add_scalar():
             yield from self._output.add_scalars(batch)
         else:

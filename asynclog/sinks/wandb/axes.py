@@ -1,6 +1,6 @@
-"""Each metric's x axis: the user's where they have defined one, and otherwise `global_step`."""
+"""Each metric's x axis: the user's if they define one, or else a counter or `global_step`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from asynclog.sinks.base import WarnOnce
 from asynclog.sinks.wandb.hooks import Message, Send, messages
@@ -22,7 +22,7 @@ class Axes:
         self._send = send
         self._warn_once = warn_once
         self._definitions: dict[str, Message] = {}  # the user's, by name or glob
-        self._seen: set[str] = set()  # the keys that have been given to `add`
+        self._seen: dict[str, str] = {}  # the keys that have been given to `add`, with our axis
         self._defined: set[str] = set()  # those among them that we have put on our axis
         self._comes_from_us: dict[str, bool] = {}  # for each of the user's axes: who logged it last
 
@@ -33,18 +33,22 @@ class Axes:
             self._definitions[pattern] = messages().MetricRecord()
         self._definitions[pattern].MergeFrom(definition)
         for key in [key for key in self._defined if _matches(key, pattern)]:
-            self._define(key)
+            self._define(key, self._seen.get(key, AXIS))
 
-    def add(self, keys: Collection[str]) -> None:
-        """These keys are about to come in rows that have `global_step`."""
+    def add(self, keys: Collection[str], axes: Mapping[str, str] | None = None) -> None:
+        """These keys are about to come in rows that have `global_step`, and each one's axis.
+
+        The user's own rows give no `axes`, and leave a key on the one that it has.
+        """
         if not self._seen and AXIS not in self._definitions:
             options = {"defined": True, "hidden": True}
             self._send(messages().MetricRecord(name=AXIS, options=options))
-        self._seen.add(AXIS)
+        self._seen[AXIS] = AXIS
         for key in keys:
-            if key not in self._seen:
-                self._define(key)
-                self._seen.add(key)
+            axis = axes[key] if axes else self._seen.get(key, AXIS)
+            if self._seen.get(key) != axis:
+                self._define(key, axis)
+                self._seen[key] = axis
                 self._check_curve(key)
 
     def check_row(self, keys: Collection[str], *, is_ours: bool) -> None:
@@ -77,10 +81,10 @@ class Axes:
                 f"the logger with a slash, so give it the flat key {dotted!r}",
             )
 
-    def _define(self, key: str) -> None:
+    def _define(self, key: str, axis: str) -> None:
         definition = self._theirs(key)
         if not definition.step_metric:
-            definition.step_metric, definition.options.step_sync = AXIS, True
+            definition.step_metric, definition.options.step_sync = axis, True
             self._send(definition)
             self._defined.add(key)
             return

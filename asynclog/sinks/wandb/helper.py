@@ -18,12 +18,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from asynclog.core.batch import Batch
-from asynclog.sinks.wandb.rows import log_row
+from asynclog.sinks.wandb.rows import log_row, rows_of
 from asynclog.sinks.wandb.service import wait_for_service
 
 _START = (
@@ -84,8 +85,9 @@ class Helper:
     def log(self, batch: Batch, axes: tuple[str, ...]) -> Iterator[int]:
         """Yields counts of rows as they are logged. Before it raises, it has yielded them all."""
         # As bytes, which pickle in a fraction of the time that arrays take.
-        columns = [(column.tobytes(), column.dtype.str) for column in batch._columns()]
-        self._unsent = memoryview(pickle.dumps((batch.names, columns, axes)))
+        arrays = *batch._columns(), batch.totals
+        columns = [None if x is None else (x.tobytes(), x.dtype.str) for x in arrays]
+        self._unsent = memoryview(pickle.dumps((batch.names, columns, batch.axis, axes)))
         counted, heard_at = self._rows_done[0], time.monotonic()
         answered, failure = False, None
         while not answered and failure is None:
@@ -146,10 +148,11 @@ def serve(counter: int, parent: int) -> None:
         wait_for_service(run)
         os.write(answers, b".")
         while (work := pickle.load(sys.stdin.buffer)) is not None:
-            names, columns, axes = work
-            batch = Batch(names, *(np.frombuffer(*column) for column in columns))
+            names, columns, axis, axes = work
+            arrays: list[Any] = [column and np.frombuffer(*column) for column in columns]
+            batch = replace(Batch(names, *arrays), axis=axis)
             unconfirmed = 0
-            for row in batch.rows():
+            for row in rows_of(batch):
                 log_row(run, row.step, row.time, row.values, axes)
                 rows_done[0] += 1
                 unconfirmed += len(row.values) + _ROW_OVERHEAD_VALUES

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from asynclog.core.batch import Batch
+from asynclog.core.exact import plain_total
 from asynclog.core.media import Media
 from asynclog.core.tables import names_in
 from asynclog.errors import Gone, Rejected
@@ -16,7 +17,7 @@ from asynclog.sinks.wandb import commands, hooks, runs, service
 from asynclog.sinks.wandb.file_names import safe_file_names
 from asynclog.sinks.wandb.helper import Helper, HelperFailed
 from asynclog.sinks.wandb.rate import Rate
-from asynclog.sinks.wandb.rows import AXIS, key_of, log_row
+from asynclog.sinks.wandb.rows import AXIS, key_of, log_row, rows_of
 from asynclog.sinks.wandb.shared_run import SharedRun
 from asynclog.sinks.wandb.unconfirmed import Unconfirmed
 
@@ -33,7 +34,7 @@ class OpenRun:
         self._unconfirmed = Unconfirmed(run, leaves_rows_open=self._native)
         self._axes: tuple[str, ...] = () if self._native else (AXIS,)
         self._native_step = run.step if self._native else 0
-        self._defined: set[str] = set()  # only for a run that SharedRun cannot follow
+        self._defined: dict[str, str] = {}  # each key's axis, where SharedRun does not see to it
         self._helper: Helper | None = None
         self._helper_lock = threading.Lock()  # `run.finish()` retires it from the user's thread
         self._helping = False
@@ -51,11 +52,14 @@ class OpenRun:
 
     def write_object(self, media: Media, content: object) -> None:
         name, step, when = media.name, media.step, media.time
+        values = {name: content}
+        if media.axis is not None and media.total is not None:
+            values[media.axis] = plain_total(media.total)
         with self._unconfirmed.watching():
-            self._prepare([name])
+            self._prepare([name], media.axis)
             try:
                 with safe_file_names():
-                    self._log(step, when, {name: content})
+                    self._log(step, when, values)
             except (AssertionError, ValueError) as error:  # such as for an image of another run
                 raise Rejected(f"wandb refuses {name!r}: {error}") from error
             if self._shared is not None:
@@ -89,7 +93,7 @@ class OpenRun:
             runs.finish(self.run, "killed")
 
     def _write(self, batch: Batch) -> Iterator[int]:
-        self._prepare(self._names_besides_axis(batch))
+        self._prepare(self._names_besides_axis(batch), batch.axis)
         rows = len(batch._row_bounds) - 1
         self._watch_rate(batch, rows)
         done = 0
@@ -128,21 +132,25 @@ class OpenRun:
         finally:
             self._retire_helper()  # or finish() would wait for it for ever
 
-    def _prepare(self, names: list[str]) -> None:
+    def _prepare(self, names: list[str], counter: str | None = None) -> None:
         if hooks.is_finished(self.run):
             raise Rejected("the wandb run is finished: close the logger before wandb.finish()")
         for name in names:
             if key_of(name) != name:
                 self._warn_of_renaming(name)
-        if self._native or not names:
-            return
-        if self._shared is not None:
-            self._axes = self._shared.put_on_axis(list(map(key_of, names)))
+        # The counter itself is charted against the step.
+        step_axis = "_step" if self._native else AXIS
+        axes = {key_of(name): key_of(counter) if counter else step_axis for name in names}
+        axes |= {key_of(counter): step_axis} if counter else {}
+        if self._shared is not None and axes and not self._native:
+            self._axes = self._shared.put_on_axes(axes)
         else:
-            for name in set(names) - self._defined:
-                self.run.define_metric(key_of(name), step_metric=AXIS)
-                self._defined.add(name)
-        self._let_helper_follow()
+            for key, axis in axes.items():
+                if self._defined.get(key, "_step") != axis:
+                    self.run.define_metric(key, step_metric=axis)
+                    self._defined[key] = axis
+        if axes and (counter or not self._native):
+            self._let_helper_follow()
 
     def _names_besides_axis(self, batch: Batch) -> list[str]:
         """A metric that has the axis's name, and the step for its value, is the axis."""
@@ -173,7 +181,7 @@ class OpenRun:
         self._native_step = step
 
     def _in_process(self, batch: Batch) -> Iterator[int]:
-        for row in batch.rows():
+        for row in rows_of(batch):
             self._log(*row)
             yield 1
             if self._helper_is_ready():

@@ -1,9 +1,11 @@
 """How a row becomes a `run.log` call, in the training process and in the helper alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from asynclog.core.batch import Batch, Row
+from asynclog.core.exact import plain_total
 from asynclog.sinks.escaping import escaper
 
 AXIS = "global_step"
@@ -13,6 +15,14 @@ key_of = escaper(rf"\*|^(?=(?:_step|_timestamp|_runtime|_wandb|{AXIS})\Z)")
 
 _sending = ContextVar("asynclog_wandb_row", default=False)
 is_sending_our_row = _sending.get
+
+
+def rows_of(batch: Batch) -> Iterator[Row]:
+    """With an axis, each row has the counter's total, or wandb would fill in the newest."""
+    for start, row in zip(batch._row_bounds[:-1], batch.rows(), strict=True):
+        if batch.axis is not None and batch.totals is not None:
+            row.values.setdefault(batch.axis, plain_total(batch.totals.item(start)))
+        yield row
 
 
 def log_row(

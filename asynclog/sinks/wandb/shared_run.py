@@ -80,11 +80,11 @@ class SharedRun:
             self._closed_at = self._loop_step()
             self._loggers.remove(context)
 
-    def put_on_axis(self, keys: list[str]) -> tuple[str, ...]:
-        """Gives the keys that a row with them is to have its step under."""
+    def put_on_axes(self, axes: dict[str, str]) -> tuple[str, ...]:
+        """Takes each key's axis. Gives the keys that a row with them is to have its step under."""
         with self._locked():
-            self._axes.add(keys)
-            self._axes.check_row(keys, is_ours=True)
+            self._axes.add(axes, axes)
+            self._axes.check_row(axes, is_ours=True)
             return AXIS, *self._axes.aliases
 
     def restore_summary(self, written: Callable[[], Iterable[tuple[str, float, int]]]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Image, Media, Text, is_wandb_object
-from asynclog.sinks.base import Layers, SinkContext, check_every, check_layers
+from asynclog.sinks.base import Layers, SinkContext, check_axis, check_every, check_layers
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
@@ -19,12 +19,13 @@ class Wandb:
     """Logs to `run`, which stays open. Without one: to `wandb.run`, or if there is none or `init`
     is given, to a run of its own from `wandb.init(**init)`, which it finishes.
 
-    Charts have `global_step` as their axis. `native_step=True` uses wandb's own step instead,
-    which suits only a sole writer whose steps never go back.
+    Charts run against `global_step`, or the counter that `axis` names. `native_step=True` uses
+    wandb's own step for the former, which suits only a sole writer whose steps never go back.
     """
 
     takes_corrections = False  # wandb cannot replace a row
     layers: Layers = "thinned"
+    axis: str | None = None
 
     def __init__(
         self,
@@ -34,6 +35,7 @@ class Wandb:
         every: int | None = None,
         only: Only = None,
         layers: Layers = "thinned",
+        axis: str | None = None,
         **init: Any,
     ) -> None:
         if run is not None and not hasattr(run, "define_metric"):
@@ -46,6 +48,7 @@ class Wandb:
             raise ValueError("a watch's rows come late, so layers='all' needs native_step=False")
         self.layers = check_layers(layers)
         self.every = check_every(every)
+        self.axis = check_axis(axis)
         self._only_globs = check_only(only)
         self.run = self._given = run
         self._native = native_step

@@ -1,0 +1,147 @@
+"""Counters on the worker: each call becomes a count and a rate, and counts become running totals.
+
+Epochs and ranks combine counts like any other sum. Totals are made after that, where they are
+written.
+"""
+
+import math
+from collections.abc import Mapping
+from itertools import accumulate
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from asynclog.core.derived import count_of, rate_of, total_of
+from asynclog.core.entries import (
+    ENTRY,
+    NO_ENTRIES,
+    NO_STEP,
+    SPAN,
+    Entries,
+    combine_by_name,
+    join,
+    select,
+    sort_by,
+)
+from asynclog.core.exact import Number, split_any, to_python
+from asynclog.core.names import Names, check_name
+from asynclog.core.spans import NO_SPAN
+from asynclog.core.tables import names_in
+from asynclog.core.tasks import Count
+from asynclog.runtime.diagnostics import Diagnostics
+
+_SHORTEST_MS = 1e-6
+
+
+class Counts:
+    """Of this rank. Owned by the worker."""
+
+    def __init__(self, names: Names, diagnostics: Diagnostics) -> None:
+        self.sums = NO_ENTRIES  # an entry for each counter
+        self._names = names
+        self._diagnostics = diagnostics
+        self._amounts: dict[int, tuple[float, float]] = {}  # by tag, until their calls follow
+        self._calls: list[Count] = []
+        self._steps: dict[str, tuple[int, int]] = {}  # each counter's first and last
+
+    def note(self, call: Count) -> None:
+        self._calls.append(call)
+
+    def merge_into(self, entries: Entries) -> Entries:
+        """Take the amounts out, and put in the counts and rates of the calls that were noted."""
+        if len(entries) and entries[SPAN].min() < NO_SPAN:
+            is_amount = entries[SPAN] < NO_SPAN
+            amounts = entries.compress(is_amount)[[SPAN, "value", "rest"]].tolist()
+            self._amounts.update((tag, (value, rest)) for tag, value, rest in amounts)
+            entries = entries.compress(~is_amount)
+        if not self._calls:
+            return entries
+        calls, self._calls = self._calls, []
+        ids = {name: self._ids_of(name) for name in dict.fromkeys(x.counter for x in calls)}
+        new = np.array([row for x in calls for row in self._rows(x, ids[x.counter])], ENTRY)
+        counts = select(new, self._names.is_count[new["name"]])
+        self.sums = combine_by_name((self.sums, counts), self._names)
+        return sort_by(join((entries, new)), "order")
+
+    def _ids_of(self, name: str) -> list[int]:
+        try:
+            return self._names.derived_ids([count_of(name), rate_of(name), total_of(name)])
+        except ValueError as error:
+            self._diagnostics.fail_once("derived names", str(error))
+            return []
+
+    def _rows(self, call: Count, ids: list[int]) -> list[tuple[float, ...]]:
+        amount = self._amounts.pop(call.tag, None)  # a call that raised has none
+        if amount is None or not ids or not self._is_valid(call.counter, amount[0]):
+            return []
+        first, step = self._place(call.counter, call.step)
+        where = 0, 0, step, call.time
+        rows: list[tuple[float, ...]] = [(ids[0], *where, *amount, 1, call.position, call.span_id)]
+        if call.ms is not None and step > first:  # the first step's beginning has no mark
+            ms = max(call.ms, _SHORTEST_MS)
+            rate = amount[0] * 1e3 / ms, math.nan
+            rows.append((ids[1], *where, *rate, ms, call.position + 1, call.span_id))
+        return rows
+
+    def _is_valid(self, name: str, amount: float) -> bool:
+        if not (is_valid := 0 <= amount < math.inf):
+            self._diagnostics.warn_once(
+                ("bad count", name),
+                f"{name!r} was given the count {amount}, which is left out of its total: a count "
+                "must be finite and not negative",
+            )
+        return is_valid
+
+    def _place(self, name: str, step: int) -> tuple[int, int]:
+        """Gives the counter's first step, and this count's."""
+        first, last = self._steps.get(name, (step, step))
+        if step < last:
+            self._diagnostics.warn_once(
+                ("count went back", name),
+                f"{name!r} was counted at step {step} after step {last}. A total cannot go back, "
+                f"so that is added at step {last}: use a step that only rises",
+            )
+        self._steps[name] = first, max(step, last)
+        return self._steps[name]
+
+
+class Totals:
+    """Of all ranks, on the one that writes. Owned by the worker. Any thread may read `latest`."""
+
+    def __init__(self, names: Names, resumed: Mapping[str, Number]) -> None:
+        self.latest = dict(resumed)
+        self._names = names
+        self._last_steps: dict[str, int] = {}
+
+    def replace_counts(self, entries: Entries) -> Entries:
+        """Each count gives way to its running total, in place. Gives those totals."""
+        if not self._names.derived:
+            return NO_ENTRIES
+        is_count = self._names.is_count[entries["name"]]
+        for id in names_in(entries["name"][is_count]):
+            name, (at,) = self._names.derived[id].source, (entries["name"] == id).nonzero()
+            amounts = to_python(entries["value"][at], entries["rest"][at])
+            _, *totals = accumulate(amounts, initial=self.latest.get(name, 0))
+            # A rank that was late may have counts for steps that are written already.
+            steps = np.maximum(entries["step"][at], self._last_steps.get(name, NO_STEP))
+            entries["step"][at] = steps = np.maximum.accumulate(steps)
+            entries["value"][at], entries["rest"][at] = zip(*map(split_any, totals), strict=True)
+            entries["name"][at] = self._names.derived_ids([total_of(name)])
+            self.latest[name], self._last_steps[name] = totals[-1], steps.item(-1)
+        return entries.compress(is_count)
+
+
+def check_totals(totals: Mapping[str, Any] | None) -> dict[str, Number]:
+    """A checkpoint may have made tensors of them."""
+    if not isinstance(totals, Mapping | None):
+        raise TypeError(f"totals maps counters to numbers, as in {{'tokens': {totals!r:.60}}}")
+    checked: dict[str, Number] = {}
+    for name, total in (totals or {}).items():
+        number = total.item() if getattr(total, "shape", None) in ((), (1,)) else total
+        if not isinstance(number, Real):
+            raise TypeError(f"totals[{name!r}] must be a number, not {total!r:.60}")
+        if not 0 <= float(number) < math.inf:
+            raise ValueError(f"totals[{name!r}] must be finite and not negative, not {number}")
+        checked[check_name(name)] = int(number) if isinstance(number, Integral) else float(number)
+    return checked

@@ -1,0 +1,174 @@
+"""What `count` does on the caller's thread.
+
+The amount goes the way of a logged value, under a tag and with no step. A task with the same tag
+follows once the step is known. It has a mark of the device's clock, for the rate.
+"""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from asynclog.capture import validation
+from asynclog.capture.open_spans import BY_THREAD
+from asynclog.capture.recorder import UNQUEUED, Recorder
+from asynclog.capture.steps import NameIds
+from asynclog.core.entries import NO_STEP
+from asynclog.core.names import check_name
+from asynclog.core.tasks import Count, Task, TaskHandler
+from asynclog.device import devices
+from asynclog.device.clocks import Clock, current_clock
+from asynclog.limits import MAX_STEP
+
+_MAX_WAITING = 1_000  # calls of one counter, past which no `log` seems to be coming
+
+
+class Counters:
+    """Any of the user's threads may call this."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.capture: Callable[[str, Any, int | None], None] | None = None  # for a CUDA graph
+        self._recorder = recorder
+        self._by_name: dict[str, _Counter] = {}
+        self._tags = itertools.count(BY_THREAD - 1, -1)  # which no span has for its id
+
+    def count(self, name: str, n: Any, step: Any) -> None:
+        if type(name) is not str or name not in self._by_name:
+            name = check_name(name)
+            self._by_name.setdefault(name, _Counter(name, self._recorder))
+        if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
+            step = validation.check_step(step, f"the step of {name!r}")
+        if not (n >= 0 if type(n) is int else type(n) is Tensor and n.numel() == 1):
+            n = _check_amount(n, name)
+        if self.capture is not None and devices.in_capture():
+            self.capture(name, n, step)
+            return
+        counter, tag = self._by_name[name], next(self._tags)
+        try:
+            self._recorder.record(n, None, counter.label, 1, tag)
+        finally:  # it may raise an earlier call's error, after it has queued the amount
+            if not self._recorder.queue.closed:
+                counter.add(tag, step)
+
+    def stop_waiting(self) -> None:
+        with self._recorder.queue.lock:
+            for counter in list(self._by_name.values()):
+                counter.stop_waiting(None)
+
+
+class _Counter:
+    """Finds the step of each call. Its state changes under the queue's lock.
+
+    Without a step, a call goes with the `log` before it if the loop logs and then counts, and
+    otherwise with the next. Such a loop shows by logging a name again that it had logged before its
+    first count.
+    """
+
+    def __init__(self, name: str, recorder: Recorder) -> None:
+        self.label = f"count({name:.100})"  # the name of its amounts, as errors quote it
+        self._name = name
+        self._recorder = recorder
+        self._waiting: deque[_Call] = deque()
+        self._last_mark: tuple[Clock | None, Any] = None, None
+        self._last_step = NO_STEP
+        self._names_before: NameIds | None = None  # empty once they have proved not to come again
+        # Since the last call: whether there was a `log`, and whether it had one of those names.
+        self._has_seen_log = self._follows_log = False
+
+    def add(self, tag: int, step: int | None) -> None:
+        recorder, clock = self._recorder, current_clock()
+        with recorder.queue.lock:
+            (last_clock, start), self._last_mark = self._last_mark, (clock, end := clock.mark())
+            marks = start if last_clock is clock else None, end
+            self._waiting.append(_Call(self._name, tag, recorder.spans.of_caller(), clock, *marks))
+            if step is None and (step := recorder.steps.fixed) is None:
+                self._find_step()
+            else:
+                self._take(step)
+
+    def see_log(self, step: int, names: NameIds) -> None:
+        if step >= self._recorder.steps.current:  # else it is late, as an evaluation may be
+            self._take(step)
+            self._has_seen_log = True
+            self._follows_log = not names.isdisjoint(self._names_before or ())
+            if self._follows_log or not self._names_before:
+                self._recorder.step_waiters.discard(self)
+
+    def stop_waiting(self, span_id: int | None) -> None:
+        """At an epoch's end they take its last step. Otherwise the loop may be in the next."""
+        if any(span_id in (None, call.span_id) for call in self._waiting):
+            steps = self._recorder.steps
+            is_next = span_id is None and steps.fixed is None and self._last_step >= steps.current
+            step = self._last_step + 1 if is_next else max(steps.current_or(0), self._last_step)
+            self._take(min(step, MAX_STEP))
+
+    def _find_step(self) -> None:
+        steps = self._recorder.steps
+        self._recorder.step_waiters.add(self)
+        if self._names_before is None:
+            self._names_before = steps.logged_names()
+            self._follows_log = bool(self._names_before)
+        if self._follows_log:
+            self._take(steps.current_or(0))
+        elif self._has_seen_log:
+            self._names_before = frozenset()
+        elif len(self._waiting) >= _MAX_WAITING:
+            self.stop_waiting(None)
+        self._has_seen_log = self._follows_log = False
+
+    def _take(self, step: int) -> None:
+        """If this is interrupted, running it again does the rest."""
+        while self._waiting:
+            if (call := self._waiting[0]).position == UNQUEUED:
+                call.step = self._last_step = step
+                self._recorder.queue.submit(call)
+            self._waiting.popleft()
+
+
+class _Call(Task):
+    position = UNQUEUED
+    size = 2  # the count, and its rate
+    runs_first = True
+
+    def __init__(
+        self, name: str, tag: int, span_id: int, clock: Clock, start: Any, end: Any
+    ) -> None:
+        """`start` is the mark of the call before, if that was on this clock."""
+        self.step = NO_STEP
+        self.span_id = span_id
+        self._name, self._tag = name, tag
+        self._clock, self._start, self._end = clock, start, end
+        self._time = time.time()
+        self._ms: float | None = None
+
+    def has_arrived(self) -> bool:
+        if self._start is not None:
+            self._ms = self._clock.milliseconds(self._start, self._end)
+        return self._start is None or self._ms is not None
+
+    def run(self, worker: TaskHandler) -> None:
+        if self._start is not None:
+            self._clock.recycle(self._start)  # not the end, which is the next call's start
+        where = self.step, self._time, self.position, self.span_id
+        worker.note_count(Count(self._name, self._tag, *where, self._ms))
+
+
+def _check_amount(n: Any, name: str) -> Any:
+    """Of a tensor, only the worker learns the sign."""
+    if math.prod(shape := getattr(n, "shape", ())) != 1:
+        raise ValueError(f"the count of {name!r} has the shape {tuple(shape)}: count its .sum()")
+    try:
+        n = validation.plain(n, f"the count of {name!r}")
+    except TypeError as error:
+        if isinstance(n, Tensor):
+            raise
+        raise TypeError(
+            f"the count of {name!r} is of type {type(n).__name__}: pass a number or a tensor"
+        ) from error
+    if not isinstance(n, Tensor) and not 0 <= n < math.inf:
+        raise ValueError(f"the count of {name!r} must be finite and not negative, not {n}")
+    return n
