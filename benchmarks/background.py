@@ -20,7 +20,7 @@ from benchmarks.spread import estimate
 from benchmarks.variants import OURS, WANDB, WANDB_HELPER_S
 
 TICKS = 11
-VARIANTS = OURS | {"timer + track": variants.Timers}
+VARIANTS = OURS | {"timer + track": variants.Timers, "count, axis and two rules": variants.OnAxis}
 
 
 def _thread_seconds(threads: set[threading.Thread]) -> float:

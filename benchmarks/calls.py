@@ -82,6 +82,7 @@ def _cases(device: str) -> dict[str, Case]:
         "epoch.add": Case(1, lambda loss: loss * 0 + 1, variants.EpochSum),
         "drop-in add_scalar": Case(1, one, variants.DropIn),
         "drop-in add_scalar, 4 times": Case(4, some(4), variants.DropIn),
+        "count": Case(1, lambda _: tokens, variants.Count, alone=True),
         "timer + track": Case(1, bare, variants.Timers, alone=True),
         "events, 1 scalar": Case(1, bare, variants.Events, alone=True),
         "events, 32 scalars": Case(32, some(32), variants.Events, alone=True),

@@ -5,6 +5,7 @@ import os
 import queue
 import struct
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter
 
 import asynclog
-from asynclog import AsyncLogger
+from asynclog import AsyncLogger, read_table
 from benchmarks.workloads import Metrics
 
 BY_HAND_EVERY = 50
@@ -247,6 +248,32 @@ class Timers(Directory):
         self.is_open = False
         next(self.loop, None)
         return super().close()
+
+
+class Count(Directory):
+    """Each call counts a tensor."""
+
+    def __init__(self, directory: Path, **options: object) -> None:
+        super().__init__(directory, **options)
+        self.log = partial(self.logger.count, "tokens")
+
+    def close(self) -> int:
+        assert self.logger.close()
+        points = Counter(read_table(self.directory)["name"])
+        assert points["tokens_per_second"] == points["tokens"] - 1, "the rates are not whole"
+        return points["tokens"]
+
+
+class OnAxis(Count):
+    """Each call logs the loss under two rules, and counts the axis."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory, axis="tokens", reduce={"loss": ("mean", "max")})
+        self.log = self.log_and_count
+
+    def log_and_count(self, metrics: Metrics, step: int) -> None:
+        self.logger.log(metrics["loss"], step)
+        self.logger.count("tokens", 256, step)
 
 
 class DropIn(ItemAddScalar):
