@@ -16,18 +16,29 @@ def event_files(directory: str) -> Iterator[tuple[str, IO[bytes]]]:
     paths = []
     with suppress(FileNotFoundError, NotADirectoryError):
         if is_remote(directory):
-            import fsspec
-
-            system, path = fsspec.core.url_to_fs(directory)
+            system, path = file_system(directory)
             system.invalidate_cache(path)
             open_file = system.open
             paths = [x["name"] for x in system.ls(path, detail=True) if x["type"] == "file"]
         else:
             paths = [each.path for each in os.scandir(absolute(directory)) if each.is_file()]
     for path in sorted(paths):
-        if "tfevents" in (name := os.path.basename(path)):
+        if is_event_file(path):
             with open_file(path, "rb") as file:
-                yield name, file
+                yield os.path.basename(path), file
+
+
+def is_event_file(path: str) -> bool:
+    return "tfevents" in os.path.basename(path)
+
+
+def file_system(directory: str) -> tuple[Any, str]:
+    """fsspec's, and the directory's path in it."""
+    import fsspec
+
+    if is_remote(directory):
+        return fsspec.core.url_to_fs(directory)
+    return fsspec.filesystem("file"), absolute(directory)
 
 
 def read_events(file: IO[bytes]) -> Iterator[Any]:
@@ -40,5 +51,8 @@ def read_events(file: IO[bytes]) -> Iterator[Any]:
             (length,) = struct.unpack_from("<Q", header)
             if header != records.record_header(length):
                 return
-            if len(data := file.read(length + 4)) == length + 4:
-                yield Event.FromString(data[:length])
+            event = file.read(length)
+            # A power cut can leave zeros for the end of an event, which would pass for its value.
+            if header + event + file.read(4) != records.frame([event]):
+                return
+            yield Event.FromString(event)
