@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from asynclog.epoch import Epoch
     from asynclog.graphs import Captured
     from asynclog.logger import AsyncLogger
-    from asynclog.sinks.jsonl_reader import read_jsonl
+    from asynclog.sinks.reading import read_config, read_jsonl, read_table
     from asynclog.summary_writer import SummaryWriter
     from asynclog.syncs import find_syncs
     from asynclog.watch.handle import Watch
@@ -28,7 +28,9 @@ __all__ = [
     "SummaryWriter",
     "Watch",
     "find_syncs",
+    "read_config",
     "read_jsonl",
+    "read_table",
     "replay",
 ]
 
@@ -42,7 +44,9 @@ _HOMES = {
     "SummaryWriter": "summary_writer",
     "Watch": "watch.handle",
     "find_syncs": "syncs",
-    "read_jsonl": "sinks.jsonl_reader",
+    "read_config": "sinks.reading",
+    "read_jsonl": "sinks.reading",
+    "read_table": "sinks.reading",
     "replay": "delivery.replay",
 }
 

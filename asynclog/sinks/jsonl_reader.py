@@ -1,6 +1,6 @@
 """Reads JSON Lines files as they really turn up: torn, joined, or saved again on Windows."""
 
-import codecs
+import io
 import json
 import math
 import os
@@ -9,39 +9,16 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
-from asynclog.sinks.memory import History, add_row
-
 _ROW_START = '{"step":'
 _WHOLE_ROW_START = re.compile(r'\{"step": \d+, "time": [^,]+, "values": ')
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-# What can finish a row that was cut inside a token, before its brackets are closed.
-_ENDINGS = ["", "0", '"', 'n"', '0000"', ":0", '":0', 'n":0', '0000":0', '"":0']
-_ENDINGS += tuple(word[cut:] for word in ("true", "false", "null") for cut in range(1, len(word)))
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*(?:"|\\?$)')
+_ONE_WORD = re.compile(r"[\w.+\\-]*")  # what a cut leaves of a number, a `true` or an escape
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_PADDING = "\ufeff\0 \t\r\n"  # a power cut can leave zeros
+_EXTRA = "Extra data"
 _TORN = object()  # in place of a row
 
-
-def read_jsonl(path: str | os.PathLike[str]) -> History:
-    """`{name: [(step, value), ...]}` in the file's order, with corrections and restarts applied.
-
-    Rows that a crash tore off are passed over. Any other bad line is a ValueError with its number.
-    """
-    parts: list[History] = [{}]  # between the restarts
-    restarts: list[int] = []
-    for row in read_rows(path):
-        if is_restart(row):
-            restarts.append(row["step"])
-            parts.append({})
-        add_row(parts[-1], row["step"], row["values"])
-    if not restarts:
-        return parts[0]
-    history: History = {}
-    for part, void_from in zip(parts, first_void_steps(restarts), strict=True):
-        for name, points in part.items():
-            for step, value in points:
-                if step < void_from:
-                    add_row(history, step, {name: value})
-    return history
+_decode = json.JSONDecoder().raw_decode  # `json.loads` takes half as long again for a short row
 
 
 def read_rows(
@@ -53,8 +30,9 @@ def read_rows(
 
     `check` may raise ValueError, which gets the line's number. `note_torn` is given that number.
     """
-    for number, line in enumerate(_lines(os.path.expanduser(path)), 1):
-        try:
+    number = 1
+    try:
+        for line in _lines(os.path.expanduser(path)):
             for row in _rows(line):
                 if row is _TORN:
                     note_torn(number)
@@ -62,8 +40,9 @@ def read_rows(
                     _check_row(row)
                     check(row)
                     yield row
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{os.fspath(path)}, line {number}: {error}") from None
+            number += 1
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{os.fspath(path)}, line {number}: {error}") from None
 
 
 def is_restart(row: dict[str, Any]) -> bool:
@@ -75,58 +54,57 @@ def first_void_steps(restarts: list[int]) -> list[float]:
     return list(accumulate(reversed(restarts), min, initial=math.inf))[::-1]
 
 
-def _lines(path: str | os.PathLike[str]) -> Iterator[str]:
+def _lines(path: str) -> Iterator[str]:
     with open(path, "rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>`
-    with open(path, encoding="utf-16" if wide else "utf-8", errors="surrogateescape") as text:
-        for line in text:
-            yield line.strip("\ufeff\0 \t\r\n")  # a power cut can leave zeros
+        # Three bytes hold a byte-order mark. In four, a power cut's zeros would pass for UTF-32.
+        encoding = json.detect_encoding(file.peek()[:3])
+        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+            for line in text:
+                yield line.strip(_PADDING)
 
 
 def _rows(line: str) -> list[Any]:
     """The rows of a line. Joining files puts a row right behind a last line with no end."""
-    if re.search("[\udc80-\udcff]", line) and not _is_torn(line):
-        raise ValueError("it is not UTF-8")
+    if not line:
+        return []
     try:
-        return [json.loads(line)] if line else []
+        row, end = _decode(line)
+        if end < len(line):
+            raise json.JSONDecodeError(_EXTRA, line, end)
     except json.JSONDecodeError as error:
         joint = line.rfind(_ROW_START)
         if joint > 0 and _WHOLE_ROW_START.match(line, joint):
-            return _rows(line[:joint].rstrip("\ufeff\0 ")) + _rows(line[joint:])
-        if _is_torn(line):
+            return _rows(line[:joint].rstrip(_PADDING)) + _rows(line[joint:])
+        if _is_torn(line, error):
             return [_TORN]
+        _check_decoded(line)
         raise ValueError(f"it is not JSON ({error.msg}, at column {error.colno})") from None
+    if not line.isascii():
+        _check_decoded(line)
+    return [row]
 
 
-def _is_torn(line: str) -> bool:
-    """Whether the line is the beginning of a row, and only lacks its end."""
-    if not _ROW_START.startswith(line[: len(_ROW_START)]):
+def _is_torn(line: str, error: json.JSONDecodeError) -> bool:
+    """Whether it begins as a row does, and is sound up to its last word or unfinished string."""
+    if not _ROW_START.startswith(line[: len(_ROW_START)]) or error.msg == _EXTRA:
         return False
-    closers = ""
-    for mark in re.findall(r"[][{}]", _STRING.sub("", line)):
-        closers = {"{": "}", "[": "]"}[mark] + closers if mark in "{[" else closers[1:]
-    return bool(closers) and any(_is_json(line + ending + closers) for ending in _ENDINGS)
+    return error.msg.startswith("Unterminated string") or bool(_ONE_WORD.fullmatch(line, error.pos))
 
 
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True
+def _check_decoded(line: str) -> None:
+    if _UNDECODED.search(line):
+        raise ValueError("it is not UTF-8") from None
 
 
 def _check_row(row: Any) -> None:
-    if not isinstance(row, dict) or not isinstance(row.get("values"), dict):
+    if type(row) is not dict or type(values := row.get("values")) is not dict:
         raise ValueError('a row is an object with a "step" and an object of "values"')
-    step = row.get("step")
-    if isinstance(step, float) and step.is_integer():  # as pandas may write it back
-        step = row["step"] = int(step)
-    if type(step) is not int:
-        raise ValueError(f"the step is {step!r}, which is not an integer")
-    values = row["values"]
+    if type(step := row.get("step")) is not int:
+        if type(step) is not float or not step.is_integer():
+            raise ValueError(f"the step is {step!r}, which is not an integer")
+        row["step"] = int(step)  # pandas may write it back as a float
     for name, value in values.items():
-        if isinstance(value, str) and value in _NON_FINITE:
+        if type(value) is not float and type(value) is not int:
+            if type(value) is not str or value not in _NON_FINITE:
+                raise ValueError(f"{name!r} is {value!r:.60}, which is not a number")
             values[name] = _NON_FINITE[value]
-        elif type(value) not in (int, float):
-            raise ValueError(f"{name!r} is {value!r:.60}, which is not a number")

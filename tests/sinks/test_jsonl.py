@@ -68,6 +68,10 @@ def test_every_row_is_strict_json_on_one_line():
         lambda data: b"\n" + data.replace(b"\n", b"\n \n"),
         lambda data: data.rstrip(),
         lambda data: data + bytes(100),
+        lambda data: bytes(101) + b"\n" + data,
+        lambda data: b"{" + bytes(100) + data,
+        lambda data: b"\xfe\xff" + data.decode().encode("utf-16-be"),
+        lambda data: data.replace(b"\n", b"\t"),
         lambda data: data.replace(b": ", b":").replace(b", ", b","),
         lambda data: data.replace(b', "time"', b'.0, "time"'),
     ],
@@ -89,6 +93,26 @@ def test_a_file_torn_at_any_byte():
 
 def test_a_last_line_that_another_writer_tore():
     assert read(b'{"step":0,"values":{"a":1}}\n{"step":1,"values":{"\xe6\x8d') == {"a": [(0, 1)]}
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_a_row_torn_inside_any_kind_of_token(ensure_ascii):
+    values = {'é😀\\"{[': -1.5e300, "a": math.nan, "b": -math.inf}
+    row = {"step": 0, "values": values, "config": {"flags": [True, False, None, {}]}}
+    data = json.dumps(row, ensure_ascii=ensure_ascii).encode()
+    later = b'{"step": 9, "time": 1.5, "values": {"later": 1}}'
+    for cut in range(len(data)):
+        assert read(data[:cut] + later) == {"later": [(9, 1)]}, data[:cut]
+
+
+def test_numbers_of_any_size_stay_exact():
+    row = {"step": 2**70, "time": "noon", "values": {"a": 10**400}}
+    assert read(json.dumps(row).encode()) == {"a": [(2**70, 10**400)]}
+
+
+def test_utf_16_that_ends_in_half_a_character_is_an_error_with_its_line():
+    with pytest.raises(ValueError, match=r"run\.jsonl, line 10: 'utf-16"):
+        read(SAMPLE.read_text().encode("utf-16")[:-9])
 
 
 def test_appending_after_a_torn_line():
@@ -131,7 +155,10 @@ def test_two_loggers_that_open_one_new_file_are_warned():
         b'{"step": 1, "values": {"a": "0.5"}}',
         b'{"step": 1, "values": {"a": null}}',
         b'{"step": 1, "values": {"a": 1,, "b": 2}}',
+        b'{"step": 1, "values": {"a": 1,, "b": 2',
+        b'{"step": 1, "values": {"a": nan}}',
         b'{"step": 1, "values": {"a": 1}} trailing',
+        b'{"step": 1, "values": {"a": 1}}trailing',
         b'{"step": 1, "values": {"\xe9": 1}}',
         pytest.param(b"[" * 100_000, id="deep"),
     ],
