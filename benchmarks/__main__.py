@@ -26,6 +26,7 @@ PARTS = {
     "frameworks": ("frameworks:run", "Step time inside frameworks"),
     "torchrun": ("shared_gpu:run", "Step time under torchrun"),
     "ranks": ("ranks:run", "Simulated ranks"),
+    "reading": ("reading:run", "Reading 100 MB of JSON Lines"),
 }
 DEFAULT_PARTS = ["calls", "profile", "background", "timers", "cpu", "scale", "idle", "loops"]
 
