@@ -13,6 +13,7 @@ MAX_CONFIG_ENTRY_SIZE = 10_000  # elements of one container, or characters of on
 MAX_CONFIG_PARTS = 100_000
 MAX_BINS = 512  # wandb's limit
 MAX_STEP = 2**63 - 1
+LAST_TIME = 2.0**37  # of a saved row: the year 6325. A time in milliseconds is beyond it
 
 # Between `log` and the worker. Past either bound, the call waits for the device.
 # The ring is sized for the first: capture/backpressure.py has the sum.

@@ -37,8 +37,7 @@ class PendingMedia(Task):
         worker.send_media(Media(*self._envelope, content, self.nbytes), self.position, nonfinite)
 
     def _start_copies(self, draft: Draft) -> None:
-        tensors = [*draft.tensors, *draft.extremes]
-        in_use = {tensor.device for tensor in tensors if not devices.is_host(tensor)}
+        in_use = devices.devices_of([*draft.tensors, *draft.extremes])
         for device in in_use:
             devices.refuse_capture(device)
         self._copies = [HostCopy(tensor.detach(), draft.is_private) for tensor in draft.tensors]

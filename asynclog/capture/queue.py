@@ -22,10 +22,10 @@ class CallQueue:
 
     __slots__ = (
         "__weakref__",
-        "_closing_barrier",
         "_diagnostics",
         "_unpark_worker",
         "_worker_is_parked",
+        "closing_barrier",
         "items",
         "lock",
         "media_bytes",
@@ -49,12 +49,12 @@ class CallQueue:
         self._diagnostics = diagnostics
         self._unpark_worker = unpark_worker
         self._worker_is_parked = True
-        self._closing_barrier: Barrier | None = None
+        self.closing_barrier: Barrier | None = None
 
     @property
     def closed(self) -> bool:
         """Whether `close` has begun. A copy of a closed logger is both closed and orphaned."""
-        return self._closing_barrier is not None
+        return self.closing_barrier is not None
 
     def count_calls(self) -> int:
         """Those that the worker has not taken yet."""
@@ -85,13 +85,13 @@ class CallQueue:
         """Queue the barrier and give it back. Once closing, give the barrier that closes."""
 
         def put(is_locked: bool) -> Barrier:
-            if self._closing_barrier is not None:
-                return self._closing_barrier
+            if self.closing_barrier is not None:
+                return self.closing_barrier
             if is_locked and barrier.ends_windows:
                 submit_last_tasks()
             # Nothing is called between these lines, so no interrupt can part them.
             if barrier.close_reason is not None:
-                self._closing_barrier, self.state = barrier, State.CLOSING
+                self.closing_barrier, self.state = barrier, State.CLOSING
             self.unchecked_until = -1
             self.items.append(barrier)
             return barrier

@@ -1,6 +1,6 @@
 """Questions about accelerators, asked without starting one, and the events that answer them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from operator import attrgetter
 from typing import Protocol
@@ -51,7 +51,7 @@ def refuse_capture(device: torch.device) -> None:
         raise AsyncLogError(
             "cannot log during a CUDA graph capture, as a replay would not run the call again: "
             "log the graph's output tensors after each replay(), or put the capture inside "
-            "logger.capture(), which takes log() and watch()"
+            "logger.capture(), which takes log(), count() and watch()"
         )
 
 
@@ -81,6 +81,11 @@ def record_event(device: torch.device) -> Event:
     event = new_event(device)
     event.record(stream_finder(device)()[1])
     return event
+
+
+def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
+    """Other than the host."""
+    return {tensor.device for tensor in tensors if not is_host(tensor)}
 
 
 def widest_float(device: torch.device) -> torch.dtype:

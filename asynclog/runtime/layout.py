@@ -3,7 +3,6 @@
 A number is never cut. A value that is left out is counted, as in `+287 more`.
 """
 
-import re
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from fnmatch import fnmatchcase
@@ -13,13 +12,12 @@ from typing import NamedTuple, TextIO
 from tqdm.utils import disp_len, disp_trim
 
 from asynclog.core.exact import Number
+from asynclog.core.words import words_of
 from asynclog.limits import MAX_NAMES
 from asynclog.runtime import terminal
 
 INDENT = "  "
-_WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])|/")
 _TRAINING = {"/", "train", "training", "total", "step", "batch"}
-_EVALUATION = {"val", "valid", "validation", "dev", "eval", "evaluation", "test"}
 _ABOUT_A_LOSS = {"scale", "scaler", "weight", "coef", "max", "min", "rank", "std", "var", "count"}
 _SHORTEST_VALUE = len(" a=1")
 _SHORTEST_NAME = len("ab...yz")
@@ -41,10 +39,6 @@ def priority(name: str, globs: tuple[str, ...] | None) -> tuple[int, int]:
     return next(places, 0), _kind(name)
 
 
-def is_evaluation(name: str) -> bool:
-    return not _EVALUATION.isdisjoint(_words(name))
-
-
 def _kind(name: str) -> _Kind:
     if name == "loss":
         return _Kind.LOSS
@@ -52,7 +46,7 @@ def _kind(name: str) -> _Kind:
         return _Kind.TIMING
     if "loss" not in name.lower():
         return _Kind.OTHER
-    words = _words(name)
+    words = words_of(name)
     places = [i for i, word in enumerate(words) if word.endswith(("loss", "losses"))]
     if not places:
         return _Kind.OTHER
@@ -62,10 +56,6 @@ def _kind(name: str) -> _Kind:
     if _TRAINING.issuperset(before + after):
         return _Kind.TRAINING_LOSS
     return _Kind.OTHER_LOSS if not after or after[0] == "/" else _Kind.PERHAPS_A_LOSS
-
-
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORDS.findall(name)]
 
 
 class Value(NamedTuple):

@@ -13,8 +13,9 @@ import numpy as np
 from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media, Text
+from asynclog.core.words import is_evaluation
 from asynclog.runtime import terminal
-from asynclog.runtime.layout import Layout, Value, columns, is_evaluation, priority
+from asynclog.runtime.layout import Layout, Value, columns, priority
 from asynclog.sinks.base import Layers, check_every
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only, globs_of

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.limits import LAST_TIME
 from asynclog.sinks.curves import Curves
 from asynclog.sinks.jsonl_reader import read_rows
 from asynclog.sinks.memory import History
@@ -14,8 +15,6 @@ from asynclog.sinks.tensorboard.files import is_remote
 from asynclog.sinks.tensorboard.reader import is_event_file
 from asynclog.sinks.tensorboard.rows import read_event_rows
 from asynclog.sinks.urls import without_passwords
-
-_LAST_TIME = 2.0**37  # the year 6325. A time in milliseconds is beyond it
 
 _Row = dict[str, Any]
 
@@ -87,7 +86,7 @@ def _check_step_and_time(row: _Row) -> None:
     if not -(2**63) <= row["step"] < 2**63:
         raise ValueError(f"the step is {row['step']}, which does not fit into 64 bits")
     when = row.get("time")
-    if when is not None and (type(when) not in (float, int) or abs(when) >= _LAST_TIME):
+    if when is not None and (type(when) not in (float, int) or abs(when) >= LAST_TIME):
         raise ValueError(f"the time is {when!r:.60}, which is not in seconds since 1970")
 
 

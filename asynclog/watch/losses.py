@@ -1,6 +1,5 @@
 """Which of the loop's `log` calls have the training loss, and so say what step it is."""
 
-import re
 from collections import deque
 from enum import IntEnum
 from threading import get_ident
@@ -8,11 +7,10 @@ from typing import NamedTuple
 
 from asynclog.capture.steps import NameIds
 from asynclog.core.names import Names
+from asynclog.core.words import is_evaluation, words_of
 from asynclog.device.torch_private import count_autograd_nodes
 
 _MOST_LOGS = 1_024  # that are remembered between two optimizer steps; and forms of call
-_WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_EVALUATION = {"val", "valid", "validation", "dev", "eval", "evaluation", "test"}
 
 
 class Merit(IntEnum):
@@ -73,11 +71,10 @@ class LossFinder:
 
 
 def _merit(names: list[str]) -> Merit:
-    words = [{word.lower() for word in _WORDS.findall(name)} for name in names]
-    others = [each for each in words if each.isdisjoint(_EVALUATION)]
+    others = [words_of(name) for name in names if not is_evaluation(name)]
     of_a_step = [each for each in others if "epoch" not in each]
     if not of_a_step:
         return Merit.NONE
-    if len(others) < len(words):
+    if len(others) < len(names):
         return Merit.BESIDE_EVALUATION
     return Merit.LOSS if any("loss" in word for each in of_a_step for word in each) else Merit.OTHER

@@ -115,8 +115,7 @@ class _Reading(Task):
         # No tensor is private: a graph's are written again.
         self._tables = [(source, HostCopy(x.sums, False), x.rows) for source, x in tables]
         self._scalars = {name: HostCopy(x, False) for name, x in scalars.items()}
-        in_use = {tensor.device for tensor in tensors if not devices.is_host(tensor)}
-        self._events = list(map(devices.record_event, in_use))
+        self._events = list(map(devices.record_event, devices.devices_of(tensors)))
         self._route, self._parameters, self._modules = route, m.parameters, m.modules
         self._forward_order = next((x.forward_order for x in m.outputs if x.forward_order), None)
         self._was_skipped, self._time = m.was_skipped, time.time()

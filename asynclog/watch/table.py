@@ -162,7 +162,7 @@ class Table:
 
     def _unused(self, wanted: str, ours: Any = ()) -> str:
         title = wanted
-        while title in ours or self._names.find(title) is not None or self._names.is_media(title):
+        while title in ours or self._names.find_all(title) or self._names.is_media(title):
             title += "_measured"
         if title != wanted:
             self._diagnostics.warn_once(

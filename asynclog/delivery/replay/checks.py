@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from asynclog.core.names import ID_COUNT, check_name
-from asynclog.limits import MAX_STEP
+from asynclog.limits import LAST_TIME, MAX_STEP
 
-_LAST_TIME = 2.0**37  # the year 6325. A time in milliseconds is beyond it
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _STATISTICS = ("min", "max", "sum", "sum_squares")
 
@@ -27,7 +26,7 @@ class RowCheck:
             for key in [key for key, value in row.items() if value is None]:
                 del row[key]
         when = row.get("time", 0)
-        if type(when) not in (int, float) or not 0 <= when < _LAST_TIME:
+        if type(when) not in (int, float) or not 0 <= when < LAST_TIME:
             raise ValueError(f"the time is {when!r:.60}, which is not in seconds since 1970")
         if not self._names.issuperset(row["values"]):
             self._names.update(map(check_name, row["values"]))
