@@ -78,7 +78,7 @@ class Names:
         with self._lock:
             new = _absent(names, self._ids)
             for name in new:
-                self._check_kind(name, "scalar")
+                self.check_kind(name, "scalar")
             self._check_room(new, limit)
             self._add(new, self._ids)
             return [self._ids[name] for name in names]
@@ -190,7 +190,7 @@ class Names:
         if self._media_kinds.get(name) == kind:
             return
         with self._lock:
-            self._check_kind(name, kind)
+            self.check_kind(name, kind)
             if name not in self._media_kinds:
                 self._check_room([name], MAX_NAMES)
                 self._media_kinds[name] = kind
@@ -212,7 +212,7 @@ class Names:
                 register |= ids
                 return
 
-    def _check_kind(self, name: str, kind: str) -> None:
+    def check_kind(self, name: str, kind: str) -> None:
         known = "scalar" if name in self._ids else self._media_kinds.get(name, kind)
         if known != kind:
             raise ValueError(

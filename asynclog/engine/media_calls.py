@@ -51,15 +51,21 @@ def _record(
     name = check_name(name)
     if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
         step = check_step(step, f"the step of {name!r}")
-    if pipeline.ranks.writes:
+    # The name is checked before any work is queued, and claimed once the value has proved good.
+    if pipeline.ranks.writes and _is_granted(pipeline, pipeline.names.check_kind, name, kind):
         draft = draw(repr(name))
-        try:
-            pipeline.names.claim_for_media(name, kind)
-        except ValueError as error:
-            if pipeline.ranks.rank is None:
-                raise
-            # Another rank's scalar may have taken the name, and only this rank would raise.
-            pipeline.ranks.lost = True
-            pipeline.diagnostics.fail_once(("refused", name), str(error))
-            return
-        pipeline.recorder.record_media(name, step, draft)
+        if _is_granted(pipeline, pipeline.names.claim_for_media, name, kind):
+            pipeline.recorder.record_media(name, step, draft)
+
+
+def _is_granted(pipeline: Pipeline, ask: Callable[[str, str], None], name: str, kind: str) -> bool:
+    try:
+        ask(name, kind)
+    except ValueError as error:
+        if pipeline.ranks.rank is None:
+            raise
+        # Another rank's scalar may have taken the name, and only this rank would raise.
+        pipeline.ranks.lost = True
+        pipeline.diagnostics.fail_once(("refused", name), str(error))
+        return False
+    return True
