@@ -70,7 +70,7 @@ class Bar:
         self._formats = _FORMATS if total else _FORMATS_WITHOUT_TOTAL
         self._width = 0
         self._tqdm: Any = None
-        is_terminal = shown and sys.stderr and sys.stderr.isatty()
+        is_terminal = shown and _is_terminal()
         if is_terminal or (shown and "ipykernel" in sys.modules):
             from tqdm import auto
 
@@ -151,21 +151,25 @@ def print_report(title: str, totals: Totals, running: RunningValues) -> None:
     wait = f"data wait {totals.wait_ms / totals.steps:.2f} ms a step"
     share = f"GPU idle for data {idle:.0%}" if totals.on_device else f"{idle:.0%} of the time"
     steps = f"{totals.steps:,} steps in {seconds:,.2f} s ({totals.steps / seconds:,.1f}/s)"
-    timings = f"{steps};", f"{wait},", share
+    timings = [f"{steps};", f"{wait},", share]
     layout = Layout(sys.stderr, ", ")
     values, total = running.first(None, f"{title}: ")
     if not values:
-        lines = layout.fill(f"{title}:", timings)
+        lines, timings = [f"{layout.escape(title)}: {timings[0]}"], timings[1:]
+    elif running.only is None:
+        lines = [layout.fit(values, total, layout.width)]
     else:
-        is_asked = running.only is not None
-        lines = layout.wrap(values) if is_asked else [layout.fit(values, total, layout.width)]
-        if columns(joined := f"{lines[-1]}; {' '.join(timings)}") <= layout.width:
-            lines[-1] = joined
-        else:
-            lines += layout.fill(INDENT + timings[0], timings[1:])
+        lines = layout.wrap(values)
+    width = layout.width if _is_terminal() else sys.maxsize  # in a file, one line suits grep
+    if columns(joined := f"{lines[-1]}{';' if values else ''} {' '.join(timings)}") <= width:
+        lines[-1] = joined
+    else:
+        lines += layout.fill(INDENT + timings[0], timings[1:])
     if idle >= _IDLE_SHARE_FOR_ADVICE:
         advice = f"{_ADVICE}{_ADVICE_FOR_A_GPU if totals.on_device else ''}."
-        lines += textwrap.wrap(
-            advice, layout.width, initial_indent=INDENT, subsequent_indent=INDENT
-        )
+        lines += textwrap.wrap(advice, width, initial_indent=INDENT, subsequent_indent=INDENT)
     terminal.write("\n".join(lines), sys.stderr)
+
+
+def _is_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
