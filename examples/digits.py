@@ -1,4 +1,4 @@
-"""Trains a small network on handwritten digits, logging every step to TensorBoard and wandb.
+"""Trains a small network on handwritten digits, and logs every step to TensorBoard and wandb.
 
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
 C. Kaynak (1998), from the UCI Machine Learning Repository.
@@ -9,6 +9,7 @@ import os
 import shlex
 import sys
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,15 +37,18 @@ def train(
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     x, y = load(device)
-    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
+    layers = OrderedDict(hidden=nn.Linear(64, 128), relu=nn.ReLU(), out=nn.Linear(128, 10))
+    model = nn.Sequential(layers).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
+    logger.watch(model, optimizer, stats="grad_norm")  # each layer, at each step
     logger.config({"batch": BATCH, "epochs": epochs, "device": device})
     logger.image("data/digits", pad(x[:32].view(-1, 1, 8, 8), (1, 1, 1, 1)))
 
     step = 0
     for index in range(epochs):
-        with logger.epoch(index) as epoch:
+        # Dashboards sort by name, so the capitals put "Train" and "Val" on the first screen.
+        with logger.epoch(index, "Train") as epoch:
             order = HELD_OUT + torch.randperm(len(x) - HELD_OUT, device=device)
             for rows in epoch.track(order.split(BATCH)):
                 logger.step = step
@@ -52,18 +56,17 @@ def train(
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
-                logger.log(loss, weight=len(rows))  # returns at once
-                logger.log(optimizer.param_groups[0]["lr"], name="lr")
+                logger.log(loss, name="Train/loss", weight=len(rows))  # returns at once
                 on_step(loss)
                 step += 1
 
-        with logger.epoch(index, "val") as val, torch.no_grad():
+        with logger.epoch(index, "Val") as val, torch.no_grad():
             for rows in torch.arange(HELD_OUT, device=device).split(128):
                 logits = model(x[rows])
                 loss = cross_entropy(logits, y[rows])
                 accuracy = (logits.argmax(1) == y[rows]).float().mean()
                 val.add({"loss": loss, "accuracy": accuracy}, weight=len(rows))
-        logger.histogram("weights/hidden", model[0].weight)
+        logger.log(optimizer.param_groups[0]["lr"], name="Train/lr")
         plateau.step(val["loss"])  # the only line that waits for the GPU
     print(f"Accuracy on the held-out digits: {val['accuracy']:.1%}")
 
@@ -81,7 +84,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     events = options.out / "tensorboard"
     with wandb.init(project="asynclog-demo", dir=str(options.out)) as run:
-        with AsyncLogger(events, run, reduce={"lr": "last"}) as logger:
+        with AsyncLogger(events, run) as logger:
             train(logger, options.epochs)
         wandb_directory = Path(run.dir).parent
 

@@ -13,6 +13,7 @@ from support.waiting import ROOT, run_python
 from support.wandb import Backend, curve, rows
 
 DEMO = ROOT / "examples" / "digits.py"
+LOSS = "Train/loss"
 train = runpy.run_path(DEMO)["train"]
 
 
@@ -29,11 +30,14 @@ def test_the_demo_in_both_dashboards():
     out, err = run_python(DEMO, "--epochs", 2, "--out", "out")
     assert "AsyncLogWarning" not in err
     expected = items(None)
-    assert curve(rows("out"), "loss") == expected
+    assert curve(rows("out"), LOSS) == expected
     for fast in (True, False):
         with tensorboard.serve("out/tensorboard", fast) as server:
-            assert server.shows({"loss": expected})
-            assert [step for step, _ in server.scalars()["val/accuracy"]] == [46, 93]
+            assert server.shows({LOSS: expected})
+            assert [step for step, _ in server.scalars()["Val/accuracy"]] == [46, 93]
+            assert len(server.scalars()["grad_norm/total"]) == len(expected)
+    tags = tensorboard.accumulate("out/tensorboard").Tags()
+    assert min(tags["scalars"] + tags["images"] + tags["tensors"]) == LOSS  # the first card
     *_, open_tensorboard, open_wandb = out.splitlines()
     assert "tensorboard --logdir out/tensorboard" in open_tensorboard
     assert Path(open_wandb.partition("wandb leet ")[2]).is_dir()
@@ -43,7 +47,7 @@ def test_the_demo_in_both_dashboards():
 def test_wandb_in_online_mode():
     with Backend() as backend:
         run_python(DEMO, "--epochs", 2, **backend.environment())
-        assert curve(backend.rows(), "loss") == items(None)
+        assert curve(backend.rows(), LOSS) == items(None)
 
 
 @pytest.mark.cuda
@@ -61,7 +65,7 @@ def test_training_under_sync_debug_mode(run, tmp_path, monkeypatch, kernel):
             torch.cuda.set_sync_debug_mode("default")
     run.finish()
     expected = [(step, loss.item()) for step, loss in enumerate(losses)]
-    assert tensorboard.scalars("run")["loss"] == curve(rows(tmp_path), "loss") == expected
+    assert tensorboard.scalars("run")[LOSS] == curve(rows(tmp_path), LOSS) == expected
 
 
 @pytest.mark.slow
