@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from asynclog.syncs import find_syncs
     from asynclog.watch.handle import Watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncLogError",
