@@ -58,7 +58,7 @@ class Summaries:
     def _check_epoch_names(self, span: Span, entries: Entries) -> None:
         for name in names_in(select(entries, entries["step"] != NO_STEP)["name"]):
             first = self._logged_under.setdefault(name, span.name)
-            if first != span.name:
+            if first != span.name and name not in self._names.derived:
                 self._diagnostics.warn_once(
                     "two epoch names",
                     f"{self._names.table[name]!r} is logged in both {first!r} and {span.name!r} "

@@ -9,6 +9,8 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +25,7 @@ from asynclog.core.tasks import Count, Task, TaskHandler
 from asynclog.device import devices
 from asynclog.device.clocks import Clock, current_clock
 from asynclog.limits import MAX_STEP
+from asynclog.runtime.diagnostics import Diagnostics
 
 _MAX_WAITING = 1_000  # calls of one counter, past which no `log` seems to be coming
 
@@ -30,16 +33,20 @@ _MAX_WAITING = 1_000  # calls of one counter, past which no `log` seems to be co
 class Counters:
     """Any of the user's threads may call this."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, diagnostics: Diagnostics, has_ranks: bool) -> None:
         self.capture: Callable[[str, Any, int | None], None] | None = None  # for a CUDA graph
+        self.frameworks_step: int | None = None  # the one under way, while an integration trains
         self._recorder = recorder
+        self._new_counter = partial(_Counter, recorder, diagnostics, has_ranks)
         self._by_name: dict[str, _Counter] = {}
         self._tags = itertools.count(BY_THREAD - 1, -1)  # which no span has for its id
 
     def count(self, name: str, n: Any, step: Any) -> None:
         if type(name) is not str or name not in self._by_name:
+            if not isinstance(name, str):
+                raise TypeError(f"count takes a name and then an amount, not {name!r:.60} first")
             name = check_name(name)
-            self._by_name.setdefault(name, _Counter(name, self._recorder))
+            self._by_name.setdefault(name, self._new_counter(name))
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             step = validation.check_step(step, f"the step of {name!r}")
         if not (n >= 0 if type(n) is int else type(n) is Tensor and n.numel() == 1):
@@ -47,6 +54,8 @@ class Counters:
         if self.capture is not None and devices.in_capture():
             self.capture(name, n, step)
             return
+        if step is None and (step := self._recorder.steps.fixed) is None:
+            step = self.frameworks_step
         counter, tag = self._by_name[name], next(self._tags)
         try:
             self._recorder.record(n, None, counter.label, 1, tag)
@@ -68,24 +77,30 @@ class _Counter:
     first count.
     """
 
-    def __init__(self, name: str, recorder: Recorder) -> None:
+    def __init__(
+        self, recorder: Recorder, diagnostics: Diagnostics, has_ranks: bool, name: str
+    ) -> None:
         self.label = f"count({name:.100})"  # the name of its amounts, as errors quote it
         self._name = name
         self._recorder = recorder
+        self._diagnostics = diagnostics
+        self._has_ranks = has_ranks
         self._waiting: deque[_Call] = deque()
         self._last_mark: tuple[Clock | None, Any] = None, None
         self._last_step = NO_STEP
         self._names_before: NameIds | None = None  # empty once they have proved not to come again
         # Since the last call: whether there was a `log`, and whether it had one of those names.
         self._has_seen_log = self._follows_log = False
+        self._pace = _Pace()
 
     def add(self, tag: int, step: int | None) -> None:
         recorder, clock = self._recorder, current_clock()
         with recorder.queue.lock:
-            (last_clock, start), self._last_mark = self._last_mark, (clock, end := clock.mark())
-            marks = start if last_clock is clock else None, end
+            mark = clock, clock.mark()
+            (last_clock, start), self._last_mark = self._last_mark, mark
+            marks = start if last_clock is clock else None, mark[1]
             self._waiting.append(_Call(self._name, tag, recorder.spans.of_caller(), clock, *marks))
-            if step is None and (step := recorder.steps.fixed) is None:
+            if step is None:
                 self._find_step()
             else:
                 self._take(step)
@@ -93,22 +108,25 @@ class _Counter:
     def see_log(self, step: int, names: NameIds) -> None:
         if step >= self._recorder.steps.current:  # else it is late, as an evaluation may be
             self._take(step)
+            self._pace.note_log(step)
             self._has_seen_log = True
             self._follows_log = not names.isdisjoint(self._names_before or ())
             if self._follows_log or not self._names_before:
                 self._recorder.step_waiters.discard(self)
 
     def stop_waiting(self, span_id: int | None) -> None:
-        """At an epoch's end they take its last step. Otherwise the loop may be in the next."""
-        if any(span_id in (None, call.span_id) for call in self._waiting):
-            steps = self._recorder.steps
-            is_next = span_id is None and steps.fixed is None and self._last_step >= steps.current
-            step = self._last_step + 1 if is_next else max(steps.current_or(0), self._last_step)
-            self._take(min(step, MAX_STEP))
+        """At an epoch's end they take its last step. Otherwise the loop may have gone further."""
+        steps = self._recorder.steps
+        if span_id is None and steps.fixed is None:
+            # Ranks must agree on the steps, and one that never logs has only its calls to go by.
+            self._guess_steps(1 if self._has_ranks else 0)
+        elif any(span_id in (None, call.span_id) for call in self._waiting.copy()):
+            self._take(max(steps.current_or(0), self._last_step))
 
     def _find_step(self) -> None:
         steps = self._recorder.steps
         self._recorder.step_waiters.add(self)
+        self._pace.calls += 1
         if self._names_before is None:
             self._names_before = steps.logged_names()
             self._follows_log = bool(self._names_before)
@@ -117,16 +135,50 @@ class _Counter:
         elif self._has_seen_log:
             self._names_before = frozenset()
         elif len(self._waiting) >= _MAX_WAITING:
-            self.stop_waiting(None)
+            self._guess_steps(1)
         self._has_seen_log = self._follows_log = False
 
+    def _guess_steps(self, usual_pace: float) -> None:
+        """They go on from the last call's step at the loop's pace, if that is known."""
+        steps = self._recorder.steps
+        if self._waiting and self._has_ranks and not steps.logged_names():
+            self._diagnostics.warn_once(
+                "counts without steps",
+                f"this rank counts {self._name!r} but logs nothing, so each count is taken for one "
+                "step: set logger.step in the loop, or pass the step",
+            )
+        before = max(self._last_step, steps.current_or(0) - 1)
+        pace = self._pace.steps_per_call or usual_pace
+        for number in range(1, len(self._waiting) + 1):
+            self._take_one(min(before + max(math.ceil(number * pace), 1), MAX_STEP))
+
     def _take(self, step: int) -> None:
-        """If this is interrupted, running it again does the rest."""
         while self._waiting:
+            self._take_one(step)
+
+    def _take_one(self, step: int) -> None:
+        """Ctrl-C may stop this, and a signal handler may run it again in the middle."""
+        with suppress(IndexError):
             if (call := self._waiting[0]).position == UNQUEUED:
                 call.step = self._last_step = step
                 self._recorder.queue.submit(call)
-            self._waiting.popleft()
+            if self._waiting[0] is call:
+                del self._waiting[0]
+
+
+class _Pace:
+    """How far the loop's step moves for each call, as the last two `log` calls have shown."""
+
+    def __init__(self) -> None:
+        self.steps_per_call: float | None = None
+        self.calls = 0  # since the last `log` at a new step
+        self._step = NO_STEP
+
+    def note_log(self, step: int) -> None:
+        if step > self._step:
+            if self.calls and self._step != NO_STEP:
+                self.steps_per_call = (step - self._step) / self.calls
+            self._step, self.calls = step, 0
 
 
 class _Call(Task):
@@ -146,13 +198,17 @@ class _Call(Task):
         self._ms: float | None = None
 
     def has_arrived(self) -> bool:
-        if self._start is not None:
-            self._ms = self._clock.milliseconds(self._start, self._end)
+        try:
+            if self._start is not None:
+                self._ms = self._clock.milliseconds(self._start, self._end)
+        except RuntimeError:  # the device has failed. The amount, which came first, may be there
+            self._start = None
         return self._start is None or self._ms is not None
 
     def run(self, worker: TaskHandler) -> None:
         if self._start is not None:
             self._clock.recycle(self._start)  # not the end, which is the next call's start
+            self._start = None  # a signal handler may have queued this twice
         where = self.step, self._time, self.position, self.span_id
         worker.note_count(Count(self._name, self._tag, *where, self._ms))
 

@@ -38,6 +38,11 @@ class TotalsByStep:
     def at(self, steps: ArrayLike) -> Floats:
         return self._totals[self._steps[: self._size].searchsorted(steps, "right") - 1]
 
+    def gaps_among(self, steps: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Those that have no total of their own, although a later step has. Step 0 needs none."""
+        inner = steps[(steps > 0) & (steps < self.last_step)]
+        return np.setdiff1d(inner, self._steps[: self._size])
+
 
 def has_steps(item: Item) -> bool:
     return isinstance(item, Batch) or not isinstance(item.content, Config)

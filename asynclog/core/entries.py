@@ -150,10 +150,15 @@ def _keep_heaviest(
 def _keep_one_ranks_time(
     entries: Entries, starts: Indices, ends: Indices, runs: Indices, result: Entries
 ) -> None:
-    """The lowest rank's. The mean is then the work of all ranks over that time."""
+    """The mean is then the work of all ranks over that time.
+
+    It is the lowest rank's, as a step comes in pieces. Of whole epochs, it is the longest.
+    """
     lowest = np.minimum.reduceat(entries["rank"], starts)
     is_its_own = entries["rank"] == lowest.repeat(ends - starts)
     times = np.add.reduceat(np.where(is_its_own, entries["weight"], 0), starts)
+    longest = np.maximum.reduceat(entries["weight"], starts)
+    times = np.where(result["step"] == NO_STEP, longest, times)
     result["weight"][runs], result["rank"][runs] = times[runs], lowest[runs]
 
 

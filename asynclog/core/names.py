@@ -7,13 +7,15 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from asynclog.core.derived import Derived
-from asynclog.core.locks import reentrant_lock
+from asynclog.core.locks import reentrant_lock, run_with_lock
 from asynclog.core.rules import Reduce, Rule, Rules, find_rules, parse_rules
 from asynclog.limits import MAX_LAYER_NAMES, MAX_NAME_LENGTH, MAX_NAMES
 
 ID_COUNT = 2**16 - 1  # ids fit 16 bits, which NumPy sorts in linear time
 WEIGHT_ID = ID_COUNT  # stands for a call's weight, when that is a tensor
 _MAX_SUMMARY_IDS = MAX_NAMES  # which leaves as many again for names that only other ranks have
+
+_LOCK_PATIENCE_S = 0.2
 
 _Name = TypeVar("_Name")
 
@@ -118,6 +120,8 @@ class Names:
 
     def derived_ids(self, names: Sequence[Derived]) -> list[int]:
         """Like `ids`. Only the logger's own threads call it, where no signal handler runs."""
+        if not _absent(names, self._derived_ids):
+            return [self._derived_ids[name] for name in names]
         with self._lock:
             new = _absent(names, self._derived_ids)
             if len(new) > min(MAX_NAMES - len(self.derived), ID_COUNT - self._next_id):
@@ -139,19 +143,24 @@ class Names:
         """
         if not self.derived or self._retitled_at == self.count:
             return {}
-        with self._lock:
-            table, moved, self._retitled_at = self.table[:], {}, self.count
-            title_ids: dict[str, list[int]] = {}
-            owners: dict[str, object] = dict.fromkeys([*self._ids, *self._media_kinds])
-            for id, (source, suffix, _) in self.derived.items():
-                while owners.setdefault(table[id], (source, suffix)) != (source, suffix):
-                    table[id] += "_measured"
-                    moved[self.table[id]] = table[id]
-                title_ids.setdefault(table[id], []).append(id)
-            self._title_ids = title_ids
-            if moved:  # a new list, as batches and the sinks' caches count on the old one
-                self.table = table
-            return moved
+        # A signal handler that flushes may have stopped the lock's holder, and wait for the worker.
+        return run_with_lock(self._lock, _LOCK_PATIENCE_S, self._retitle)
+
+    def _retitle(self, is_locked: bool) -> dict[str, str]:
+        if not is_locked:
+            return {}
+        table, moved, self._retitled_at = self.table[:], {}, self.count
+        title_ids: dict[str, list[int]] = {}
+        owners: dict[str, object] = dict.fromkeys([*self._ids, *self._media_kinds])
+        for id, (source, suffix, _) in self.derived.items():
+            while owners.setdefault(table[id], (source, suffix)) != (source, suffix):
+                table[id] += "_measured"
+                moved[self.table[id]] = table[id]
+            title_ids.setdefault(table[id], []).append(id)
+        self._title_ids = title_ids
+        if moved:  # a new list, as batches and the sinks' caches count on the old one
+            self.table = table
+        return moved
 
     @property
     def has_further_rules(self) -> bool:
@@ -165,6 +174,9 @@ class Names:
 
     def find(self, name: str) -> int | None:
         return self._ids.get(name, self._summary_ids.get(name))
+
+    def find_derived(self, name: Derived) -> int | None:
+        return self._derived_ids.get(name)
 
     def find_all(self, name: str) -> list[int]:
         """Also the derived curves that have this title."""

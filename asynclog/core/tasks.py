@@ -41,7 +41,7 @@ class TaskHandler(Protocol):
 
     def summarize(self, request: "SummaryRequest") -> None: ...
 
-    def find_totals(self, request: "Request") -> None: ...
+    def find_totals(self, request: "TotalsRequest") -> None: ...
 
     def reach_barrier(self, barrier: "Barrier") -> None: ...
 
@@ -120,10 +120,13 @@ class Request(Task):
         self.resolve(error=f"this {self.what} lacks values: the device or the worker failed")
 
 
+@dataclass(eq=False)
 class TotalsRequest(Request):
-    """For the sum of each counter's counts, over all ranks."""
+    """For the sum of a counter's counts, over all ranks. The answer may have others' too."""
 
     what = "total"
+
+    counter: str
 
     def run(self, worker: TaskHandler) -> None:
         worker.find_totals(self)

@@ -48,25 +48,33 @@ class Axis:
         self._totals = TotalsByStep(float(start.totals.get(counter, 0)))
         self._origin: int | None = None if self._is_resumed else 0  # of the steps that stand in
         self._ends = StepEnds(names)
-        (self._id,) = names.derived_ids([total_of(counter)])
-        if start.step and not self._is_resumed:
+        self._id: int | None = None  # of its totals, once it is counted
+        if (start.step or start.totals) and not self._is_resumed:
             diagnostics.warn(
-                f"this run resumes at step {start.step}, but its axis {counter!r} starts from 0 "
-                f"again: pass totals={{{counter!r}: ...}}, with total() from the checkpoint"
+                f"this run resumes, but its axis {counter!r} starts from 0 again: pass "
+                f"totals={{{counter!r}: ...}}, with total() from the checkpoint"
             )
 
     @property
     def loop_step(self) -> int:
         return self._ends.loop_step
 
+    @property
+    def last_step(self) -> int:
+        """NO_STEP until something is counted."""
+        return self._totals.last_step
+
     def note(self, turn: Turn) -> None:
         if turn.own is not None:
             self._ends.note_own(turn.own)
         self._ends.note(turn.entries, turn.now)
-        if len(new := select(turn.entries, turn.entries["name"] == self._id)):
+        if (id := self._names.find_derived(total_of(self.counter))) is None:
+            return
+        self._id = id
+        if len(new := select(turn.entries, turn.entries["name"] == id)):
             self._totals.extend(new["step"], new["value"])
-        if (step := self._totals.last_step) != NO_STEP:
-            over_at = self._ends.over_at(self._id, step, NO_STEP, turn.own is not None)
+        if (step := self.last_step) != NO_STEP:
+            over_at = self._ends.over_at(id, step, NO_STEP, turn.own is not None)
             is_over = over_at <= turn.now
             self.whole_through = step if is_over else step - 1
             self.whole_at = math.inf if is_over else over_at
@@ -74,7 +82,7 @@ class Axis:
     def place(self, item: Item) -> Item:
         steps = steps_of(item)
         totals = self._totals.at(steps)
-        if self._totals.last_step == NO_STEP:
+        if self.last_step == NO_STEP:
             self._origin = int(steps.min()) if self._origin is None else self._origin
             if (ahead := np.maximum(steps - self._origin, 0)).any():
                 self.warn_if_never_counted()
@@ -87,10 +95,11 @@ class Axis:
                 f"the total of {self.counter!r} at step {steps.min()} is from before this run "
                 "resumed, so points there stand at the total that it resumed from",
             )
-        return on_axis(item, self._names.table[self._id], totals)
+        title = self.counter if self._id is None else self._names.table[self._id]
+        return on_axis(item, title, totals)
 
     def warn_if_never_counted(self) -> None:
-        if self._totals.last_step == NO_STEP:
+        if self.last_step == NO_STEP:
             self._diagnostics.warn_once(
                 ("never counted", self.counter),
                 f"the axis {self.counter!r} has not been counted, so charts go by the step until "
@@ -109,26 +118,29 @@ class Gate:
         self.waits_for_time = False  # something that is held will go without a further call
         self._axis = axis
         self._held: list[tuple[Item, float]] = []  # with the time when each came
-        self._loop_step = NO_STEP
+        self._highest_step = NO_STEP
 
     def push(self, items: Sequence[Item], turn: Turn) -> list[Item]:
         """Gives those that are due."""
         axis = self._axis
         waiting = self._held + [(item, turn.now) for item in items]
-        # With other ranks, this rank's media prove nothing about their steps.
-        seen = [int(steps_of(item).max()) for item in items if turn.own is None]
-        self._loop_step = max(self._loop_step, axis.loop_step, *seen)
+        loop_step = axis.loop_step
+        if axis.last_step == NO_STEP:  # it may never be, and the loop may log only media
+            self._highest_step = max([self._highest_step, *(steps_of(x).max() for x in items)])
+            loop_step = max(loop_step, self._highest_step if turn.own is None else NO_STEP)
+        # The script waits for some points, but none may go before its step has a count.
+        counted = axis.last_step if turn.wanted else axis.whole_through
         is_full = sum(size_of(item) for item, _ in self._held) > _MAX_HELD_BYTES
         due, self._held, self.waits_for_time = [], [], False
         for item, since in waiting:
             has_waited = turn.hurry or turn.now - since >= HOLD_S
-            through = max(axis.whole_through, self._loop_step - 1 if has_waited else NO_STEP)
-            ready, rest = _split(item, MAX_STEP if turn.end or turn.wanted or is_full else through)
+            through = max(counted, loop_step - 1 if has_waited else NO_STEP)
+            ready, rest = _split(item, MAX_STEP if turn.end or is_full else through)
             if ready is not None:
                 due.append(axis.place(ready) if has_steps(ready) else ready)
             if rest is not None:
                 self._held.append((rest, since))
-                is_left = steps_of(rest).min() < self._loop_step
+                is_left = steps_of(rest).min() < loop_step
                 self.waits_for_time |= bool(is_left) or axis.whole_at < math.inf
         return due
 

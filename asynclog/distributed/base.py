@@ -4,7 +4,7 @@ from typing import Protocol
 
 from asynclog.core.entries import Entries
 from asynclog.core.spans import Summary
-from asynclog.core.tasks import Barrier, Request, SummaryRequest
+from asynclog.core.tasks import Barrier, SummaryRequest, TotalsRequest
 
 
 class Ranks(Protocol):
@@ -27,7 +27,7 @@ class Ranks(Protocol):
     def summarize(self, request: SummaryRequest) -> None:
         """See that the summary gets resolved, and written if it has a step."""
 
-    def find_totals(self, request: Request, own: Entries) -> None:
+    def find_totals(self, request: TotalsRequest, own: Entries) -> None:
         """See that it gets resolved. `own` has the sum of this rank's counts for each counter."""
 
     def exchange(
@@ -62,7 +62,7 @@ class SingleRank:
             self._summaries.append((request.position, summary))
         request.resolve(entries)
 
-    def find_totals(self, request: Request, own: Entries) -> None:
+    def find_totals(self, request: TotalsRequest, own: Entries) -> None:
         request.resolve(own)
 
     def exchange(

@@ -1,7 +1,7 @@
 """What ranks tell each other. Messages merge, so a leader passes on one for its whole group."""
 
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -52,8 +52,11 @@ class Status(NamedTuple):
     failed_at: int = FINISHED  # its last watermark, if a failure made it close
     dropped: int = 0  # entries, so far
     queued: int = 0  # entries and messages, so far
-    asked: int = 0  # requests for totals, so far
-    counts: int = 0  # calls of `count` at its watermark's step
+    # For `logger.total`.
+    asked: int = 0  # requests, so far
+    asked_for: str = ""  # the counter of the last
+    first_step: int = -1
+    counted: Mapping[str, tuple[int, int]] = {}  # by counter: its last step, and the calls there
 
 
 class Refusal(NamedTuple):

@@ -7,9 +7,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-from asynclog.core.entries import Entries, join, separate_layers
+from asynclog.core.entries import NO_STEP, Entries, join, separate_layers
 from asynclog.core.names import Names
-from asynclog.core.tasks import Barrier, Request, SummaryRequest
+from asynclog.core.tables import names_in
+from asynclog.core.tasks import Barrier, Request, SummaryRequest, TotalsRequest
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import (
     FINISHED,
@@ -59,7 +60,7 @@ class Rank(ABC):
         self._refused: set[str] = set()  # the names that have had a warning
         self._own_steps = OwnSteps()
         self._requests: dict[Key, tuple[Request, float]] = {}  # with the time of asking
-        self._asked = 0  # for totals
+        self._asked, self._asked_for = 0, ""  # as in a status
         self._local_summaries = 0
         self._barrier: Barrier | None = None
         self._barrier_since = 0.0
@@ -77,6 +78,7 @@ class Rank(ABC):
 
     def summarize(self, request: SummaryRequest) -> None:
         entries = self._signed(request.span.entries)
+        entries["step"] = NO_STEP  # which tells `combine` that each is a rank's whole
         key, name, mine = request.key, request.span.name, 1 << self._job.index
         share = Share(name, request.order, request.step, request.time, mine, entries, key is None)
         if key is not None:
@@ -89,9 +91,9 @@ class Rank(ABC):
             self._local_summaries += 1
             self._send_share((self._job.index, self._local_summaries), share)
 
-    def find_totals(self, request: Request, own: Entries) -> None:
+    def find_totals(self, request: TotalsRequest, own: Entries) -> None:
         """The next status tells of it, and so follows all counts that came before."""
-        self._asked += 1
+        self._asked, self._asked_for = self._asked + 1, request.counter
         self._requests[TOTALS, self._asked] = request, self._now()
 
     @abstractmethod
@@ -117,15 +119,13 @@ class Rank(ABC):
         A watch's wait for none: it matches them by itself.
         """
         status = self._status
-        watermark, failed_at, counts = status.watermark, status.failed_at, status.counts
+        watermark, failed_at = status.watermark, status.failed_at
         if len(entries):
             entries, layers = separate_layers(self._signed(entries), self._names)
             if len(entries):
                 self._own_steps.mark(entries)
-                step = self._own_steps.highest
-                is_new_count = self._names.is_count[entries["name"]] & (entries["step"] == step)
-                counts = int(is_new_count.sum()) + (counts if watermark // 2 == step else 0)
-                watermark = 2 * step
+                watermark = 2 * self._own_steps.highest
+                status = self._with_counts(status, entries)
             entries = merge_entries([entries, layers], self._names)
         if barrier is not None:
             if barrier is not self._barrier:
@@ -134,10 +134,22 @@ class Rank(ABC):
             if reason is not None and watermark != FINISHED:
                 failed_at = watermark if reason.is_failure or barrier.overdue else FINISHED
             watermark = FINISHED if barrier.closes else watermark | 1  # odd: it has flushed
-        self._status = Status(
-            watermark, failed_at, status.dropped, status.queued, self._asked, counts
+        self._status = status._replace(
+            watermark=watermark, failed_at=failed_at, asked=self._asked, asked_for=self._asked_for
         )
         return entries
+
+    def _with_counts(self, status: Status, entries: Entries) -> Status:
+        if status.first_step == NO_STEP:
+            status = status._replace(first_step=entries["step"].item(0))
+        if not self._names.derived:
+            return status
+        counted = dict(status.counted)
+        for id in names_in(entries["name"][self._names.is_count[entries["name"]]]):
+            name, steps = self._names.derived[id].source, entries["step"][entries["name"] == id]
+            last, (before, calls) = steps.item(-1), counted.get(name, (NO_STEP, 0))
+            counted[name] = last, int((steps == last).sum()) + (calls if last == before else 0)
+        return status._replace(counted=counted)
 
     def _signed(self, entries: Entries) -> Entries:
         """A copy that says which rank it is from."""

@@ -10,21 +10,22 @@ class Roster:
     """Owned by the worker. Each array has a cell for each rank."""
 
     def __init__(self, world: int, timeout_s: float) -> None:
+        self.statuses = dict.fromkeys(range(world), Status())
         self.watermarks = np.full(world, -1, np.int64)
         self.failed_at = np.full(world, FINISHED, np.int64)
         self.dropped = np.zeros(world, np.int64)
         self.asked = np.zeros(world, np.int64)
-        self.counts = np.zeros(world, np.int64)
         self.heard_at = np.zeros(world)
         self.gone = np.zeros(world, bool)
         self._timeout_s = timeout_s
 
     def update(self, statuses: dict[int, Status]) -> None:
         if statuses:
+            self.statuses |= statuses
             ranks = list(statuses)
             columns = dict(zip(Status._fields, zip(*statuses.values(), strict=True), strict=True))
             self.watermarks[ranks] = columns["watermark"]
-            for field in ("failed_at", "dropped", "asked", "counts"):
+            for field in ("failed_at", "dropped", "asked"):
                 getattr(self, field)[ranks] = columns[field]
 
     @property

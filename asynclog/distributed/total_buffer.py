@@ -1,30 +1,22 @@
 """On the first rank: answering `logger.total`, whether all ranks ask or only one.
 
 A rank that asks has sent all of its counts, and stands still. So if all ask, the sum is exact. But
-a checkpoint is often written by one rank alone, while the others run on or wait at a barrier. Each
-of those has sent its share once it is past the asker's step, or has counted as often at that step.
+a checkpoint is often written by one rank alone, while the others run on or wait at a barrier. It
+then gets the sum up to the step of its own last count, once the others have counted as far.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.core.entries import (
-    NO_ENTRIES,
-    NO_STEP,
-    Entries,
-    combine,
-    combine_by_name,
-    join,
-    select,
-)
+from asynclog.core.entries import NO_ENTRIES, Entries, combine_by_name, join, select, sort_by
 from asynclog.core.names import Names
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import TOTALS, SummaryResult
+from asynclog.distributed.messages import TOTALS, Status, SummaryResult
 from asynclog.distributed.roster import Roster
 from asynclog.runtime.diagnostics import Diagnostics
 
 _GRACE_S = 2.0  # for the other ranks to ask too, though they need not
-_MAX_ENTRIES = 2**14  # past these, the oldest are summed up even if a rank has not passed them
+_KEPT_ENTRIES = 2**15  # older ones are summed up, and can no longer be told apart by step
 
 
 class TotalBuffer:
@@ -35,46 +27,81 @@ class TotalBuffer:
         self._roster = roster
         self._names = names
         self._diagnostics = diagnostics
-        self._counts = NO_ENTRIES  # by name and step. The steps that all ranks have left are one
-        self._answered = np.zeros(job.world, np.int64)  # by rank: its last request that is
-        self._since: float | None = None
+        self._old = NO_ENTRIES  # one for each counter
+        self._recent: list[Entries] = []
+        self._recent_size = 0
+        self._answered = [0] * job.world  # by rank: the number of its last request that is
+        self._since: dict[str, float] = {}  # by counter: since when its total is asked for
 
     def add(self, entries: Entries) -> None:
         if self._names.derived and (is_count := self._names.is_count[entries["name"]]).any():
-            counts = join((self._counts, entries.compress(is_count)))
-            oldest = max(self._roster.steps.min(), np.sort(counts["step"])[-_MAX_ENTRIES:][0])
-            np.maximum(counts["step"], min(oldest, counts["step"].max()), out=counts["step"])
-            counts = counts.take(np.lexsort((counts["step"], counts["name"])))
-            self._counts = combine(counts, self._names, "step")
+            self._recent.append(entries.compress(is_count))
+            self._recent_size += len(self._recent[-1])
+            if self._recent_size > 2 * _KEPT_ENTRIES:
+                counts = sort_by(join(self._recent), "step")
+                self._old = combine_by_name((self._old, counts[:-_KEPT_ENTRIES]), self._names)
+                self._recent, self._recent_size = [counts[-_KEPT_ENTRIES:]], _KEPT_ENTRIES
 
     def conclude(self, now: float, ended: NDArray[np.bool_]) -> list[SummaryResult]:
-        """One answer for all that have asked, if it is due. No more will come from `ended`."""
-        roster = self._roster
-        asks = roster.asked > self._answered
-        if not asks.any():
-            return []
-        self._since = now if self._since is None else self._since
-        counts, others = self._counts, ~(asks | ended)
-        if others.any():
-            step = roster.steps[asks].max()
-            is_level = roster.steps == step
-            has_fewer = is_level & (roster.counts < roster.counts[asks & is_level].min())
-            is_behind = others & (roster.steps < step)
-            is_awaited = (is_behind | (others & has_fewer)).any()
-            if now - self._since < (self._job.rank_timeout if is_awaited else _GRACE_S):
-                return []
-            if is_behind.any() and len(counts):
-                self._warn(is_behind, step)
-            if step != NO_STEP:  # or it has logged nothing, and gets all that there is
-                counts = select(counts, counts["step"] <= step)
-        self._answered, self._since = roster.asked.copy(), None
-        key = TOTALS, *self._answered.tolist()
-        return [SummaryResult(key, combine_by_name([counts], self._names), None)]
+        """An answer for each counter whose total is due. No more will come from `ended`."""
+        statuses = self._roster.statuses
+        askers: dict[str, list[int]] = {}
+        for rank in np.flatnonzero(self._roster.asked > self._answered).tolist():
+            askers.setdefault(statuses[rank].asked_for, []).append(rank)
+        self._since = {counter: self._since.get(counter, now) for counter in askers}
+        results = []
+        for counter, ranks in askers.items():
+            others = sorted(set(np.flatnonzero(~ended).tolist()).difference(ranks))
+            counts = self._counts_for(counter, ranks, others, now - self._since[counter])
+            if counts is not None:
+                del self._since[counter]
+                for rank in ranks:
+                    self._answered[rank] = statuses[rank].asked
+                key = TOTALS, *self._answered
+                results.append(SummaryResult(key, combine_by_name([counts], self._names), None))
+        return results
 
-    def _warn(self, is_behind: NDArray[np.bool_], step: int) -> None:
+    def _counts_for(
+        self, counter: str, askers: list[int], others: list[int], waited_s: float
+    ) -> Entries | None:
+        """Those that belong in the answer, or None if it is not yet due."""
+        if not others:
+            return join((self._old, *self._recent))
+        statuses = self._roster.statuses
+        step, calls = max(_reach(statuses[rank], counter) for rank in askers)
+        awaited = [x for x in others if not _has_sent(statuses[x], counter, step, calls)]
+        if waited_s < (self._job.rank_timeout if awaited else _GRACE_S):
+            return None
+        if behind := [rank for rank in awaited if statuses[rank].watermark // 2 < step]:
+            self._warn(
+                counter,
+                f"{self._job.name_ranks(behind)} had not reached step {step} after rank_timeout "
+                f"({self._job.rank_timeout:g} s), or had counts that were waiting for a step",
+            )
+        if (self._old["step"] > step).any():
+            self._warn(counter, f"other ranks were too far past step {step}")
+        recent = join(self._recent)
+        return join((self._old, select(recent, recent["step"] <= step)))
+
+    def _warn(self, counter: str, why: str) -> None:
         self._diagnostics.fail_once(
-            "total",
-            f"{self._job.name_ranks(np.flatnonzero(is_behind).tolist())} did not reach step {step} "
-            f"in time (rank_timeout is {self._job.rank_timeout:g} s), so total() may lack some "
-            "counts: call it on every rank",
+            ("total", counter),
+            f"total({counter!r}) may be wrong, as {why}: set logger.step in the loop, or call "
+            "total() on every rank",
         )
+
+
+def _reach(status: Status, counter: str) -> tuple[int, int]:
+    """The step that a rank asks up to, and how often it has counted there.
+
+    One that has not counted may be about to, if it is at its first step, or else leaves that to
+    the others.
+    """
+    step = status.watermark // 2
+    return status.counted.get(counter, (step - (step == status.first_step), 0))
+
+
+def _has_sent(status: Status, counter: str, step: int, calls: int) -> bool:
+    if counter not in status.counted:
+        return status.watermark // 2 >= step
+    return status.watermark // 2 > step or status.counted[counter] >= (step, calls)

@@ -94,7 +94,7 @@ class Pipeline:
             first_step=resume_step,
             takes_wandb_objects=takes_wandb_objects,
         )
-        self.counters = Counters(self.recorder)
+        self.counters = Counters(self.recorder, diagnostics, has_ranks=job is not None)
         self._load_kernel_early()
 
         sinks = sinks if job is None or job.writes else []
@@ -220,12 +220,16 @@ class Pipeline:
         self.diagnostics.deferred.clear()
 
     def total(self, name: str) -> Number:
-        if self.state is State.CLOSED and self.ranks.writes:
-            return self._totals.latest.get(name, 0)
-        request = TotalsRequest()
-        if self.state is State.OPEN:
+        request = TotalsRequest(name)
+        try:
             self.counters.stop_waiting()
             self._queue.submit(request)
+        except AsyncLogError:
+            if (closing := self._queue.closing_barrier) is None or self.state is State.ORPHANED:
+                raise
+            if self.ranks.writes and self._barriers.wait(closing.passed, self._until_closed):
+                return self._totals.latest.get(name, 0)
+            raise AsyncLogError("the logger was closed before this total was complete") from None
         self.wait_for(request)
         sums = request.entries
         counters = (self.names.derived[id].source for id in sums["name"].tolist())
@@ -238,9 +242,7 @@ class Pipeline:
             raise AsyncLogError(
                 f"this logger belongs to another process, which has the {request.what}"
             )
-        if not self._barriers.wait(
-            request.done, lambda: 0.0 if self.state is State.CLOSED else 1.0
-        ):
+        if not self._barriers.wait(request.done, self._until_closed):
             raise AsyncLogError(f"the logger was closed before this {request.what} was complete")
         if request.error is not None:
             raise AsyncLogError(request.error)
@@ -278,6 +280,9 @@ class Pipeline:
             raise
         except RuntimeError:  # the device has failed, as `log` will tell
             pass
+
+    def _until_closed(self) -> float:
+        return 0.0 if self.state is State.CLOSED else 1.0
 
     def _has_no_threads(self) -> bool:
         return self.state in (State.CLOSED, State.ORPHANED)

@@ -19,7 +19,7 @@ from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, join, select, se
 from asynclog.core.layers import LayerItem
 from asynclog.core.media import Media
 from asynclog.core.names import Names
-from asynclog.core.tasks import Barrier, Count, Request, SummaryRequest, Task
+from asynclog.core.tasks import Barrier, Count, SummaryRequest, Task, TotalsRequest
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.delivery.turn import Extra
 from asynclog.distributed.base import Ranks
@@ -90,8 +90,11 @@ class Worker:
     def note_count(self, count: Count) -> None:
         self._counts.note(count)
 
-    def find_totals(self, request: Request) -> None:
-        self._ranks.find_totals(request, self._counts.sums)
+    def find_totals(self, request: TotalsRequest) -> None:
+        if self._reader.lost:
+            request.abandon()
+        else:
+            self._ranks.find_totals(request, self._counts.sums)
 
     def summarize(self, request: SummaryRequest) -> None:
         if request.final:

@@ -88,6 +88,12 @@ class AsyncLogCallback(pl.Callback):
             logger, pl_module, trainer.optimizers, self._watch_options, step
         )
 
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._feed is not None:
+            self._feed.note_step(lightning_private.current_step(trainer))
+
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
@@ -121,6 +127,8 @@ class AsyncLogCallback(pl.Callback):
     def _leave(self, trainer: pl.Trainer) -> None:
         trainer.loggers = [other for other in trainer.loggers if not isinstance(other, _Adapter)]
         lightning_private.restore(trainer)
+        if self._feed is not None:
+            self._feed.note_step(None)
 
 
 def _logger_for(trainer: pl.Trainer) -> AsyncLogger:

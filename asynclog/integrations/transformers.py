@@ -132,6 +132,9 @@ class _Reporter(TrainerCallback):
             self.watch = watching.start(self._feed.logger, *watched, self._coming_step)
             vars(self._trainer)["watch"] = self.watch
 
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._feed.note_step(self._coming_step())
+
     def on_optimizer_step(self, *_: Any, **kwargs: Any) -> None:
         rate = kwargs["optimizer"].param_groups[0]["lr"]  # the scheduler is about to change it
         self._pending[_RATE] = rate.clone() if torch.is_tensor(rate) else rate
@@ -159,6 +162,7 @@ class _Reporter(TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._end_watch()
+        self._feed.note_step(None)
         self._feed.flush()
 
     def _coming_step(self) -> int:

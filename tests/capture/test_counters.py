@@ -10,6 +10,7 @@ import torch
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, NonFiniteError
 from asynclog.capture import counters
+from support.interrupts import each_point
 from support.waiting import eventually
 from support.waits import no_syncs
 
@@ -97,16 +98,27 @@ def test_the_total_is_right_at_each_step_of_a_loop_that_logs_seldom(
     assert history()["n"] == history()["loss"]
 
 
+def test_a_total_between_the_logs_of_such_a_loop_makes_up_no_point(logger, history):
+    for step in range(31):
+        if step % 10 == 0:
+            logger.log(0, step)
+        logger.count("n")
+        if step == 25:
+            assert logger.total("n") == 26
+    assert all(total == step + 1 for step, total in history()["n"])
+
+
 def test_counts_that_no_log_follows_are_not_held_for_ever(logger, memory, monkeypatch):
     monkeypatch.setattr(counters, "_MAX_WAITING", 10)
     for _ in range(30):
         logger.count("n")
-    assert eventually(lambda: memory.history.get("n", [])[:2] == [(0, 10), (1, 20)])
+    assert eventually(lambda: memory.history.get("n", [])[:3] == [(0, 1), (1, 2), (2, 3)])
 
 
 def test_an_epoch_sums_up_its_own_counts(logger, history):
     logger.log(0, 5)
-    logger.count("n", 100)
+    with logger.epoch(0, "train"):
+        logger.count("n", 100)
     with logger.epoch(0, "val") as val:
         for _ in range(3):
             logger.count("n", 2)
@@ -177,6 +189,40 @@ def test_in_compiled_code(logger, history, where):
     assert history()["batches"] == list(enumerate([1, 2, 3, 4, 5]))
 
 
+def test_what_a_failed_device_had_counted_is_written(fake_device, memory):
+    logger = AsyncLogger(memory)
+    with pytest.warns(AsyncLogWarning, match="the device has failed"):
+        for step in range(4):
+            logger.count("n", torch.tensor(10), step)
+        fake_device.finish(3)
+        fake_device.fail()
+        with pytest.raises(AsyncLogError, match="this total lacks values"):
+            logger.total("n")
+        assert not logger.close()
+    assert memory.history["n"] == [(0, 10), (1, 20), (2, 30)]
+
+
+def test_a_sink_may_read_the_total_while_the_logger_closes():
+    totals = []
+    with AsyncLogger(lambda step, values: totals.append(logger.total("n"))) as logger:
+        logger.count("n", 5, 0)
+    assert totals == [5] and logger.close()
+
+
+def test_a_signal_handler_may_count_and_read_the_total_in_any_count():
+    def handler():
+        logger.count("n", 100)
+        logger.log(0, 1)
+        logger.total("n")
+
+    for point in each_point(handler):
+        with AsyncLogger(None) as logger:
+            logger.log(0, 0)
+            logger.count("n")
+            point.run(lambda: logger.count("n"))
+            assert logger.total("n") == (102 if point.where else 2)
+
+
 def test_threads_lose_no_count(logger):
     def work():
         for step in range(300):
@@ -237,7 +283,7 @@ def test_a_bad_amount_stays_out_of_the_total(logger, bad):
         (("n", "7"), "the count of 'n' is of type str"),
         (("n", torch.tensor(1j)), r"'count\(n\)' is complex"),
         (("n", 1, -1), "the step of 'n'"),
-        ((torch.tensor(1), "n"), "a name must be a string"),
+        (({"n": 1},), "count takes a name and then an amount"),
     ],
 )
 def test_mistakes_raise_and_count_nothing(logger, history, arguments, error):

@@ -35,6 +35,59 @@ def test_one_rank_alone_gets_the_total_up_to_its_step(memory, asker):
         loggers[1].total("tokens")
 
 
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_checkpoint_after_an_evaluation_lacks_the_step_that_the_others_have_begun(memory, step):
+    with loggers_in_one_process(2, memory) as ((first, second), _):
+        train(second, range(step + 1))
+        train(first, range(step))
+        first.log({"val": 0}, step)
+        assert first.total("tokens") == 20 * step
+
+
+@pytest.mark.parametrize("asker", [0, 1])
+def test_a_rank_that_leaves_the_counting_to_another_is_not_waited_for(memory, asker):
+    with loggers_in_one_process(2, memory) as (loggers, _):
+        train(loggers[0], range(3))
+        for step in range(3):
+            loggers[1].log(0, step)
+        assert loggers[asker].total("tokens") == 30
+
+
+def test_old_counts_stay_in_the_total(memory, monkeypatch):
+    monkeypatch.setattr(total_buffer, "_KEPT_ENTRIES", 2)
+    with loggers_in_one_process(2, memory) as ((first, second), on_all):
+        train(first, range(2))
+        train(second, range(20))
+        with pytest.warns(AsyncLogWarning, match="too far past step 1"):
+            first.total("tokens")
+        train(first, range(2, 20))
+        assert on_all(lambda logger: logger.total("tokens")) == [400, 400]
+        assert first.total("tokens") == 400
+
+
+def test_a_rank_that_never_logs_has_a_step_for_each_count(memory):
+    with (
+        pytest.warns(AsyncLogWarning, match="logs nothing.*set logger.step"),
+        loggers_in_one_process(2, memory) as ((first, second), _),
+    ):
+        train(first, range(3))
+        for _ in range(3):
+            second.count("tokens", 10)
+    assert memory.history["tokens"] == [(0, 20), (1, 40), (2, 60)]
+
+
+def test_an_epochs_rate_is_over_the_longest_time_of_any_rank(memory, fake_device):
+    fake_device.resume()
+    with loggers_in_one_process(2, memory) as (loggers, on_all):
+        epochs = [logger.epoch(0).__enter__() for logger in loggers]
+        for step in range(11):
+            fake_device.work(100)
+            for logger in loggers[step > 1 :]:
+                logger.count("tokens", 10, step)
+        on_all(lambda epoch: epoch.__exit__(None, None, None), epochs)
+    assert epochs[0]["tokens_per_second"] == pytest.approx(110)
+
+
 def test_a_total_waits_for_a_rank_that_has_yet_to_count_at_that_step(memory):
     with loggers_in_one_process(2, memory) as ((first, second), _):
         for logger, micro_batches in ((first, 2), (second, 1)):
@@ -52,7 +105,7 @@ def test_a_rank_that_stays_behind_is_named(memory):
     with loggers_in_one_process(2, memory, rank_timeout=1) as ((first, second), _):
         train(first, range(5))
         train(second, range(3))
-        with pytest.warns(AsyncLogWarning, match="rank 1 did not reach step 4"):
+        with pytest.warns(AsyncLogWarning, match="rank 1 had not reached step 4"):
             assert first.total("tokens") == 80
 
 

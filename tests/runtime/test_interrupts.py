@@ -53,7 +53,12 @@ def set_step(logger):
     logger.step = 5
 
 
-ACTIONS = [log, log_without_step, epoch, timer, track, text, set_step]
+def count(logger):
+    logger.count("n", 2)
+    logger.total("n")
+
+
+ACTIONS = [log, log_without_step, epoch, timer, track, text, set_step, count]
 ACTIONS += [AsyncLogger.flush, AsyncLogger.stats]
 
 

@@ -184,6 +184,17 @@ def test_a_point_waits_for_a_slow_steps_counts_and_then_goes_without_a_flush(qui
         logger.count("tokens", 10, 2)
 
 
+def test_neither_wandbs_summary_nor_later_media_hurry_a_point_past_its_count(run, quick):
+    with AsyncLogger("run", run, axis="tokens") as logger:
+        for step in range(3):
+            logger.log(step, step)
+            run.summary.get("loss")
+            time.sleep(0.1)
+            logger.count("tokens", 10 * (step + 1))
+            logger.text("note", "for the end", 99)
+    assert scalars("run")["loss"] == CURVES["loss"][:3]
+
+
 def test_a_loop_that_hangs_still_shows_its_last_point(quick):
     with AsyncLogger("run", axis="tokens") as logger:
         train(logger)
@@ -237,7 +248,7 @@ def test_a_restart_without_its_total_warns_and_voids_nothing():
     assert scalars("run")["loss"] == CURVES["loss"]
 
 
-@pytest.mark.parametrize(("n", "cure"), [(0, "count at each step"), (10**19, "larger units")])
+@pytest.mark.parametrize(("n", "cure"), [(0, "count at least 1"), (10**19, "larger units")])
 @pytest.mark.parametrize("flushes", [False, True])
 def test_steps_that_tensorboard_cannot_tell_apart_warn(n, cure, flushes):
     with pytest.warns(AsyncLogWarning, match=cure), AsyncLogger("run", axis="flops") as logger:
@@ -275,6 +286,10 @@ def test_a_log_is_replayed_against_its_counter(capsys):
     assert wanted(scalars("run")) == CURVES
     assert main(["replay", "log.jsonl", "other", "--axis", "tokns"]) == 1
     assert "the log has no counter 'tokns'" in capsys.readouterr().err
+    with AsyncLogger("thinned.jsonl", every=3) as logger:
+        script(logger)
+    with pytest.warns(AsyncLogWarning, match="no total of 'tokens' at 1 of its steps, such as 1"):
+        replay("thinned.jsonl", TensorBoard("thinned", axis="tokens"), progress=False)
     Path("bad.jsonl").write_text(json.dumps({"step": 0, "values": {"a": 1}, "axis": {"n": "1"}}))
     with pytest.raises(ValueError, match=r'line 1: "axis" is'):
         replay("bad.jsonl", "other")

@@ -7,6 +7,7 @@ reading finds them, and the last one leaves those points out.
 import heapq
 import math
 import os
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -19,6 +20,7 @@ from asynclog.core.axis import TotalsByStep, has_steps, on_axis, steps_of
 from asynclog.core.batch import Batch, Item
 from asynclog.core.entries import NO_STEP
 from asynclog.delivery.replay.checks import RowCheck
+from asynclog.runtime.diagnostics import warn
 from asynclog.sinks.jsonl_reader import first_void_steps, is_restart, read_rows
 from asynclog.sinks.jsonl_rows import Decoder
 
@@ -71,9 +73,9 @@ class SavedLog:
         return on_axis(item, axis, totals.at(steps_of(item)))
 
     def _find_totals(self, axis: str) -> TotalsByStep:
-        totals, is_needed = TotalsByStep(0), False
+        totals, steps_to_place = TotalsByStep(0), array("q")
         for rows in _in_chunks(self.live_rows()):
-            is_needed |= any("axis" not in row and row["values"] for row in rows)
+            steps_to_place.extend({x["step"] for x in rows if x["values"] and "axis" not in x})
             points = [(x["step"], x["values"][axis]) for x in rows if axis in x["values"]]
             if points:
                 steps, values = np.array([x for x, _ in points]), [x for _, x in points]
@@ -85,8 +87,14 @@ class SavedLog:
                         "value that is negative or not finite"
                     )
                 totals.extend(steps, np.array(values, np.float64))
-        if is_needed and totals.last_step == NO_STEP:
+        if steps_to_place and totals.last_step == NO_STEP:
             raise ValueError(f"the log has no counter {axis!r} to be the axis")
+        if len(gaps := totals.gaps_among(np.array(steps_to_place))):
+            warn(
+                f"the log has no total of {axis!r} at {len(gaps):,} of its steps, such as "
+                f"{gaps[0]}, so their points stand at the total before. If it was written with "
+                "every=, that is too early"
+            )
         return totals
 
     def _first_reading(self) -> Iterator[_Row]:

@@ -19,7 +19,7 @@ class AxisCheck:
     def note(self, batch: Batch) -> None:
         if batch.axis is not None and not self._has_warned and (tie := self._find_tie(batch)):
             self._has_warned, (name, place) = True, tie
-            cure = "count at each step that you log, in units of at least 1"
+            cure = "count at least 1 at each step, with the step that log() has"
             self._warn_once(
                 ("axis tie", batch.axis),
                 f"{name!r} has several steps at which {batch.axis!r} is {place:,}, and TensorBoard "
