@@ -4,7 +4,6 @@ Each kind of item has a lane, so that one kind can go on while another fails. Se
 the order between the lanes. An item stays in its lane until the sink is done with it.
 """
 
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -35,10 +34,10 @@ class Backlog:
         self.max_bytes = max_bytes
         self.nbytes = 0  # in memory, but for a segment that has been read back
         self.counts = Counts()
+        self.last_serial = -1
         self.closed = False  # the sink is to get no more items
         self._lock = reentrant_lock()
         self._lanes: defaultdict[Kind, deque[Piece]] = defaultdict(deque, {Command: deque()})
-        self._serials = itertools.count()
 
     @property
     def full(self) -> bool:
@@ -52,7 +51,7 @@ class Backlog:
     def put(self, items: Iterable[Item]) -> None:
         with self._lock:
             for item in items:
-                parcel = Parcel.of(next(self._serials), item)
+                parcel = Parcel.of(self._next_serial(), item)
                 self._lanes[parcel.kind].append(parcel)
                 self.nbytes += parcel.nbytes
                 self._count(pending=parcel.pending)
@@ -69,7 +68,7 @@ class Backlog:
     def put_command(self, method: str) -> Flag:
         with self._lock:
             command = Command(method, Flag())
-            self._lanes[Command].append(Parcel(next(self._serials), command, 0))
+            self._lanes[Command].append(Parcel(self._next_serial(), command, 0))
             return command.done
 
     def kinds_by_age(self) -> list[Kind]:
@@ -189,6 +188,10 @@ class Backlog:
                 for piece in self._lanes.pop(kind):
                     self.settle(piece, dropped=piece.pending)
             self.nbytes = 0
+
+    def _next_serial(self) -> int:
+        self.last_serial += 1
+        return self.last_serial
 
     def _kinds(self) -> list[Kind]:
         return [kind for kind, lane in self._lanes.items() if lane]

@@ -25,7 +25,7 @@ _PROBING_SHARE = 0.02
 
 
 class Courier:
-    """For the sink's thread. Any thread may read the attributes."""
+    """For the sink's thread. Any thread may read the attributes, and call `progress`."""
 
     def __init__(
         self,
@@ -37,7 +37,6 @@ class Courier:
         keeps_order: bool,
     ) -> None:
         """`keeps_order`: nothing overtakes an item that fails."""
-        self.progress = 0  # rises with all that gets done
         self.silent_since: float | None = None  # None unless a call into the sink is under way
         self.is_failing = False
         self.is_gone = False
@@ -49,9 +48,14 @@ class Courier:
         self._report = report
         self._keeps_order = keeps_order
         self._retries: defaultdict[Kind, Retries] = defaultdict(Retries)
+        self._progress: dict[Kind, tuple[int, object]] = {}  # the latest: a serial, and a new token
         self._refused: list[Item] = []
         self._parcel: Parcel | None = None  # the one that is being tried
         self._seen = 0, 0, 0  # its call's counts, when they were last looked at
+
+    def progress(self, last_serial: int) -> object:
+        """Changes whenever something gets done about the parcels up to this one."""
+        return [token for serial, token in self._progress.copy().values() if serial <= last_serial]
 
     def work(self, nap: Callable[[float], None]) -> None:
         """Until nothing is left."""
@@ -78,7 +82,7 @@ class Courier:
         retries = self._retries[self._parcel.kind]
         if hopeless := retries.note_failure(error):
             self._report(error, "what it fails on is dropped")
-            self.progress += 1
+            self._advance(self._parcel)
         return hopeless
 
     @property
@@ -152,7 +156,7 @@ class Courier:
         if is_over:
             if not call.dropped:
                 self._note_success(parcel.kind)
-            self.progress += 1
+            self._advance(parcel)
             self._backlog.finish(parcel)
         return is_over
 
@@ -192,12 +196,15 @@ class Courier:
         self._seen = call.written, call.dropped, call.confirmations
         if call.confirmations != confirmations:
             self._note_success(self._parcel.kind)
-            self.progress += 1
+            self._advance(self._parcel)
             self.silent_since = self.silent_since and time.monotonic()
         if call.item is None:
             self.command_failed |= call.dropped > 0
         else:
             self._backlog.settle(self._parcel, call.written - written, call.dropped - dropped)
+
+    def _advance(self, parcel: Parcel) -> None:
+        self._progress[parcel.kind] = parcel.serial, object()
 
     def _note_success(self, kind: Kind) -> None:
         if self._retries[kind].failures:  # an outage may be over, and older items must go first

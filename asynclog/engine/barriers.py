@@ -112,14 +112,7 @@ class Barriers:
         return self._queue.put_barrier(barrier, self._submit_last_tasks)
 
     def reach_sinks(self, barrier: Barrier, timeout: float | None) -> bool:
-        def progress() -> object:
-            """Only of what is still waited for: a healthy sink must not keep a hung one alive."""
-            if not barrier.passed.is_set():
-                return self._reader.position, self._ranks.progress
-            late = self._late_sinks(barrier)
-            is_uploading = any(each.binding.upload_advice for each in late)
-            return time.monotonic() if is_uploading else [each.courier.progress for each in late]
-
+        progress = self._progress_towards(barrier)
         if timeout is not None:
             deadline = countdown(timeout)
         elif self._ending.is_terminating:
@@ -144,6 +137,23 @@ class Barriers:
         in_a_sink = any(each.lost_something for each in self._sink_workers)
         among_ranks = self._ranks.lost or self._ranks.incomplete
         return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
+
+    def _progress_towards(self, barrier: Barrier) -> Callable[[], object]:
+        """Neither a healthy sink nor what is logged later may keep a hopeless wait alive."""
+        last_position = self._queue.position
+        last_serials: dict[SinkWorker, int] = {}  # as of when the barrier had just passed
+
+        def of_sink(sink: SinkWorker) -> object:
+            if sink.binding.upload_advice:
+                return time.monotonic()
+            return sink.courier.progress(last_serials.setdefault(sink, sink.backlog.last_serial))
+
+        def progress() -> object:
+            if not barrier.passed.is_set():
+                return min(self._reader.position, last_position), self._ranks.progress
+            return list(map(of_sink, self._late_sinks(barrier)))
+
+        return progress
 
     def _missing_ahead_of_sinks(self, barrier: Barrier) -> str | None:
         if barrier.passed.is_set():

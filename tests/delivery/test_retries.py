@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from asynclog.delivery import retries, sink_worker
 from asynclog.engine import barriers
 from asynclog.sinks import Image, binding
 from support.faults import Faulty, hung, identity, log_in_batches, spilled_files
-from support.waiting import eventually
+from support.waiting import DEADLINE_S, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
 
@@ -131,6 +132,20 @@ def test_media_and_scalars_fail_apart(failing):
     sink.recover()
     assert logger.close()
     assert sink.history["loss"] == identity(10) and len(sink.media["note"]) == 10
+
+
+def test_what_is_logged_after_a_flush_does_not_put_off_its_deadline(monkeypatch):
+    monkeypatch.setattr(barriers, "STALL_S", 0.3)
+    logger = AsyncLogger(sink := Faulty())
+    sink.media_error = ConnectionError()
+    logger.text("note", "hello", 0)
+    with ThreadPoolExecutor() as pool:
+        flushing, steps = pool.submit(logger.flush), itertools.count()
+        eventually(lambda: log_in_batches(logger, [next(steps)]) or flushing.done())
+    assert not flushing.result()
+    monkeypatch.setattr(barriers, "STALL_S", DEADLINE_S)
+    sink.recover()
+    assert logger.close()
 
 
 def test_a_config_does_not_wait_for_an_artifact_store():
