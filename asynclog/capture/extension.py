@@ -16,7 +16,7 @@ from asynclog.capture.flattening import flatten
 from asynclog.capture.open_spans import BY_THREAD
 from asynclog.capture.outline import CLOSE, OPEN
 from asynclog.capture.plans import COLUMN, CallPlan, DeviceGroup, Leaves
-from asynclog.capture.validation import INTEGERS, PLAIN_TENSORS
+from asynclog.capture.validation import INTEGERS, LOWEST_USUAL_ADDRESS, PLAIN_TENSORS
 from asynclog.core.entries import NO_STEP
 from asynclog.device.kernel import MOST_PER_LAUNCH, NO_LAUNCH
 from asynclog.device.reuse import MOST_HELD_BYTES
@@ -51,6 +51,7 @@ def module() -> Any:
             MAX_NESTING,
             NO_STEP,
             BY_THREAD,
+            LOWEST_USUAL_ADDRESS,
         )
     except (ImportError, TypeError):
         return None

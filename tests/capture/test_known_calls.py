@@ -145,6 +145,15 @@ def test_a_vector_whose_storage_has_shrunk_is_refused(device, logger, history):
     assert history()["a/3"] == [(0, 1)]
 
 
+@pytest.mark.parametrize("part", [2, slice(2, 4)], ids=["scalar", "vector"])
+def test_a_view_of_a_tensor_that_has_no_memory(device, logger, history, part):
+    x = torch.arange(4.0, device=device, requires_grad=True)
+    [zeros] = torch.autograd.grad(x.sgn().sum(), x)  # a ZeroTensor
+    logger.log({"a": x[part]}, 0)
+    logger.log({"a": zeros[part]}, 1)
+    assert history()["a" if part == 2 else "a/0"] == [(0, 2), (1, 0)]
+
+
 def test_an_exception_of_a_signal_handler_gets_through(logger):
     class Preempted(Exception):
         pass

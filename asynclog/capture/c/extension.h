@@ -26,6 +26,7 @@ typedef struct {
     PyCFunction is_neg, storage_offset, untyped_storage, nbytes, resizable;
     PyObject *open, *close, *flatten;
     long long lap, most_held_bytes, let_go_every, max_nesting, no_step, by_thread;
+    long long lowest_usual_address;
 } Constants;
 extern Constants constants;
 

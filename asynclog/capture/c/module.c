@@ -23,10 +23,11 @@ static PyCFunction function_of(PyObject *example, const char *name) {
 static PyObject *configure(PyObject *module, PyObject *arguments) {
     PyObject *table, *tensor, *storage;
     Constants given;
-    if (!PyArg_ParseTuple(arguments, "OOOOOOOOLLLLLL", &table, &tensor, &storage,
+    if (!PyArg_ParseTuple(arguments, "OOOOOOOOLLLLLLL", &table, &tensor, &storage,
                           &given.tensor_type, &given.parameter_type, &given.open, &given.close,
                           &given.flatten, &given.lap, &given.most_held_bytes, &given.let_go_every,
-                          &given.max_nesting, &given.no_step, &given.by_thread)) {
+                          &given.max_nesting, &given.no_step, &given.by_thread,
+                          &given.lowest_usual_address)) {
         return NULL;
     }
     given.storage_type = (PyObject *)Py_TYPE(storage);

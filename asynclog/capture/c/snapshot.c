@@ -54,21 +54,33 @@ static bool check_storage(PyObject *tensor, const Leaf *leaf, Storage *last, PyO
             (!is_resizable || PyList_Append(to_hold, storage) == 0));
 }
 
+#define UNREAD_OFFSET -1
+
 // Whether its storage has not shrunk. A device's scalar is spared this, as on the Python path.
-static bool is_backed(PyObject *tensor, const Leaf *leaf, const Storage *storage) {
-    long long offset;
+static bool is_backed(PyObject *tensor, const Leaf *leaf, const Storage *storage,
+                      long long *offset) {
     return (leaf->kind == DEVICE_TENSOR && leaf->size == 1) ||
-           (to_integer(constants.storage_offset(tensor, NULL), &offset) &&
-            (offset + leaf->size) * (leaf->like.dtype_bits / 8) <= storage->nbytes);
+           (to_integer(constants.storage_offset(tensor, NULL), offset) &&
+            (*offset + leaf->size) * (leaf->like.dtype_bits / 8) <= storage->nbytes);
+}
+
+// A storage may have a size but no memory, as a ZeroTensor's.
+// A view of it has its offset for an address.
+static bool has_memory(PyObject *tensor, uintptr_t address, size_t width, long long offset) {
+    if (offset == UNREAD_OFFSET) {
+        if (address >= (uint64_t)constants.lowest_usual_address) return true;
+        if (!to_integer(constants.storage_offset(tensor, NULL), &offset)) return false;
+    }
+    return address != (uint64_t)offset * width;
 }
 
 // Gives each element's address or, on the host, its bytes.
 static bool read_tensor(PyObject *tensor, const Leaf *leaf, Storage *storage, PyObject *to_hold,
                         uint64_t *words) {
-    long long is_negated;
+    long long is_negated, offset = UNREAD_OFFSET;
     if (!is_tensor(tensor) || !to_integer(constants.is_neg(tensor, NULL), &is_negated) ||
         is_negated || !check_storage(tensor, leaf, storage, to_hold) ||
-        !is_backed(tensor, leaf, storage)) {
+        !is_backed(tensor, leaf, storage, &offset)) {
         return forget(PyExc_RuntimeError);  // it has no storage
     }
     TensorView view;  // last, as it is valid only until other code runs
@@ -77,6 +89,7 @@ static bool read_tensor(PyObject *tensor, const Leaf *leaf, Storage *storage, Py
     }
     size_t width = view.dtype_bits / 8;
     const char *element = view.data + view.byte_offset;
+    if (!has_memory(tensor, (uintptr_t)element, width, offset)) return forget(PyExc_RuntimeError);
     for (int at = 0; at < leaf->size; at++, element += width) {
         words[at] = leaf->kind == DEVICE_TENSOR ? (uintptr_t)element : 0;
         if (leaf->kind == HOST_TENSOR) memcpy(&words[at], element, width);
