@@ -95,6 +95,7 @@ class _Watcher:
 
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         self._writer.setblocking(False)
         self._earlier = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
         threading.Thread(target=self._watch, name="asynclog-sigterm", daemon=True).start()

@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import signal
+import socket
 import textwrap
 import threading
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.device import pinned
+from asynclog.runtime import sigterm
 from asynclog.sinks import Memory
 from support import tensorboard, wandb
 from support.faults import replay_command, spilled_files
@@ -260,6 +262,15 @@ def test_closing_gives_the_signal_back():
             pass
         assert signal.getsignal(signal.SIGTERM) is not earlier
     assert signal.getsignal(signal.SIGTERM) is earlier
+
+
+def test_a_default_timeout_for_sockets_does_not_reach_the_sigterm_watcher():
+    socket.setdefaulttimeout(60)
+    try:
+        with AsyncLogger(None, catch_sigterm=True):
+            assert sigterm._watcher._reader.gettimeout() is None
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_catch_sigterm_off_the_main_thread_says_that_it_cannot():
