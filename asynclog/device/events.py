@@ -101,6 +101,10 @@ class EventTransfer:
 
     def release(self) -> None:
         if not self.under_way:
+            # A view that outlived its page would leave the freeing to the garbage collector.
+            self._unused = None
+            for copier in list(self._copiers.values()):
+                copier.free_slots.clear()
             self._copiers.clear()
             while self._pages:
                 pinned.give_back(self._pages.pop())

@@ -1,5 +1,6 @@
 """The memory that media take: pinned buffers, and the temporaries for large tensors."""
 
+import gc
 import sys
 import threading
 import weakref
@@ -86,6 +87,16 @@ def test_a_ring_is_never_freed(fake_device, pinned_bytes):
         logger.log(torch.ones(()), 0)
         log_images(logger, 3)
         fake_device.resume()
+    assert pinned_bytes() == 4 * MiB
+
+
+def test_a_closed_logger_leaves_the_collector_no_page_to_free(fake_device, pinned_bytes):
+    with AsyncLogger(None) as logger:
+        logger.log(torch.ones(()), 0)
+        log_images(logger, 3)
+        fake_device.resume()
+    fake_device.events.clear()
+    gc.collect()  # a fake slot refers to itself
     assert pinned_bytes() == 4 * MiB
 
 
