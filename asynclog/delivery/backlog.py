@@ -157,20 +157,22 @@ class Backlog:
             self.nbytes -= sum(each.nbytes for each in run)
             return True
 
-    def drop_to_fit(self, kind: Kind) -> int:
-        """Drop the oldest from memory, as the last steps matter most, but never the very newest.
+    def drop_to_fit(self, *kinds: Kind) -> int:
+        """Drop the oldest from memory, as the last steps matter most, but never a kind's newest.
 
         Tells how many values that was.
         """
         with self._lock:
-            lane, before, passed = self._lanes[kind], self.counts.dropped, []
-            while self.full and len(lane) > 1:
+            lanes, before, passed = [self._lanes[kind] for kind in kinds], self.counts.dropped, []
+            while self.full and (long_lanes := [lane for lane in lanes if len(lane) > 1]):
+                lane = min(long_lanes, key=lambda lane: lane[0].serial)
                 if isinstance(piece := lane.popleft(), Parcel) and _is_movable(piece):
                     self.nbytes -= piece.nbytes
                     self.settle(piece, dropped=piece.pending)
                 else:
-                    passed.append(piece)
-            lane.extendleft(reversed(passed))
+                    passed.append((lane, piece))
+            for lane, piece in reversed(passed):
+                lane.appendleft(piece)
             return self.counts.dropped - before
 
     def drop_segment(self, kind: Kind) -> Segment | None:

@@ -154,15 +154,18 @@ class SinkWorker:
     def _make_room(self) -> None:
         behind = f"{self.label} is {self.backlog.max_bytes:,} bytes behind"
         may_drop = self.may_drop
+        by_age_alone = getattr(type(self.sink), "_drops_by_age", False)
         has_dropped = self._spill.move_to_disk(may_drop)
-        has_dropped |= may_drop and self._spill.drop()
+        has_dropped |= may_drop and self._spill.drop(by_age_alone)
         if has_dropped:
             error = self._spill.error
             self._diagnostics.warn_once(
                 (self.label, "full"),
                 behind
                 + (f", and no more can go to disk ({error})" if error else "")
-                + ", so its oldest values are being dropped, media first; stats() counts them"
+                + ", so its oldest values are being dropped"
+                + ("" if by_age_alone else ", media first")
+                + "; stats() counts them"
                 + ("" if self._is_stand_in else ", and strict=True would wait instead"),
             )
         elif self._spill.has_spilled and self._last_error is None and not self._has_hung:

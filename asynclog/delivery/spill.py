@@ -47,9 +47,10 @@ class Spill:
                     has_dropped = True
         return has_dropped
 
-    def drop(self) -> bool:
+    def drop(self, by_age_alone: bool) -> bool:
         """Whether anything had to go, for the backlog to fit."""
-        return sum(map(self._backlog.drop_to_fit, self._backlog.kinds_by_value())) > 0
+        kinds, drop = self._backlog.kinds_by_value(), self._backlog.drop_to_fit
+        return (drop(*kinds) if by_age_alone else sum(map(drop, kinds))) > 0
 
     def take(self, kind: Kind, index: int = 0) -> Parcel | None:
         """As `Backlog.take`, from the disk if need be. Raises an OSError that may pass."""

@@ -207,6 +207,8 @@ class _Call(NamedTuple):
 class _Sink:
     """Any thread may read its fields, and one at a time may make the returned calls."""
 
+    _drops_by_age = True  # not media first: numbers are of no use without their calls
+
     def __init__(self, replay_to: list[str]) -> None:
         self.done = 0  # the serial number of the last call that is over, or returned
         self.has_failed = False

@@ -18,7 +18,7 @@ from asynclog import AsyncLogWarning, read_jsonl
 from asynclog.delivery.backlog import Backlog
 from asynclog.integrations.relay import Relay
 from support.faults import identity, replay_command
-from support.waiting import run_script
+from support.waiting import eventually, run_script
 
 
 class Tracker:
@@ -162,6 +162,31 @@ def test_a_slow_tracker_holds_up_the_loop_before_anything_is_dropped(tracker, mo
     for step in range(200):
         tracker.log({"loss": torch.tensor(step)})
     assert tracker.count() == 200
+
+
+@pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
+def test_a_long_outage_costs_only_the_oldest_calls(monkeypatch):
+    class Down(Tracker):
+        is_down = True
+
+        def log(self, values, step=None):
+            if self.is_down:
+                raise ConnectionError
+            super().log(values, step)
+
+    monkeypatch.setattr(Backlog, "full", property(lambda backlog: backlog.nbytes > 50_000))
+    relay = Relay(tracker := Down(), later="log")
+    [sink_worker] = relay._pipeline._sink_workers
+    tracker.log({"loss": torch.tensor(0)}, 0)
+    relay._pipeline.flush(0)
+    eventually(lambda: sink_worker.courier.is_failing)
+    for step in range(1, 100):
+        tracker.log({"loss": torch.tensor(step)}, step)
+    relay._pipeline.flush(0)
+    eventually(lambda: sum(sink_worker.backlog.counts) == 200 and not sink_worker.backlog.full)
+    tracker.is_down = False
+    assert not relay.close()
+    assert tracker.calls[-15:] == [({"loss": step}, step) for step in range(85, 100)]
 
 
 def test_several_threads_lose_nothing(tracker):
