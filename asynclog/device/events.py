@@ -78,6 +78,7 @@ class EventTransfer:
         self.under_way: deque[tuple[_Copier, _Slot, int, int]] = deque()  # with cell and stamp
         self._cells = cells
         self._copiers: dict[Layout, _Copier] = {}
+        self._slot_count = 0
         self._pages: list[Tensor] = []
         self._unused: Tensor | None = None  # of the newest page
 
@@ -100,14 +101,16 @@ class EventTransfer:
                 self.under_way.append(copy)
 
     def release(self) -> None:
-        if not self.under_way:
+        """Only if all slots are free. Ctrl-C can keep one from `under_way` once its copy began."""
+        copiers = list(self._copiers.values())
+        if sum(len(copier.free_slots) for copier in copiers) == self._slot_count:
             # A view that outlived its page would leave the freeing to the garbage collector.
-            self._unused = None
-            for copier in list(self._copiers.values()):
+            pages, self._pages, self._unused = self._pages, [], None
+            for copier in copiers:
                 copier.free_slots.clear()
             self._copiers.clear()
-            while self._pages:
-                pinned.give_back(self._pages.pop())
+            for page in pages:
+                pinned.give_back(page)
 
     def new_slot(self, like: Tensor) -> _Slot:
         unused, self._unused = self._unused, None
@@ -115,6 +118,7 @@ class EventTransfer:
             unused = pinned.borrow(max(like.nbytes, _PAGE_BYTES), self.device)
             self._pages.append(unused)
         self._unused = unused[_aligned(like.nbytes) :]
+        self._slot_count += 1
         return _Slot(unused[: like.nbytes], like)
 
 

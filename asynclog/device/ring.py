@@ -123,13 +123,16 @@ class Ring:
         return self._cells.take(cells, axis=0)[:, ::2].copy().view(np.uint64)[:, 0]
 
     def release(self) -> None:
-        """Only once every write has arrived, and no more will be made."""
-        self.held.clear()
+        """Only once the queue is empty, and no more writes will be made.
+
+        A call that Ctrl-C kept from the queue may still write. The memory is then never reused.
+        """
+        self.let_go()
         for transfer in self._transfers.values():
             transfer.release()
-        if self._memory is not None:
-            pinned.give_back(self._memory)
-            self._memory = None
+        memory, self._memory = self._memory, None  # first, or Ctrl-C could give it back twice
+        if memory is not None and not self.held:
+            pinned.give_back(memory)
 
 
 def decode(words: NDArray[np.uint64], dtype: torch.dtype) -> NDArray[np.generic]:

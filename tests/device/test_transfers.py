@@ -1,6 +1,7 @@
 """Choosing how values leave the device."""
 
 import itertools
+from collections import defaultdict, deque
 from contextlib import nullcontext
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning
-from asynclog.device import driver, events, kernel
+from asynclog.capture.measures import Measures
+from asynclog.device import driver, events, kernel, pinned
 from asynclog.sinks import Memory
-from support.interrupts import each_point
+from support.device import FakeSlot
+from support.interrupts import ctrl_c, each_point
 
 on_fake_kernel = pytest.mark.parametrize("fake_transfer", ["kernel"])
 
@@ -139,6 +142,38 @@ def test_a_signal_handler_that_logs_at_any_point_of_a_copy(fake_device, is_known
                 log("loop", step)
         assert memory.history["loop/b"] == [(s, -s) for s in range(2 - is_known, 6)], point.where
         assert memory.history["handler/b"] == [(100, -100)], point.where
+
+
+@pytest.fixture
+def spare_memory(monkeypatch):
+    """Gives the addresses of the pinned buffers that a later logger could borrow."""
+    monkeypatch.setattr(pinned, "_free", free := defaultdict(deque))
+    return lambda: [buffer.data_ptr() for pool in free.values() for buffer in pool]
+
+
+def test_ctrl_c_gives_no_memory_back_twice(fake_device, spare_memory):
+    fake_device.resume()
+    for point in each_point():
+        with AsyncLogger(None) as logger:
+            logger.log(torch.ones(()), 0)
+            assert logger.flush()
+            point.run(logger._pipeline._ring.release)
+        assert len(spare_memory()) == len(set(spare_memory())), point.where
+
+
+@on_fake_kernel
+def test_a_ring_with_a_write_pending_is_not_used_again(fake_device, spare_memory, monkeypatch):
+    monkeypatch.setattr(Measures, "make_way_for", lambda *_: ctrl_c())  # right after the launch
+    with AsyncLogger(None) as logger, pytest.raises(KeyboardInterrupt):
+        logger.log(torch.ones(()), 0)
+    assert fake_device.copies and not spare_memory()
+
+
+def test_a_page_with_a_write_pending_is_not_used_again(fake_device, spare_memory, monkeypatch):
+    monkeypatch.setattr(FakeSlot, "copy_", lambda *_: ctrl_c())
+    with AsyncLogger(None) as logger, pytest.raises(KeyboardInterrupt):
+        logger.log(torch.ones(()), 0)
+    assert spare_memory() == [logger._pipeline._ring.address]
 
 
 def test_a_dispatch_mode_does_not_get_in_the_way(device, logger, history):
