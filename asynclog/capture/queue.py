@@ -67,7 +67,7 @@ class CallQueue:
         It never waits for room, as it also runs while the user's exception leaves an epoch.
         """
         with self.lock:
-            if self.position > self.unchecked_until and not self.accepts_calls():
+            if self.position > self.unchecked_until and not self._accepts_tasks():
                 return
             task.position = self.position
             self.position += task.size
@@ -81,23 +81,33 @@ class CallQueue:
         """
         self.urgent.append(task)
 
-    def put_barrier(self, barrier: Barrier, submit_last_tasks: Callable[[], None]) -> Barrier:
-        """Queue the barrier and give it back. Once closing, give the barrier that closes."""
+    def put_barrier(
+        self, barrier: Barrier, submit_last_tasks: Callable[[], None], force: bool
+    ) -> Barrier:
+        """Queue the barrier and give it back. Once closing, give the barrier that closes.
+
+        A call that is stuck behind a hung device holds the lock, and must not hang this one. But
+        the last tasks need the lock, so the barrier is then left for a later try, unless forced.
+        Closing begins at once all the same, which ends a call's wait for room.
+        """
 
         def put(is_locked: bool) -> Barrier:
-            if self.closing_barrier is not None:
-                return self.closing_barrier
-            if is_locked and barrier.ends_windows:
+            is_due = not barrier.is_queued and self.closing_barrier in (None, barrier)
+            if is_due and is_locked and barrier.ends_windows:
                 submit_last_tasks()
             # Nothing is called between these lines, so no interrupt can part them.
-            if barrier.close_reason is not None:
+            if self.closing_barrier is None and barrier.close_reason is not None:
                 self.closing_barrier, self.state = barrier, State.CLOSING
+            if self.closing_barrier is not None and self.closing_barrier is not barrier:
+                return self.closing_barrier
             self.unchecked_until = -1
-            self.items.append(barrier)
+            is_early = barrier.ends_windows and not is_locked
+            if not barrier.is_queued and (force or not is_early):
+                barrier.is_queued, barrier.is_forced = True, is_early
+                self.items.append(barrier)
             return barrier
 
-        # A call that is stuck behind a hung device holds the lock, and must not hang this one.
-        return run_with_lock(self.lock, _LOCK_PATIENCE_S, put)
+        return run_with_lock(self.lock, 0 if force else _LOCK_PATIENCE_S, put)
 
     def accepts_calls(self) -> bool:
         """Whether a call can be queued. If so, the worker is sure to look at the queue soon."""
@@ -140,3 +150,8 @@ class CallQueue:
         self.lock = reentrant_lock()  # at a fork, another thread may have held the old one
         self.state = State.ORPHANED
         self.check_next_call()
+
+    def _accepts_tasks(self) -> bool:
+        """Also while closing, for as long as they get in ahead of the barrier."""
+        closing = self.closing_barrier
+        return (closing is not None and not closing.is_queued) or self.accepts_calls()

@@ -90,6 +90,8 @@ class Barrier(Task):
         self.close_reason = close_reason  # None for a flush
         self.ends_windows = ends_windows  # if not, it changes no point: it only hurries them
         self.wanted = wanted  # ids of names whose points are due, even if their step may go on
+        self.is_queued = False
+        self.is_forced = False  # it was queued ahead of any measurements that wait for a step
         self.passed = Flag()  # set once all before it is in the sinks' backlogs
         self.sinks_done: list[Flag] = []  # by then, an event for each sink
         self.overdue = False  # its deadline is over: pass it without waiting for other ranks

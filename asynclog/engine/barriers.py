@@ -59,15 +59,19 @@ class Barriers:
 
     def drain(self, timeout: float | None) -> bool:
         """Tells whether all that was logged has arrived."""
-        barrier = self.put(Barrier())
+        barrier = self.put(own := Barrier())
         if not self.reach_sinks(barrier, timeout):
+            ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
             late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
-            self._report(reports.deadline("flush()", self._missing_ahead_of_sinks(barrier), late))
+            self._force(own)
+            self._report(reports.deadline("flush()", ahead_of_sinks, late))
             return False
         return self.lost_nothing()
 
     def drain_or_save(self) -> None:
-        self.reach_sinks(barrier := self.put(Barrier()), None)
+        barrier = self.put(own := Barrier())
+        self._force(own)
+        self.reach_sinks(barrier, None)
         late = self._late_sinks(barrier)
         for each in self._sink_workers:
             if each in late or each.backlog.counts.pending:
@@ -80,10 +84,11 @@ class Barriers:
         ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
         if not barrier.passed.is_set():
             barrier.overdue = self._reader.skip_unfinished = True
+            self._force(barrier)
             has_passed = self.wait(barrier.passed, countdown(_HANDOVER_S))
             self.reach_sinks(barrier, None if has_passed and timeout is None else _GRACE_S)
             if has_passed and not self._reader.lost and self._ranks.rank is None:
-                ahead_of_sinks = None
+                ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
         late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
         in_time = not ahead_of_sinks and not late
         for each in self._sink_workers:
@@ -109,7 +114,7 @@ class Barriers:
     def put(self, barrier: Barrier) -> Barrier:
         if any(thread.is_current() for thread in self._threads()):
             raise AsyncLogError("a sink cannot flush or close its logger: it would wait for itself")
-        return self._queue.put_barrier(barrier, self._submit_last_tasks)
+        return self._queue.put_barrier(barrier, self._submit_last_tasks, force=False)
 
     def reach_sinks(self, barrier: Barrier, timeout: float | None) -> bool:
         progress = self._progress_towards(barrier)
@@ -122,8 +127,12 @@ class Barriers:
             deadline = earliest(countdown(SIGTERM_STALL_S, progress), in_all)
         else:
             deadline = countdown(STALL_S + self._ranks.extra_patience_s, progress)
-        return self.wait(barrier.passed, deadline) and all(
-            self.wait(done, deadline) for done in barrier.sinks_done
+        while not barrier.is_queued and deadline() > 0:
+            barrier = self.put(barrier)
+        return (
+            self.wait(barrier.passed, deadline)
+            and all(self.wait(done, deadline) for done in barrier.sinks_done)
+            and not barrier.is_forced
         )
 
     def wait(self, done: Flag, deadline: SecondsLeft) -> bool:
@@ -138,6 +147,12 @@ class Barriers:
         among_ranks = self._ranks.lost or self._ranks.incomplete
         return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
 
+    def _force(self, barrier: Barrier) -> None:
+        """If a stuck call has kept it out of the queue, the points that are held must still go."""
+        if not barrier.is_queued:
+            self._queue.put_barrier(barrier, self._submit_last_tasks, force=True)
+            self._worker.wake()
+
     def _progress_towards(self, barrier: Barrier) -> Callable[[], object]:
         """Neither a healthy sink nor what is logged later may keep a hopeless wait alive."""
         last_position = self._queue.position
@@ -149,6 +164,9 @@ class Barriers:
             return sink.courier.progress(last_serials.setdefault(sink, sink.backlog.last_serial))
 
         def progress() -> object:
+            if not barrier.is_queued:  # the call that has the lock may be waiting for either
+                sinks = [x.courier.progress(x.backlog.last_serial) for x in self._sink_workers]
+                return self._reader.position, sinks
             if not barrier.passed.is_set():
                 return min(self._reader.position, last_position), self._ranks.progress
             return list(map(of_sink, self._late_sinks(barrier)))
@@ -156,6 +174,8 @@ class Barriers:
         return progress
 
     def _missing_ahead_of_sinks(self, barrier: Barrier) -> str | None:
+        if barrier.is_forced or not barrier.is_queued:
+            return reports.stuck_call(self._queue.count_calls())
         if barrier.passed.is_set():
             return None
         return reports.ahead_of_sinks(self._queue.count_calls(), self._ranks.rank is not None)

@@ -30,6 +30,14 @@ def ahead_of_sinks(calls: int, has_ranks: bool) -> str:
     return "values wait for other ranks"
 
 
+def stuck_call(calls: int) -> str:
+    fact = (
+        "a call on another thread has not returned, so the last values of timers, counters and "
+        "watches may be missing"
+    )
+    return f"{ahead_of_sinks(calls, has_ranks=False)}; {fact}" if calls else fact
+
+
 def deadline(what: str, ahead: str | None, late: dict[SinkWorker, str]) -> str:
     facts = [ahead, *(with_advice(fact, sink) for sink, fact in late.items())]
     listed = "; ".join(filter(None, facts)).replace("\n; ", "\n")  # a command ends its line

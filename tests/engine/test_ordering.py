@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, limits
-from asynclog.capture import backpressure
+from asynclog.capture import backpressure, queue
 from asynclog.device import ring
 from asynclog.engine import barriers
 from support.waiting import eventually
@@ -132,6 +132,38 @@ def test_closing_releases_a_call_that_waits_for_room(fake_device, monkeypatch):
             logger.close(timeout=0.1)
         with pytest.raises(AsyncLogError, match="closed"):
             training.result()
+
+
+@pytest.mark.parametrize("end", [AsyncLogger.flush, AsyncLogger.close])
+def test_a_timer_is_written_though_another_call_has_the_lock(fake_device, memory, monkeypatch, end):
+    def put_and_resume(*given, force):
+        barrier = put(*given, force)
+        fake_device.resume()
+        return barrier
+
+    waits, put = threading.Event(), queue.CallQueue.put_barrier
+    monkeypatch.setattr(backpressure, "MAX_MEDIA_BYTES_IN_FLIGHT", 150)
+    monkeypatch.setattr(queue, "_LOCK_PATIENCE_S", 0.01)
+    with AsyncLogger(memory) as logger, ThreadPoolExecutor() as pool:
+        with logger.timer("eval"):
+            pass
+        logger.image("sample", torch.zeros(10, 10), 0)
+        monkeypatch.setattr(logger._pipeline.recorder._backpressure, "_wake_worker", waits.set)
+        monkeypatch.setattr(queue.CallQueue, "put_barrier", put_and_resume)
+        pool.submit(logger.image, "sample", torch.zeros(10, 10), 1)
+        eventually(waits.is_set)
+        assert end(logger) and len(memory.history) == 1
+
+
+@pytest.mark.parametrize("end", [AsyncLogger.flush, AsyncLogger.close])
+def test_a_call_that_keeps_the_lock_is_reported(memory, monkeypatch, end):
+    monkeypatch.setattr(queue, "_LOCK_PATIENCE_S", 0.01)
+    with AsyncLogger(memory, every=10) as logger, ThreadPoolExecutor() as pool:
+        logger.log(1, 0)
+        with logger._pipeline._queue.lock:
+            with pytest.warns(AsyncLogWarning, match="a call on another thread has not returned"):
+                assert not pool.submit(end, logger, 0.05).result()
+            eventually(lambda: memory.history.get("loss") == [(0, 1)])
 
 
 def test_after_a_device_failure_all_finished_steps_are_written(fake_device, memory):
