@@ -4,10 +4,11 @@ A tracker gets the calls that it would have got, one for one and in order, with 
 one-element tensors. Nothing is reduced or renamed.
 
 A call's tensors travel as one record of a pipeline, at a step that is the call's serial number. The
-call itself follows as media, and so reaches the sink right after its numbers.
+call itself follows as media, and so reaches the sink after its numbers.
 """
 
 import inspect
+import itertools
 import os
 import threading
 from collections import deque
@@ -55,7 +56,8 @@ class Relay:
         self._pid = os.getpid()
         self._lock = reentrant_lock()  # keeps a call's record and media together
         self._thread = _ThreadState()
-        self._sent = 0
+        self._serials = itertools.count(1)
+        self._sent = 0  # the serial number of the call that was queued last
         self._undo: list[hooks.Undo] = []
         named_sink = type(type(tracker).__name__, (_Sink,), {})  # warnings use its class's name
         self._sink: _Sink = named_sink(replay_arguments(tracker))
@@ -160,12 +162,13 @@ class Relay:
 
         self._thread.has_queued = True
         with self._lock:
+            serial = next(self._serials)  # first: a signal handler may queue a call in between
             if arguments.scalars:
-                recorder.record(arguments.scalars, self._sent + 1, None, 1)
+                recorder.record(arguments.scalars, serial, None, 1)
                 arguments.scalars = dict.fromkeys(arguments.scalars)  # they may hold a graph
             arrays, arguments.arrays = arguments.arrays, []
-            self._sent += 1
-            recorder.record_media("", self._sent, Draft(arrays, finish, arguments.nbytes))
+            self._sent = serial
+            recorder.record_media("", serial, Draft(arrays, finish, arguments.nbytes))
 
     def _call_now(self, function: Function, /, *args: object, **kwargs: object) -> object:
         """A tracker's own threads do not wait: they may hold a lock that the calls ahead need."""
@@ -214,7 +217,7 @@ class _Sink:
         self.has_failed = False
         self.returned: deque[Media] = deque()  # calls with their numbers filled in
         self._raised: list[Media] = []  # those that failed for their caller too
-        self._numbers: tuple[int, dict[str, Number]] = 0, {}
+        self._numbers: dict[int, dict[str, Number]] = {}  # by serial, until their call is over
         self._last_step = -1  # of the calls that were made, for saving one that gives none
         self._replay_to = replay_to
 
@@ -223,12 +226,12 @@ class _Sink:
 
     def write(self, batch: Batch) -> None:
         for serial, _, numbers in batch.rows():
-            self._numbers = serial, numbers
+            self._numbers[serial] = numbers
 
     def write_media(self, media: Media) -> None:
-        call, (serial, numbers) = media.content, self._numbers
+        call, numbers = media.content, self._numbers.get(media.step, {})
         assert isinstance(call, _Call)
-        if call.has_numbers and serial != media.step:
+        if call.has_numbers and not numbers:
             self.done = media.step
             raise Rejected("a call's values were lost")
         args, kwargs = call.fill(numbers)
@@ -248,6 +251,7 @@ class _Sink:
         else:
             with suppress(TypeError, ValueError):
                 self._last_step = step_of(args, kwargs, self._last_step)
+        self._numbers.pop(media.step, None)
         self.done = media.step
 
     def make_returned_calls(self) -> None:
@@ -268,7 +272,7 @@ class _Sink:
 
     def _translator(self) -> Callable[[Item], list[Item] | None]:
         """For saving the calls that were never made."""
-        reader, waiting = CallReader(self._last_step), dict([self._numbers])
+        reader, waiting = CallReader(self._last_step), self._numbers.copy()
 
         def translate(item: Item) -> list[Item] | None:
             if isinstance(item, Batch):

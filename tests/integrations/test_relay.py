@@ -18,6 +18,7 @@ from asynclog import AsyncLogWarning, read_jsonl
 from asynclog.delivery.backlog import Backlog
 from asynclog.integrations.relay import Relay
 from support.faults import identity, replay_command
+from support.interrupts import each_point
 from support.waiting import eventually, run_script
 
 
@@ -201,6 +202,19 @@ def test_several_threads_lose_nothing(tracker):
     for name in "abc":
         points = [(values[name], step) for values, step in tracker.calls if name in values]
         assert points == [(step, step) for step in range(300)]
+
+
+def test_a_signal_handler_that_logs_at_any_point_of_a_call(tracker):
+    def log(name):
+        tracker.log({name: torch.tensor(ord(name))})
+
+    log("a")
+    for point in each_point(lambda: log("b"), stride=3):
+        assert tracker.count()
+        tracker.calls.clear()
+        point.run(lambda: log("a"))
+        assert tracker.count() == 1 + bool(point.where), point.where
+        assert all(values in ({"a": 97}, {"b": 98}) for values, _ in tracker.calls), point.where
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
