@@ -33,6 +33,7 @@ class Backlog:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.nbytes = 0  # in memory, but for a segment that has been read back
+        self.spilled_bytes = 0  # what those on disk took in memory
         self.counts = Counts()
         self.last_serial = -1
         self.closed = False  # the sink is to get no more items
@@ -106,6 +107,7 @@ class Backlog:
             if not parcels:
                 self.settle(segment, dropped=segment.pending)
             self._replace(kind, self._lanes[kind].index(segment), 1, parcels)
+            self.spilled_bytes -= segment.nbytes
             return True
 
     def split(self, parcel: Parcel) -> None:
@@ -154,7 +156,8 @@ class Backlog:
                 return False
             kind = run[0].kind
             self._replace(kind, self._lanes[kind].index(run[0]), len(run), [segment])
-            self.nbytes -= sum(each.nbytes for each in run)
+            self.nbytes -= segment.nbytes
+            self.spilled_bytes += segment.nbytes
             return True
 
     def drop_to_fit(self, *kinds: Kind) -> int:
@@ -181,6 +184,7 @@ class Backlog:
             segment = next((each for each in self._lanes[kind] if isinstance(each, Segment)), None)
             if segment is not None:
                 self._lanes[kind].remove(segment)
+                self.spilled_bytes -= segment.nbytes
                 self.settle(segment, dropped=segment.pending)
             return segment
 
@@ -189,7 +193,7 @@ class Backlog:
             for kind in self.kinds_by_value():
                 for piece in self._lanes.pop(kind):
                     self.settle(piece, dropped=piece.pending)
-            self.nbytes = 0
+            self.nbytes = self.spilled_bytes = 0
 
     def _next_serial(self) -> int:
         self.last_serial += 1

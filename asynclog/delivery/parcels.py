@@ -65,6 +65,7 @@ class Segment:
     serial: int  # of the first
     path: str
     pending: int
+    nbytes: int  # what they took in memory
     names: list[str]  # the logger's, so that ids come back as they were
 
     @staticmethod

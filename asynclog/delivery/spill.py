@@ -82,7 +82,8 @@ class Spill:
         tables = [each.item.names for each in run if isinstance(each.item, Batch)]
         names = tables[0] if len(set(map(id, tables))) == 1 else []
         assert isinstance(names, list)
-        segment = Segment(first.serial, path, sum(each.pending for each in run), names)
+        pending, nbytes = sum(each.pending for each in run), sum(each.nbytes for each in run)
+        segment = Segment(first.serial, path, pending, nbytes, names)
         if self._backlog.pack(run, segment):
             self.has_spilled = True
         else:

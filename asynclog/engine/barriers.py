@@ -121,7 +121,8 @@ class Barriers:
         if timeout is not None:
             deadline = countdown(timeout)
         elif self._ending.is_terminating:
-            saving_s = sum(each.backlog.nbytes for each in self._sink_workers) / _SAVED_BYTES_PER_S
+            backlogs = [each.backlog for each in self._sink_workers]
+            saving_s = sum(x.nbytes + x.spilled_bytes for x in backlogs) / _SAVED_BYTES_PER_S
             left_s = sigterm.received_at() + SIGTERM_TOTAL_S - saving_s - time.monotonic()
             in_all = countdown(max(left_s, SIGTERM_LEAST_S))
             deadline = earliest(countdown(SIGTERM_STALL_S, progress), in_all)

@@ -5,14 +5,18 @@ import errno
 import os
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
+from asynclog import AsyncLogger, AsyncLogWarning, limits, read_jsonl
 from asynclog.delivery import disk
+from asynclog.engine import barriers
+from asynclog.engine.outcome import Ending
+from asynclog.runtime import sigterm
 from asynclog.sinks import files
 from support.faults import (
     Faulty,
@@ -163,6 +167,25 @@ def test_a_disk_that_hangs_holds_up_neither_the_loop_nor_the_saving(monkeypatch,
     assert memory.history["loss"][-1] == (49, 49)
     saved = read_jsonl(replay_command(caught)[2])["loss"]
     assert len(saved) == logger.stats()["Faulty"]["saved"] and saved[-1] == (49, 49)
+
+
+def test_sigterm_sets_time_aside_for_copying_what_was_spilled(monkeypatch):
+    def countdown(seconds, *progress):
+        allowed.append(seconds)
+        return lambda: 0
+
+    logger, allowed = AsyncLogger(sink := hung(), backlog_bytes=10_000), []
+    log_in_batches(logger, range(50))
+    eventually(lambda: logger.stats()["Faulty"]["pending"] >= 49)
+    with monkeypatch.context() as patch:
+        patch.setattr(Ending, "is_terminating", True)
+        patch.setattr(sigterm, "received_at", time.monotonic)
+        patch.setattr(barriers, "_SAVED_BYTES_PER_S", 2_000)
+        patch.setattr(barriers, "countdown", countdown)
+        logger.flush()
+    assert allowed[0] == limits.SIGTERM_LEAST_S
+    sink.recover()
+    assert logger.close() and logger._pipeline._sink_workers[0].backlog.spilled_bytes == 0
 
 
 def test_strict_waits_only_once_the_disk_is_full():
