@@ -192,6 +192,9 @@ class Watcher:
     def _send_the_rest(self, is_locked: bool) -> None:
         """A loop that stops at a bad loss never gets to its step, so look at what led up to it."""
         if not is_locked:
+            self._context.warn_once(
+                "stuck", "a call on another thread has not returned, so watch may lack a step"
+            )
             return
         with suppress(RuntimeError):  # the device has failed, as the user is being told
             for stepper in self._steppers:
