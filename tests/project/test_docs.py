@@ -11,7 +11,12 @@ from support.tensorboard import scalars
 from support.waiting import ROOT
 
 PRELUDE = (ROOT / "tests/support/docs_prelude.py").read_text()
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 BLOCKS = {
     f"{page.stem}-{number}": source
     for page in PAGES
