@@ -147,6 +147,7 @@ SLOW = {".norm().item() and add_scalar": NormItem, "wandb.watch": WandbWatch}
 
 
 def run(device: str, quick: bool) -> Iterator[dict]:
+    Trainer(device, quick).step()  # or cuBLAS's workspaces count towards the first variant's peak
     for mode in ("eager", "compiled"):
         # Or the model that has hooks would run the code that was compiled for those without.
         with ExitStack() as stack, torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
