@@ -4,6 +4,7 @@ Those are the entry to a function, the return from one in C, and the jump back i
 """
 
 import dis
+import gc
 import itertools
 import sys
 
@@ -27,6 +28,7 @@ class Point:
 
     def run(self, action):
         """Whether the action got to its end."""
+        gc.disable()  # or other tests' finalizers would add points, and swallow the interrupt
         try:
             try:
                 sys.settrace(self._trace)
@@ -35,6 +37,7 @@ class Point:
             finally:
                 sys.setprofile(None)
                 sys.settrace(None)
+                gc.enable()
         except KeyboardInterrupt:
             assert self.where
             return False
