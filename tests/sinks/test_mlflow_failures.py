@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import signal
-from itertools import permutations
+from itertools import count, permutations
 from pathlib import Path
 
 import pytest
@@ -166,6 +166,22 @@ def test_a_server_that_refuses_everything_is_an_outage(server):
         eventually(lambda: not logger.flush(0.05) and last_error(logger))
         server.refuse = lambda *_: None
     assert server.metrics == [("loss", 0, 1)]
+
+
+@quietly
+@pytest.mark.parametrize("length", [1, 2, 3])
+@pytest.mark.parametrize("start", range(9))
+def test_refusals_that_end_at_any_request_cost_nothing(server, start, length):
+    server.status = "FAILED"  # so that the logger is the one to end the run
+    with AsyncLogger(MLflow(server.run_id, tracking_uri=server.uri)) as logger:
+        requests = count()
+        server.refuse = lambda *_: 400 if start <= next(requests) < start + length else None
+        logger.log(1, 0)
+        logger.config({"lr": 2})
+        logger.text("note", "hello", 0)
+    assert logger.close()
+    assert (server.metrics, server.parameters) == ([("loss", 0, 1)], [("lr", "2")])
+    assert (server.artifacts, server.status) == (["note/0.txt"], "FINISHED")
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ class MLflowServer(ThreadingHTTPServer):
         self.status = "RUNNING"
         self.retry_after = 3600
         self.refuse = lambda path, body: None
-        self.refusals, self.metrics, self.artifacts = [], [], []
+        self.refusals, self.metrics, self.parameters, self.artifacts = [], [], [], []
 
     def answer(self, path, body):
         if status := self.refuse(path, body):
@@ -28,6 +28,7 @@ class MLflowServer(ThreadingHTTPServer):
         elif path.endswith("log-batch"):
             metrics = json.loads(body).get("metrics", [])
             self.metrics += [(m["key"], int(m["step"]), m["value"]) for m in metrics]
+            self.parameters += [(p["key"], p["value"]) for p in json.loads(body).get("params", [])]
         elif path.endswith("update"):
             self.status = json.loads(body)["status"]
         info = {"run_id": self.run_id, "experiment_id": "0", "status": self.status}

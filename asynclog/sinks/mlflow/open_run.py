@@ -13,7 +13,7 @@ from asynclog.core.state import Outcome
 from asynclog.errors import Gone, Rejected
 from asynclog.sinks.base import WarnOnce
 from asynclog.sinks.mlflow import keys
-from asynclog.sinks.mlflow.failures import is_missing, promptly
+from asynclog.sinks.mlflow.failures import is_missing, promptly, refused_files
 from asynclog.sinks.mlflow.starting import start_successor
 from asynclog.sinks.mlflow.status import ENDED, Lease, end_run
 from asynclog.sinks.mlflow.stores import Store
@@ -62,10 +62,12 @@ class OpenRun:
             self._send(upload, lambda _: self._keys.artifacts.withdraw(media.name.__eq__))
 
     def end(self, outcome: Outcome, unless_ended: bool = False) -> None:
+        def request() -> None:
+            if not unless_ended or self._client.get_run(self.id).info.status not in ENDED:
+                end_run(self._client, self.store, self.id, outcome)
+
         try:
-            with promptly():
-                if not unless_ended or self._client.get_run(self.id).info.status not in ENDED:
-                    end_run(self._client, self.store, self.id, outcome)
+            self._insist(request)
         except (ConnectionError, Rejected) as error:
             if self._find_stage(error) == "active":  # else there is nothing left to end
                 raise
@@ -149,8 +151,7 @@ class OpenRun:
         has_moved = False
         while True:
             try:
-                with promptly():
-                    return request()
+                return self._insist(request)
             except (ConnectionError, Rejected) as error:
                 stage = self._find_stage(error)
                 if stage == "deleted":
@@ -160,6 +161,21 @@ class OpenRun:
                     has_moved = True
                 elif not (isinstance(error, Rejected) and respell(str(error))):
                     raise
+
+    def _insist(self, request: Callable[[], None]) -> None:
+        """Make a refused request once more, after seeing that the store works.
+
+        A store that refused everything may have recovered just before we looked. A file store's
+        refusal of a key leaves no doubt, and it has kept the values ahead of that key.
+        """
+        try:
+            with promptly():
+                request()
+        except Rejected as error:
+            if refused_files(str(error)) or self._find_stage(error) != "active":
+                raise
+            with promptly():
+                request()
 
     def _find_stage(self, error: Exception) -> str:
         """Whether the run is "active", "deleted" or "missing", if the error casts doubt on it.
