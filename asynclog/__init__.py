@@ -7,6 +7,7 @@ from asynclog._moved import register_old_modules
 from asynclog.errors import AsyncLogError, AsyncLogWarning, NonFiniteError
 
 if TYPE_CHECKING:
+    from asynclog.copies import Pending, to_device, to_host
     from asynclog.delivery.replay import replay
     from asynclog.epoch import Epoch
     from asynclog.graphs import Captured
@@ -25,6 +26,7 @@ __all__ = [
     "Captured",
     "Epoch",
     "NonFiniteError",
+    "Pending",
     "SummaryWriter",
     "Watch",
     "find_syncs",
@@ -32,6 +34,8 @@ __all__ = [
     "read_jsonl",
     "read_table",
     "replay",
+    "to_device",
+    "to_host",
 ]
 
 register_old_modules()
@@ -41,6 +45,7 @@ _HOMES = {
     "AsyncLogger": "logger",
     "Captured": "graphs",
     "Epoch": "epoch",
+    "Pending": "copies",
     "SummaryWriter": "summary_writer",
     "Watch": "watch.handle",
     "find_syncs": "syncs",
@@ -48,6 +53,8 @@ _HOMES = {
     "read_jsonl": "sinks.reading",
     "read_table": "sinks.reading",
     "replay": "delivery.replay",
+    "to_device": "copies",
+    "to_host": "copies",
 }
 
 if not TYPE_CHECKING:

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -15,6 +16,7 @@ from asynclog.capture import torch_compile
 from asynclog.capture.open_spans import outside_epoch
 from asynclog.capture.recorder import UNQUEUED
 from asynclog.capture.torch_compile import uncompiled
+from asynclog.copies import Device, check_device, to_device
 from asynclog.core.entries import as_dict
 from asynclog.core.exact import Number
 from asynclog.core.spans import NO_SPAN, Span
@@ -113,11 +115,13 @@ class Epoch:
         total: int | None = None,
         quiet: bool = False,
         only: Only = None,
+        device: Device | None = None,
     ) -> Iterator[T]:
         """Yield the batches, under a progress bar, and log the throughput and the data wait.
 
         At the end, one line on standard error says where the time went. `quiet` shows neither.
         Both show the losses first, or else the names or globs in `only`, in that order.
+        With a `device`, each batch goes there as by `to_device`. None is fetched early.
         """
         if not self._is_open:
             raise outside_epoch("track")
@@ -125,8 +129,15 @@ class Epoch:
         shown = not quiet and (pipeline.ranks.writes or self._local)
         values = RunningValues(self._span, pipeline.names, check_only(only))
         throughput = Throughput(pipeline.recorder, self._span, self.index, values, shown)
-        self._tracked.append(throughput.batches(iterable, total))
+        move = None if device is None else partial(to_device, device=check_device(device))
+        self._tracked.append(throughput.batches(iterable, total, move))
         return self._tracked[-1]
+
+    @property
+    @uncompiled
+    def running(self) -> dict[str, Number]:
+        """As `summary`, but only of this rank's values that have arrived. Never waits."""
+        return as_dict(self._span.entries, self._pipeline.names)
 
     @uncompiled
     def summary(self) -> dict[str, Number]:

@@ -134,3 +134,11 @@ def device(request, monkeypatch):
     if request.param == "events":
         monkeypatch.setenv("ASYNCLOG_KERNEL", "0")
     return "cuda" if request.param in ("kernel", "events") else "cpu"
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

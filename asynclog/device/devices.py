@@ -19,6 +19,8 @@ class Event(Protocol):
 
     def query(self) -> bool: ...
 
+    def synchronize(self) -> None: ...
+
 
 def device_in_use() -> torch.device | None:
     """The current accelerator if the program has used it, else another that it has, else None."""
@@ -90,11 +92,3 @@ def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A host tensor on the device, without the wait that a copy from pageable memory brings."""
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device, torch.float32 if device.type == "mps" else None)

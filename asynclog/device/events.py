@@ -30,7 +30,7 @@ def layout_of(tensors: Iterable[Tensor]) -> Layout:
     return tuple((tensor.dtype, tensor.shape) for tensor in tensors)
 
 
-class _Slot:
+class Slot:
     __slots__ = ("bytes", "event", "target")
 
     def __init__(self, memory: Tensor, like: Tensor) -> None:
@@ -75,7 +75,7 @@ class EventTransfer:
 
     def __init__(self, device: torch.device, cells: NDArray[np.uint32]) -> None:
         self.device = device
-        self.under_way: deque[tuple[_Copier, _Slot, int, int]] = deque()  # with cell and stamp
+        self.under_way: deque[tuple[_Copier, Slot, int, int]] = deque()  # with cell and stamp
         self._cells = cells
         self._copiers: dict[Layout, _Copier] = {}
         self._slot_count = 0
@@ -112,14 +112,14 @@ class EventTransfer:
             for page in pages:
                 pinned.give_back(page)
 
-    def new_slot(self, like: Tensor) -> _Slot:
+    def new_slot(self, like: Tensor) -> Slot:
         unused, self._unused = self._unused, None
         if unused is None or len(unused) < like.nbytes:
             unused = pinned.borrow(max(like.nbytes, _PAGE_BYTES), self.device)
             self._pages.append(unused)
         self._unused = unused[_aligned(like.nbytes) :]
         self._slot_count += 1
-        return _Slot(unused[: like.nbytes], like)
+        return Slot(unused[: like.nbytes], like)
 
 
 class _Copier:
@@ -128,7 +128,7 @@ class _Copier:
     one_launch = NO_LAUNCH
 
     def __init__(self, transfer: EventTransfer, layout: Layout) -> None:
-        self.free_slots: deque[_Slot] = deque()
+        self.free_slots: deque[Slot] = deque()
         self._transfer = transfer
         self._layout = layout
         self._find_stream = devices.stream_finder(transfer.device)

@@ -24,16 +24,18 @@ class HostCopy:
             _view_like(buffer, piece).copy_(piece, non_blocking=True)
 
     def take(self) -> torch.Tensor:
-        """Once, after the device has finished."""
+        """Only after the device has finished. It gives the buffers back."""
         if not self._pieces:
             return self._tensor
         # Through NumPy: torch would set its whole pool of threads to copying a large tensor. The
         # spare byte is for an empty tensor, as torch cannot view an empty array as another dtype.
         parts = (buffer.numpy()[:nbytes] for buffer, nbytes in self._pieces)
         joined = np.concatenate([*parts, np.zeros(1, np.uint8)])
-        while self._pieces:
-            pinned.give_back(self._pieces.pop()[0])
-        return _view_like(torch.from_numpy(joined), self._tensor)
+        tensor = _view_like(torch.from_numpy(joined), self._tensor)
+        self._tensor, self._pieces, pieces = tensor, [], self._pieces
+        for buffer, _ in pieces:
+            pinned.give_back(buffer)
+        return tensor
 
 
 def _view_like(memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from asynclog.capture.media import Draft
 from asynclog.core.media import Histogram, Image
 from asynclog.device import devices
 from asynclog.device.ring import DTYPES
+from asynclog.device.uploads import upload
 
 # The numbers of channels that torch takes, by an image's axes in alphabetical order.
 _CHANNELS = {"HW": (1,), "CHW": (1, 2, 3, 4), "CHNW": (1, 3)}
@@ -120,7 +121,7 @@ def _uploaded(edges: tuple[float, ...], device: torch.device) -> torch.Tensor:
     checked = np.histogram_bin_edges([], edges)
     if len(checked) < 2:
         raise ValueError(f"bins={list(edges)} makes no bin: give at least two edges")
-    return devices.upload(torch.from_numpy(checked.astype(np.float64)), device)
+    return upload(torch.tensor(checked, dtype=devices.widest_float(device), device="cpu"), device)
 
 
 def _equal_edges(extremes: torch.Tensor, count: int) -> torch.Tensor:

@@ -5,7 +5,7 @@ marks at once, however long the fetch took, so the time between them is the time
 """
 
 import time
-from collections.abc import Generator, Iterable, Sized
+from collections.abc import Callable, Generator, Iterable, Sized
 from typing import Any, TypeVar
 
 from asynclog.capture.recorder import Recorder
@@ -41,11 +41,13 @@ class Throughput(Task):
         self.totals = progress_bar.Totals()
         self._curve = self.wait.source, self.wait.name
 
-    def batches(self, iterable: Iterable[T], total: int | None) -> Generator[T, None, None]:
+    def batches(
+        self, iterable: Iterable[T], total: int | None, move: Callable[[T], T] | None
+    ) -> Generator[T, None, None]:
         try:
             total = _length(iterable) if total is None else total
             with progress_bar.Bar(self._title, total, self._shown, self._values) as bar:
-                yield from self._measure(iterable, bar)
+                yield from self._measure(iterable, bar, move)
         except (KeyboardInterrupt, SystemExit):  # what signals raise
             progress_bar.release_locks()
             raise
@@ -61,7 +63,9 @@ class Throughput(Task):
         if iteration.step is not None:
             self._recorder.step_waiters.discard(iteration)
 
-    def _measure(self, iterable: Iterable[T], bar: progress_bar.Bar) -> Generator[T, None, None]:
+    def _measure(
+        self, iterable: Iterable[T], bar: progress_bar.Bar, move: Callable[[T], T] | None
+    ) -> Generator[T, None, None]:
         clock = current_clock()
         asked, began = clock.mark(), time.perf_counter()
         try:
@@ -69,7 +73,7 @@ class Throughput(Task):
                 iteration = _Iteration(self, clock, asked, time.perf_counter() - began)
                 try:
                     self._recorder.step_waiters.add(iteration)
-                    yield batch
+                    yield batch if move is None else move(batch)
                 finally:
                     self._recorder.step_waiters.discard(iteration)
                 bar.advance()

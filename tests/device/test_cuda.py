@@ -9,6 +9,7 @@ import torch
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, SummaryWriter
 from asynclog.device import kernel, transfers
 from support import tensorboard
+from support.gpu import slow_kernel
 from support.waiting import eventually, run_script
 from support.waits import no_syncs
 
@@ -26,12 +27,6 @@ def path(request, monkeypatch):
 def logger(path, memory):
     with AsyncLogger(memory) as logger:
         yield logger
-
-
-def slow_kernel(seconds):
-    """An event that finishes after the device has been kept busy for about this long."""
-    torch.cuda._sleep(int(seconds * 1.7e9))
-    return torch.cuda.current_stream().record_event()
 
 
 def test_the_kernel_has_not_silently_fallen_back(memory, monkeypatch):

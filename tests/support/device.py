@@ -3,13 +3,13 @@ their copies and events finish only when the test says so."""
 
 import ctypes
 import struct
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 
 from asynclog.capture import snapshots
 from asynclog.core.locks import reentrant_lock
-from asynclog.device import clocks, devices, driver, events, kernel, transfers
+from asynclog.device import clocks, devices, downloads, driver, events, kernel, transfers
 
 _NEEDLESS_FUNCTIONS = (
     "cuCtxPushCurrent_v2",
@@ -29,7 +29,9 @@ class FakeDevice:
         monkeypatch.setattr(devices, "is_host", lambda tensor: False)
         monkeypatch.setattr(devices, "new_event", lambda _: FakeEvent(self))
         monkeypatch.setattr(devices, "stream_finder", lambda _: lambda: (0, None))
-        monkeypatch.setattr(events, "_Slot", FakeSlot)
+        monkeypatch.setattr(events, "Slot", FakeSlot)
+        monkeypatch.setattr(downloads, "_under_way", deque())
+        monkeypatch.setattr(downloads, "_spare_slots", defaultdict(list))
         monkeypatch.setattr(devices, "device_in_use", lambda: None)
         monkeypatch.setattr(clocks, "_clocks", {None: FakeClock(self)})
         monkeypatch.setattr(clocks, "_cuda_clocks", {})
@@ -88,8 +90,9 @@ class FakeEvent:
         self._device = device
 
     def record(self, stream=None):
-        self.finished = False
-        self._device.enqueue(self)
+        with self._device._lock:
+            self.finished = False
+            self._device.enqueue(self)
 
     def finish(self):
         if self.action and not self.finished:
@@ -100,6 +103,16 @@ class FakeEvent:
         if self._device._failed:
             raise RuntimeError("CUDA error: device-side assert triggered")
         return self.finished
+
+    def synchronize(self):
+        """The device gets as far as this event, and no further."""
+        with self._device._lock:
+            queued = self._device.events
+            if not self.query():
+                end = len(queued) - queued[::-1].index(self)
+                for event in queued[:end]:
+                    event.finish()
+                del queued[:end]
 
 
 class FakeClock:
@@ -115,7 +128,7 @@ class FakeClock:
         pass
 
 
-class FakeSlot(events._Slot):
+class FakeSlot(events.Slot):
     """The copy reads its source at once, as later CPU ops do not wait. It writes at the event."""
 
     def __init__(self, memory, like):
@@ -124,6 +137,9 @@ class FakeSlot(events._Slot):
 
     def copy_(self, source, non_blocking):
         self.event.action = partial(self._real.copy_, source.clone())
+
+    def item(self):
+        return self._real.item()
 
 
 class FakeKernel(kernel.Kernel):
