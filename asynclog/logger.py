@@ -278,7 +278,7 @@ class AsyncLogger:
 
     @property
     def latest(self) -> Mapping[str, Number]:
-        """This rank's newest value that has arrived, for each name given to `log`. Never waits."""
+        """This rank's newest value for each name, and each newest summary. Never waits."""
         return self._pipeline.monitor.latest.copy()
 
     @uncompiled

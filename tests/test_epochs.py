@@ -1,9 +1,13 @@
-"""Which epoch a value feeds, when there are several threads."""
+"""Which epoch a value feeds, when there are several threads, and reading one without a wait."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+import torch
+
+from support.ranks import loggers_in_one_process
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -148,3 +152,39 @@ def test_looking_at_exit_does_not_end_an_epoch(logger, history):
         assert hasattr(epoch, "__exit__")
         epoch.add(1)
     assert history() == {"epoch/loss": [(0, 1)]}
+
+
+def test_running_has_what_has_arrived_and_never_waits(fake_device, logger):
+    with logger.epoch(0) as epoch:
+        logger.log(torch.tensor(1.0), 0)
+        epoch.add(torch.tensor(4.0), weight=2)
+        logger.log(torch.tensor(9.0), 1)
+        assert epoch.running == {}
+        fake_device.finish(copies=2)
+        eventually(lambda: epoch.running == {"loss": 3.0})
+        fake_device.resume()
+    assert epoch.summary() == epoch.running == {"loss": 4.5}
+
+
+def test_latest_has_each_summary_under_the_name_that_it_is_written_with(logger, history):
+    for index in range(2):
+        with logger.epoch(index, "train"):
+            logger.log({"train/loss": 1.0 + index}, 2 * index)
+            logger.log({"train/loss": 3.0 + index}, 2 * index + 1)
+        with logger.epoch(index, "val") as val:
+            val.add({"loss": 5.0 + index})
+    with pytest.raises(ZeroDivisionError), logger.epoch(2, "val") as val:
+        val.add({"loss": 0.0})
+        raise ZeroDivisionError
+    written = {name: points[-1][1] for name, points in history().items()}
+    assert logger.latest == written == {"train/loss": 4.0, "train/loss_epoch": 3.0, "val/loss": 6.0}
+
+
+def test_every_rank_has_the_summary_of_all_in_latest_and_its_own_in_running(memory):
+    with loggers_in_one_process(3, memory) as (loggers, _):
+        epochs = [logger.epoch(0, "val") for logger in loggers]
+        for rank, epoch in enumerate(epochs):
+            with epoch:
+                epoch.add(rank)
+        eventually(lambda: all(logger.latest == {"val/loss": 1} for logger in loggers))
+        assert [epoch.running for epoch in epochs] == [{"loss": rank} for rank in range(3)]

@@ -43,7 +43,7 @@ class SummaryCurves:
         points = summary.entries.copy()
         points["step"], points["time"] = summary.step, summary.time
         metrics = [self._names.table[name] for name in points["name"].tolist()]
-        titles = self._titles(summary.epoch_name, metrics)
+        titles = self.titles(summary.epoch_name, metrics)
         for title in titles:
             if self._written_at.get(title) == summary.step and not summary.corrects:
                 self._diagnostics.warn_once(
@@ -86,7 +86,7 @@ class SummaryCurves:
         self._media_names.add(media.name)
         return media
 
-    def _titles(self, epoch_name: str, metrics: list[str]) -> list[str]:
+    def titles(self, epoch_name: str, metrics: list[str]) -> list[str]:
         """`<epoch name>/<metric>` for each, with `_epoch` added until that name is free."""
         prefix = f"{epoch_name}/"
         titles: dict[str, str] = {}

@@ -15,7 +15,15 @@ from asynclog.aggregation.monitor import Case, Monitor
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
-from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, join, select, separate_layers
+from asynclog.core.entries import (
+    NO_ENTRIES,
+    NO_STEP,
+    Entries,
+    as_dict,
+    join,
+    select,
+    separate_layers,
+)
 from asynclog.core.layers import LayerItem
 from asynclog.core.media import Media
 from asynclog.core.names import Names
@@ -65,6 +73,7 @@ class Worker:
         self._nonfinite_media: list[tuple[str, int, float]] = []  # of those: name, step, element
         self._layers: list[Entries] = []  # of this turn, from watches
         self._barriers: list[Barrier] = []  # reached, but waiting for other ranks
+        self._ended: list[SummaryRequest] = []  # epochs whose summaries `latest` still lacks
         self._finished = False
 
     def wake(self) -> None:
@@ -103,6 +112,8 @@ class Worker:
             request.abandon()
         else:
             self._ranks.summarize(request)
+            if request.step is not None:
+                self._ended.append(request)
 
     def reach_barrier(self, barrier: Barrier) -> None:
         self._barriers.append(barrier)
@@ -204,10 +215,19 @@ class Worker:
         extras += [(at, curves.keep_apart(item)) for at, item in media]
         extras += [(at, curves.to_batch(each)) for at, each in summaries if len(each.entries)]
         extras.sort(key=itemgetter(0))
+        self._note_summaries()
         barriers = self._barriers if settled else ()
         blocks = self._through_tables(layers, barriers)
         self._dispatcher.push(points, extras, blocks, barriers, None if alone else own)
         return settled
+
+    def _note_summaries(self) -> None:
+        """Every rank puts them into `latest`, under the names that they are written with."""
+        for request in [each for each in self._ended if each.done.is_set()]:
+            self._ended.remove(request)
+            values = as_dict(request.entries, self._names)
+            titles = self._summaries.curves.titles(request.span.name, list(values))
+            self._monitor.latest.update(zip(titles, values.values(), strict=True))
 
     def _through_tables(self, layers: Entries, barriers: Sequence[Barrier]) -> list[LayerItem]:
         hurry, closes = any(x.ends_windows for x in barriers), any(x.closes for x in barriers)

@@ -17,7 +17,7 @@ def test_latest(logger, history):
         logger.log({"a": 3}, 1)
         epoch.add({"a": 100})
     history()
-    assert logger.latest == {"a": 3, "b": 2}
+    assert logger.latest == {"a": 3, "b": 2, "epoch/a": pytest.approx(104 / 3), "epoch/b": 2}
 
 
 def test_summaries_and_where_they_stand(logger, history):

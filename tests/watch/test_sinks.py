@@ -68,7 +68,8 @@ def test_the_console_the_bar_and_the_summaries_get_none_of_it():
         logger.watch(model, optimizer)
         with logger.epoch(0) as epoch:
             train(logger, model, optimizer, batches(3))
-        assert list(epoch.summary()) == list(logger.latest) == ["loss"]
+        assert list(epoch.summary()) == ["loss"]
+    assert list(logger.latest) == ["loss", "epoch/loss"]
     assert "loss" in plain.getvalue() and "norm" not in plain.getvalue()
     assert "step 2: grad_norm/total=" in asked.getvalue()
 
