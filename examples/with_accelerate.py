@@ -4,18 +4,14 @@ python examples/with_accelerate.py && tensorboard --logdir runs
 """
 
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from asynclog.integrations.accelerate import log_in_background
 
-accelerator = Accelerator(
-    log_with="tensorboard",
-    project_dir="runs",
-    dataloader_config=DataLoaderConfiguration(non_blocking=True),  # or each batch's copy waits
-)
+accelerator = Accelerator(log_with="tensorboard", project_dir="runs")
 accelerator.init_trackers("accelerate", config={"lr": 3e-3})
 log_in_background(accelerator)
 

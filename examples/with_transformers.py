@@ -34,7 +34,6 @@ args = TrainingArguments(
     save_strategy="no",
     report_to="none",
     dataloader_pin_memory=torch.cuda.is_available(),
-    accelerator_config={"non_blocking": True},  # or each batch's copy waits
 )
 with AsyncLogger(args.output_dir) as logger:
     trainer = AsyncLogTrainer(

@@ -5,25 +5,32 @@ from typing import Any
 
 from asynclog import AsyncLogger
 from asynclog.errors import needs_extra
+from asynclog.integrations import uploading
 from asynclog.integrations.patch import Patch
 from asynclog.integrations.relay import Relay
 
 with needs_extra("accelerate"):
-    from accelerate import Accelerator
+    from accelerate import Accelerator, data_loader
     from accelerate.tracking import GeneralTracker
+    from accelerate.utils import send_to_device
 
 __all__ = ["AsyncLogTracker", "log_in_background"]
 
 
-def log_in_background(accelerator: Accelerator) -> None:
+def log_in_background(accelerator: Accelerator, *, uploads: bool = True) -> None:
     """Have `accelerator.log` return at once, and feed the accelerator's own trackers from a thread.
 
     Give it tensors in place of their `.item()`. Call this before or after `init_trackers`.
+    Until `end_training`, all prepared loaders in the process move their batches without a wait,
+    unless `uploads` is False.
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"expected an Accelerator, not {accelerator!r:.60}")
 
+    uploading.check_option(uploads)
+
     def take_over() -> None:
+        set_uploads(uploads)
         for tracker in accelerator.trackers:
             if not isinstance(tracker, AsyncLogTracker) and not isinstance(tracker.log, Patch):
                 Relay(tracker, later="log")  # the tracker holds it from here on
@@ -32,23 +39,50 @@ def log_in_background(accelerator: Accelerator) -> None:
         stock(*args, **kwargs)
         take_over()
 
+    def end_training(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        set_uploads(False)
+        stock(*args, **kwargs)
+
     take_over()
-    if not isinstance(accelerator.init_trackers, Patch):
-        Patch(accelerator, "init_trackers", init_trackers)
+    Patch(accelerator, "init_trackers", init_trackers)
+    Patch(accelerator, "end_training", end_training)
+
+
+def set_uploads(is_on: bool) -> bool:
+    """Choose how Accelerate's loaders in this process move batches. Gives the earlier choice.
+
+    The loaders have no hook for that, and are made anew when a run resumes. Their `non_blocking`
+    would let a source change under the copy, and leave the copy in line with the GPU's work.
+    """
+    was_on = data_loader.send_to_device is _upload_and_send
+    if is_on != was_on:
+        data_loader.send_to_device = _upload_and_send if is_on else send_to_device
+    return was_on
+
+
+def _upload_and_send(batch: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
+    return send_to_device(uploading.upload_first(batch, device), device, *args, **kwargs)
 
 
 class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]
     """For `Accelerator(log_with=AsyncLogTracker(logger))`. Give `accelerator.log` the tensors.
 
-    `accelerator.end_training()` flushes the logger, and does not close it.
+    `accelerator.end_training()` flushes the logger, and does not close it. Until then, all prepared
+    loaders in the process move their batches without a wait, unless `uploads` is False.
     """
 
     name = "asynclog"
     requires_logging_directory = False
+    _uploads = True
 
-    def __init__(self, logger: AsyncLogger) -> None:
+    def __init__(self, logger: AsyncLogger, *, uploads: bool = True) -> None:
         super().__init__()
         self._logger = logger
+        self._uploads = uploading.check_option(uploads)
+        self.start()
+
+    def start(self) -> None:
+        set_uploads(self._uploads)
 
     @property
     def tracker(self) -> AsyncLogger:
@@ -67,4 +101,5 @@ class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]
             self._logger.image(name, images, step, **kwargs)
 
     def finish(self) -> None:
+        set_uploads(False)
         self._logger.flush()

@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 
 from asynclog import AsyncLogger, Watch
 from asynclog.errors import needs_extra
-from asynclog.integrations import lightning_private, watching
+from asynclog.integrations import lightning_private, uploading, watching
 from asynclog.integrations.feed import Feed
+from asynclog.integrations.patch import Function, Patch
 from asynclog.runtime.diagnostics import warn
 from asynclog.sinks import Tracker
 from asynclog.sinks.foreign import destination_of
@@ -34,6 +35,7 @@ class AsyncLogCallback(pl.Callback):
     Args:
         every_step: False keeps the trainer's own loggers to `log_every_n_steps`.
         watch: True, or options for `AsyncLogger.watch`. Gradients are taken before clipping.
+        uploads: False leaves the moving of batches to Lightning. Your own hook for it always stays.
     """
 
     # Defaults, as a pickle of release 0.1 lacks these.
@@ -41,6 +43,7 @@ class AsyncLogCallback(pl.Callback):
     _watch: Watch | None = None  # the same, as a subclass may have its own use for that name
     _watch_options: dict[str, Any] | None = None
     _own_logger: AsyncLogger | None = None  # takes a watch to the trainer's loggers
+    _uploads = True
 
     def __init__(
         self,
@@ -48,17 +51,21 @@ class AsyncLogCallback(pl.Callback):
         *,
         every_step: bool = True,
         watch: watching.Option = False,
+        uploads: bool = True,
     ) -> None:
         if logger is not None and not every_step:
             raise TypeError("every_step is for the trainer's own loggers: use AsyncLogger(every=)")
         self._feed = None if logger is None else Feed(logger)
         self._every_step = every_step
         self._watch_options = watching.check_option(watch)
+        self._uploads = uploading.check_option(uploads)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if self._feed is not None:
             self._feed.start(first_rank=trainer.is_global_zero, counters=("epoch",))
         self._join_loggers(trainer, pl_module)
+        if self._uploads and _moves_batches_as_usual(trainer, pl_module):
+            Patch(trainer.strategy, "batch_to_device", partial(_upload_and_move, trainer.strategy))
         if (router := lightning_private.stop_reading(trainer, _Adapter)) is None:
             warn(
                 "AsyncLogCallback does not know this version of Lightning, so values are logged "
@@ -126,9 +133,27 @@ class AsyncLogCallback(pl.Callback):
 
     def _leave(self, trainer: pl.Trainer) -> None:
         trainer.loggers = [other for other in trainer.loggers if not isinstance(other, _Adapter)]
+        if isinstance(patch := trainer.strategy.batch_to_device, Patch):
+            patch.undo()
         lightning_private.restore(trainer)
         if self._feed is not None:
             self._feed.note_step(None)
+
+
+def _moves_batches_as_usual(trainer: pl.Trainer, module: pl.LightningModule) -> bool:
+    """A hook of the user's must get the batch on the host, as it may keep some of it there."""
+    usual = pl.LightningModule.transfer_batch_to_device
+    owners = [module, getattr(trainer, "datamodule", None)]
+    return uploading.is_stock(
+        trainer.strategy.batch_to_device, pl.strategies.Strategy.batch_to_device
+    ) and all(x is None or uploading.is_stock(x.transfer_batch_to_device, usual) for x in owners)
+
+
+def _upload_and_move(
+    strategy: Any, move: Function, batch: Any, device: Any = None, *args: Any, **kwargs: Any
+) -> object:
+    batch = uploading.upload_first(batch, device or strategy.root_device, enters_dataclasses=True)
+    return move(batch, device, *args, **kwargs)
 
 
 def _logger_for(trainer: pl.Trainer) -> AsyncLogger:

@@ -1,16 +1,18 @@
 """transformers: Trainer's own curves, at every optimizer step, without waiting for the device.
 
-Trainer's own logging goes on as it is set. The private names in use are `_maybe_log_save_evaluate`
-and `_globalstep_last_logged`.
+Trainer's own logging goes on as it is set. The private names in use are `_prepare_input`,
+`_maybe_log_save_evaluate` and `_globalstep_last_logged`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from asynclog import AsyncLogger, Watch
 from asynclog.errors import needs_extra
-from asynclog.integrations import watching
+from asynclog.integrations import uploading, watching
 from asynclog.integrations.feed import Feed
 from asynclog.runtime.diagnostics import warn
 
@@ -23,6 +25,8 @@ with needs_extra("transformers"):
         TrainerState,
         TrainingArguments,
     )
+
+    from asynclog.integrations.accelerate import set_uploads
 
 __all__ = ["AsyncLogTrainer", "AsyncLogTrainerMixin"]
 
@@ -42,15 +46,23 @@ class AsyncLogTrainerMixin(_Base):
         class MyTrainer(AsyncLogTrainerMixin, Seq2SeqTrainer): ...
 
     It flushes the logger when training ends, and never closes it. `watch` is True, or options for
-    `AsyncLogger.watch`. Gradients are taken before clipping.
+    `AsyncLogger.watch`. Gradients are taken before clipping. `uploads=False` leaves the moving of
+    batches to Trainer, which by default waits for the device.
     """
 
     watch: Watch | None = None  # that of the last `train()`
+    _uploads = True
 
     def __init__(
-        self, *args: Any, async_logger: AsyncLogger, watch: watching.Option = False, **kwargs: Any
+        self,
+        *args: Any,
+        async_logger: AsyncLogger,
+        watch: watching.Option = False,
+        uploads: bool = True,
+        **kwargs: Any,
     ) -> None:
         options = watching.check_option(watch)
+        self._uploads = uploading.check_option(uploads)
         super().__init__(*args, **kwargs)
         self.async_logger = async_logger
         self._reporter = _Reporter(self, async_logger, options)
@@ -64,6 +76,22 @@ class AsyncLogTrainerMixin(_Base):
                 "logged only at logging_steps, and logging_nan_inf_filter waits at every step: "
                 "upgrade torch-asynclog"
             )
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with _uploads_set_to(self._uploads):
+            return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with _uploads_set_to(self._uploads):
+            return super().evaluation_loop(*args, **kwargs)
+
+    def _prepare_input(self, data: Any) -> Any:
+        """It moves what the loader has not, as when Accelerate did not prepare that loader."""
+        prepare = super()._prepare_input
+        is_ours_to_move = self._uploads and uploading.is_stock(prepare, Trainer._prepare_input)
+        if is_ours_to_move and isinstance(data, torch.Tensor) and data.is_cpu:
+            data = uploading.upload_first(data, self.args.device)
+        return prepare(data)
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -207,6 +235,15 @@ class _NanFilter(TrainerCallback):
             self._trainer.args.logging_nan_inf_filter, self._turned_off = True, False
 
     on_substep_end = on_pre_optimizer_step = on_step_end = _turn_on
+
+
+@contextmanager
+def _uploads_set_to(is_on: bool) -> Iterator[None]:
+    was_on = set_uploads(is_on)
+    try:
+        yield
+    finally:
+        set_uploads(was_on)
 
 
 def _name(key: str) -> str:
