@@ -6,13 +6,14 @@ it predicts them, and the two loops take about as long as each other.
 
 import argparse
 import io
+import math
 import time
 
 import torch
 from torch import nn
 from tqdm import tqdm
 
-from asynclog import AsyncLogger, find_syncs
+from asynclog import AsyncLogger, find_syncs, to_device, to_host
 from asynclog.sinks import Memory
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -29,13 +30,6 @@ model = nn.Sequential(
 ).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 pageable = torch.randn(rows, 512)
-pinned = pageable.pin_memory() if on_gpu else pageable  # as DataLoader(pin_memory=True) gives
-
-
-def update(loss: torch.Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
 
 
 def with_hidden_waits(logger: AsyncLogger) -> None:
@@ -44,23 +38,31 @@ def with_hidden_waits(logger: AsyncLogger) -> None:
         x = pageable.to(device)
         errors = (model(x)[:, 0] - x[:, 1]).square()
         loss = errors[x[:, 0] > 0].mean()
-        if loss > 100:
-            loss = loss * 0.1
-        update(loss)
         logger.log(loss, step)
+        if not loss.isfinite():
+            break
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
         bar.set_postfix(loss=loss.detach())
 
 
 def cured(logger: AsyncLogger) -> None:
+    bar = tqdm(range(steps), file=io.StringIO())
     with logger.epoch(0) as epoch:
-        for step in epoch.track(range(steps), quiet=True):  # its bar shows the loss without a wait
-            x = pinned.to(device, non_blocking=True)
+        for step in bar:
+            x = to_device(pageable, device)  # for a loader: epoch.track(loader, device=device)
             errors = (model(x)[:, 0] - x[:, 1]).square()
             mask = x[:, 0] > 0
             loss = (errors * mask).sum() / mask.sum()
-            loss = torch.where(loss > 100, loss * 0.1, loss)
-            update(loss)
             logger.log(loss, step)
+            pending = to_host(loss)
+            optimizer.zero_grad()
+            loss.backward()
+            if not math.isfinite(pending.item()):  # it waits for the forward pass only
+                break
+            optimizer.step()
+            bar.set_postfix(epoch.running)
 
 
 print(f"On {device}:")

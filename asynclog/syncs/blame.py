@@ -23,13 +23,29 @@ _COMPILER = (
     "torch._inductor.runtime.benchmarking",
     "torch._inductor.runtime.triton_heuristics",
 )
-_SETUP = {
-    ("torch.nn.modules.module", "_apply"),
-    ("torch.nn.modules.module", "load_state_dict"),
-    ("torch.optim.optimizer", "load_state_dict"),
-    ("torch.serialization", "load"),
-    ("torch.serialization", "save"),
+# Any wait inside one of these functions has the same cure.
+_KINDS_INSIDE = {
+    ("torch.nn.modules.module", "_apply"): Kind.SETUP,
+    ("torch.nn.modules.module", "load_state_dict"): Kind.SETUP,
+    ("torch.optim.optimizer", "load_state_dict"): Kind.SETUP,
+    ("torch.serialization", "load"): Kind.SETUP,
+    ("torch.serialization", "save"): Kind.SETUP,
+    ("torch.amp.grad_scaler", "_maybe_opt_step"): Kind.SCALER,
+    ("torch.distributions.distribution", "__init__"): Kind.VALIDATION,
+    ("torch.distributions.distribution", "_validate_sample"): Kind.VALIDATION,
 }
+# On a GPU, these have uploaded the batch before the framework moves it.
+_UPLOADERS = {
+    ("asynclog.integrations.accelerate", "_upload_and_send"),
+    ("asynclog.integrations.transformers", "_prepare_input"),
+}
+# The parts of torch that read the user's tensors. The rest reads its own, such as step counts.
+_READERS = (
+    "torch.distributions",
+    "torch.nn.utils.clip_grad",
+    "torch.optim.lr_scheduler",
+    "torch.utils.tensorboard",
+)
 
 
 @dataclass(frozen=True)
@@ -60,22 +76,28 @@ class Stack:
         if (charged := frames.users_frame(callers)) is None:
             return None
         below = self._frames[: self._frames.index(charged)]
-        if any((module_of(frame), frame.f_code.co_name) in _SETUP for frame in below):
-            kind = Kind.SETUP
+        for frame in below:
+            kind = _KINDS_INSIDE.get(_function_of(frame), kind)
         inside = None if charged is callers[0] else f"{module_of(callers[0])}:{callers[0].f_lineno}"
         return Site(charged.f_code.co_filename, charged.f_lineno, kind, inside)
 
-    def is_host_work(self) -> bool:
-        """Whether the call's tensors would be on the CPU even in a run that had a GPU."""
+    def is_host_work(self, kind: Kind) -> bool:
+        """Whether the call would stay on the host even in a run that had a GPU."""
         if not self._frames or any(belongs_to(f, "torch.utils.data") for f in self._frames):
             return True
+        if kind is Kind.UPLOAD and not _UPLOADERS.isdisjoint(map(_function_of, self._frames)):
+            return True
         caller = self._frames[0]
-        if belongs_to(caller, "torch.utils.tensorboard"):  # reads the user's tensors
+        if belongs_to(caller, *_READERS) and kind is not Kind.UPLOAD:
             return False
         return belongs_to(caller, "torch", "asynclog")
 
     def caller(self) -> FrameType | None:
         return self._frames[0] if self._frames else None
+
+
+def _function_of(frame: FrameType) -> tuple[str, str]:
+    return module_of(frame), frame.f_code.co_name
 
 
 def _is_go_between(frame: FrameType) -> bool:

@@ -10,17 +10,25 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+
+from asynclog.epoch import Epoch
+from asynclog.logger import AsyncLogger
 from asynclog.runtime import terminal
 from asynclog.runtime.diagnostics import warn
 from asynclog.syncs.blame import Site, Stack
 from asynclog.syncs.debug_mode import DebugMode
-from asynclog.syncs.intercept import TensorCalls, synchronize_calls
+from asynclog.syncs.intercept import TensorCalls, calls_of
 from asynclog.syncs.kinds import Kind, kind_of
+from asynclog.syncs.prediction import Predictor
 from asynclog.syncs.private import unwatched_compilations
 from asynclog.syncs.report import Report, Tally
+
+_SYNCHRONIZERS = (torch.accelerator, torch.cpu, torch.cuda, torch.cuda.Event, torch.cuda.Stream)
+_OWN_WAITS = {"__getitem__": Epoch, "summary": Epoch, "total": AsyncLogger, "flush": AsyncLogger}
 
 
 @contextmanager
@@ -63,11 +71,16 @@ class _Finder:
         self._lock = threading.Lock()
         self._measured: defaultdict[Site, Tally] = defaultdict(Tally)
         self._predicted: defaultdict[Site, Tally] = defaultdict(Tally)
-        self._just_copied: Site | None = None
+        self._predictor = Predictor(self._count_prediction)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self._debug_mode, synchronize_calls(self._handle), TensorCalls(self._handle):
+        with self._debug_mode, ExitStack() as stack:
+            stack.enter_context(calls_of(self._handle, "synchronize", *_SYNCHRONIZERS))
+            for name, owner in _OWN_WAITS.items():
+                stack.enter_context(calls_of(self._handle_own_wait, name, owner))
+            stack.enter_context(self._predictor.watching_scalers())
+            stack.enter_context(TensorCalls(self._handle))
             self._debug_mode.listen()
             yield
 
@@ -82,10 +95,9 @@ class _Finder:
         call = self._call
         if call.is_running:  # part of a call that is being timed already
             return function(*args, **kwargs)
-        name = getattr(function, "__name__", "")
         if not self._debug_mode.listen():
-            self._predict(name, kind_of(name, args, kwargs))
-            return function(*args, **kwargs)
+            return self._predictor.call(function, args, kwargs)
+        name = getattr(function, "__name__", "")
         # The debug mode misses most of these.
         call.has_waited = name == "synchronize" and function.__module__ != "torch.cpu"
         began = time.perf_counter()
@@ -98,6 +110,19 @@ class _Finder:
                 seconds = time.perf_counter() - began
                 self._count(kind_of(name, args, kwargs) or Kind.OTHER, seconds)
 
+    def _handle_own_wait(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Reading a summary after its epoch is the cure for other waits, and so is not listed."""
+        is_after_epoch = isinstance(args[0], Epoch) and not args[0]._is_open
+        began = time.perf_counter()
+        result = function(*args, **kwargs)
+        seconds = time.perf_counter() - began
+        if not is_after_epoch and not (stack := Stack.here()).is_host_work(Kind.LOGGER):
+            self._count(Kind.LOGGER, seconds)
+            self._count_prediction(stack.site(Kind.LOGGER))
+        return result
+
     def _on_warning(self) -> None:
         if self._call.is_running:
             self._call.has_waited = True
@@ -109,13 +134,7 @@ class _Finder:
             with self._lock:
                 self._measured[site].add(seconds)
 
-    def _predict(self, name: str, kind: Kind | None) -> None:
-        if kind is None or (stack := Stack.here()).is_host_work():
-            return
-        site = stack.site(kind)
-        # In `x.cpu().numpy()`, only the first call would wait.
-        is_on_host = site == self._just_copied and name != "cpu"
-        self._just_copied = site if name == "cpu" else None
-        if site and not is_on_host:
+    def _count_prediction(self, site: Site | None) -> None:
+        if site:
             with self._lock:
                 self._predicted[site].add(None)

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -13,8 +12,6 @@ from asynclog.syncs.private import never_compiled_alone
 
 # Makes the call `function(*args, **kwargs)`, and gives its result.
 Handler = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
-
-_SYNCHRONIZERS = (torch.accelerator, torch.cpu, torch.cuda, torch.cuda.Event, torch.cuda.Stream)
 
 
 class TensorCalls(TorchFunctionMode):
@@ -33,24 +30,24 @@ class TensorCalls(TorchFunctionMode):
 
 
 @contextmanager
-def synchronize_calls(handler: Handler) -> Iterator[None]:
-    """Hands over the `synchronize` functions, which take no tensor, from every thread."""
-    originals: dict[Any, Any] = {owner: owner.synchronize for owner in _SYNCHRONIZERS}
+def calls_of(handler: Handler, name: str, *owners: Any) -> Iterator[None]:
+    """Hands over the function of this name in each module or class, from every thread."""
+    originals = {owner: getattr(owner, name) for owner in owners}
     for owner, original in originals.items():
-        owner.synchronize = _handed_over(original, handler)
+        setattr(owner, name, _handed_over(original, handler))
     try:
         yield
     finally:
         for owner, original in originals.items():
-            owner.synchronize = original
+            setattr(owner, name, original)
 
 
 def _handed_over(function: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
     @wraps(function)
     @never_compiled_alone
-    def synchronize(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
         return handler(function, args, kwargs)
 
-    return synchronize
+    return call

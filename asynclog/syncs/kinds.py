@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -11,24 +12,42 @@ class Kind(Enum):
     """The value names the kind in its first sentence, and then gives the cure."""
 
     READ = (
-        "Reads a value back. Give the tensor itself to logger.log() or epoch.add(), "
-        "and read the summary after the loop."
+        "Reads a value back. To log it, give the tensor to logger.log() or epoch.add() on that "
+        "very line, before any `loss /= n` changes it. For a meter or a stop on NaN, call "
+        "asynclog.to_host(loss) before backward(), and use its item() after."
     )
     PRINT = (
         "Formats a tensor. Log it, and let epoch.track() or the Console sink show it, "
-        "or print logger.latest."
+        "or print epoch.running or logger.latest."
     )
     BRANCH = (
-        "Branches on a tensor. Use torch.where(), or test logger.latest, which is up to a second "
-        "old. The logger already watches for NaN."
+        "Branches on a tensor. To keep the branch, as for a stop on NaN, call "
+        "asynclog.to_host(loss) before backward(), and test its item() after. "
+        "To choose a value, use torch.where()."
     )
     SHAPE = (
         "The result's shape depends on the data. Keep it fixed: multiply by a mask, "
         "use torch.where(), or pass the size."
     )
     UPLOAD = (
-        "A blocking copy. Use pin_memory=True and .to(device, non_blocking=True), "
-        "or make the tensor on the device once, before the loop."
+        "A blocking copy. Use asynclog.to_device(batch, device), epoch.track(loader, "
+        "device=device) or your framework's integration, or make the tensor before the loop."
+    )
+    INDEX = (
+        "Copies an index to the GPU. Use a slice, or an index on the device: from "
+        "torch.arange(n, device=device), or asynclog.to_device(torch.as_tensor(index), device)."
+    )
+    SCALER = (
+        "GradScaler checks for overflow. Give the optimizer fused=True, which checks on the GPU, "
+        "or train in bfloat16, which needs no scaler."
+    )
+    VALIDATION = (
+        "A distribution checks its arguments. Pass validate_args=False, or call "
+        "torch.distributions.Distribution.set_default_validate_args(False)."
+    )
+    LOGGER = (
+        "Waits for the logger. In the loop, read epoch.running or logger.latest, which have "
+        "what has arrived. Leave the exact summary, total() and flush() for after it."
     )
     SYNCHRONIZE = (
         "Waits on purpose. To time a block, use logger.timer(); to order streams, "
@@ -49,6 +68,7 @@ _ALWAYS = {
         Kind.BRANCH: "__bool__ __contains__ is_nonzero equal allclose",
         Kind.SHAPE: "nonzero argwhere masked_select unique unique_consecutive bincount",
         Kind.SYNCHRONIZE: "synchronize",
+        Kind.OTHER: "inverse cholesky linalg_inv linalg_cholesky linalg_solve linalg_svd",
     }.items()
     for name in names.split()
 }
@@ -85,8 +105,8 @@ def _is_blocking_move(name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 def _kind_of_index(index: object) -> Kind | None:
     for part in index if isinstance(index, tuple) else (index,):
-        if isinstance(part, list):
-            return Kind.UPLOAD
+        if isinstance(part, list | tuple | range) or (isinstance(part, np.ndarray) and part.ndim):
+            return Kind.INDEX
         if isinstance(part, torch.Tensor):
             if part.dtype == torch.bool:
                 return Kind.SHAPE

@@ -32,3 +32,8 @@ def unwatched_compilations() -> int:
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     has_names = hasattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
     return 0 if has_names else counters.get("frames", {}).get("total", 0)
+
+
+def checks_overflow_itself(optimizer: object) -> bool:
+    """As a fused optimizer does, so that `GradScaler.step` need not read the result."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)

@@ -40,7 +40,7 @@ def test_data_wait_reports_on_each_way_to_load(example):
 def test_hidden_syncs_names_four_lines_and_then_none(example):
     output = example("hidden_syncs")
     before, after = output.split("cured took")
-    for line in ("pageable.to(device)", "errors[x[:, 0] > 0]", "if loss > 100", "set_postfix"):
+    for line in ("pageable.to(device)", "errors[x[:, 0] > 0]", "if not loss.isf", "set_postfix"):
         assert line in before, output
     assert "no line" in after, output
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import re
 import signal
 import threading
@@ -11,6 +12,7 @@ import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+import asynclog
 from asynclog import find_syncs
 from asynclog.cli import main
 from asynclog.syncs import private
@@ -59,7 +62,11 @@ def clean_loop(logger, device):
 def operands(device):
     x = torch.arange(4.0, device=device)
     names = {"x": x, "one": x[1], "ints": x.long(), "mask": x > 1, "pair": x[:2].clone()}
-    return {**names, "torch": torch, "device": device, "host": torch.ones(4)}
+    names["weight"] = weight = nn.Parameter(x.clone())
+    weight.grad = x.clone()
+    names["normal"] = torch.distributions.Normal(x, x + 1, validate_args=True)
+    modules = {"asynclog": asynclog, "np": np, "torch": torch}
+    return {**names, **modules, "device": device, "host": torch.ones(4)}
 
 
 WAITING = {
@@ -84,11 +91,27 @@ WAITING = {
     "host.to(device)": Kind.UPLOAD,
     "host.to(device=device, dtype=torch.half)": Kind.UPLOAD,
     "torch.tensor([1.0], device=device)": Kind.UPLOAD,
-    "x[[0, 2]]": Kind.UPLOAD,
+    "x[[0, 2]]": Kind.INDEX,
+    "x[np.array([0, 2])]": Kind.INDEX,
+    "x[None][range(1), ints[:1]]": Kind.INDEX,
+    "host.to(weight.device)": Kind.UPLOAD,
+    "torch.tensor([1.0], device=x.device)": Kind.UPLOAD,
+    "torch.distributions.Categorical(logits=x, validate_args=True)": Kind.VALIDATION,
+    "normal.log_prob(x)": Kind.VALIDATION,
+    "torch.nn.utils.clip_grad_norm_(weight, 1, error_if_nonfinite=True)": Kind.BRANCH,
+    "torch.linalg.inv(one.view(1, 1))": Kind.OTHER,
+    "torch.linalg.cholesky(one.view(1, 1))": Kind.OTHER,
+    "torch.linalg.solve(one.view(1, 1), x[:1])": Kind.OTHER,
+    "torch.linalg.svd(x.view(2, 2))": Kind.OTHER,
     "torch.get_device_module(device).synchronize()": Kind.SYNCHRONIZE,
 }
 NOT_WAITING = [
     "x.to(torch.half)",
+    "ints.to(x.device), ints.to(device=x.device, dtype=x.dtype)",
+    "x[np.int64(1)]",
+    "torch.distributions.Categorical(logits=x, validate_args=False).log_prob(ints)",
+    "asynclog.to_device([host, torch.ones(2**20)], device)",
+    "asynclog.to_host(one).item(), asynclog.to_host(x).result()",
     "host.to(device, non_blocking=True)",
     "x[1:], x[ints], x[0], len(x), x.shape",
     "x[mask] = 0",
@@ -112,6 +135,39 @@ def check_each_kind_of_call(device):
     assert not wrong, "\n\n".join(wrong)
 
 
+def check_scalers(device):
+    """Without a GPU, a scaler for one turns itself off."""
+    weight = nn.Parameter(torch.ones(2, device=device))
+    cases = [(device, True, False), ("cuda", True, False), ("cuda", False, False)]
+    for made_for, enabled, fused in [*cases, (device, True, True), ("cuda", True, True)]:
+        if made_for != device and torch.cuda.is_available():
+            continue
+        optimizer = torch.optim.Adam([weight], fused=fused)
+        with find_syncs() as report:
+            scaler = torch.amp.GradScaler(made_for, enabled=enabled)
+            for _ in range(3):
+                scaler.scale(weight.sum()).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        rows = [(wait.source, wait.count, wait.cure) for wait in report.over(1)]
+        assert rows == [("scaler.step(optimizer)", 3, Kind.SCALER.value)] * (enabled and not fused)
+
+
+def check_own_waits(logger, device):
+    with find_syncs() as report:
+        with logger.epoch(0) as epoch:
+            for step in range(3):
+                logger.log(torch.ones((), device=device), step)
+                assert epoch["loss"] == 1
+                assert epoch.summary() == epoch.running
+                assert logger.total("tokens") == 0
+                logger.flush()
+        assert epoch["loss"] > 0
+    assert [wait.count for wait in report.waits] == [3] * 4, report
+    assert 'assert epoch["loss"] == 1' in [wait.source for wait in report.over(2)]
+    assert all("epoch.running" in wait.cure for wait in report.waits)
+
+
 class TestWithoutGpu:
     @pytest.fixture(autouse=True)
     def cuda_is_not_started(self, monkeypatch):
@@ -119,6 +175,26 @@ class TestWithoutGpu:
 
     def test_each_kind_of_call(self):
         check_each_kind_of_call("cpu")
+
+    def test_a_scaler_waits_unless_its_optimizer_is_fused(self):
+        check_scalers("cpu")
+
+    def test_the_loggers_own_waits_are_listed_but_for_a_finished_epochs_summary(self, logger):
+        check_own_waits(logger, "cpu")
+
+    def test_a_device_that_was_taken_from_a_tensor_earlier_is_no_upload(self):
+        with find_syncs() as report:
+            device = torch.ones(1).device
+            assert torch.ones(1).to(device).device == torch.device("cpu")
+        assert not report.waits, report
+
+    def test_the_advice_keeps_a_stop_on_nan_and_logs_on_the_same_line(self):
+        loss = torch.ones(())
+        with find_syncs() as report:
+            assert math.isfinite(loss.item())
+            assert loss.isfinite()
+        assert all("stop on NaN" in wait.cure and "to_host" in wait.cure for wait in report.waits)
+        assert len(report.waits) == 2 and "on that very line" in report.waits[0].cure
 
     def test_lists_lines_by_count_and_marks_them_as_predicted(self, capsys):
         x = torch.ones(())
@@ -499,6 +575,10 @@ class TestWithGpu:
 
     def test_each_kind_of_call(self):
         check_each_kind_of_call("cuda")
+
+    def test_scalers_and_the_loggers_own_waits(self, logger):
+        check_scalers("cuda")
+        check_own_waits(logger, "cuda")
 
     def test_finds_nothing_in_a_clean_loop(self, logger):
         loop = clean_loop(logger, "cuda")
