@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 from benchmarks import report
 
 PARTS = {
+    "scripts": ("scripts:run", "Speed-up of whole training scripts, over the stock script"),
     "calls": ("calls:alone", "One call, timed alone"),
     "profile": ("calls:between_steps", "One call, between launch-bound steps"),
     "background": ("background:run", "CPU time of the logger's threads, in a steady state"),

@@ -5,7 +5,6 @@ variants log in the same loop, which gives each many ticks. Their ticks are set 
 """
 
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,17 +16,11 @@ import torch
 from asynclog.limits import TICK_S
 from benchmarks import variants, workloads
 from benchmarks.spread import estimate
+from benchmarks.threads import thread_seconds, threads_named
 from benchmarks.variants import OURS, WANDB, WANDB_HELPER_S
 
 TICKS = 11
 VARIANTS = OURS | {"timer + track": variants.Timers, "count, axis and two rules": variants.OnAxis}
-
-
-def _thread_seconds(threads: set[threading.Thread]) -> float:
-    if not hasattr(time, "pthread_getcpuclockid"):
-        return np.nan
-    alive = filter(threading.Thread.is_alive, threads)
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in alive)
 
 
 def _helpers() -> list[psutil.Process]:
@@ -36,20 +29,16 @@ def _helpers() -> list[psutil.Process]:
     return [child for child in living if "asynclog.sinks.wandb" in " ".join(child.cmdline())]
 
 
-def _threads_named(prefix: str) -> set[threading.Thread]:
-    return {thread for thread in threading.enumerate() if thread.name.startswith(prefix)}
-
-
 class _Loop:
     def __init__(self, scratch: str, device: str, tick_s: float) -> None:
         self.made, self.threads = {}, {}
         for index, (name, make) in enumerate(VARIANTS.items()):
-            others = _threads_named("asynclog")
+            others = threads_named("asynclog")
             self.made[name] = make(Path(scratch, str(index)))
             self.made[name].log({"loss": torch.zeros((), device=device)}, 0)
             self.made[name].drain()
-            self.threads[name] = _threads_named("asynclog") - others
-        self.threads[WANDB] |= _threads_named("wandb")
+            self.threads[name] = threads_named("asynclog") - others
+        self.threads[WANDB] |= threads_named("wandb")
         self.steps = self.values = 1
         self._tick_s = tick_s
 
@@ -75,7 +64,7 @@ class _Loop:
         for tick in range(ticks + 2):
             self.run(workload, began + tick * self._tick_s - time.monotonic())
             helper = sum(sum(each.cpu_times()[:2]) for each in helpers)
-            own = map(_thread_seconds, self.threads.values())
+            own = map(thread_seconds, self.threads.values())
             readings.append((time.monotonic(), self.steps, helper, *own))
         seconds, steps, helper, *own = np.diff(readings[1:], axis=0).T  # but for the first batch
         for name, spent in zip(self.threads, own, strict=True):

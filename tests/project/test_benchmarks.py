@@ -21,6 +21,7 @@ def test_the_parts_run_and_their_file_shows_the_same():
     shown, _ = run_python("-m", "benchmarks", "--show=results.json", "--chart=chart.png")
     assert all(title in shown for _, title in PARTS.values())
     assert "| with background " in shown
+    assert "| Trainer, GPT-2" in shown and "| Small GAN" in shown
     assert Path("chart.png").read_bytes().startswith(b"\x89PNG")
 
 
