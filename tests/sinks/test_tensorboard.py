@@ -4,6 +4,7 @@ import io
 import math
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import PIL.Image
@@ -212,3 +213,25 @@ def test_the_server_shows_media(fast):
         assert '"lr": 0.1' in shown("text/text", "config/text")["text"]
     encoded = accumulate("run").Images("sample")[0].encoded_image_string
     assert PIL.Image.open(io.BytesIO(encoded)).getcolors() == [(10, (255, 255, 255))]
+
+
+def test_flush_does_not_rely_on_tensorboardxs_thread_which_its_own_flush_never_waits_for():
+    class Doubling(tensorboardX.SummaryWriter):
+        def add_scalar(self, tag, value, *args, **kwargs):
+            super().add_scalar(tag, 2 * value, *args, **kwargs)
+
+    with Doubling("run") as writer, AsyncLogger(writer) as logger:
+        thread, may_write = writer.file_writer.event_writer._worker, threading.Event()
+        events = thread._record_writer
+        thread._record_writer = SimpleNamespace(
+            write_event=lambda event: may_write.wait() and events.write_event(event),
+            flush=events.flush,
+        )
+        try:
+            logger.log(1, 0)
+            assert logger.flush()
+            assert scalars("run") == {"loss": [(0, 2)]}
+        finally:
+            may_write.set()
+        writer.add_scalar("own", 2, 0)
+    assert scalars("run") == {"loss": [(0, 2)], "own": [(0, 4)]}

@@ -6,7 +6,9 @@ They bypass its queue, which costs 100 µs a record. The writers' private names 
 
 import io
 import os
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,10 +45,11 @@ class GivenWriter:
         """Call the writer's `add_scalar` for each value. Yields for each row."""
         _replace_if_removed(self._writer.file_writer, self._directory)
         for step, when, values in batch._charted_rows():
-            for name, value in values.items():
-                if (name, step, when) not in self._added:
-                    self._writer.add_scalar(name, value, step, walltime=when)
-                    self._added.add((name, step, when))
+            with _past_tensorboardxs_queue(self._writer.file_writer):
+                for name, value in values.items():
+                    if (name, step, when) not in self._added:
+                        self._writer.add_scalar(name, value, step, walltime=when)
+                        self._added.add((name, step, when))
             self._added.clear()
             yield 1
         self.flush()
@@ -178,6 +181,27 @@ def _replace_if_removed(file_writer: Any, directory: str) -> None:
             if is_open and not os.fstat(file.fileno()).st_nlink:
                 record_writer._writer = open(EventFiles(directory).path, "ab")  # noqa: SIM115
                 file.close()
+
+
+@contextmanager
+def _past_tensorboardxs_queue(file_writer: Any) -> Iterator[None]:
+    """Have this thread's events written at once, as tensorboardX's `flush` ignores its queue."""
+    if (events := _tensorboardx_events(file_writer)) is None:
+        yield
+        return
+    writer, thread = file_writer.event_writer, threading.current_thread()
+
+    def add_event(event: Any) -> None:
+        if threading.current_thread() is thread and not writer._closed:
+            events.write_event(event)
+        else:
+            type(writer).add_event(writer, event)
+
+    writer.add_event = add_event
+    try:
+        yield
+    finally:
+        vars(writer).pop("add_event", None)  # another logger's sink may have removed it
 
 
 def _tensorboardx_events(file_writer: Any) -> Any:
