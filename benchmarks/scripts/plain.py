@@ -21,6 +21,12 @@ class Meter:
         self.count += count
 
 
+def update(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
 def stop_unless_finite(loss: float) -> None:
     if not math.isfinite(loss):
         raise RuntimeError(f"the loss is {loss}")
@@ -78,15 +84,10 @@ class Classifier(Script):
             logits = self.model(x)
             return F.cross_entropy(logits, y), logits
 
-    def update(self, loss: Tensor) -> None:
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-
     def by_hand(self, clock: Clock) -> None:
         for batch in clock.over(self.pinned_batches):
             loss, _ = self.forward(*(each.to(self.device, non_blocking=True) for each in batch))
-            self.update(loss)
+            update(self.optimizer, loss)
 
 
 def accuracy(logits: Tensor, y: Tensor) -> Tensor:
@@ -113,7 +114,7 @@ class ResNetWithMeters(Classifier):
             loss, logits = self.forward(x, y)
             losses.update(loss.item(), len(x))
             accuracies.update(accuracy(logits, y).item(), len(x))
-            self.update(loss)
+            update(self.optimizer, loss)
 
     def ours(self, clock: Clock, logger: AsyncLogger) -> None:
         meters = {"loss": Meter(), "accuracy": Meter()}
@@ -123,7 +124,7 @@ class ResNetWithMeters(Classifier):
                 loss, logits = self.forward(x, y)
                 pending = to_host(values := {"loss": loss, "accuracy": accuracy(logits, y)})
                 logger.log(values, step, name="train")
-                self.update(loss)
+                update(self.optimizer, loss)
                 for name, value in pending.result().items():
                     meters[name].update(value, len(x))
 
@@ -149,7 +150,7 @@ class SmallResNet(Classifier):
         for x, y in clock.over(self.batches):
             x, y = x.to(self.device), y.to(self.device)
             loss, logits = self.forward(x, y)
-            self.update(loss)
+            update(self.optimizer, loss)
             losses.update(loss.item())
             accuracies.update(accuracy(logits, y).item())
 
@@ -158,7 +159,7 @@ class SmallResNet(Classifier):
             batches = epoch.track(clock.over(self.batches), device=self.device, quiet=True)
             for step, (x, y) in enumerate(batches, clock.first_step):
                 loss, logits = self.forward(x, y)
-                self.update(loss)
+                update(self.optimizer, loss)
                 logger.log({"loss": loss, "accuracy": accuracy(logits, y)}, step, name="train")
 
 
@@ -178,7 +179,7 @@ class ConvNext(Classifier):
         for x, y in (bar := tqdm(clock.over(self.batches), file=io.StringIO())):
             loss, _ = self.forward(x.to(self.device), y.to(self.device))
             stop_unless_finite(value := loss.item())
-            self.update(loss)
+            update(self.optimizer, loss)
             bar.set_postfix(loss=value)
 
     def ours(self, clock: Clock, logger: AsyncLogger) -> None:
@@ -232,16 +233,11 @@ class Detector(Script):
         losses = self.model(*batch)
         return {"loss": sum(losses.values()), **losses}
 
-    def update(self, loss: Tensor) -> None:
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-
     def stock(self, clock: Clock) -> None:
         meter = Meter()
         for batch in clock.over(self.batches):
             losses = self.losses(self.move(batch))
-            self.update(losses["loss"])
+            update(self.optimizer, losses["loss"])
             for loss in losses.values():
                 meter.update(loss.item())
 
@@ -250,13 +246,13 @@ class Detector(Script):
         for step, batch in enumerate(clock.over(self.batches)):
             pending = to_host(losses := self.losses(to_device(batch, self.device)))
             logger.log(losses, step, name="train")
-            self.update(losses["loss"])
+            update(self.optimizer, losses["loss"])
             for loss in pending.result().values():
                 meter.update(loss)
 
     def by_hand(self, clock: Clock) -> None:
         for batch in clock.over(self.pinned_batches):
-            self.update(self.losses(self.move(batch, non_blocking=True))["loss"])
+            update(self.optimizer, self.losses(self.move(batch, non_blocking=True))["loss"])
 
 
 class Gan(Script):
@@ -295,14 +291,9 @@ class Gan(Script):
         critic_loss = (
             F.softplus(-self.critic(real)) + F.softplus(self.critic(fake.detach()))
         ).mean()
-        self.update(0, critic_loss)
-        self.update(1, loss := F.softplus(-self.critic(fake)).mean())
+        update(self.optimizers[0], critic_loss)
+        update(self.optimizers[1], loss := F.softplus(-self.critic(fake)).mean())
         return loss, critic_loss
-
-    def update(self, index: int, loss: Tensor) -> None:
-        self.optimizers[index].zero_grad()
-        loss.backward()
-        self.optimizers[index].step()
 
     def stock(self, clock: Clock) -> None:
         history = []
