@@ -128,6 +128,7 @@ class Epoch:
         pipeline = self._pipeline
         shown = not quiet and (pipeline.ranks.writes or self._local)
         values = RunningValues(self._span, pipeline.names, check_only(only))
+        pipeline.unused_options.shown |= dict.fromkeys(values.only or ())
         throughput = Throughput(pipeline.recorder, self._span, self.index, values, shown)
         move = None if device is None else partial(to_device, device=check_device(device))
         self._tracked.append(throughput.batches(iterable, total, move))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Any, NoReturn, Self, get_args
 from weakref import WeakValueDictionary
 
 import torch
@@ -23,7 +23,7 @@ from asynclog.delivery import SinkStats
 from asynclog.device.torch_private import TRACES_SETTERS
 from asynclog.device.transfers import Choice, TransferName
 from asynclog.distributed import find_job
-from asynclog.engine import media_calls
+from asynclog.engine import checkpoints, media_calls
 from asynclog.engine.pipeline import Pipeline
 from asynclog.epoch import Epoch, Epochs
 from asynclog.graphs import Captured
@@ -43,6 +43,18 @@ from asynclog.watch.statistics import DEFAULT_STATISTICS
 _by_token: "WeakValueDictionary[str, AsyncLogger]" = WeakValueDictionary()
 
 
+class _NotLightnings:
+    """In place of a member that Lightning and Fabric expect of their own loggers."""
+
+    def __get__(self, logger: object, owner: type | None = None) -> NoReturn:
+        raise AttributeError(
+            "an AsyncLogger is not one of Lightning's loggers. With a Trainer, write "
+            "Trainer(logger=False, callbacks=[AsyncLogCallback(logger)]), with AsyncLogCallback "
+            "from asynclog.integrations.lightning. With Fabric, leave it out of loggers=, and call "
+            "logger.log(values, step) in place of fabric.log_dict"
+        )
+
+
 class AsyncLogger:
     """Logs tensors without waiting for them. Any thread may use it.
 
@@ -56,7 +68,8 @@ class AsyncLogger:
             default. Of a tuple of rules, each but the first gives `<name>_<rule>`.
         axis: A counter's name. Charts then run against its total.
         totals: `{counter: total}` that a restarted run starts from.
-        resume_step: The step that a restarted run starts from. Its points replace the old ones.
+        resume_step: The step that a restarted run starts from, if it has no `state_dict`. Its
+            points replace the old ones.
         on_nonfinite: What to do about each name's first NaN or inf: "warn", "raise", "ignore", or
             a `callable(name, step, value)`. "raise" and a callable act at a later call.
         strict: Raise when a sink fails or a deadline is missed, and wait instead of dropping.
@@ -72,6 +85,9 @@ class AsyncLogger:
             "events" is a copy to pinned memory with an event, on any device. "auto" prefers the
             kernel.
     """
+
+    if not TYPE_CHECKING:
+        log_metrics = log_hyperparams = log_graph = finalize = save_dir = _NotLightnings()
 
     def __init__(
         self,
@@ -155,7 +171,24 @@ class AsyncLogger:
     @uncompiled
     def total(self, name: str) -> Number:
         """A counter's total so far, over all ranks. Waits for the device, but not for sinks."""
-        return self._pipeline.total(check_name(name))
+        totals, _ = self._pipeline.find_totals(name := check_name(name))
+        return totals.get(name, 0)
+
+    @uncompiled
+    def state_dict(self) -> dict[str, Any]:
+        """Flush, and give what a checkpoint needs to resume this run: plain data, for all ranks.
+
+        Under `on_nonfinite="raise"` it raises for any NaN or inf so far, so call it before you
+        write the checkpoint.
+        """
+        return checkpoints.save(self._pipeline)
+
+    @uncompiled
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from that state, on every rank: the step and the counters continue from it, and
+        the points at later steps are discarded."""
+        checkpoints.load(self._pipeline, state)
+        self._step_was_set |= self._recorder.steps.fixed is not None
 
     @uncompiled
     def epoch(

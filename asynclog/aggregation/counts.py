@@ -110,8 +110,11 @@ class Totals:
     """Of all ranks, on the one that writes. Owned by the worker. Any thread may read `latest`."""
 
     def __init__(self, names: Names, resumed: Mapping[str, Number]) -> None:
-        self.latest = dict(resumed)
         self._names = names
+        self.restart(resumed)
+
+    def restart(self, resumed: Mapping[str, Number]) -> None:
+        self.latest = dict(resumed)
         self._last_steps: dict[str, int] = {}
 
     def replace_counts(self, entries: Entries) -> Entries:

@@ -27,12 +27,13 @@ def check_on_nonfinite(policy: object) -> None:
 
 
 class Monitor:
-    """Owned by the worker. Any thread may copy `latest`."""
+    """Owned by the worker. Any thread may copy `latest`, and read `fault`."""
 
     def __init__(
         self, names: Names, diagnostics: Diagnostics, policy: OnNonFinite, rank: int | None
     ):
         self.latest: dict[str, Number] = {}
+        self.fault: str | None = None  # under the policy "raise": the first NaN or inf, in words
         self._names = names
         self._diagnostics = diagnostics
         self._policy = policy
@@ -40,6 +41,12 @@ class Monitor:
         self._reported = np.zeros(ID_COUNT, bool)
         self._reported_media: set[str] = set()
         self._newest_step = 0
+
+    def restart(self) -> None:
+        """Training goes on from a checkpoint, which was saved before any NaN."""
+        self.fault = None
+        self._reported[:] = False
+        self._reported_media.clear()
 
     def drop_weightless(self, entries: Entries) -> Entries:
         """Leave out the values that have no weight in their mean."""
@@ -75,6 +82,13 @@ class Monitor:
             self._report([(self._names.table[name], *rest) for name, *rest in cases], "is")
         self._newest_step = int(entries["step"].max(initial=self._newest_step))
 
+    def check_all_ranks(self, points: Entries) -> None:
+        """Another rank's NaN spoils this rank's weights too, before its own loss shows it."""
+        if self._policy == "raise" and self.fault is None:
+            bad = points[["name", "step", "value"]][~np.isfinite(points["value"])]
+            for id, step, value in bad[:1].tolist():
+                self.fault = f"{self._names.table[id]!r} is {value} at step {step} on another rank"
+
     def check_media(self, cases: Iterable[Case]) -> None:
         """Histograms and images of tensors that had such an element."""
         found = []
@@ -102,6 +116,7 @@ class Monitor:
 
     def _tell(self, message: str) -> None:
         if self._policy == "raise":
+            self.fault = self.fault or message
             self._diagnostics.raise_later(NonFiniteError(message))
         else:
             self._diagnostics.warn(message)

@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -36,7 +36,10 @@ class Counters:
     def __init__(self, recorder: Recorder, diagnostics: Diagnostics, has_ranks: bool) -> None:
         self.capture: Callable[[str, Any, int | None], None] | None = None  # for a CUDA graph
         self.frameworks_step: int | None = None  # the one under way, while an integration trains
+        # In a resumed run, the counters that have their totals. None if no total is missing.
+        self.resumed: Container[str] | None = None
         self._recorder = recorder
+        self._diagnostics = diagnostics
         self._new_counter = partial(_Counter, recorder, diagnostics, has_ranks)
         self._by_name: dict[str, _Counter] = {}
         self._tags = itertools.count(BY_THREAD - 1, -1)  # which no span has for its id
@@ -47,6 +50,7 @@ class Counters:
                 raise TypeError(f"count takes a name and then an amount, not {name!r:.60} first")
             name = check_name(name)
             self._by_name.setdefault(name, self._new_counter(name))
+            self.warn_unless_among(self.resumed, name)
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             step = validation.check_step(step, f"the step of {name!r}")
         if not (n >= 0 if type(n) is int else type(n) is Tensor and n.numel() == 1):
@@ -62,6 +66,17 @@ class Counters:
         finally:  # it may raise an earlier call's error, after it has queued the amount
             if not self._recorder.queue.closed:
                 counter.add(tag, step)
+
+    def warn_unless_among(self, resumed: Container[str] | None, name: str) -> None:
+        if resumed is not None and name not in resumed:
+            self._diagnostics.warn_once(
+                ("no total", name),
+                f"this run resumes, but the total of {name!r} starts from 0 again: pass "
+                f"totals={{{name!r}: ...}}, or use state_dict() and load_state_dict()",
+            )
+
+    def restart(self) -> None:
+        self._by_name, self.resumed = {}, None
 
     def stop_waiting(self) -> None:
         with self._recorder.queue.lock:

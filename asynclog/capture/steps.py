@@ -31,6 +31,7 @@ class StepCounter:
         "_highest_counted",
         "_last_by_curve",
         "_last_by_name",
+        "_restored",
         "current",
         "fixed",
         "given_names",
@@ -39,6 +40,10 @@ class StepCounter:
     )
 
     def __init__(self, first: int | None) -> None:
+        self.restart(first, _NO_NAMES)
+
+    def restart(self, first: int | None, names: NameIds) -> None:
+        """`names` have had their points at the step `first`, in the job before."""
         self.fixed: int | None = None
         self.current = self.highest_given = self._first = NO_STEP if first is None else first
         # The names logged at `highest_given`: those of the first call there, and of the others.
@@ -46,7 +51,8 @@ class StepCounter:
         self.given_names = _NO_NAMES
         self.more_given_names: set[NameIds] | None = None
         self._highest_counted = NO_STEP
-        self._last_by_name: dict[int, int] = {}
+        self._restored = dict.fromkeys(names, self._first)
+        self._last_by_name = dict(self._restored)
         # A curve is a series that never moves the step on: media, a timer, an epoch's summaries.
         # Each has its last step, and the names of the last `log` that it took a step from.
         self._last_by_curve: dict[Hashable, tuple[int, NameIds]] = {}
@@ -58,7 +64,12 @@ class StepCounter:
     def logged_names(self) -> NameIds:
         """Those of the newest step that was given, and any that were counted."""
         self._note_given_names()
-        return frozenset(self._last_by_name)
+        return frozenset(name for name, _ in self._last_by_name.items() - self._restored.items())
+
+    def names_at(self, step: int) -> list[int]:
+        """Those whose last `log` was at this step, which is the current one."""
+        self._note_given_names()
+        return [name for name, last in self._last_by_name.items() if last == step]
 
     def fix(self, step: int | None) -> None:
         """With None, counting goes on from the highest step so far."""

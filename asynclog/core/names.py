@@ -69,6 +69,7 @@ class Names:
         self._retitled_at = 0
         patterns = parse_rules({} if reduce is None else reduce)
         self._patterns = {check_name(pattern): rules for pattern, rules in patterns.items()}
+        self.given_patterns = list(self._patterns)  # the keys of `reduce`
         self._ids: dict[str, int] = {}
         self._summary_ids: dict[str, int] = {}
         self._next_id = 0
@@ -166,6 +167,11 @@ class Names:
     def has_further_rules(self) -> bool:
         """Whether some values need more than their name's rule."""
         return any(len(rules) > 1 or Rule.MAX_RANK in rules for rules in self._patterns.values())
+
+    @property
+    def logged(self) -> list[str]:
+        """The names that `reduce` applies to."""
+        return list(self._ids)
 
     @property
     def count(self) -> int:

@@ -5,11 +5,12 @@ waits until one `has_arrived`, accumulates its `records` with the scalars around
 `run`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from asynclog.core.entries import NO_ENTRIES, Entries
+from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries
+from asynclog.core.exact import Number
 from asynclog.core.flag import Flag
 from asynclog.core.media import Media
 from asynclog.core.spans import Span
@@ -28,6 +29,16 @@ class Count(NamedTuple):
     ms: float | None  # of the device's time since this counter's call before
 
 
+class Start(NamedTuple):
+    """What a run was resumed with."""
+
+    step: int | None  # the sinks discard their points from this step on
+    totals: Mapping[str, Number]
+
+
+FRESH = Start(None, {})
+
+
 class TaskHandler(Protocol):
     """What a running task can ask of the worker."""
 
@@ -44,6 +55,8 @@ class TaskHandler(Protocol):
     def find_totals(self, request: "TotalsRequest") -> None: ...
 
     def reach_barrier(self, barrier: "Barrier") -> None: ...
+
+    def restart(self, start: Start, highest_step: int) -> None: ...
 
 
 class Task:
@@ -128,10 +141,25 @@ class TotalsRequest(Request):
 
     what = "total"
 
-    counter: str
+    counter: str | None  # None asks for all
+    highest_step: int = NO_STEP  # once it is resolved: the highest of the ranks that have asked
 
     def run(self, worker: TaskHandler) -> None:
         worker.find_totals(self)
+
+
+@dataclass(eq=False)
+class RestartRequest(Request):
+    """Behind `load_state_dict`. All that was logged before it has passed a barrier."""
+
+    what = "state"
+
+    start: Start
+    highest_step: int
+
+    def run(self, worker: TaskHandler) -> None:
+        worker.restart(self.start, self.highest_step)
+        self.resolve()
 
 
 @dataclass(eq=False)

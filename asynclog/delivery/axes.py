@@ -1,8 +1,7 @@
 """For sinks that chart against a counter: items wait until their step's total is known."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,8 +9,8 @@ from asynclog.core.axis import TotalsByStep, has_steps, on_axis, steps_of
 from asynclog.core.batch import Batch, Item
 from asynclog.core.derived import total_of
 from asynclog.core.entries import NO_STEP, select
-from asynclog.core.exact import Number
 from asynclog.core.names import Names
+from asynclog.core.tasks import Start
 from asynclog.delivery.parcels import size_of
 from asynclog.delivery.step_ends import StepEnds
 from asynclog.delivery.turn import Turn
@@ -19,16 +18,6 @@ from asynclog.limits import HOLD_S, MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
 _MAX_HELD_BYTES = 64 * 2**20  # for one sink. Only media at a step that never ends can reach it
-
-
-class Start(NamedTuple):
-    """What a run was resumed with."""
-
-    step: int | None
-    totals: Mapping[str, Number]
-
-
-FRESH = Start(None, {})
 
 
 class Axis:
@@ -49,11 +38,6 @@ class Axis:
         self._origin: int | None = None if self._is_resumed else 0  # of the steps that stand in
         self._ends = StepEnds(names)
         self._id: int | None = None  # of its totals, once it is counted
-        if (start.step or start.totals) and not self._is_resumed:
-            diagnostics.warn(
-                f"this run resumes, but its axis {counter!r} starts from 0 again: pass "
-                f"totals={{{counter!r}: ...}}, with total() from the checkpoint"
-            )
 
     @property
     def loop_step(self) -> int:
@@ -101,7 +85,7 @@ class Axis:
     def warn_if_never_counted(self) -> None:
         if self.last_step == NO_STEP:
             self._diagnostics.warn_once(
-                ("never counted", self.counter),
+                ("totals", self.counter),  # so that an unused key of `totals` gets no second one
                 f"the axis {self.counter!r} has not been counted, so charts go by the step until "
                 f"it is: call logger.count({self.counter!r}, n)",
             )

@@ -66,9 +66,9 @@ class Backlog:
                 self._lanes[parcel.kind].appendleft(parcel)
                 self._count(written=-parcel.pending, pending=parcel.pending)
 
-    def put_command(self, method: str) -> Flag:
+    def put_command(self, method: str, arguments: tuple[object, ...]) -> Flag:
         with self._lock:
-            command = Command(method, Flag())
+            command = Command(method, arguments, Flag())
             self._lanes[Command].append(Parcel(self._next_serial(), command, 0))
             return command.done
 

@@ -17,7 +17,7 @@ from asynclog.delivery.retries import Retries
 from asynclog.delivery.spill import Spill
 from asynclog.errors import Gone
 from asynclog.sinks.binding import Binding
-from asynclog.sinks.calls import Cancelled, SinkCall, call_once
+from asynclog.sinks.calls import Cancelled, SinkCall, call_once, run_to_end
 
 _SUSPECT_BYTES = 2**20  # at least. What a probe has tried stays in memory
 # Of the pause between tries. If an outage ends during a probe, one item arrives ahead of its turn.
@@ -180,14 +180,19 @@ class Courier:
 
     def _call_for(self, content: Item | Command) -> SinkCall:
         if isinstance(content, Command):
-            return SinkCall(partial(self._run_command, content.method), None, self)
+            return SinkCall(partial(self._run_command, content), None, self)
         method = "write" if isinstance(content, Batch) else "write_media"
         return SinkCall(lambda item: getattr(self._binding.target, method)(item), content, self)
 
-    def _run_command(self, method: str) -> None:
+    def _run_command(self, command: Command) -> None:
+        if command.method == "restart":  # a wrapper need not pass it on
+            for sink in self._binding.sinks:
+                if callable(restart := getattr(sink, "restart", None)):
+                    run_to_end(restart(*command.arguments))
+            return
         for sink in self._binding.to_command:
-            if hasattr(sink, method):
-                call_once(getattr(sink, method))
+            if hasattr(sink, command.method):
+                call_once(getattr(sink, command.method))
 
     def _settle(self, call: SinkCall) -> None:
         """Bring the counts up to date with the call."""

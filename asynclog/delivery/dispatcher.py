@@ -10,8 +10,8 @@ from asynclog.core.flag import Flag
 from asynclog.core.layers import LayerItem
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
-from asynclog.core.tasks import Barrier
-from asynclog.delivery.axes import FRESH, Axis, Gate, Start
+from asynclog.core.tasks import FRESH, Barrier, Start
+from asynclog.delivery.axes import Axis, Gate
 from asynclog.delivery.layer_feed import LayerFeed
 from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.delivery.turn import Extra, Turn, step_of
@@ -49,22 +49,45 @@ class Dispatcher:
         self._names = names
         self._diagnostics = diagnostics
         self._clock = clock
+        self._default_every, self._default_axis = default_every, default_axis
+        self._make_axes(start)
+        self._make_groups()
+
+    def restart(self, start: Start) -> None:
+        """Begin again as a resumed logger does. No point is held, as a flush has come first."""
+        self._make_axes(start)
+        # Otherwise the windows stay, to warn of steps that go back in a sink that has no axis.
+        if start.step is not None or len(self._gates) == len(self._sink_workers):
+            self._make_groups()
+        for sink_worker in self._sink_workers:
+            sink_worker.restart(start)
+
+    def _make_axes(self, start: Start) -> None:
         self._axes: dict[str, Axis] = {}
         self._gates: dict[SinkWorker, Gate] = {}
+        for sink_worker in self._sink_workers:
+            if (counter := _own_axis(sink_worker) or self._default_axis) is not None:
+                if counter not in self._axes:
+                    self._axes[counter] = Axis(counter, start, self._names, self._diagnostics)
+                if not getattr(type(sink_worker.sink), "_keeps_steps", False):
+                    self._gates[sink_worker] = Gate(self._axes[counter])
+
+    def _make_groups(self) -> None:
+        names = self._names
         self._groups: dict[int, _Group] = {}
         self._layer_feeds: dict[SinkWorker, LayerFeed] = {}
-        for sink_worker in sink_workers:
-            every = getattr(sink_worker.sink, "every", None) or default_every
+        for sink_worker in self._sink_workers:
+            every = getattr(sink_worker.sink, "every", None) or self._default_every
             if every not in self._groups:
                 windows = None if every == UNMERGED else Windows(every, names, self._went_back)
                 self._groups[every] = _Group(every, windows)
             self._groups[every].correcting.append(sink_worker)
             self._layer_feeds[sink_worker] = LayerFeed(sink_worker, every)
-            if (counter := _own_axis(sink_worker) or default_axis) is not None:
-                if counter not in self._axes:
-                    self._axes[counter] = Axis(counter, start, names, diagnostics)
-                if not getattr(type(sink_worker.sink), "_keeps_steps", False):
-                    self._gates[sink_worker] = Gate(self._axes[counter])
+
+    @property
+    def axes(self) -> list[str]:
+        """The counters that sinks chart against."""
+        return list(self._axes)
 
     @property
     def holding(self) -> bool:
@@ -165,7 +188,7 @@ class Dispatcher:
             "backwards",
             f"{name!r} went back from step {before} to step {after}. It is still written, but "
             "TensorBoard then hides its later points: use a step that only rises, or "
-            "resume_step= after a restart",
+            "load_state_dict() or resume_step= after a restart",
         )
 
 

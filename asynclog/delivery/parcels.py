@@ -24,6 +24,7 @@ class Command(NamedTuple):
     """A method of the sink to call, such as `flush`. Unlike items, commands are never dropped."""
 
     method: str
+    arguments: tuple[object, ...]
     done: Flag
 
 

@@ -4,12 +4,14 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypedDict
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
 from asynclog.core.media import Config
+from asynclog.core.tasks import Start
 from asynclog.delivery.backlog import Backlog
 from asynclog.delivery.courier import Courier
 from asynclog.delivery.disk import Disk
@@ -34,7 +36,7 @@ class SinkStats(TypedDict):
 
 
 class SinkWorker:
-    """The worker calls `select`, `put`, `command` and `watch`. Any thread may call the rest."""
+    """The worker calls `select`, `put`, `command`, `restart` and `watch`; any thread the rest."""
 
     def __init__(
         self,
@@ -74,6 +76,11 @@ class SinkWorker:
         return bool(counts.dropped or counts.saved or is_left or has_failed)
 
     @property
+    def globs_in_use(self) -> Globs:
+        """Those of its `only`, once one of them has matched."""
+        return self._only if self._only and self._took_a_name else ()
+
+    @property
     def may_drop(self) -> bool:
         """Whether a backlog that has no room drops its oldest items. If not, the loop waits."""
         return not self._waits_for_sink and (not self._diagnostics.strict or self.courier.is_gone)
@@ -106,11 +113,16 @@ class SinkWorker:
         if self.backlog.full and not self.backlog.closed and not self._waits_for_sink:
             self._make_room()
 
-    def command(self, method: str) -> Flag:
+    def command(self, method: str, *arguments: object) -> Flag:
         """Call a method of the sink, if it has it, after all that was put so far."""
-        done = self.backlog.put_command(method)
+        done = self.backlog.put_command(method, arguments)
         self._wake()
         return done
+
+    def restart(self, start: Start) -> None:
+        binding = self.binding  # a sink beneath a wrapper may yet be opened with its context
+        binding.context = replace(binding.context, resume_step=start.step, _totals=start.totals)
+        self.command("restart", binding.context)
 
     def watch(self) -> bool:
         """Warn if the sink hangs. True if that may yet happen."""

@@ -30,6 +30,9 @@ class Ranks(Protocol):
     def find_totals(self, request: TotalsRequest, own: Entries) -> None:
         """See that it gets resolved. `own` has the sum of this rank's counts for each counter."""
 
+    def forget_counts(self) -> None:
+        """Totals start again, from those of a checkpoint."""
+
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
@@ -64,6 +67,9 @@ class SingleRank:
 
     def find_totals(self, request: TotalsRequest, own: Entries) -> None:
         request.resolve(own)
+
+    def forget_counts(self) -> None:
+        pass
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None

@@ -90,6 +90,10 @@ class Coordinator(Rank):
             points = join((points, layers))
         return points, [(MAX_STEP, summary) for summary in summaries], settled
 
+    def forget_counts(self) -> None:
+        super().forget_counts()
+        self._totals.forget()
+
     def _send_share(self, key: Key, share: Share) -> None:
         self._summaries.add(key, share, self._now())
 

@@ -54,7 +54,8 @@ class Status(NamedTuple):
     queued: int = 0  # entries and messages, so far
     # For `logger.total`.
     asked: int = 0  # requests, so far
-    asked_for: str = ""  # the counter of the last
+    asked_for: str | None = None  # the counter of the last, or None for all
+    asked_at: int = -1  # the highest step that the rank had logged by then
     first_step: int = -1
     counted: Mapping[str, tuple[int, int]] = {}  # by counter: its last step, and the calls there
 
@@ -127,6 +128,7 @@ class SummaryResult(NamedTuple):
     key: Key
     entries: Entries
     error: str | None
+    highest_step: int = -1  # with totals: that of the ranks that asked
 
 
 class Verdict(NamedTuple):

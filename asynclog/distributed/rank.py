@@ -60,7 +60,8 @@ class Rank(ABC):
         self._refused: set[str] = set()  # the names that have had a warning
         self._own_steps = OwnSteps()
         self._requests: dict[Key, tuple[Request, float]] = {}  # with the time of asking
-        self._asked, self._asked_for = 0, ""  # as in a status
+        self._asked, self._asked_at = 0, NO_STEP  # these three are as in a status
+        self._asked_for: str | None = None
         self._local_summaries = 0
         self._barrier: Barrier | None = None
         self._barrier_since = 0.0
@@ -94,7 +95,11 @@ class Rank(ABC):
     def find_totals(self, request: TotalsRequest, own: Entries) -> None:
         """The next status tells of it, and so follows all counts that came before."""
         self._asked, self._asked_for = self._asked + 1, request.counter
+        self._asked_at = request.highest_step
         self._requests[TOTALS, self._asked] = request, self._now()
+
+    def forget_counts(self) -> None:
+        self._status = self._status._replace(counted={})
 
     @abstractmethod
     def _send_share(self, key: Key, share: Share) -> None: ...
@@ -134,8 +139,8 @@ class Rank(ABC):
             if reason is not None and watermark != FINISHED:
                 failed_at = watermark if reason.is_failure or barrier.overdue else FINISHED
             watermark = FINISHED if barrier.closes else watermark | 1  # odd: it has flushed
-        self._status = status._replace(
-            watermark=watermark, failed_at=failed_at, asked=self._asked, asked_for=self._asked_for
+        self._status = status._replace(watermark=watermark, failed_at=failed_at)._replace(
+            asked=self._asked, asked_for=self._asked_for, asked_at=self._asked_at
         )
         return entries
 
@@ -159,9 +164,12 @@ class Rank(ABC):
         return entries
 
     def _resolve(self, results: Iterable[SummaryResult]) -> None:
-        for key, entries, error in results:
+        for key, entries, error, highest_step in results:
             for own in self._answered_by(key):
-                self._requests.pop(own)[0].resolve(entries, error)
+                request, _ = self._requests.pop(own)
+                if isinstance(request, TotalsRequest):
+                    request.highest_step = highest_step
+                request.resolve(entries, error)
 
     def _answered_by(self, key: Key) -> list[Key]:
         if key[0] is not TOTALS:

@@ -1,4 +1,4 @@
-"""On the first rank: answering `logger.total`, whether all ranks ask or only one.
+"""On the first rank: answering `total` and `state_dict`, whether all ranks ask or only one.
 
 A rank that asks has sent all of its counts, and stands still. So if all ask, the sum is exact. But
 a checkpoint is often written by one rank alone, while the others run on or wait at a barrier. It
@@ -8,6 +8,7 @@ then gets the sum up to the step of its own last count, once the others have cou
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.core.derived import count_of
 from asynclog.core.entries import NO_ENTRIES, Entries, combine_by_name, join, select, sort_by
 from asynclog.core.names import Names
 from asynclog.distributed.job import Job
@@ -27,11 +28,14 @@ class TotalBuffer:
         self._roster = roster
         self._names = names
         self._diagnostics = diagnostics
+        self._answered = [0] * job.world  # by rank: the number of its last request that is
+        self._since: dict[str | None, float] = {}  # by counter: since when its total is asked for
+        self.forget()
+
+    def forget(self) -> None:
         self._old = NO_ENTRIES  # one for each counter
         self._recent: list[Entries] = []
         self._recent_size = 0
-        self._answered = [0] * job.world  # by rank: the number of its last request that is
-        self._since: dict[str, float] = {}  # by counter: since when its total is asked for
 
     def add(self, entries: Entries) -> None:
         if self._names.derived and (is_count := self._names.is_count[entries["name"]]).any():
@@ -45,7 +49,7 @@ class TotalBuffer:
     def conclude(self, now: float, ended: NDArray[np.bool_]) -> list[SummaryResult]:
         """An answer for each counter whose total is due. No more will come from `ended`."""
         statuses = self._roster.statuses
-        askers: dict[str, list[int]] = {}
+        askers: dict[str | None, list[int]] = {}
         for rank in np.flatnonzero(self._roster.asked > self._answered).tolist():
             askers.setdefault(statuses[rank].asked_for, []).append(rank)
         self._since = {counter: self._since.get(counter, now) for counter in askers}
@@ -57,22 +61,31 @@ class TotalBuffer:
                 del self._since[counter]
                 for rank in ranks:
                     self._answered[rank] = statuses[rank].asked
-                key = TOTALS, *self._answered
-                results.append(SummaryResult(key, combine_by_name([counts], self._names), None))
+                sums = combine_by_name([counts], self._names)
+                step = max(statuses[rank].asked_at for rank in ranks)
+                results.append(SummaryResult((TOTALS, *self._answered), sums, None, step))
         return results
 
     def _counts_for(
-        self, counter: str, askers: list[int], others: list[int], waited_s: float
+        self, asked_for: str | None, askers: list[int], others: list[int], waited_s: float
     ) -> Entries | None:
         """Those that belong in the answer, or None if it is not yet due."""
         if not others:
             return join((self._old, *self._recent))
-        statuses = self._roster.statuses
-        step, calls = max(_reach(statuses[rank], counter) for rank in askers)
-        awaited = [x for x in others if not _has_sent(statuses[x], counter, step, calls)]
-        if waited_s < (self._job.rank_timeout if awaited else _GRACE_S):
+        if waited_s < min(_GRACE_S, self._job.rank_timeout):
             return None
-        if behind := [rank for rank in awaited if statuses[rank].watermark // 2 < step]:
+        statuses, parts = self._roster.statuses, [self._old]
+        counted = {counter for status in statuses.values() for counter in status.counted}
+        for counter in counted if asked_for is None else [asked_for]:
+            step, calls = max(_reach(statuses[rank], counter) for rank in askers)
+            awaited = [x for x in others if not _has_sent(statuses[x], counter, step, calls)]
+            if awaited and waited_s < self._job.rank_timeout:
+                return None
+            parts.append(self._counts_through(counter, step, awaited))
+        return join(parts)
+
+    def _counts_through(self, counter: str, step: int, awaited: list[int]) -> Entries:
+        if behind := [x for x in awaited if self._roster.statuses[x].watermark // 2 < step]:
             self._warn(
                 counter,
                 f"{self._job.name_ranks(behind)} had not reached step {step} after rank_timeout "
@@ -80,8 +93,8 @@ class TotalBuffer:
             )
         if (self._old["step"] > step).any():
             self._warn(counter, f"other ranks were too far past step {step}")
-        recent = join(self._recent)
-        return join((self._old, select(recent, recent["step"] <= step)))
+        recent, id = join(self._recent), self._names.find_derived(count_of(counter))
+        return select(recent, (recent["name"] == id) & (recent["step"] <= step))
 
     def _warn(self, counter: str, why: str) -> None:
         self._diagnostics.fail_once(

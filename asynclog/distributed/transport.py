@@ -48,6 +48,7 @@ class _Posted(NamedTuple):
     key: messages.Key
     entries: messages.Packed
     error: str | None
+    highest_step: int
 
 
 class _Board(NamedTuple):
@@ -129,8 +130,8 @@ class PeerTransport(_Transport):
         if board is None:
             return []
         results = [
-            SummaryResult(key, messages.unpack(entries, self._names, refusals), error)
-            for serial, key, entries, error in board.results
+            SummaryResult(key, messages.unpack(entries, self._names, refusals), error, step)
+            for serial, key, entries, error, step in board.results
             if serial > self._results_seen
         ]
         self._results_seen = max([self._results_seen, *(each.serial for each in board.results)])
@@ -255,10 +256,10 @@ class CoordinatorTransport(_Transport):
                 mail.gone.append(rank)
 
     def _post(self, results: list[SummaryResult], listening: list[int]) -> list[_Posted]:
-        for key, entries, error in results:
+        for key, entries, error, step in results:
             self._serial += 1
             self._results.append(
-                _Posted(self._serial, key, messages.pack(entries, self._names), error)
+                _Posted(self._serial, key, messages.pack(entries, self._names), error, step)
             )
         if self._results:
             seen = (self._results_seen.get(rank, 0) for rank in listening)

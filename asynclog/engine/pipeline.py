@@ -16,13 +16,20 @@ from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.recorder import Recorder
+from asynclog.core.entries import NO_STEP
 from asynclog.core.exact import Number, to_python
 from asynclog.core.names import Names
 from asynclog.core.rules import Reduce
 from asynclog.core.state import CloseReason, Outcome, State
-from asynclog.core.tasks import Barrier, FunctionTask, Request, TotalsRequest
+from asynclog.core.tasks import (
+    Barrier,
+    FunctionTask,
+    Request,
+    RestartRequest,
+    Start,
+    TotalsRequest,
+)
 from asynclog.delivery import SinkStats
-from asynclog.delivery.axes import Start
 from asynclog.delivery.disk import Disk
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.delivery.opening import opening, start_workers
@@ -33,6 +40,7 @@ from asynclog.distributed import Job, join_job
 from asynclog.engine.barriers import Barriers
 from asynclog.engine.loop import RecordedLoop
 from asynclog.engine.outcome import Ending
+from asynclog.engine.unused_options import UnusedOptions
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
 from asynclog.limits import (
@@ -43,7 +51,7 @@ from asynclog.limits import (
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
-from asynclog.sinks.base import Sink, SinkContext
+from asynclog.sinks.base import Sink, SinkContext, is_second_run
 from asynclog.watch.assembly import Quorum
 from asynclog.watch.context import Context, Graph
 from asynclog.watch.handle import Watches
@@ -76,7 +84,9 @@ class Pipeline:
         self.diagnostics = diagnostics = Diagnostics(strict)
         self._nothing_lost = True  # what `close` found
         self._ending = Ending()
-        self._start = start = Start(resume_step, totals or {})
+        # A run from step 0 resumes nothing. Its script may only have found no checkpoint.
+        self._start = start = Start(resume_step or None, totals or {})
+        self.unused_options = UnusedOptions(names, start.totals, diagnostics)
         if not isinstance(spill_dir, str | os.PathLike | None):
             raise TypeError(f"spill_dir must be a path, not {spill_dir!r:.80}")
         if "://" in (spill_path := os.fspath(spill_dir or DEFAULT_SPILL_DIR)):
@@ -100,8 +110,10 @@ class Pipeline:
         sinks = sinks if job is None or job.writes else []
         loop = RecordedLoop(self.recorder, names, diagnostics, self._catch_up, job is not None)
         self._loop = loop
+        if resume_step is None:  # the sinks cannot know whether `load_state_dict` will follow
+            diagnostics.holds = is_second_run
         context = SinkContext(
-            resume_step, diagnostics.warn_once, self.drain, loop, _axis=axis, _totals=start.totals
+            start.step, diagnostics.warn_once, self.drain, loop, _axis=axis, _totals=start.totals
         )
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
@@ -111,6 +123,9 @@ class Pipeline:
         self._dispatcher = Dispatcher(
             self._sink_workers, every, names, diagnostics, clock, axis, start
         )
+        diagnostics.holds = None
+        if start.step or start.totals:
+            self.expect_totals(of_all_counters=bool(start.step))
 
         self.monitor = Monitor(names, diagnostics, on_nonfinite, self.ranks.rank)
         self.summaries = Summaries(names, diagnostics)
@@ -129,6 +144,7 @@ class Pipeline:
             self.ranks,
             tables,
             self._dispatcher,
+            self.unused_options.other_names,
             diagnostics,
         )
         self._barriers = Barriers(
@@ -192,6 +208,9 @@ class Pipeline:
                     watcher.close(has_failed=outcome != "finished")
             barrier = self._barriers.put(Barrier(CloseReason.EXCEPTION if is_cut_short else reason))
             in_time = self._barriers.shut_down(barrier, timeout)
+            self.diagnostics.warn_held()
+            if outcome == "finished" and in_time and self.ranks.writes:
+                self.unused_options.warn(self._sink_workers)
             if in_time and not self._reader.lost and not self._queue.items:
                 self._ring.release()
             self._nothing_lost = in_time and self._barriers.lost_nothing()
@@ -219,8 +238,25 @@ class Pipeline:
         self._queue.orphan()
         self.diagnostics.deferred.clear()
 
-    def total(self, name: str) -> Number:
-        request = TotalsRequest(name)
+    def restart(self, start: Start, highest_step: int) -> None:
+        """Go on as a logger that was made with this start."""
+        self.drain()
+        if self._worker.highest_step != NO_STEP:  # no rank may count on before all have got here
+            self.find_totals(None)
+        self._queue.submit(request := RestartRequest(start, highest_step))
+        self.wait_for(request)
+        self._start = start
+        self.counters.restart()
+
+    def expect_totals(self, *, of_all_counters: bool = True) -> None:
+        """This run resumes without a state, so a counter that lacks its total gets a warning."""
+        self.counters.resumed = self._start.totals if of_all_counters else None
+        for counter in self._dispatcher.axes:
+            self.counters.warn_unless_among(self._start.totals, counter)
+
+    def find_totals(self, counter: str | None) -> tuple[dict[str, Number], int]:
+        """That counter's total or, with None, those of all. And the highest step so far."""
+        request = TotalsRequest(counter)
         try:
             self.counters.stop_waiting()
             self._queue.submit(request)
@@ -228,13 +264,15 @@ class Pipeline:
             if (closing := self._queue.closing_barrier) is None or self.state is State.ORPHANED:
                 raise
             if self.ranks.writes and self._barriers.wait(closing.passed, self._until_closed):
-                return self._totals.latest.get(name, 0)
+                return self._totals.latest.copy(), self._worker.highest_step
             raise AsyncLogError("the logger was closed before this total was complete") from None
         self.wait_for(request)
-        sums = request.entries
-        counters = (self.names.derived[id].source for id in sums["name"].tolist())
-        counted = dict(zip(counters, to_python(sums["value"], sums["rest"]), strict=True))
-        return self._start.totals.get(name, 0) + counted.get(name, 0)
+        totals, sums = dict(self._start.totals), request.entries
+        amounts = to_python(sums["value"], sums["rest"])
+        for id, amount in zip(sums["name"].tolist(), amounts, strict=True):
+            name = self.names.derived[id].source
+            totals[name] = totals.get(name, 0) + amount
+        return totals, request.highest_step
 
     def wait_for(self, request: Request) -> None:
         """As long as the device takes, like `.item()`. The ranks keep a deadline of their own."""

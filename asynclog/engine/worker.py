@@ -15,6 +15,7 @@ from asynclog.aggregation.monitor import Case, Monitor
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
+from asynclog.core.axis import has_steps
 from asynclog.core.entries import (
     NO_ENTRIES,
     NO_STEP,
@@ -24,10 +25,10 @@ from asynclog.core.entries import (
     select,
     separate_layers,
 )
-from asynclog.core.layers import LayerItem
+from asynclog.core.layers import Block, LayerItem
 from asynclog.core.media import Media
 from asynclog.core.names import Names
-from asynclog.core.tasks import Barrier, Count, SummaryRequest, Task, TotalsRequest
+from asynclog.core.tasks import Barrier, Count, Start, SummaryRequest, Task, TotalsRequest
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.delivery.turn import Extra
 from asynclog.distributed.base import Ranks
@@ -53,10 +54,12 @@ class Worker:
         ranks: Ranks,
         tables: Tables,
         dispatcher: Dispatcher,
+        other_names: set[str],
         diagnostics: Diagnostics,
     ) -> None:
         self.thread = BackgroundThread("worker")
         self.failed = False  # at least once, and so values may be missing
+        self.highest_step = NO_STEP  # of all that this rank has logged
         self._queue = queue
         self._reader = reader
         self._names = names
@@ -68,6 +71,7 @@ class Worker:
         self._ranks = ranks
         self._tables = tables
         self._dispatcher = dispatcher
+        self._other_names = other_names  # it notes those of media and of layers there
         self._diagnostics = diagnostics
         self._media: list[tuple[int, Media]] = []  # of this turn, with their positions
         self._nonfinite_media: list[tuple[str, int, float]] = []  # of those: name, step, element
@@ -87,6 +91,8 @@ class Worker:
 
     def send_media(self, media: Media, position: int, nonfinite: float | None = None) -> None:
         self._media.append((position, media))
+        if has_steps(media):
+            self._reach(media.step)
         if nonfinite is not None:
             self._nonfinite_media.append((media.name, media.step, nonfinite))
 
@@ -103,6 +109,7 @@ class Worker:
         if self._reader.lost:
             request.abandon()
         else:
+            request.highest_step = self.highest_step
             self._ranks.find_totals(request, self._counts.sums)
 
     def summarize(self, request: SummaryRequest) -> None:
@@ -114,9 +121,23 @@ class Worker:
             self._ranks.summarize(request)
             if request.step is not None:
                 self._ended.append(request)
+                self._reach(request.step)
 
     def reach_barrier(self, barrier: Barrier) -> None:
         self._barriers.append(barrier)
+
+    def restart(self, start: Start, highest_step: int) -> None:
+        if self.highest_step != NO_STEP:  # otherwise they are those of ranks that are ahead
+            self._ranks.forget_counts()
+        self.highest_step = highest_step
+        self._counts = Counts(self._names, self._diagnostics)
+        self._totals.restart(start.totals)
+        self._monitor.restart()
+        self._dispatcher.restart(start)
+
+    def _reach(self, step: int) -> None:
+        self.highest_step = max(self.highest_step, step)
+        self._diagnostics.warn_held()
 
     def _work_after_a_tick(self) -> None:
         self.thread.nap(TICK_S)
@@ -196,6 +217,8 @@ class Worker:
         if self._nonfinite_media:
             self._monitor.check_media(self._nonfinite_media)
             self._nonfinite_media.clear()
+        if len(own):
+            self._reach(int(own["step"].max()))
         barrier = self._barriers[-1] if self._barriers else None
         alone = self._ranks.rank is None
         parts, self._layers = self._layers, []
@@ -204,6 +227,7 @@ class Worker:
         points, summaries, settled = self._ranks.exchange(shared, barrier)
         if not alone:
             points, layers = separate_layers(points, self._names)
+            self._monitor.check_all_ranks(points)
         totals = self._totals.replace_counts(points)
         self._retitle()
         if len(totals):
@@ -218,6 +242,12 @@ class Worker:
         self._note_summaries()
         barriers = self._barriers if settled else ()
         blocks = self._through_tables(layers, barriers)
+        for item in (*blocks, *(item for _, item in extras)):
+            if isinstance(item, Block):
+                self._reach(int(item.steps.max()))
+                self._other_names.update(item.names)
+            elif isinstance(item, Media):
+                self._other_names.add(item.name)
         self._dispatcher.push(points, extras, blocks, barriers, None if alone else own)
         return settled
 

@@ -43,9 +43,12 @@ class Diagnostics:
     Any thread may report. Only the user's threads run what is deferred.
     """
 
+    holds: Callable[[Hashable], bool] | None = None  # which of `warn_once`'s keys go into `held`
+
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self.deferred: deque[_Deferred] = deque()
+        self.held: dict[Hashable, str] = {}  # warnings that `load_state_dict` may yet make needless
         self._reported: dict[Hashable, object] = {}
         self._made_at = _users_line() or _NO_LINE
 
@@ -54,8 +57,15 @@ class Diagnostics:
         warn(message, self._made_at)
 
     def warn_once(self, key: Hashable, message: str) -> None:
-        if self._is_new(key):
+        if self.holds is not None and self.holds(key):
+            self.held[key] = message
+        elif self._is_new(key):
             self.warn(message)
+
+    def warn_held(self) -> None:
+        held, self.held = self.held, {}
+        for key, message in held.items():
+            self.warn_once(key, message)
 
     def fail_once(self, key: Hashable, message: str, cause: BaseException | None = None) -> None:
         """A warning now, or under `strict` an error at the user's next call."""

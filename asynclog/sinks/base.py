@@ -11,8 +11,8 @@ from asynclog.core.names import check_name
 from asynclog.core.state import Outcome
 
 SECOND_RUN_CURE = (
-    "pass resume_step= to continue it, distributed=True if these are ranks of one job, "
-    "or use another path"
+    "call load_state_dict() or pass resume_step= to continue it, pass distributed=True if these "
+    "are ranks of one job, or use another path"
 )
 
 Layers = Literal["all", "thinned", "none"]  # how much of a watch a sink takes
@@ -81,6 +81,7 @@ class Sink(Protocol):
     - `takes_corrections = False`: it cannot replace a point, so each is held until it is whole;
     - `layers`: how much of a watch it takes. "all" by default, "thinned" or "none";
     - `open(context)`: called on the user's thread, and on the writing rank only;
+    - `restart(context)`: `load_state_dict` has given the logger a new `resume_step`;
     - `write_media(media)`: for histograms, images, text and configs;
     - `flush()` and `close()`;
     - `terminate()`: called after `close` when a signal is about to end the process.
@@ -100,6 +101,11 @@ class Sink(Protocol):
         The built-in sinks have written when they return, so a subclass or a wrapper may ignore
         their result, return it, or yield from it.
         """
+
+
+def is_second_run(key: Hashable) -> bool:
+    """Whether a warning is about a destination that already holds a run."""
+    return isinstance(key, tuple) and key[0] == "second run"
 
 
 def ignore_warning(key: Hashable, message: str) -> None:

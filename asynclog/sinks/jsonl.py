@@ -33,10 +33,12 @@ class Jsonl:
     def open(self, context: SinkContext) -> None:
         self._warn_once = context.warn_once
         formats.check_jsonl_name(self.path, context)
-        if context.resume_step is None:
-            self._size = 0
-            self._append([])
-        else:
+        self._size = 0
+        self.restart(context)
+        self._append([])
+
+    def restart(self, context: SinkContext) -> None:
+        if context.resume_step is not None:
             self._size = files.size(self.path)
             self._append([line(context.resume_step, time.time(), {}, resume=True)])
 

@@ -29,6 +29,9 @@ class Memory:
         self.config: dict[str, Any] = {}
 
     def open(self, context: SinkContext) -> None:
+        self.restart(context)
+
+    def restart(self, context: SinkContext) -> None:
         if context.resume_step is not None:
             forget_from(self.history, context.resume_step)
             forget_from(self.media, context.resume_step)

@@ -23,7 +23,7 @@ from asynclog.limits import STALL_S
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks import Jsonl, Sink, Wandb
-from asynclog.sinks.base import Loop, check_count
+from asynclog.sinks.base import Loop, check_count, is_second_run
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.replaying import ReplayContext
@@ -255,7 +255,7 @@ class _Session:
 
     def _warn_once(self, key: Hashable, message: str) -> None:
         """Adding to a run that is there is what a replay is for."""
-        if not (isinstance(key, tuple) and key[0] == "second run"):
+        if not is_second_run(key):
             self._diagnostics.warn_once(key, message)
 
 

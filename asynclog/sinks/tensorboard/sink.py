@@ -63,7 +63,6 @@ class TensorBoard:
     def open(self, context: SinkContext) -> None:
         self._encoder = records.ScalarEncoder()
         self._config_tag = ConfigTag(context.warn_once)
-        self._axis_check = AxisCheck(context.warn_once)
         self._opened_at = absolute(self.directory)
         if self._writer is not None:
             self._output = GivenWriter(self._writer)
@@ -75,6 +74,10 @@ class TensorBoard:
                     f"{self.directory} already holds a run, and TensorBoard will mix the two: "
                     + SECOND_RUN_CURE,
                 )
+        self.restart(context)
+
+    def restart(self, context: SinkContext) -> None:
+        self._axis_check = AxisCheck(context.warn_once)
         if (place := context._resume_place(self.axis)) is not None:
             self._append(records.restart(place))
 

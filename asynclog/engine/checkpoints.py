@@ -1,0 +1,73 @@
+"""`state_dict` and `load_state_dict`.
+
+A state is plain data with five keys:
+
+- `resume_step`: one past the highest step so far. A restart discards the points from there on;
+- `step` and `step_is_set`: `logger.step`, or None before the first, and whether the user set it;
+- `last_names`: the names that `log` has had at that step, which count on from it;
+- `totals`: a `[counter, total]` pair for each counter. They are not in a dict, since
+  torch.distributed.checkpoint loads only the keys that a new logger's state has too.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from asynclog.aggregation.counts import check_totals
+from asynclog.capture.validation import check_step
+from asynclog.core.entries import NO_STEP
+from asynclog.core.names import check_name
+from asynclog.core.tasks import Start
+from asynclog.engine.pipeline import Pipeline
+from asynclog.errors import NonFiniteError
+from asynclog.limits import MAX_STEP
+
+_KEYS = "resume_step", "step", "step_is_set", "last_names", "totals"
+
+
+def save(pipeline: Pipeline) -> dict[str, Any]:
+    pipeline.flush()
+    totals, highest = pipeline.find_totals(None)
+    if (fault := pipeline.monitor.fault) is not None:  # the loop may have caught its first error
+        raise NonFiniteError(f"{fault}, so this is no state to resume from")
+    steps, under_way = pipeline.recorder.steps, pipeline.counters.frameworks_step
+    with pipeline.recorder.queue.lock:
+        step, is_set = steps.current_or(NO_STEP), steps.fixed is not None
+        names = sorted(pipeline.names.table[id] for id in steps.names_at(step))
+    highest = max(highest, step, NO_STEP if under_way is None else under_way)
+    resume_step = min(highest + 1, MAX_STEP)
+    # An evaluation may be one step ahead of `log`. If more is, the loop has gone on without `log`.
+    if not is_set and step < max(highest - 1, 0):
+        step, names = resume_step, []
+    return {
+        "resume_step": resume_step,
+        "step": step if resume_step else None,
+        "step_is_set": is_set,
+        "last_names": names,
+        "totals": [[name, total] for name, total in sorted(totals.items())],
+    }
+
+
+def load(pipeline: Pipeline, state: Any, *, discards: bool = True) -> None:
+    """With `discards`, the sinks discard their points from the state's `resume_step` on."""
+    if not isinstance(state, Mapping) or not all(key in state for key in _KEYS):
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else repr(state)
+        raise ValueError(
+            "load_state_dict takes what logger.state_dict() returned, as in "
+            f"checkpoint['logger'], and not {found:.120}"
+        )
+    resume_step = check_step(state["resume_step"], "the state's resume_step")
+    step = None if state["step"] is None else check_step(state["step"], "the state's step")
+    totals = check_totals(dict(state["totals"]))
+    names = frozenset(pipeline.names.ids(list(map(check_name, state["last_names"]))))
+
+    pipeline.diagnostics.held = {}
+    pipeline.restart(Start(resume_step if discards else None, totals), resume_step - 1)
+    with pipeline.recorder.queue.lock:
+        pipeline.recorder.steps.restart(step, names)
+        pipeline.recorder.steps.fix(step if state["step_is_set"] else None)
+
+
+def count_on_at_lower_steps(pipeline: Pipeline) -> None:
+    """A framework's steps start again, and the totals go on from where they are."""
+    totals, highest = pipeline.find_totals(None)
+    pipeline.restart(Start(None, totals), highest)

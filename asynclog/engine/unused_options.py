@@ -1,0 +1,49 @@
+"""Warnings for the names and globs in a logger's options that never matched."""
+
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+
+from asynclog.core.names import Names
+from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.sinks.selection import matches
+
+
+class UnusedOptions:
+    """The user's threads add to `shown`, and the worker to `other_names`, until `close`."""
+
+    def __init__(self, names: Names, totals: Iterable[str], diagnostics: Diagnostics) -> None:
+        self.shown: dict[str, None] = {}  # all that `track` was given as `only`
+        self.other_names: set[str] = set()  # those of media and of layers, as sinks get them
+        self._names = names
+        self._totals = list(totals)
+        self._diagnostics = diagnostics
+
+    def warn(self, sinks: Sequence[SinkWorker]) -> None:
+        """A sink that got nothing at all has a warning of its own."""
+        names = self._names
+        if written := {*names.table, *self.other_names}:
+            counters = {each.source for each in names.derived.values() if each.is_count}
+            self._warn("totals", self._totals, counters, "counter that was counted")
+            self._warn("reduce", names.given_patterns, names.logged)
+            self._warn("track's only", self.shown, written)
+            for sink in sinks:
+                self._warn(f"{sink.label}'s only", sink.globs_in_use, written)
+
+    def _warn(
+        self,
+        option: str,
+        globs: Iterable[str],
+        names: Collection[str],
+        what: str = "name that was logged",
+    ) -> None:
+        for glob in globs:
+            if glob not in names and not any(matches(name, (glob,)) for name in names):
+                message = f"{glob!r} in {option} matches no {what}{_guess(glob, names)}"
+                self._diagnostics.warn_once((option, glob), message)
+
+
+def _guess(glob: str, names: Collection[str]) -> str:
+    names = sorted(name for name in names if not name.startswith("count("))  # a counter's amounts
+    near = [name for name in names if name.endswith(f"/{glob}")] or get_close_matches(glob, names)
+    return f": did you mean {near[0]!r}?" if near else ""
