@@ -4,9 +4,11 @@ import logging
 from collections.abc import Container, Mapping
 from typing import Any
 
-from asynclog import AsyncLogger
+from asynclog import AsyncLogError, AsyncLogger, NonFiniteError
 from asynclog.capture.flattening import flatten
 from asynclog.core.rules import Rule, Rules
+from asynclog.core.state import State
+from asynclog.engine import checkpoints
 
 
 class Feed:
@@ -76,6 +78,31 @@ class Feed:
     def flush(self) -> None:
         if self._active:
             self.logger.flush()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """For the framework's checkpoint. Only an error that the user asked for stops that."""
+        diagnostics = self.logger._pipeline.diagnostics
+        try:
+            return self.logger.state_dict() if self._active else None
+        except AsyncLogError as error:
+            if isinstance(error, NonFiniteError) or diagnostics.strict:
+                raise
+            if self._first:
+                diagnostics.warn_once("no state", f"checkpoints lack the logger's state: {error}")
+            return None
+
+    def begin(self, step: int, is_resumed: bool, state: Mapping[str, Any] | None) -> None:
+        """Training begins at this step. If it is resumed, its checkpoint may lack the state."""
+        pipeline = self.logger._pipeline
+        if not self._active or pipeline.state is not State.OPEN:
+            return
+        if is_resumed and state is not None:
+            self._last_steps = {}
+            self.logger.load_state_dict(state)
+        elif self.logger.step > step:
+            checkpoints.count_on_at_lower_steps(pipeline)
+        elif is_resumed:
+            pipeline.expect_totals()
 
     def _log(self, values: Mapping[str, Any], step: int | None, results: bool) -> None:
         if not values:

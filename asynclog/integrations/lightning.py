@@ -1,5 +1,6 @@
 """Lightning: what a module gives `self.log`, at every step, without waiting for the device."""
 
+import os
 from argparse import Namespace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 
 from asynclog import AsyncLogger, Watch
+from asynclog.engine import checkpoints
 from asynclog.errors import needs_extra
 from asynclog.integrations import lightning_private, uploading, watching
 from asynclog.integrations.feed import Feed
@@ -25,14 +27,18 @@ with needs_extra("lightning"):
 
 __all__ = ["AsyncLogCallback"]
 
+_STATES = "asynclog"  # in a checkpoint: one for each of these callbacks that has a logger
+
 
 class AsyncLogCallback(pl.Callback):
     """Logs `self.log`'s values from the background, under Lightning's own names and steps.
 
     Without a `logger`, it feeds the trainer's own loggers. With one, that gets every step, and the
-    trainer's are left as they are. It flushes the logger after each stage, and never closes it.
+    trainer's are left as they are. Checkpoints keep its state.
 
     Args:
+        logger: An `AsyncLogger`, which is flushed after each stage and never closed. Or a path, for
+            which the callback makes a logger as each stage begins, and closes it at the end.
         every_step: False keeps the trainer's own loggers to `log_every_n_steps`.
         watch: True, or options for `AsyncLogger.watch`. Gradients are taken before clipping.
         uploads: False leaves the moving of batches to Lightning. Your own hook for it always stays.
@@ -44,10 +50,13 @@ class AsyncLogCallback(pl.Callback):
     _watch_options: dict[str, Any] | None = None
     _own_logger: AsyncLogger | None = None  # takes a watch to the trainer's loggers
     _uploads = True
+    _path: str | None = None  # in place of a logger
+    _last_stage: dict[str, Any] | None = None  # the state of the last logger for that path
+    _loaded: list[dict[str, Any] | None] | None = None  # from the checkpoint that `fit` resumes
 
     def __init__(
         self,
-        logger: AsyncLogger | None = None,
+        logger: AsyncLogger | str | os.PathLike[str] | None = None,
         *,
         every_step: bool = True,
         watch: watching.Option = False,
@@ -55,12 +64,19 @@ class AsyncLogCallback(pl.Callback):
     ) -> None:
         if logger is not None and not every_step:
             raise TypeError("every_step is for the trainer's own loggers: use AsyncLogger(every=)")
+        if isinstance(logger, str | os.PathLike):
+            self._path, logger = os.fspath(logger), None
         self._feed = None if logger is None else Feed(logger)
         self._every_step = every_step
         self._watch_options = watching.check_option(watch)
         self._uploads = uploading.check_option(uploads)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._path is not None and stage != "predict":
+            target = self._path if trainer.is_global_zero else None
+            self._feed = Feed(logger := AsyncLogger(target, distributed=trainer.world_size > 1))
+            if self._last_stage is not None:
+                checkpoints.load(logger._pipeline, self._last_stage, discards=False)
         if self._feed is not None:
             self._feed.start(first_rank=trainer.is_global_zero, counters=("epoch",))
         self._join_loggers(trainer, pl_module)
@@ -82,8 +98,31 @@ class AsyncLogCallback(pl.Callback):
 
     on_validation_start = on_test_start = _join_loggers
 
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Not `state_dict`: Lightning would refuse two of these callbacks, or miss them later."""
+        if self._feed is not None:
+            lightning_private.log_batch_now(trainer)
+            checkpoint.setdefault(_STATES, []).append(self._feed.state_dict())
+        elif self._path is not None:
+            checkpoint.setdefault(_STATES, []).append(self._last_stage)
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """The state waits for training to start: a test of an older checkpoint discards nothing."""
+        self._loaded = checkpoint.get(_STATES, []) if checkpoint.get("global_step") else None
+
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._join_loggers(trainer, pl_module)
+        if self._feed is not None:
+            callbacks = vars(trainer)["callbacks"]
+            ours = [x for x in callbacks if isinstance(x, AsyncLogCallback) and x._feed is not None]
+            state = dict(zip(ours, self._loaded or (), strict=False)).get(self)
+            self._feed.begin(
+                lightning_private.current_step(trainer), self._loaded is not None, state
+            )
         if self._watch_options is None or not (self._feed is None or self._feed.is_active):
             return
         if self._feed is None:
@@ -116,7 +155,10 @@ class AsyncLogCallback(pl.Callback):
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._leave(trainer)
-        if self._feed is not None:
+        if self._feed is not None and self._path is not None:
+            self._last_stage = self._feed.state_dict()
+            self._close_logger(None)
+        elif self._feed is not None:
             self._feed.flush()
 
     def on_exception(
@@ -124,6 +166,13 @@ class AsyncLogCallback(pl.Callback):
     ) -> None:
         self._end_watch(exception)
         self._leave(trainer)
+        if self._path is not None:
+            self._close_logger(exception)
+
+    def _close_logger(self, error: BaseException | None) -> None:
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            feed.logger.__exit__(None if error is None else type(error), error, None)
 
     def _end_watch(self, error: BaseException | None) -> None:
         logger, self._own_logger = self._own_logger, None
@@ -136,6 +185,7 @@ class AsyncLogCallback(pl.Callback):
         if isinstance(patch := trainer.strategy.batch_to_device, Patch):
             patch.undo()
         lightning_private.restore(trainer)
+        self._loaded = None
         if self._feed is not None:
             self._feed.note_step(None)
 

@@ -52,6 +52,14 @@ def wait_for_loggers(trainer: Any) -> None:
         router.wait()
 
 
+def log_batch_now(trainer: Any) -> None:
+    """Lightning saves a checkpoint in mid-epoch before it logs the batch that has just ended."""
+    connector: Any = getattr(trainer, "_logger_connector", None)
+    is_in_batch = trainer.training and not is_between_epochs(trainer)
+    if hasattr(connector, "router") and is_in_batch and _ends_step(trainer):
+        connector.router.send(connector.metrics["log"], None, is_due=False, only_ours=True)
+
+
 def restore(trainer: Any) -> None:
     """Undo `stop_reading`, if it was done. It waits until the user's loggers have everything."""
     connector: Any = getattr(trainer, "_logger_connector", None)
@@ -83,6 +91,11 @@ def synced(trainer: Any) -> set[str]:
         }
     except AttributeError:
         return set()
+
+
+def _ends_step(trainer: Any) -> bool:
+    accumulates = trainer.fit_loop._should_accumulate()
+    return not (accumulates and trainer.lightning_module.automatic_optimization)
 
 
 def _without_reads(stock: Any) -> type:
@@ -126,10 +139,7 @@ def _without_reads(stock: Any) -> type:
             trainer = self.trainer
             if self.should_update_logs or trainer.fast_dev_run:
                 super().update_train_step_metrics()
-            elif not (
-                trainer.fit_loop._should_accumulate()
-                and trainer.lightning_module.automatic_optimization
-            ):
+            elif _ends_step(trainer):
                 self.router.send(self.metrics["log"], None, is_due=False)
 
         def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
@@ -146,7 +156,8 @@ class _Router:
         self.bar = _BarValues(trainer.progress_bar_callback)
         self._trainer = trainer
         self._adapter_class = adapter_class
-        self._sent: dict[str, Any] = {}
+        self._sent_to_ours: dict[str, Any] = {}
+        self._sent_to_theirs: dict[str, Any] = {}
         self._theirs: dict[int, StockLogger] = {}  # by id: a script may add loggers at any time
         self._in_background = self._every_step = False
 
@@ -157,7 +168,9 @@ class _Router:
             if not isinstance(logger, self._adapter_class):
                 self._own(logger)
 
-    def send(self, metrics: Mapping[str, Any], step: Any, *, is_due: bool) -> None:
+    def send(
+        self, metrics: Mapping[str, Any], step: Any, *, is_due: bool, only_ours: bool = False
+    ) -> None:
         """`is_due`: Lightning itself would log now."""
         if not metrics:
             return
@@ -165,12 +178,14 @@ class _Router:
         if step is None and (step := values.pop("step", None)) is None:
             step = current_step(trainer)
             values.setdefault("epoch", trainer.current_epoch)
-        fresh = {name: v for name, v in values.items() if not _is_same(v, self._sent.get(name))}
-        self._sent.update(fresh)
-        for logger in trainer.loggers:
-            if isinstance(logger, self._adapter_class):
-                logger.log_metrics(fresh, int(step))  # type: ignore[attr-defined]
-            elif is_due:
+        ours: list[Any] = [x for x in trainer.loggers if isinstance(x, self._adapter_class)]
+        fresh = _not_yet_sent(values, self._sent_to_ours) if ours else {}
+        for logger in ours:
+            logger.log_metrics(fresh, int(step))
+        theirs = [] if only_ours else [x for x in trainer.loggers if x not in ours]
+        fresh = _not_yet_sent(values, self._sent_to_theirs) if theirs else {}
+        for logger in theirs:
+            if is_due:
                 self._own(logger).log(values, step)
             elif self._every_step and trainer.log_every_n_steps and fresh.keys() - {"epoch"}:
                 self._own(logger).log_between(fresh, step)
@@ -227,6 +242,13 @@ class _BarValues:
             return get_metrics(*args, **kwargs)
         finally:
             self.is_asking = False
+
+
+def _not_yet_sent(values: Mapping[str, Any], sent: dict[str, Any]) -> dict[str, Any]:
+    """It notes them as sent."""
+    fresh = {name: value for name, value in values.items() if not _is_same(value, sent.get(name))}
+    sent.update(fresh)
+    return fresh
 
 
 def _is_same(value: Any, sent: Any) -> bool:

@@ -1,7 +1,7 @@
 """transformers: Trainer's own curves, at every optimizer step, without waiting for the device.
 
 Trainer's own logging goes on as it is set. The private names in use are `_prepare_input`,
-`_maybe_log_save_evaluate` and `_globalstep_last_logged`.
+`_maybe_log_save_evaluate`, `_save_checkpoint` and `_globalstep_last_logged`.
 """
 
 from collections.abc import Iterator
@@ -33,6 +33,7 @@ __all__ = ["AsyncLogTrainer", "AsyncLogTrainerMixin"]
 _LOSS, _GRAD_NORM = "train/loss", "train/grad_norm"
 _RATE, _EPOCH, _TOKENS = "train/learning_rate", "train/epoch", "train/num_input_tokens_seen"
 _COUNTERS = _RATE, _EPOCH, _TOKENS, "train/train_runtime", "train/train_tokens_per_second"
+_STATE = "asynclog"  # among the callbacks' states, in a checkpoint's trainer_state.json
 
 if TYPE_CHECKING:
     _Base = Trainer
@@ -45,9 +46,10 @@ class AsyncLogTrainerMixin(_Base):
 
         class MyTrainer(AsyncLogTrainerMixin, Seq2SeqTrainer): ...
 
-    It flushes the logger when training ends, and never closes it. `watch` is True, or options for
-    `AsyncLogger.watch`. Gradients are taken before clipping. `uploads=False` leaves the moving of
-    batches to Trainer, which by default waits for the device.
+    It keeps the logger's state in each checkpoint, flushes the logger when training ends, and never
+    closes it. `watch` is True, or options for `AsyncLogger.watch`. Gradients are taken before
+    clipping. `uploads=False` leaves the moving of batches to Trainer, which by default waits for
+    the device.
     """
 
     watch: Watch | None = None  # that of the last `train()`
@@ -115,6 +117,11 @@ class AsyncLogTrainerMixin(_Base):
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
         self._nan_filter.total = tr_loss
 
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """`on_save` would come too late, both for the state and to stop a spoilt checkpoint."""
+        self._reporter.add_state_to(self.state)
+        super()._save_checkpoint(*args, **kwargs)
+
 
 class AsyncLogTrainer(AsyncLogTrainerMixin, Trainer):
     """A `Trainer` that logs every optimizer step to `async_logger`, and does not wait to do so."""
@@ -146,11 +153,18 @@ class _Reporter(TrainerCallback):
     def add_grad_norm(self, norm: Any) -> None:
         """Trainer passes it once more at the end of an epoch."""
         step = self._trainer.state.global_step
+        if hasattr(norm, "full_tensor"):  # on every rank: with FSDP2 it may be a partial DTensor
+            norm = norm.full_tensor()
         if norm is not None and not self._feed.has_logged(_GRAD_NORM, step):
             self._feed.log({_GRAD_NORM: norm}, step, of_all_ranks=(_GRAD_NORM,))
 
-    def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+    def add_state_to(self, state: Any) -> None:
+        state.stateful_callbacks[_STATE] = self._feed.state_dict()
+
+    def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **kwargs: Any) -> None:
         self._pending = {}
+        saved = state.stateful_callbacks.get(_STATE)
+        self._feed.begin(self._coming_step(), state.global_step > 0, saved)
         self._feed.config(args.to_dict())
         callbacks = self._trainer.callback_handler.callbacks
         self._bar = next((c for c in callbacks if isinstance(c, ProgressCallback)), None)
