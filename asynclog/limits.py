@@ -14,6 +14,9 @@ MAX_CONFIG_PARTS = 100_000
 MAX_BINS = 512  # wandb's limit
 MAX_STEP = 2**63 - 1
 LAST_TIME = 2.0**37  # of a saved row: the year 6325. A time in milliseconds is beyond it
+# In reading, of a line or an event. It is protobuf's limit, as images and text have no other.
+MAX_ROW_BYTES = 2 * 2**30
+MAX_DAMAGE_BYTES = 64 * 2**20  # in one stretch: a reader looks no further for the next row
 
 # Between `log` and the worker. Past either bound, the call waits for the device.
 # The ring is sized for the first: capture/backpressure.py has the sum.

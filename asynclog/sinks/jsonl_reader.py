@@ -5,12 +5,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
+from asynclog.limits import MAX_DAMAGE_BYTES, MAX_ROW_BYTES
+
 _ROW_START = '{"step":'
-_WHOLE_ROW_START = re.compile(r'\{"step": \d+, "time": [^,]+, "values": ')
+_JOINT = re.compile(r'(?=\{"step": \d+, "time": [^,]+, "values": )')
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _ONE_WORD = re.compile(r"[\w.+\\-]*")  # what a cut leaves of a number, a `true` or an escape
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -59,11 +61,25 @@ def _lines(path: str) -> Iterator[str]:
         # Three bytes hold a byte-order mark. In four, a power cut's zeros would pass for UTF-32.
         encoding = json.detect_encoding(file.peek()[:3])
         with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-            for line in text:
+            while line := text.readline(MAX_DAMAGE_BYTES):
+                if len(line) == MAX_DAMAGE_BYTES and line[-1] != "\n":
+                    line += _rest_of_long_line(line, text)
                 yield line.strip(_PADDING)
 
 
-def _rows(line: str) -> list[Any]:
+def _rest_of_long_line(start: str, text: io.TextIOWrapper) -> str:
+    """It measures the line before it reads it, so that a refusal takes little memory."""
+    if not start.lstrip(_PADDING).startswith(_ROW_START) or start[-1] == "\0":
+        raise ValueError(f"it is no row, and is over the limit of {MAX_DAMAGE_BYTES >> 20} MiB")
+    position, size = text.tell(), len(start)
+    while (part := text.readline(2**20)) and part[-1] != "\n":
+        if (size := size + len(part)) > MAX_ROW_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_ROW_BYTES >> 30} GiB for a row")
+    text.seek(position)
+    return text.readline()
+
+
+def _rows(line: str) -> Iterable[Any]:
     """The rows of a line. Joining files puts a row right behind a last line with no end."""
     if not line:
         return []
@@ -72,9 +88,8 @@ def _rows(line: str) -> list[Any]:
         if end < len(line):
             raise json.JSONDecodeError(_EXTRA, line, end)
     except json.JSONDecodeError as error:
-        joint = line.rfind(_ROW_START)
-        if joint > 0 and _WHOLE_ROW_START.match(line, joint):
-            return _rows(line[:joint].rstrip(_PADDING)) + _rows(line[joint:])
+        if _JOINT.search(line, 1):
+            return (row for part in _JOINT.split(line) for row in _rows(part.rstrip(_PADDING)))
         if _is_torn(line, error):
             return [_TORN]
         _check_decoded(line)
