@@ -1,13 +1,13 @@
 """Each name's final points, from the rows of a saved log of either format.
 
 A restart voids all earlier points from its step on. Of those that are left, a point at the step of
-its name's previous point corrects that point.
+its name's previous point corrects that point. In event files, both must be from the same run.
 """
 
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, MutableSequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,7 @@ class Curves:
             steps.append(row["step"])
             if not exact:
                 times.append(math.nan if (when := row.get("time")) is None else when)
-            if is_restart(row):
+            if "resume" in row and is_restart(row):
                 self._restarts.append(row["step"])
                 self._parts.append(self._new_part())
             part = self._parts[-1]
@@ -54,15 +54,30 @@ class Curves:
                     values.append(split(value)[0])
         self.steps, self.times = self._as_array(steps), np.asarray(times)
 
-    def take(self, *, rising: bool = False) -> Iterator[tuple[str, Curve]]:
+    def take(
+        self, runs: Sequence[int] | None = None, *, once: bool = False
+    ) -> Iterator[tuple[str, Curve]]:
         """Each name's final points, in the log's order. It lets go of them, so it works once.
 
-        With `rising`, a point also replaces its name's points at later steps.
+        `runs` has a number for each row. A point then corrects only one with the same number,
+        and none if that is 0. With `once`, only the last copy of a run's point is kept.
         """
         live = self._take_live()
         for name in list(live):
             curve = _joined(live.pop(name))
-            yield name, _where(curve, _are_final(self.steps[curve.rows], rising))
+            if runs is None:
+                yield name, _where(curve, _differ_from_next(self.steps[curve.rows]))
+            else:
+                yield name, _where(curve, self._are_final(curve, np.asarray(runs), once))
+
+    def _are_final(self, curve: Curve, runs: NDArray[Any], once: bool) -> NDArray[np.bool_]:
+        is_final = runs[curve.rows] == 0
+        rows = curve.rows[at := np.flatnonzero(~is_final)]
+        is_final[at] = _differ_from_next(self.steps[rows]) | _differ_from_next(runs[rows])
+        if once:
+            order = np.lexsort(keys := (self.times[rows], self.steps[rows], runs[rows]))
+            is_final[at[order]] &= np.any([_differ_from_next(key[order]) for key in keys], axis=0)
+        return is_final
 
     def _take_live(self) -> dict[str, list[Curve]]:
         """The pieces of each curve that no restart voids."""
@@ -82,11 +97,8 @@ class Curves:
         return np.asarray(numbers, object if self._exact else None)
 
 
-def _are_final(steps: NDArray[Any], rising: bool) -> NDArray[np.bool_]:
-    if rising:
-        lowest_later = np.minimum.accumulate(steps[:0:-1])[::-1]
-        return np.append(steps[:-1] < lowest_later, True)
-    return np.append(steps[:-1] != steps[1:], True)
+def _differ_from_next(column: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.append(column[:-1] != column[1:], True)[: len(column)]
 
 
 def _joined(pieces: list[Curve]) -> Curve:

@@ -1,7 +1,7 @@
 """A saved run, read back for analysis. docs/reading.md describes what comes out."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,26 @@ from asynclog.sinks.jsonl_reader import read_rows
 from asynclog.sinks.memory import History
 from asynclog.sinks.tensorboard.files import is_remote
 from asynclog.sinks.tensorboard.reader import is_event_file
-from asynclog.sinks.tensorboard.rows import read_event_rows
+from asynclog.sinks.tensorboard.rows import EventRows
 from asynclog.sinks.urls import without_passwords
 
 _Row = dict[str, Any]
 
 
 def read_table(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
-    """The scalars of a JSON Lines file or a TensorBoard directory, for pandas or polars.
+    """The scalars of a JSON Lines file, a TensorBoard directory or an event file, as columns.
 
     The columns are `name`, `step`, `time` and `value`, with corrections and restarts applied.
     Times and values are float64, so integers beyond 2**53 are rounded. A missing time is NaN.
 
         frame = pd.DataFrame(asynclog.read_table("runs/exp1"))
     """
-    log = Curves(_rows(path, _check_step_and_time))
-    # TensorBoard draws a curve anew from where its steps go back, even without a restart.
-    curves = dict(log.take(rising=_is_directory(path)))
+    log = Curves(source := _rows(path, _check_step_and_time))
+    if isinstance(source, EventRows):
+        # TensorBoard stops at damage, so a replay sends the points behind the damage again.
+        curves = dict(log.take(source.runs, once=bool(source.damage)))
+    else:
+        curves = dict(log.take())
     # polars tells strings from other objects by the first one, so it needs a hint if there is none.
     names = np.array(list(curves), object if curves else str)
     sizes = [len(curve.rows) for curve in curves.values()]
@@ -42,7 +45,7 @@ def read_table(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `logger.config` wrote to a JSON Lines file or a TensorBoard directory, or `{}`.
+    """What `logger.config` wrote to a JSON Lines file or to event files, or `{}`.
 
     Several configs are merged as by `dict.update`, and a restart voids none of them.
     """
@@ -63,23 +66,15 @@ def read_jsonl(path: str | os.PathLike[str]) -> History:
     }
 
 
-def _rows(path: str | os.PathLike[str], check: Callable[[_Row], None]) -> Iterator[_Row]:
+def _rows(path: str | os.PathLike[str], check: Callable[[_Row], None]) -> Iterable[_Row]:
     path = os.fspath(path)
-    if is_remote(path) and path.lower().endswith(".jsonl"):
+    is_jsonl = path.lower().endswith(".jsonl")
+    if is_remote(path) and is_jsonl:
         raise ValueError(f"cannot read {without_passwords(path)}: JSON Lines need a local file")
-    if _is_directory(path):
-        return read_event_rows(path)
-    if is_event_file(path) and os.path.isfile(_local(path)):
-        raise ValueError(f"{path} is an event file, and may be one of several: give its directory")
-    return read_rows(_local(path), check)
-
-
-def _is_directory(path: str | os.PathLike[str]) -> bool:
-    return is_remote(os.fspath(path)) or os.path.isdir(_local(path))
-
-
-def _local(path: str | os.PathLike[str]) -> str:
-    return os.path.expanduser(os.fspath(path).removeprefix("file://"))
+    local = os.path.expanduser(path.removeprefix("file://"))
+    if is_remote(path) or os.path.isdir(local) or (is_event_file(path) and not is_jsonl):
+        return EventRows(path)
+    return read_rows(local, check)
 
 
 def _check_step_and_time(row: _Row) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, read_jsonl, replay
+from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, read_jsonl, read_table, replay
 from asynclog.delivery.replay import order
 from asynclog.sinks import TensorBoard
 from support import tensorboard
@@ -16,7 +16,14 @@ targets = pytest.mark.parametrize("target", ["run", "run.jsonl"])
 
 
 def read(target):
-    return (read_jsonl if target.endswith(".jsonl") else tensorboard.scalars)(target)
+    curves = (read_jsonl if target.endswith(".jsonl") else tensorboard.scalars)(target)
+    assert table(target) == curves["loss"]
+    return curves
+
+
+def table(target):
+    columns = read_table(target)
+    return list(zip(columns["step"], columns["value"], strict=True))
 
 
 def job(target, steps, value, **options):
@@ -120,6 +127,30 @@ def test_in_an_object_store(object_store):
     job(object_store.url, range(4, 6), 3, resume_step=4)
     assert replay(saved, object_store.url).sent == 2
     assert object_store.steps() == list(range(6))
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("has_resumed", [False, True])
+def test_a_saved_correction_replaces_its_point(is_remote, has_resumed, object_store):
+    target = object_store.url if is_remote else "run"
+    job(target, range(3), 1)
+    saved = save(range(2, 4), 2)
+    if has_resumed:
+        job(target, [4], 3, resume_step=4)
+    replay(saved, target)
+    assert table(target) == curve((range(2), 1), (range(2, 4), 2), ([4] * has_resumed, 3))
+
+
+def test_a_replay_mends_a_damaged_event_file():
+    saved = write_log([row(step, {"loss": 1}) for step in range(9)])
+    replay(saved, "run")
+    (path,) = Path("run").iterdir()
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    assert replay(saved, "run").sent == 5
+    with pytest.warns(AsyncLogWarning, match="points may be missing"):
+        assert read("run")["loss"] == curve((range(9), 1))
 
 
 def test_a_gap_within_an_event_file_is_refused():

@@ -2,9 +2,13 @@
 
 import json
 import math
+import os
 import shutil
+import sys
+import warnings
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -13,14 +17,17 @@ from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter
 
+import asynclog
 from asynclog import AsyncLogger, AsyncLogWarning, read_config, read_jsonl, read_table
+from asynclog.sinks import jsonl_reader
 from asynclog.sinks.memory import add_row, forget_from
-from asynclog.sinks.tensorboard import records
+from asynclog.sinks.tensorboard import reader, records
 from support.tensorboard import serve
 from support.waiting import run_script
 
 SAMPLE = Path(__file__).parents[1] / "data" / "format-1.jsonl"
 PATH = Path("run.jsonl")
+EVENTS = Path("events.out.tfevents.1")
 
 
 @pytest.fixture(params=["run.jsonl", "run", "remote"])
@@ -39,6 +46,39 @@ def curves(path):
     for name, step, value in zip(table["name"], table["step"], table["value"], strict=True):
         found.setdefault(name, []).append((step, value))
     return found
+
+
+def train(target, steps, **options):
+    """Each point is first written as its step, and then corrected to its step + 1."""
+    with AsyncLogger(target, **options) as logger:
+        for step in steps:
+            logger.log(step, step)
+            logger.flush()
+            logger.log(step + 2, step)
+
+
+def point(step):
+    """A record as torch writes it. Those of steps 1 to 127 have one size."""
+    summary = {"value": [{"tag": "loss", "simple_value": step}]}
+    return records.frame([Event(wall_time=1, step=step, summary=summary).SerializeToString()])
+
+
+@pytest.fixture
+def silence():
+    """An `AsyncLogWarning` never raises, so the tests' filter does not catch one."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AsyncLogWarning)
+        yield
+    assert not [each for each in caught if each.category is AsyncLogWarning]
+
+
+@pytest.fixture(params=["torch", "tensorboardX", "drop-in", "remote torch", "remote drop-in"])
+def new_writer(request):
+    is_remote = "remote" in request.param
+    path = request.getfixturevalue("object_store").url if is_remote else "run"
+    if request.param == "tensorboardX":
+        return path, pytest.importorskip("tensorboardX").SummaryWriter
+    return path, SummaryWriter if "torch" in request.param else asynclog.SummaryWriter
 
 
 def test_the_released_format():
@@ -165,8 +205,6 @@ def test_a_path_that_is_no_run_says_what_to_give(object_store):
         Path(f"runs/b{index:02}.jsonl").touch()
     with pytest.raises(ValueError, match=r"\(a, b00\.jsonl, .* and 4 more\)"):
         read_table("runs")
-    with pytest.raises(ValueError, match="give its directory"):
-        read_table(next(Path("runs/a").iterdir()))
     with pytest.raises(ValueError, match="need a local file"):
         read_table(f"{object_store.url}/run.jsonl")
 
@@ -202,8 +240,223 @@ def test_tensorboardx_and_lightning():
     tracker.log_metrics({"loss": 0.5, "epoch": 0}, 3)
     tracker.log_metrics({"epoch": 0}, 3)
     tracker.finalize("success")
-    expected = {"hp_metric": [(0, -1)], "loss": [(3, 0.5)], "epoch": [(3, 0)]}
+    expected = {"hp_metric": [(0, -1)], "loss": [(3, 0.5)], "epoch": [(3, 0), (3, 0)]}
     assert curves(tracker.log_dir) == expected
+
+
+@pytest.mark.parametrize("steps", [[None] * 6, [0, 0, 0, 1, 1, 1], [0, 1, 2, 0, 1, 2], [2**62] * 2])
+def test_each_call_of_a_summary_writer_is_a_point(new_writer, steps):
+    path, kind = new_writer
+    with kind(path) as writer:
+        for value, step in enumerate(steps):
+            writer.add_scalar("loss", value, step, walltime=5.0)
+            writer.add_scalar("x" * 1000, value, step)
+    expected = [(step or 0, value) for value, step in enumerate(steps)]
+    assert curves(path) == {"loss": expected, "x" * 1000: expected}
+
+
+@pytest.mark.parametrize("overrides", [False, True])
+def test_loggers_that_share_a_summary_writer_correct_only_their_own_points(new_writer, overrides):
+    path, kind = new_writer
+    if overrides and kind is asynclog.SummaryWriter:
+        pytest.skip("the drop-in takes the logger's values as calls of the user's")
+
+    class Subclass(kind):
+        def add_scalar(self, *arguments, **options):
+            super().add_scalar(*arguments, **options)
+
+    with (Subclass if overrides else kind)(path) as writer:
+        for value in (7, 8):
+            writer.add_scalar("loss", value, 0)
+        train(writer, [0, 1])
+        train(writer, [1])
+        writer.add_scalar("loss", 9, 1)
+    assert sorted(curves(path)["loss"]) == [(0, 1), (0, 7), (0, 8), (1, 2), (1, 2), (1, 9)]
+
+
+@pytest.mark.parametrize("target", ["run", "remote"], indirect=True)
+@pytest.mark.filterwarnings("ignore:.*(already holds a run|went back)")
+def test_a_second_run_keeps_the_points_of_both(target):
+    for steps in ([0, 1], [1, 2, 0], [], [0]):
+        train(target, steps)
+    assert curves(target) == {"loss": [(step, step + 1) for step in (0, 1, 1, 2, 0, 0)]}
+
+
+def test_a_resumed_run_continues_the_one_before(target):
+    train(target, [0, 1, 2])
+    train(target, [1, 2], resume_step=2)
+    assert curves(target) == {"loss": [(0, 1), (1, 2), (2, 3)]}
+
+
+def test_a_correction_in_the_loggers_next_file():
+    with AsyncLogger("run") as logger:
+        logger.log(1, 0)
+        logger.flush()
+        (path,) = Path("run").iterdir()
+        path.write_bytes(path.read_bytes() + point(1)[:5])  # so that the logger leaves it
+        Path(f"{path}.other").write_bytes(
+            records.frame([Event(wall_time=1, file_version="2").SerializeToString()])
+        )
+        logger.text("note", "the first event of the next file", 0)
+        logger.flush()
+        logger.log(3, 0)
+    assert len(os.listdir("run")) == 3
+    assert curves("run") == {"loss": [(0, 2)]}
+
+
+@pytest.mark.parametrize(
+    ("folder", "steps", "others", "config"),
+    [
+        ("local", [0, 1, 2, 2, 0], {}, {"steps": 2}),
+        ("remote", [0, 1, 2, 2, 0], {}, {"steps": 2}),
+        ("given", [0, 1], {"mine": [(0, 0), (0, 1)]}, {"steps": 2}),
+        ("replayed", [0, 1], {}, {}),
+    ],
+)
+def test_the_released_event_files(folder, steps, others, config, silence):
+    path = SAMPLE.parent / "events-0.2" / folder
+    assert curves(path) == {"loss": [(step, step + 1) for step in steps], **others}
+    assert read_config(path) == config
+
+
+def test_the_path_of_one_event_file(object_store, tmp_path):
+    with AsyncLogger("tfevents", "tfevents.jsonl") as logger:
+        logger.config({"lr": 0.1})
+        logger.log(1, 0)
+    (path,) = Path("tfevents").iterdir()
+    assert curves("tfevents") == curves("tfevents.jsonl") == {"loss": [(0, 1)]}
+    Path(f"{path}.other").write_bytes(point(1))
+    fsspec.filesystem("memory").put("tfevents", object_store.url, recursive=True)
+    for each in (path, f"file://{tmp_path}/{path}", f"{object_store.url}/{path.name}"):
+        assert curves(each) == {"loss": [(0, 1)]}
+        assert read_config(each) == {"lr": 0.1}
+        with pytest.raises(FileNotFoundError, match="gone"):
+            read_table(f"{each}.gone")
+
+
+def test_damage_at_any_byte_of_a_record_loses_only_that_record():
+    size, data = len(point(1)), b"".join(map(point, range(1, 5)))
+    for at in range(len(data)):
+        EVENTS.write_bytes(data[:at] + bytes([data[at] ^ 0x40]) + data[at + 1 :])
+        with pytest.warns(AsyncLogWarning, match=f"{size} of the {len(data)} bytes of {EVENTS}"):
+            steps = read_table(".")["step"].tolist()
+        assert steps == [step for step in range(1, 5) if step != at // size + 1]
+
+
+@pytest.mark.parametrize("read", [read_table, read_config])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(point(9)[:20], id="torn"),
+        pytest.param(records.record_header(10**6), id="torn, and longer than the file"),
+        pytest.param(records.record_header(2**63), id="a huge length"),
+        pytest.param(records.frame([b"\xff"]), id="no event"),
+        pytest.param(np.random.default_rng(0).bytes(200_000), id="noise"),
+        *(pytest.param(bytes(2**16 + x), id=f"zeros{x}") for x in (-12, -1, 0, 1, 2)),
+    ],
+)
+def test_reading_goes_on_after_damage(read, damage, object_store):
+    data = point(1) + damage + point(2) + damage + point(3) + point(4)[:-1]
+    EVENTS.write_bytes(data)
+    fsspec.filesystem("memory").pipe_file(f"{object_store.url}/{EVENTS}", data)
+    for path in (EVENTS, object_store.url):
+        with pytest.warns(AsyncLogWarning, match=f": {2 * len(damage):,} of the {len(data):,} "):
+            result = read(path)
+        assert result == {} or result["step"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "data", [b"no", b"step,loss\n0,1\n" * 9, bytes(100), records.frame([b"\n\x00"])]
+)
+def test_a_file_that_is_no_event_file(data):
+    EVENTS.write_bytes(data)
+    for read, path in ((read_table, "."), (read_config, EVENTS)):
+        with pytest.raises(ValueError, match=f"holds no valid event: {len(data)} of the"):
+            read(path)
+    Path(f"{EVENTS}.sound").write_bytes(point(1))
+    with pytest.warns(AsyncLogWarning, match=f"{len(data)} of the {len(data)} bytes"):
+        assert curves(".") == {"loss": [(1, 1)]}
+
+
+def test_a_file_that_is_being_written_gives_no_warning(silence):
+    header = records.file_header()
+    data = header + point(1) + point(2)
+    for size in range(len(data) + 1):
+        EVENTS.write_bytes(data[:size])
+        assert len(read_table(".")["step"]) == max(size - len(header), 0) // len(point(1))
+
+
+def test_a_file_that_grows_while_it_is_read():
+    EVENTS.write_bytes(point(1) + point(2)[:20])
+    for file in reader.event_files("."):
+        with EVENTS.open("ab") as writer:
+            writer.write(point(2)[20:] + point(3))
+        assert [event.step for event, _ in file.events()] == [1]
+    assert file.unread == 0
+
+
+def test_large_media_stay_readable(target, monkeypatch, silence):
+    monkeypatch.setattr(jsonl_reader, "MAX_DAMAGE_BYTES", 1000)
+    monkeypatch.setattr(reader, "MAX_DAMAGE_BYTES", 1000)
+    monkeypatch.setattr(reader, "_LARGE_BYTES", 1000)
+    with AsyncLogger(target) as logger:
+        logger.config(config := {"prompt": "é" * 2**20})
+        for size in range(900, 1000):  # one of these lines ends just at the limit
+            logger.text("note", "x" * size)
+        logger.log(1, 0)
+    assert read_config(target) == config
+    assert curves(target) == {"loss": [(0, 1)]}
+
+
+def test_a_row_over_the_limit(monkeypatch):
+    monkeypatch.setattr(jsonl_reader, "MAX_DAMAGE_BYTES", 1000)
+    monkeypatch.setattr(jsonl_reader, "MAX_ROW_BYTES", 2**20)
+    save({"step": 0, "values": {}}, {"step": 0, "values": {}, "text": {"a": "x" * 2**21}})
+    with pytest.raises(ValueError, match=r"line 2: it is over the limit of \d+ GiB for a row"):
+        read_table(PATH)
+
+
+def test_many_rows_with_no_line_ends():
+    save(*({"step": step, "time": 1, "values": {"a": 1}} for step in range(5000)))
+    PATH.write_text(PATH.read_text().replace("\n", ""))
+    assert read_table(PATH)["step"].tolist() == list(range(5000))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and a cap on memory")
+def test_huge_files_are_refused_under_a_cap_on_memory():
+    starts = {
+        "zeros.jsonl": b"",
+        "row.jsonl": b'{"step": 0, "time": 1, "values": {}, "text": {"a": "',
+        "zeros.tfevents": b"",
+        "huge.tfevents": records.record_header(5 * 2**29),
+        "large.tfevents": records.record_header(2**30),
+    }
+    for name, start in starts.items():
+        Path(name).write_bytes(start)
+        os.truncate(name, 3 * 2**30)
+    script = """
+        import resource
+        import sys
+
+        resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9))
+        from asynclog import AsyncLogError, read_config, read_jsonl, read_table, replay
+
+        open("empty.jsonl", "w").close()
+        for path in sys.argv[1:]:
+            calls = [read_table, read_config]
+            if path.endswith(".jsonl"):
+                calls += read_jsonl, lambda x: replay(x, "run"), lambda x: replay("empty.jsonl", x)
+            for call in calls:
+                try:
+                    call(path)
+                except (ValueError, AsyncLogError) as error:
+                    print(error)
+    """
+    out, _ = run_script(script, *starts, OPENBLAS_NUM_THREADS="1")
+    assert out.count("line 1: it is no row, and is over the limit of 64 MiB") == 10
+    assert out.count("no event follows within the limit of 64 MiB") == 4
+    assert out.count("an event is over the limit of 2 GiB") == 2
 
 
 def test_a_writer_that_names_the_plugin_only_once():
@@ -215,6 +468,7 @@ def test_a_writer_that_names_the_plugin_only_once():
     assert curves(".") == {"a": [(0, 0.5), (1, 0.5)]}
 
 
+@pytest.mark.filterwarnings("ignore:.*points may be missing")
 def test_an_event_file_torn_at_any_byte_of_its_last_record():
     with AsyncLogger("run") as logger:
         logger.log(1, 0)
@@ -245,8 +499,24 @@ def test_resumed_runs_agree_with_the_server():
     expected = {"loss": [(0, 0), (1, 0), (2, 2), (3, 2), (4, 2)]}
     with serve("runs", fast=True) as server:
         for run in ("ours", "unmarked"):
-            assert curves(f"runs/{run}") == expected
             assert server.shows(expected, run)
+    assert curves("runs/ours") == expected
+    assert len(curves("runs/unmarked")["loss"]) == 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_server_reads_the_drop_ins_events_and_marked_ones(fast):
+    class Subclass(SummaryWriter):
+        def add_scalar(self, *arguments, **options):
+            super().add_scalar(*arguments, **options)
+
+    with asynclog.SummaryWriter("run") as writer:
+        writer.add_scalar("mine", 1, 0)
+    with Subclass("run") as writer, AsyncLogger(writer) as logger:
+        logger.log(2, 0)
+    with serve("run", fast) as server:
+        assert server.shows({"mine": [(0, 1)], "loss": [(0, 2)]})
 
 
 @pytest.mark.slow

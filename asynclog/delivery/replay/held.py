@@ -22,7 +22,7 @@ from asynclog.delivery.replay.saved_log import NAMED_MEDIA
 from asynclog.sinks import Jsonl, TensorBoard
 from asynclog.sinks.jsonl_reader import is_restart, read_rows
 from asynclog.sinks.tensorboard.config_tag import CONFIG_TAGS
-from asynclog.sinks.tensorboard.reader import event_files, read_events
+from asynclog.sinks.tensorboard.reader import event_files
 
 _POINT = np.dtype([("step", "i8"), ("time", "f8"), ("value", "f8"), ("file", "i4")])
 _NO_POINTS = np.zeros(0, _POINT)
@@ -93,9 +93,11 @@ class Held:
 
     def _read_events(self, directory: str) -> None:
         self.is_known, self._precision = True, np.float32
-        for name, file in event_files(directory):
-            self.files.append(name)
-            for event in read_events(file):
+        for file in event_files(directory):
+            self.files.append(file.name)
+            for event, _ in file.events():
+                if file.unread:  # TensorBoard stops at damage, so it lacks all that follows
+                    break
                 step, when = event.step, event.wall_time
                 self.starts.setdefault(len(self.files) - 1, when)
                 if event.session_log.status == event.session_log.START:

@@ -11,6 +11,7 @@ from asynclog.sinks import files
 from asynclog.sinks.tensorboard import records
 
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d+)")
+OWN_SUFFIX = ".asynclog"
 _serials = itertools.count()
 
 
@@ -59,7 +60,7 @@ def file_name(least_stamp: int, prefix: str | None = None) -> str:
         return f"{prefix}{time.time_ns()}.{next(_serials):06d}"
     stamp = max(int(time.time()), least_stamp)
     origin = f"{socket.gethostname()}.{os.getpid()}.{next(_serials):06d}"
-    return f"events.out.tfevents.{stamp:010d}.{origin}.asynclog"
+    return f"events.out.tfevents.{stamp:010d}.{origin}{OWN_SUFFIX}"
 
 
 def prefix_between(first: str, second: str, when: float) -> str | None:

@@ -2,11 +2,12 @@
 
 import html
 import json
+import re
 import struct
 import time
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -24,6 +25,12 @@ _HEADER_BYTES, _TIME_AT, _STEP_AT = 12, 13, 22
 _STEP_DIGITS, _LENGTH_DIGITS = 9, 4
 _VALUE_BYTES = _CHECKSUM_BYTES = 4
 
+# A logger's scalars may correct earlier ones, so readers must tell them from other writers'. Only
+# a logger pads the summary's length. An event that protobuf encodes has no padding, so there a
+# logger adds field 1000, which TensorBoard ignores.
+LOGGERS_FIELD = b"\xc2\x3e\x08asynclog"
+_PADDED_HEAD = re.compile(rb"\x09.{8}\x10[\x80-\xff]{8}[\0-\x7f]\x2a[\x80-\xff]{3}", re.DOTALL)
+
 
 class _Blank(NamedTuple):
     """One record or more, without numbers. Blanks are joined by joining each of their parts."""
@@ -37,7 +44,7 @@ class ScalarEncoder:
     """Lays out a batch as blank records, and puts each kind of number into all of them at once.
 
     It keeps the blanks of the last batch, as the next is likely to need the same.
-    `event_for_each` gives each point an event of its own, as torch's writer does.
+    `event_for_each` writes as torch does: each point has its own event, and corrects no other.
     """
 
     def __init__(self, event_for_each: bool = False) -> None:
@@ -75,14 +82,15 @@ class ScalarEncoder:
 
     def _look_up(self, events: list[bytes], names: Sequence[str]) -> list[_Blank]:
         known = self._blanks if names is self._names else {}  # or the ids stand for other names
-        self._blanks = {ids: known.get(ids) or _blank_event(ids, names) for ids in set(events)}
+        digits = 1 if self._event_for_each else _LENGTH_DIGITS
+        self._blanks = {x: known.get(x) or _blank_event(x, names, digits) for x in set(events)}
         self._names = names
         return list(map(self._blanks.__getitem__, events))
 
 
 def frame(events: Iterable[bytes]) -> bytes:
     """Serialised events as records: length, its checksum, the event, its checksum."""
-    return b"".join(record_header(len(event)) + event + _checksum(event) for event in events)
+    return b"".join(record_header(len(event)) + event + checksum(event) for event in events)
 
 
 def unframe(records: bytes) -> Iterator[bytes]:
@@ -91,6 +99,10 @@ def unframe(records: bytes) -> Iterator[bytes]:
         (length,) = struct.unpack_from("<Q", records, at)
         yield records[at + 12 : at + 12 + length]
         at += length + 16
+
+
+def is_from_logger(event: bytes) -> bool:
+    return bool(_PADDED_HEAD.match(event)) or event.endswith(LOGGERS_FIELD)
 
 
 def file_header() -> bytes:
@@ -162,11 +174,11 @@ def _put_steps(records: bytearray, places: Indices, steps: NDArray[np.int64]) ->
         _put(records, places + digit, steps >> shift | goes_on, "u1")
 
 
-def _blank_event(ids: bytes, names: Sequence[str]) -> _Blank:
+def _blank_event(ids: bytes, names: Sequence[str], length_digits: int) -> _Blank:
     values = [_blank_value(names[name]) for name in array("H", ids)]
     sizes = array("q", map(len, values))
     head = b"\x09" + bytes(8) + b"\x10" + _varint(0, _STEP_DIGITS)
-    head += b"\x2a" + _varint(sum(sizes), _LENGTH_DIGITS)
+    head += b"\x2a" + _varint(sum(sizes), length_digits)
     event = head + b"".join(values)
     sizes[0] += _HEADER_BYTES + len(head) + _CHECKSUM_BYTES
     return _Blank(
@@ -193,11 +205,15 @@ def _varint(number: int, least_digits: int = 1) -> bytes:
 @lru_cache(maxsize=4096)
 def record_header(length: int) -> bytes:
     packed = struct.pack("<Q", length)
-    return packed + _checksum(packed)
+    return packed + checksum(packed)
 
 
-def _checksum(data: bytes) -> bytes:
+def checksum(data: bytes) -> bytes:
     return struct.pack("<I", _mask(google_crc32c.value(data)))
+
+
+def checksum_of_parts(parts: Iterable[bytes]) -> bytes:
+    return struct.pack("<I", _mask(reduce(google_crc32c.extend, parts, 0)))
 
 
 def _mask(crc: Any) -> Any:

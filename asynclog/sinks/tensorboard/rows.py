@@ -1,40 +1,88 @@
-"""A directory's scalars, restarts and configs, as the rows that a JSON Lines file would have."""
+"""Event files' scalars, restarts and configs, as the rows that a JSON Lines file would have."""
 
 import errno
 import html
 import json
 import os
+from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from asynclog.runtime.diagnostics import warn
 from asynclog.sinks.tensorboard.config_tag import CONFIG_TAGS
-from asynclog.sinks.tensorboard.reader import event_files, file_system, is_event_file, read_events
+from asynclog.sinks.tensorboard.files import OWN_SUFFIX
+from asynclog.sinks.tensorboard.reader import EventFile, event_files, file_system, is_event_file
+from asynclog.sinks.tensorboard.records import is_from_logger
 from asynclog.sinks.urls import without_passwords
 
 _LEVELS_SEARCHED = 4
 _RUNS_NAMED = 10
 
 
-def read_event_rows(directory: str) -> Iterator[dict[str, Any]]:
-    """A row for each event, whoever wrote it. A directory without event files is an error."""
-    plugins: dict[str, str] = {}  # by tag, as a writer may name it only in the tag's first event
-    has_files = False
-    for _, file in event_files(directory):
-        has_files = True
-        for event in read_events(file):
-            yield _to_row(event, plugins)
-    if not has_files:
-        raise _no_run_in(directory)
+class EventRows:
+    """A row for each event of a directory or a file, whoever wrote it. It can be read once.
+
+    A run begins with a header, which is a file's first event. But a logger also goes on in new
+    files, and so does a replay. They show by events that are older than the file's header. A run
+    that has a restart continues the run before it.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.runs = array("I")  # for each row, the number of a logger's run, or 0 for other writers
+        self.damage: list[str] = []  # a text for each damaged file
+        self._path = path
+        self._plugins: dict[str, str] = {}  # by tag: a writer may name it only in the first event
+        self._run = 1
+        self._header_times: list[float] = []  # since a logger's last scalars
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        has_files = False
+        for file in event_files(self._path):
+            has_files, earlier = True, len(self._header_times)
+            yield from self._rows_of(file)
+            if not file.name.endswith(OWN_SUFFIX):  # no logger goes on from another writer's file
+                del self._header_times[earlier:]
+            if file.unread:
+                self.damage.append(_describe_damage(file))
+        if not has_files:
+            raise _no_run_in(self._path)
+        shown = without_passwords(self._path)
+        if self.damage and not self.runs:
+            raise ValueError(f"{shown} holds no valid event: {self.damage[0]}")
+        for text in self.damage:
+            warn(f"points may be missing from {shown}: {text}")
+
+    def _rows_of(self, file: EventFile) -> Iterator[dict[str, Any]]:
+        headers = self._header_times
+        for number, (event, data) in enumerate(file.events()):
+            row = _to_row(event, self._plugins)
+            if number == 1 and headers and row["time"] < headers[-1]:
+                headers.pop()
+            is_loggers = bool(row["values"]) and is_from_logger(data)
+            if is_loggers and headers:
+                self._run += row["time"] >= min(headers)
+                headers.clear()
+            elif row.get("resume"):
+                headers.clear()
+            elif not row["values"] and event.file_version:
+                headers.append(row["time"])
+            self.runs.append(self._run if is_loggers else 0)
+            yield row
+
+
+def _describe_damage(file: EventFile) -> str:
+    text = f"{file.unread:,} of the {file.size:,} bytes of {file.name} are damaged or are no events"
+    return f"{text}, and were not read" + f" ({file.limit_met})" * bool(file.limit_met)
 
 
 def _to_row(event: Any, plugins: dict[str, str]) -> dict[str, Any]:
     row = {"step": event.step, "time": event.wall_time, "values": {}}
     if event.HasField("session_log"):
         row["resume"] = event.session_log.status == event.session_log.START
-    for value in event.summary.value:
-        if value.HasField("simple_value"):
-            row["values"][value.tag] = value.simple_value
+    for value in event.summary.value[:]:  # protobuf's own iterator is slower than a list
+        if (number := value.simple_value) or value.HasField("simple_value"):
+            row["values"][value.tag] = number
         elif value.HasField("tensor"):
             plugin = value.metadata.plugin_data.plugin_name or plugins.get(value.tag, "")
             plugins[value.tag] = plugin
