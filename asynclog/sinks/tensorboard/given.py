@@ -22,7 +22,7 @@ _LOCAL, _FSSPEC = "LocalFileSystem", "FSSpecFileSystem"  # classes of TensorBoar
 _STOCK_MODULES = (
     "torch.utils.tensorboard.writer",
     "tensorboardX.writer",
-    "asynclog.capture.torch_compile",  # where the wrapper on our drop-in's method is defined
+    "asynclog.summary_writer",
 )
 
 
@@ -45,7 +45,7 @@ class GivenWriter:
         """Call the writer's `add_scalar` for each value. Yields for each row."""
         _replace_if_removed(self._writer.file_writer, self._directory)
         for step, when, values in batch._charted_rows():
-            with _past_tensorboardxs_queue(self._writer.file_writer):
+            with _as_loggers_events(self._writer.file_writer):
                 for name, value in values.items():
                     if (name, step, when) not in self._added:
                         self._writer.add_scalar(name, value, step, walltime=when)
@@ -95,8 +95,9 @@ class GivenWriter:
 
     def _add_events(self, file_writer: Any, data: bytes) -> None:
         """The public, slow way: for remote directories, and where TensorFlow does the writing."""
-        for event in _events_in(data):
-            file_writer.add_event(event, walltime=event.wall_time)
+        with _as_loggers_events(file_writer):
+            for event in _events_in(data):
+                file_writer.add_event(event, walltime=event.wall_time)
         file_writer.flush()
 
 
@@ -184,15 +185,20 @@ def _replace_if_removed(file_writer: Any, directory: str) -> None:
 
 
 @contextmanager
-def _past_tensorboardxs_queue(file_writer: Any) -> Iterator[None]:
-    """Have this thread's events written at once, as tensorboardX's `flush` ignores its queue."""
-    if (events := _tensorboardx_events(file_writer)) is None:
+def _as_loggers_events(file_writer: Any) -> Iterator[None]:
+    """Mark this thread's events as a logger's, so that readers apply their corrections.
+
+    For tensorboardX, also write them at once, as its `flush` ignores its queue.
+    """
+    if (writer := getattr(file_writer, "event_writer", None)) is None:
         yield
         return
-    writer, thread = file_writer.event_writer, threading.current_thread()
+    events, thread = _tensorboardx_events(file_writer), threading.current_thread()
 
     def add_event(event: Any) -> None:
-        if threading.current_thread() is thread and not writer._closed:
+        if is_ours := threading.current_thread() is thread:
+            event.MergeFromString(records.LOGGERS_FIELD)
+        if is_ours and events is not None and not writer._closed:
             events.write_event(event)
         else:
             type(writer).add_event(writer, event)

@@ -66,6 +66,7 @@ class TensorBoard:
         self._opened_at = absolute(self.directory)
         if self._writer is not None:
             self._output = GivenWriter(self._writer)
+            self._append(records.file_header())  # it tells readers that a run begins
         else:
             formats.check_directory_name(self.directory, context)
             if self._open_files(context) and context.resume_step is None:
