@@ -19,6 +19,7 @@ from asynclog.capture.validation import (
     NUMBERS,
     contiguous,
     describe,
+    masked,
     plain,
     plain_tensor,
     to_tensor,
@@ -89,7 +90,7 @@ class _Walk:
         elif not isinstance(value, dict) and _is_media(value):
             if name in self.call.media:
                 _check_distinct([name, name])
-            self.call.media[name] = value
+            self.call.media[name] = masked(name, value)
         elif (entries := _entries(value, name)) is not None:
             if not protocols.has(value, "shape", "__array__") or self._fits(len(entries), name):
                 for key, inner in entries:

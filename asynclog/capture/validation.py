@@ -48,6 +48,12 @@ def describe(value: object, name: object) -> str:
     return f"{name!r:.80}"
 
 
+def masked(name: str, value: Any) -> Any:
+    """`vars` and `asdict` get past the `to_dict` in which transformers masks these tokens."""
+    key = name.rpartition("/")[2]
+    return f"<{key.upper()}>" if key.endswith("hub_token") and isinstance(value, str) else value
+
+
 def plain(value: Any, what: str) -> Any:
     """A number, or a one-element tensor whose memory holds its value."""
     if type(value) in NUMBERS:
