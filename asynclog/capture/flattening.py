@@ -17,6 +17,7 @@ import torch
 from asynclog.capture import protocols
 from asynclog.capture.validation import (
     NUMBERS,
+    check_value_is_first,
     contiguous,
     describe,
     masked,
@@ -38,6 +39,7 @@ class Call(NamedTuple):
 
 def flatten(value: object, name: object) -> Call:
     """What `log(value, name=name)` records, or the error that it raises. It changes nothing."""
+    check_value_is_first(value, name)
     if isinstance(name, list | tuple):
         return Call(*_named_vector(value, name), {}, {})
     prefix = None if name is None else check_name(name)

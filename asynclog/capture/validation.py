@@ -48,6 +48,15 @@ def describe(value: object, name: object) -> str:
     return f"{name!r:.80}"
 
 
+def check_value_is_first(value: object, name: object) -> None:
+    """Lightning's `log` takes the name first."""
+    if isinstance(value, str) and name is None:
+        raise TypeError(
+            "the value comes first, not the name: "
+            f"write logger.log(value, step, name={value!r:.80}), or use logger.text() for text"
+        )
+
+
 def masked(name: str, value: Any) -> Any:
     """`vars` and `asdict` get past the `to_dict` in which transformers masks these tokens."""
     key = name.rpartition("/")[2]
@@ -72,6 +81,11 @@ def plain(value: Any, what: str) -> Any:
     elif protocols.has(value, "__float__") or protocols.has(value, "__index__"):
         with suppress(Exception):
             return operator.index(value) if protocols.has(value, "__index__") else float(value)
+    if protocols.has(value, "update", "compute"):  # as in torchmetrics
+        raise TypeError(
+            f"{what} is a {type(value).__name__}, which is a metric and not its value: log the "
+            "result of .compute(), called on the metric or on its collection"
+        )
     cures = {str: "use logger.text() for text", type(None): "leave out values that are missing"}
     cure = cures.get(type(value), "pass a number, a one-element tensor or a mapping of them")
     raise TypeError(f"{what} is of type {type(value).__name__}, which cannot be logged: {cure}")
