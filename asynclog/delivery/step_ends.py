@@ -10,8 +10,9 @@ from asynclog.core.entries import NO_STEP, Entries, run_bounds, sort_by
 from asynclog.core.names import Names
 from asynclog.core.rules import Rule
 from asynclog.core.tables import table_width
-from asynclog.limits import HOLD_S
+from asynclog.limits import HOLD_S, RANK_TIMEOUT_S
 
+QUIET_S = 30.0  # after this long without a further value, a point is no longer held
 _STEPS_FOR_A_HABIT = 3
 
 
@@ -28,6 +29,30 @@ class _History:
     repeats: bool = False  # it has had two values at one step
 
 
+class Quiet:
+    """Tells when the whole loop has logged nothing for QUIET_S. Owned by the worker."""
+
+    def __init__(self) -> None:
+        self._due_at = math.inf
+        self._own_at = -math.inf  # with other ranks: when this rank last logged a value
+
+    @property
+    def is_pending(self) -> bool:
+        return self._due_at < math.inf
+
+    def has_lasted(self, has_news: bool, own: Entries | None, now: float) -> bool:
+        """Call it at each turn. It is True once for each quiet spell."""
+        if own is not None and len(own):
+            self._own_at, has_news = now, True
+        if has_news:
+            # This rank's values may have waited for the other ranks, and that time counts too.
+            may_be_own = now - self._own_at <= RANK_TIMEOUT_S + HOLD_S
+            self._due_at = (self._own_at if may_be_own else now) + QUIET_S
+        if has_lasted := now >= self._due_at:
+            self._due_at = math.inf
+        return has_lasted
+
+
 class StepEnds:
     """Owned by the worker. A name's step is over once the name has another, and before that:
 
@@ -36,7 +61,8 @@ class StepEnds:
       have been the last for HOLD_S. A name for which this has once proved false is not judged so
       again;
     - after HOLD_S, if the name is not summed and has never had two values at one step. So a slow
-      or hanging loop still shows its last point.
+      or hanging loop still shows its last point;
+    - after QUIET_S, in every case.
     """
 
     def __init__(self, names: Names) -> None:
@@ -69,11 +95,12 @@ class StepEnds:
             history.step, history.heard_at = last, now
             history.value_count += count
 
-    def over_at(self, name: int, step: int, media_step: int, has_ranks: bool) -> float:
-        """For a name's newest point, the time from which it is whole: -inf if it is already, and
-        inf if only a later call can tell.
+    def over_at(
+        self, name: int, step: int, media_step: int, has_ranks: bool, hurry: bool = False
+    ) -> float:
+        """For a name's newest point, the time from which it is whole: -inf if it is already.
 
-        `media_step` is the highest of the media that were logged after it.
+        `media_step` is the highest of the media that were logged after it. `hurry` skips HOLD_S.
         """
         history = self._histories[name]
         if max(media_step, self.loop_step) > max(step, history.late_at):
@@ -84,7 +111,9 @@ class StepEnds:
         has_habit = history.value_count >= _STEPS_FOR_A_HABIT and not history.repeats
         # One rank's habit says nothing of when the others' values will come.
         is_single = has_habit and not has_ranks and self._names.rules.item(name) != Rule.SUM
-        return history.heard_at + HOLD_S if is_left_behind or is_single else math.inf
+        if is_left_behind or is_single:
+            return -math.inf if hurry else history.heard_at + HOLD_S
+        return history.heard_at + QUIET_S
 
     def _note_repeats(self, by_name: Entries) -> None:
         name, step = by_name["name"], by_name["step"]

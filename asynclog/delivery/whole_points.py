@@ -1,7 +1,5 @@
 """For sinks that cannot replace a point, such as wandb: each goes out once, when it is whole."""
 
-import math
-import sys
 from collections.abc import Sequence
 from itertools import compress
 
@@ -26,10 +24,14 @@ class WholePoints:
     """
 
     def __init__(self, names: Names) -> None:
-        self.waits_for_time = False  # something that is held will go without a further call
         self._ends = StepEnds(names)
         self._held = NO_ENTRIES
         self._waiting: list[tuple[int, Item]] = []  # extras, with the step that each waits for
+
+    @property
+    def waits_for_time(self) -> bool:
+        """Whether a point is held. Each will become due without a further call."""
+        return len(self._held) > 0
 
     def push(self, points: Entries, turn: Turn) -> tuple[Entries, list[Extra]]:
         """Take what the windows gave in this turn. Give the points and the extras that are due."""
@@ -37,7 +39,7 @@ class WholePoints:
             self._ends.note_own(turn.own)
         self._ends.note(turn.entries, turn.now)
         has_news = len(turn.entries) or len(points) or turn.extras
-        if has_news or turn.hurry or self.waits_for_time:
+        if has_news or self.waits_for_time:
             points = self._release(points, turn)
         return points, list(turn.extras) if turn.own is None else self._place_extras(points, turn)
 
@@ -61,13 +63,11 @@ class WholePoints:
         has_ranks, wanted = turn.own is not None, set(turn.wanted)
         # With other ranks, this rank's media prove nothing about their steps.
         media_steps = _highest_step_after(newest, () if has_ranks else turn.extras)
-        due_until = sys.float_info.max if turn.hurry else turn.now
-        is_open, self.waits_for_time = [], False
+        is_open = []
         columns = newest["name"].tolist(), newest["step"].tolist(), media_steps
         for name, step, media_step in zip(*columns, strict=True):
-            over_at = self._ends.over_at(name, step, media_step, has_ranks)
-            is_open.append(over_at > due_until and name not in wanted and not turn.end)
-            self.waits_for_time |= is_open[-1] and over_at < math.inf
+            over_at = self._ends.over_at(name, step, media_step, has_ranks, turn.hurry)
+            is_open.append(over_at > turn.now and name not in wanted and not turn.end)
         return is_open
 
     def _place_extras(self, points: Entries, turn: Turn) -> list[Extra]:

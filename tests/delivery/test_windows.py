@@ -11,6 +11,7 @@ from torch.distributed import HashStore
 
 from asynclog import AsyncLogger, sinks
 from asynclog.core.batch import Batch
+from asynclog.core.derived import total_of
 from asynclog.core.entries import ENTRY, NO_ENTRIES, join
 from asynclog.core.media import Media, Text
 from asynclog.core.names import Names
@@ -19,6 +20,7 @@ from asynclog.core.tasks import Barrier
 from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.distributed.job import Job
 from asynclog.engine.pipeline import Pipeline
+from asynclog.limits import RANK_TIMEOUT_S
 from asynclog.runtime.diagnostics import Diagnostics
 from support import wandb
 from support.clock import JobClock
@@ -32,6 +34,7 @@ class Received:
         self.sink = SimpleNamespace(takes_corrections=takes_corrections)
         self.binding = SimpleNamespace(sinks=[self.sink])
         self.items = []
+        self.totals = {}  # of each name's last point
 
     def select(self, items):
         return items
@@ -41,6 +44,8 @@ class Received:
             if isinstance(item, Batch):
                 names = [item.names[name] for name in item.ids]
                 self.items += zip(names, item.steps.tolist(), item.values.tolist(), strict=True)
+                if item.totals is not None:
+                    self.totals.update(zip(names, item.totals.tolist(), strict=True))
             else:
                 self.items.append((item.name, item.step, None))
 
@@ -56,13 +61,13 @@ class Received:
 class Loop:
     """Calls and the worker's turns, on a clock of the test's own. Names with "sum" are summed."""
 
-    def __init__(self, every=1):
+    def __init__(self, every=1, axis=None):
         self.file, self.server = Received(True), Received(False)
         self.names = Names({"*sum*": "sum"})
         self.now, self.position = 0.0, 0
         self.entries, self.extras = [], []
         self.dispatcher = Dispatcher(
-            [self.file, self.server], every, self.names, Diagnostics(False), lambda: self.now
+            [self.file, self.server], every, self.names, Diagnostics(False), lambda: self.now, axis
         )
 
     def entry(self, name, step, value):
@@ -76,6 +81,10 @@ class Loop:
         self.entries.append(self.entry(name, step, value))
         if then is not None:
             self.wait(then)
+
+    def count(self, counter, step, total):
+        self.log(counter, step, total)
+        self.entries[-1]["name"] = self.names.derived_ids([total_of(counter)])
 
     def media(self, step):
         self.extras.append((self.position, Media("note", step, 0, Text(""), 0)))
@@ -114,7 +123,7 @@ def test_a_steady_loop_has_only_its_newest_step_held(calls_in_a_turn):
     assert loop.file.items == loop.server.items == [*logged[:-2], logged[-1], ("sum", 11, 2)]
 
 
-@pytest.mark.parametrize("seconds", [0, 1, 60])
+@pytest.mark.parametrize("seconds", [0, 1, 29])
 @pytest.mark.parametrize("hurried", [False, True])
 def test_slow_micro_batches_make_one_point(seconds, hurried):
     loop = Loop()
@@ -179,10 +188,53 @@ def test_a_point_that_is_wanted_goes_although_nothing_new_has_come():
 
 
 @pytest.mark.parametrize("every", [1, 5])
-def test_a_point_that_waits_for_a_call_lets_the_worker_sleep(every):
-    loop = Loop(every)
-    loop.log("sum", 0, then=3)
-    assert not loop.dispatcher.holding and not loop.server.items
+@pytest.mark.parametrize("axis", [None, "tokens"])
+@pytest.mark.parametrize("step", [7, 8], ids=["at the last step", "after it"])
+@pytest.mark.parametrize("name", ["test/acc", "test/sum"])
+def test_nothing_is_held_for_more_than_30_s_of_quiet(name, step, axis, every):
+    loop = Loop(every, axis)
+    for each in range(8):
+        loop.log("loss", each)
+        loop.count("tokens", each, 10 * (each + 1))
+    loop.log(name, step, 0.5, then=29)
+    assert name not in loop.server.curves
+    loop.wait(1)
+    assert loop.server.curves == loop.file.curves and loop.server.curves[name] == [(step, 0.5)]
+    assert loop.server.totals.get(name) == (axis and 80)
+    assert not loop.dispatcher.holding
+
+
+def test_a_name_that_is_quiet_goes_while_others_go_on():
+    loop = Loop()
+    loop.log("sum", 0)
+    for _ in range(30):
+        loop.log("val", 0, then=1)
+    assert loop.server.items == [("sum", 0, 1)]
+
+
+def test_a_value_after_30_s_of_quiet_makes_a_second_point_with_all():
+    loop = Loop()
+    for _ in range(2):
+        loop.log("sum", 0, then=35)
+    assert loop.server.items == [("sum", 0, 1), ("sum", 0, 2)]
+
+
+def test_a_pause_splits_its_window_and_moves_no_other():
+    loop = Loop(every=4)
+    for step in range(12):
+        loop.log("sum", step, then=35 if step == 5 else 1)
+    loop.flush()
+    assert loop.server.curves == loop.file.curves == {"sum": [(3, 4), (5, 2), (7, 2), (11, 4)]}
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.sampled_from([0, 35]))), st.integers(1, 4))
+def test_pauses_neither_lose_a_value_nor_count_it_twice(program, every):
+    loop, step = Loop(every), 0
+    for move, pause in program:
+        loop.log("sum", step := step + move, then=pause)
+    loop.flush()
+    assert sum(x for _, x in loop.file.corrected.get("sum", ())) == len(program)
+    assert loop.server.corrected == loop.file.corrected
 
 
 def test_a_validation_on_its_own_axis_is_over_when_training_goes_on():
@@ -376,3 +428,21 @@ def test_whole_points_when_a_rank_is_slower(memory, monkeypatch):
     with ThreadPoolExecutor() as pool:
         assert all(pool.map(lambda rank: rank.close(CloseReason.REQUESTED), ranks))
     assert server.points == [("loss", 0, 103), ("loss", 1, 103)]
+
+
+@pytest.mark.parametrize("every", [1, 5])
+@pytest.mark.parametrize("step", [2, 3], ids=["at the last step", "ahead of the other rank"])
+def test_with_ranks_the_wait_for_the_others_counts_as_quiet(monkeypatch, step, every):
+    JobClock.shorten_pauses(monkeypatch.setattr)
+    store, clock, server = HashStore(), JobClock(2), Server()
+    jobs = [Job(store, "job", rank, range(2), RANK_TIMEOUT_S, 1e4, clock) for rank in range(2)]
+    ranks = [Pipeline([server], every=every, job=job) for job in jobs]
+    for rank in ranks:
+        clock.follow(rank)
+        for each in range(3):
+            rank.recorder.record(1, each, None, 1)
+    ranks[0].recorder.record(0.5, step, "test/acc", 1)
+    clock.run_until(lambda: "test/acc" in server.history or clock() > 35)
+    assert ("test/acc", step, 0.5) in server.points
+    with ThreadPoolExecutor() as pool:
+        assert all(pool.map(lambda rank: rank.close(CloseReason.REQUESTED), ranks))
