@@ -6,7 +6,7 @@ import time
 from enum import Enum, auto
 
 from asynclog.errors import Rejected
-from asynclog.sinks.outages import causes, is_outage
+from asynclog.sinks.outages import asked_wait, causes, is_outage
 
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 5.0
@@ -49,6 +49,7 @@ class Retries:
 
     def __init__(self) -> None:
         self.failures = 0
+        self.not_before = 0.0  # a time that the server has named. Not even a `flush` hurries it
         self.suspects = 0  # items at the front of the lane that a probe has tried too
         self.suspect_bytes = 0
         self.blamed = 0  # those of them that are left, once the sink has taken a later one
@@ -80,7 +81,7 @@ class Retries:
         return min(_FIRST_PAUSE_S * 2 ** min(self.failures - 1, 16), longest)
 
     def due_at(self, is_awaited: bool) -> float:
-        return self._last_at + self.pause(is_awaited)
+        return max(self._last_at + self.pause(is_awaited), self.not_before)
 
     def hurry(self) -> None:
         self._last_at = 0.0
@@ -100,6 +101,7 @@ class Retries:
             self.blamed = max(self.blamed - 1, 0)
             return True
         self._last_at = time.monotonic()
+        self.not_before = self._last_at + asked_wait(error)
         if not self.failures:
             self._first_at = self._last_at
         self.failures += 1

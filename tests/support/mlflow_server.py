@@ -15,7 +15,7 @@ class MLflowServer(ThreadingHTTPServer):
         self.uri = f"http://127.0.0.1:{self.server_port}"
         self.run_id = uuid4().hex
         self.status = "RUNNING"
-        self.retry_after = 3600
+        self.retry_after = None
         self.refuse = lambda path, body: None
         self.refusals, self.metrics, self.parameters, self.artifacts = [], [], [], []
 
@@ -43,7 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
         status, reply = self.server.answer(self.path, body)
         self.send_response(status)
         self.send_header("Content-Length", str(len(reply)))
-        self.send_header("Retry-After", str(self.server.retry_after))
+        if self.server.retry_after is not None:
+            self.send_header("Retry-After", str(self.server.retry_after))
         self.end_headers()
         self.wfile.write(reply.encode())
 

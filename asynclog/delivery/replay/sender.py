@@ -20,7 +20,9 @@ from asynclog.limits import STALL_S
 from asynclog.sinks import Jsonl
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import Cancelled, SinkCall, call_once, count_values
+from asynclog.sinks.outages import asked_wait
 from asynclog.sinks.selection import globs_of, select
+from asynclog.sinks.urls import without_passwords
 
 
 @dataclass
@@ -186,12 +188,16 @@ class Sender:
     def _wait_to_retry(self, error: BaseException) -> bool:
         if self._stopping.is_set() or time.monotonic() - self._progress_at >= STALL_S:
             return False
+        asked_s = asked_wait(error)
+        plan = f"in {asked_s:.0f} s, as it asks" if asked_s else f"for up to {STALL_S:g} s"
         self._binding.context.warn_once(
-            "replay outage",
-            f"the target failed with {type(error).__name__}: {error}; "
-            f"trying again for up to {STALL_S:g} s",
+            ("replay outage", asked_s > 0),
+            f"the target failed with {type(error).__name__}: {without_passwords(str(error))}; "
+            f"trying again {plan}",
         )
-        return not self._stopping.wait(min(self._retries.pause(is_awaited=False), STALL_S / 10))
+        self.active_at = math.inf  # a long wait is no hang
+        pause_s = min(self._retries.pause(is_awaited=False), STALL_S / 10)
+        return not self._stopping.wait(max(pause_s, asked_s))
 
     def _count(self, call: SinkCall) -> None:
         written, dropped, confirmations = self._counted

@@ -15,6 +15,7 @@ from typing import Any
 
 from asynclog.errors import Gone, Rejected
 from asynclog.sinks.base import WarnOnce
+from asynclog.sinks.outages import BUSY_STATUSES
 from asynclog.sinks.urls import without_passwords
 
 _CONNECT_S = 5.0
@@ -103,16 +104,22 @@ def _wrap_requests() -> None:
 
 
 def _with_our_settings(request: Callable[..., Any]) -> Callable[..., Any]:
+    from mlflow.utils.request_utils import augmented_raise_for_status
+
     @wraps(request)
     def wrapper(*args: Any, **options: Any) -> Any:
-        if _is_our_call.get() and len(args) == 7:
-            method, url, retries, backoff, jitter, codes, _raise_on_status = args
-            # The first retry comes at once, and hides a kept connection that the server has closed.
-            # The last response is returned, and not raised, as its body has the server's reason.
-            args = method, url, min(retries, 1), backoff, jitter, codes, False
-            options["respect_retry_after_header"] = False
-            if isinstance(seconds := options.get("timeout"), int | float):
-                options["timeout"] = min(seconds, _CONNECT_S), seconds
-        return request(*args, **options)
+        if not _is_our_call.get() or len(args) != 7:
+            return request(*args, **options)
+        method, url, retries, backoff, jitter, codes, _raise_on_status = args
+        codes = tuple(code for code in codes if code not in BUSY_STATUSES)
+        options["respect_retry_after_header"] = False  # the logger waits, and keeps its deadlines
+        if isinstance(seconds := options.get("timeout"), int | float):
+            options["timeout"] = min(seconds, _CONNECT_S), seconds
+        # The first retry comes at once, and hides a kept connection that the server has closed.
+        # The last response is returned, and not raised, as its body has the server's reason.
+        response = request(method, url, min(retries, 1), backoff, jitter, codes, False, **options)
+        if response.status_code in BUSY_STATUSES:  # MLflow's own error would lack the headers
+            augmented_raise_for_status(response)
+        return response
 
     return wrapper
