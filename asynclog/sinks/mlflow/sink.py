@@ -12,7 +12,7 @@ from asynclog.sinks.binding import current_binding, recall, remember
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.mlflow.failures import is_missing, promptly, warning_if_slow
 from asynclog.sinks.mlflow.open_run import OpenRun
-from asynclog.sinks.mlflow.starting import run_in_environment, start_run
+from asynclog.sinks.mlflow.starting import run_in_environment, start_run, start_system_metrics
 from asynclog.sinks.mlflow.status import ENDED, Lease, held_lease
 from asynclog.sinks.replaying import ReplayContext
 from asynclog.sinks.selection import Only, check_only
@@ -126,7 +126,7 @@ class MLflow:
         is_resumed = self._given_id and not isinstance(context, ReplayContext)
         if is_resumed and info.status in ENDED and info.lifecycle_stage == "active":
             client.update_run(run_id, status="RUNNING")
-            lease = lease or Lease(run_id)
+            lease = lease or _new_lease(client, run_id, context)
         return OpenRun(client, info, lease, context.warn_once)
 
     def _start(self, client: Any, context: SinkContext) -> OpenRun:
@@ -134,7 +134,7 @@ class MLflow:
         if is_replay and (run_id := run_in_environment(client, self._experiment)):
             return self._join(client, run_id, context)  # it keeps its status
         run_id = start_run(client, self._tracking_uri, self._experiment)
-        lease = held_lease(run_id) or Lease(run_id)
+        lease = held_lease(run_id) or _new_lease(client, run_id, context)
         return OpenRun(client, client.get_run(run_id).info, lease, context.warn_once)
 
     def _shared_run(self) -> OpenRun | None:
@@ -161,6 +161,12 @@ class MLflow:
                 "so it starts a new one: have its wrapper pass on open(), or give MLflow(run_id)",
             )
         return str(active.info.run_id) if active else None
+
+
+def _new_lease(client: Any, run_id: str, context: SinkContext) -> Lease:
+    if isinstance(context, ReplayContext):  # this machine's load says nothing about the saved run
+        return Lease(run_id)
+    return Lease(run_id, start_system_metrics(client, run_id, context.warn_once))
 
 
 class _Use:
@@ -191,6 +197,7 @@ class _Use:
         if self.run.lease is not None:
             if self.run.lease.leave(self, self.context.outcome):
                 self.run.end(self.outcome())
+                self.run.lease.stop_system_metrics()
         elif isinstance(self.context, ReplayContext) and self.context.saved_outcome:
             self.run.end(self.context.saved_outcome)
         self.is_open = False

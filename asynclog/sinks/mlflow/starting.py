@@ -3,22 +3,47 @@
 import os
 from typing import Any
 
+from asynclog.sinks.base import WarnOnce
+from asynclog.sinks.urls import without_passwords
+
 
 def start_run(client: Any, tracking_uri: str | None, experiment: str | None) -> str:
     """As `mlflow.start_run()`, which knows only the default store. It is not made active."""
-    import mlflow
+    from mlflow.tracking import fluent
     from mlflow.tracking.context.registry import resolve_tags
 
     if tracking_uri is None and experiment is None:
-        run = mlflow.start_run()
-        mlflow.end_run("RUNNING")
-        return str(run.info.run_id)
+        started = str(fluent.start_run(log_system_metrics=False).info.run_id)
+        # This is what `end_run` does in the process. In the store it would set an end time.
+        fluent._active_run_stack.get().pop()
+        fluent._last_active_run_id.set(started)
+        return started
     if run_id := run_in_environment(client, experiment):
         client.update_run(run_id, status="RUNNING")
         del os.environ["MLFLOW_RUN_ID"]  # as MLflow does, so that the next run is a new one
         return run_id
     where = _experiment_named(client, experiment) if experiment else _default_experiment(client)
     return str(client.create_run(where, tags=resolve_tags()).info.run_id)
+
+
+def start_system_metrics(client: Any, run_id: str, warn_once: WarnOnce) -> Any:
+    """Gives MLflow's running monitor, or None if the user has not turned system metrics on."""
+    from mlflow.environment_variables import MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING
+
+    if not MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING.get():
+        return None
+    try:
+        from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
+
+        # Older releases know only the default store.
+        where = {} if _is_default_store(client) else {"tracking_uri": client.tracking_uri}
+        monitor = SystemMetricsMonitor(run_id, resume_logging=True, **where)
+    except Exception as error:  # such as for want of psutil
+        reason = without_passwords(repr(error))
+        warn_once("mlflow system metrics", f"MLflow cannot log system metrics: {reason}")
+        return None
+    monitor.start()
+    return monitor
 
 
 def start_successor(client: Any, experiment: str | None, experiment_id: str) -> str:

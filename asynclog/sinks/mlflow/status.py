@@ -18,8 +18,9 @@ class Lease:
     Any thread may use it: each change is one operation on a set.
     """
 
-    def __init__(self, run_id: str) -> None:
+    def __init__(self, run_id: str, monitor: Any = None) -> None:
         self.holders: set[object] = set()
+        self._monitor = monitor  # of system metrics
         self._outcomes: set[Outcome] = set()
         _leases[run_id] = self
 
@@ -32,6 +33,11 @@ class Lease:
         self._outcomes.add(outcome or "finished")
         self.holders.discard(holder)
         return not self.holders
+
+    def stop_system_metrics(self) -> None:
+        """`finish` prints. Without it, the monitor stops once it sees that the run has ended."""
+        if self._monitor is not None and not terminal.must_avoid_locks():
+            self._monitor.finish()
 
 
 _leases: WeakValueDictionary[str, Lease] = WeakValueDictionary()
