@@ -2,7 +2,6 @@
 
 import heapq
 import os
-import shlex
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,9 +16,11 @@ from asynclog.core.locks import reentrant_lock
 from asynclog.delivery.backlog import Backlog, Piece
 from asynclog.delivery.disk import Disk, append_privately
 from asynclog.delivery.parcels import Parcel, Segment, encode
+from asynclog.runtime.shell import command_line
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.jsonl_rows import can_encode
+from asynclog.sinks.urls import without_passwords
 
 _CHUNK_BYTES = 2**20
 
@@ -95,8 +96,9 @@ class Rescue:
 
     def _command(self, paths: list[str]) -> str:
         """On a line of its own, ready to be copied."""
-        targets = dict.fromkeys(map(shlex.join, self._targets())) or ["TARGET"]
-        return "".join(f"\n    asynclog replay {shlex.join(paths)} {each}" for each in targets)
+        targets = [list(map(without_passwords, each)) for each in self._targets()] or [["TARGET"]]
+        lines = (command_line(["asynclog", "replay", *paths, *each]) for each in targets)
+        return "".join(f"\n    {line}" for line in dict.fromkeys(lines))
 
     def _targets(self) -> Iterator[list[str]]:
         outcome = self._binding.context.outcome

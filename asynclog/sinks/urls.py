@@ -2,10 +2,12 @@
 
 import re
 
-# A password may hold a `/`, as SQLAlchemy allows. A port and a path that holds a `@` are not one.
-_USER = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<user>[^/:@\s]*)(?::(?!\d+/)\S*|[^/\s]*)@")
+# A password may hold a `/`, as SQLAlchemy allows. A port and a path that holds a `@` are not one,
+# and neither is the `::` that chains fsspec's URLs.
+_USER = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<user>[^/:@\s]*)(?::(?!\d+/|:)\S*|[^/\s]*)@")
 _SECRET = re.compile(
-    r"(?<=[?&;])[^=&;\s]*(?:pass|pwd|secret|token|key|sig|odbc)[^&;\s]*[&;]?", re.I
+    r"(?<=[?&;])[^=&;\s]*(?:pass|pwd|secret|token|key|sig|odbc|credential|auth(?!or=))[^&;\s]*[&;]?",
+    re.I,
 )
 
 

@@ -1,7 +1,8 @@
 """What a replay says at its end."""
 
-import shlex
 from dataclasses import dataclass
+
+from asynclog.runtime.shell import command_line
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def how_to_go_on(paths: list[str], target: list[str], values: int, media: int) -
     if not target:
         return f"To go on from there, pass skip=({values}, {media})"
     skip = ["--skip", f"{values},{media}"] if values or media else []
-    return "To go on from there, run\n    " + shlex.join(
+    return "To go on from there, run\n    " + command_line(
         ["asynclog", "replay", *paths, *target, *skip]
     )
 

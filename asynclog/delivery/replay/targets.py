@@ -1,13 +1,13 @@
 """The targets of a replay, as a command line names them."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from asynclog.core.state import Outcome
 from asynclog.errors import needs_extra
 from asynclog.runtime.diagnostics import warn
+from asynclog.runtime.shell import command_line
 from asynclog.sinks import Jsonl, MLflow, Sink, TensorBoard, Wandb
 from asynclog.sinks.base import check_axis
 from asynclog.sinks.targets import to_sinks
@@ -103,7 +103,7 @@ def wandb_sync_advice(sink: object) -> str:
     if names_a_wandb_run(sink):
         options = ["--append"] * _appends_at_sync()
         when = ", sync the run's earlier directories first (or they overwrite it), and then"
-    command = shlex.join(["wandb", "sync", *options, directory])
+    command = command_line(["wandb", "sync", *options, directory])
     return f"That is an offline run. To upload it{when} run\n    {command}"
 
 

@@ -1,14 +1,15 @@
 """The commands that deliver what a run lacks, for our warnings to quote."""
 
 import os
-import shlex
 from typing import Any
+
+from asynclog.runtime.shell import command_line
 
 
 def sync_advice(run: Any) -> str:
     """For what is in the run's file, but perhaps not on the server."""
     directory = os.path.abspath(run.settings.sync_dir)
-    command = shlex.join(["wandb", "sync", "--include-online", directory])
+    command = command_line(["wandb", "sync", "--include-online", directory])
     return f"to upload what wandb has on disk, run\n    {command}\n"
 
 
