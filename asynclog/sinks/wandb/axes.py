@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
+from asynclog.core.exact import Number
 from asynclog.sinks.base import WarnOnce
 from asynclog.sinks.wandb.hooks import Message, Send, messages
-from asynclog.sinks.wandb.rows import AXIS
+from asynclog.sinks.wandb.rows import AXIS, can_be_filled_in
 
 
 class Axes:
@@ -19,6 +20,7 @@ class Axes:
         # definitions give to our metrics. Our rows carry them too, or wandb would fill in old ones.
         self.aliases: tuple[str, ...] = ()
         self.earlier: Collection[str] = ()  # the keys that have rows without `global_step`
+        self.totals: dict[str, Number] = {}  # the newest, of the axes that wandb cannot fill in
         self._send = send
         self._warn_once = warn_once
         self._definitions: dict[str, Message] = {}  # the user's, by name or glob
@@ -50,6 +52,11 @@ class Axes:
                 self._define(key, axis)
                 self._seen[key] = axis
                 self._check_curve(key)
+
+    def totals_for(self, keys: Collection[str]) -> dict[str, Number]:
+        """What a row of the user's lacks for these keys to be charted."""
+        axes = {self._seen.get(key) for key in keys if key in self._defined} - set(keys)
+        return {axis: total for axis, total in self.totals.items() if axis in axes}
 
     def check_row(self, keys: Collection[str], *, is_ours: bool) -> None:
         """If a row lacks a metric's axis, wandb takes the newest value, and our rows come late."""
@@ -84,7 +91,8 @@ class Axes:
     def _define(self, key: str, axis: str) -> None:
         definition = self._theirs(key)
         if not definition.step_metric:
-            definition.step_metric, definition.options.step_sync = axis, True
+            definition.step_metric, definition.options.step_sync = axis, can_be_filled_in(axis)
+            definition._control.overwrite = not can_be_filled_in(axis)  # or step_sync stays on
             self._send(definition)
             self._defined.add(key)
             return

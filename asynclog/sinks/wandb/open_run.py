@@ -17,7 +17,7 @@ from asynclog.sinks.wandb import commands, hooks, runs, service
 from asynclog.sinks.wandb.file_names import safe_file_names
 from asynclog.sinks.wandb.helper import Helper, HelperFailed
 from asynclog.sinks.wandb.rate import Rate
-from asynclog.sinks.wandb.rows import AXIS, key_of, log_row, rows_of
+from asynclog.sinks.wandb.rows import AXIS, can_be_filled_in, key_of, log_row, rows_of
 from asynclog.sinks.wandb.shared_run import SharedRun
 from asynclog.sinks.wandb.unconfirmed import Unconfirmed
 
@@ -94,6 +94,8 @@ class OpenRun:
 
     def _write(self, batch: Batch) -> Iterator[int]:
         self._prepare(self._names_besides_axis(batch), batch.axis)
+        if self._shared and batch.totals is not None and not can_be_filled_in(str(batch.axis)):
+            self._shared.note_total(key_of(str(batch.axis)), plain_total(batch.totals.item(-1)))
         rows = len(batch._row_bounds) - 1
         self._watch_rate(batch, rows)
         done = 0
@@ -147,7 +149,7 @@ class OpenRun:
         else:
             for key, axis in axes.items():
                 if self._defined.get(key, "_step") != axis:
-                    self.run.define_metric(key, step_metric=axis)
+                    self.run.define_metric(key, step_metric=axis, step_sync=can_be_filled_in(axis))
                     self._defined[key] = axis
         if axes and (counter or not self._native):
             self._let_helper_follow()

@@ -17,6 +17,11 @@ _sending = ContextVar("asynclog_wandb_row", default=False)
 is_sending_our_row = _sending.get
 
 
+def can_be_filled_in(axis: str) -> bool:
+    """wandb's service takes dots for nesting there, and would add a nested 0 to every row."""
+    return "." not in axis
+
+
 def rows_of(batch: Batch) -> Iterator[Row]:
     """With an axis, each row has the counter's total, or wandb would fill in the newest."""
     for start, row in zip(batch._row_bounds[:-1], batch.rows(), strict=True):

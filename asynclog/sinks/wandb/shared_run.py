@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from asynclog.core.exact import Number
 from asynclog.core.locks import reentrant_lock
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding
@@ -86,6 +87,10 @@ class SharedRun:
             self._axes.add(axes, axes)
             self._axes.check_row(axes, is_ours=True)
             return AXIS, *self._axes.aliases
+
+    def note_total(self, axis: str, total: Number) -> None:
+        with self._locked():
+            self._axes.totals[axis] = total
 
     def restore_summary(self, written: Callable[[], Iterable[tuple[str, float, int]]]) -> None:
         """wandb has just put points in the summary. Undo that where the user came later.

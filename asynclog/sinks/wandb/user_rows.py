@@ -109,6 +109,8 @@ class UserRows:
         self._axes.add(_keys_of(items))
         if (AXIS,) not in items:
             row.item.add(key=AXIS, value_json=str(step))
+        for axis, total in self._axes.totals_for(_keys_of(items)).items():
+            row.item.add(key=axis, value_json=json.dumps(total))
         row.item.extend(items.values())
         self._send(row)
 
