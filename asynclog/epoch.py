@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Never, Self, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -98,9 +98,16 @@ class Epoch:
             raise
 
     def add(
-        self, value: Any, *, name: str | list[str] | None = None, weight: float | torch.Tensor = 1
+        self,
+        value: Any,
+        *misplaced: Never,
+        name: str | list[str] | None = None,
+        weight: float | torch.Tensor = 1,
     ) -> None:
         """As `AsyncLogger.log`, but into this epoch's summary only: it writes no point."""
+        if misplaced:
+            rest = f"name={value!r:.80}" if isinstance(value, str) else "name=..., weight=..."
+            raise TypeError(f"add() takes only the value first: write epoch.add(value, {rest})")
         if is_dynamo_compiling():
             torch_compile.record(self._token, value, None, name, weight, self._id_tensor)
         elif self._is_open:

@@ -99,6 +99,7 @@ class Recorder:
         `record` is this, or the extension in front of it.
         """
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
+            validation.check_value_is_first(value, name)
             step = validation.check_step(step, f"the step of {validation.describe(value, name)}")
         weights: Leaves = ()  # a weight on a device travels with the values
         if weight is not _DEFAULT_WEIGHT and not (type(weight) in _REAL and 0 <= weight < 1e308):

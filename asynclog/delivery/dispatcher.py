@@ -14,6 +14,7 @@ from asynclog.core.tasks import FRESH, Barrier, Start
 from asynclog.delivery.axes import Axis, Gate
 from asynclog.delivery.layer_feed import LayerFeed
 from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.delivery.step_ends import Quiet
 from asynclog.delivery.turn import Extra, Turn, step_of
 from asynclog.delivery.whole_points import WholePoints
 from asynclog.delivery.windows import Windows
@@ -49,6 +50,7 @@ class Dispatcher:
         self._names = names
         self._diagnostics = diagnostics
         self._clock = clock
+        self._quiet = Quiet()
         self._default_every, self._default_axis = default_every, default_axis
         self._make_axes(start)
         self._make_groups()
@@ -92,6 +94,8 @@ class Dispatcher:
     @property
     def holding(self) -> bool:
         """Whether a point is held that will become due without a further call."""
+        if self._quiet.is_pending:
+            return True
         parts: list[LayerFeed | Gate] = [*self._layer_feeds.values(), *self._gates.values()]
         return any(part.waits_for_time for part in parts) or any(
             (group.windows is not None and group.windows.waits_for_time)
@@ -120,9 +124,11 @@ class Dispatcher:
 
         With other ranks, `entries` are those of all, and `own` this rank's new ones.
         """
-        end = any(barrier.ends_windows for barrier in barriers)
+        now, has_news = self._clock(), bool(len(entries) or extras or layers)
+        end = self._quiet.has_lasted(has_news, own, now)
+        end |= any(barrier.ends_windows for barrier in barriers)
         wanted = [name for barrier in barriers for name in barrier.wanted]
-        turn = Turn(entries, own, extras, self._clock(), bool(barriers), wanted, end)
+        turn = Turn(entries, own, extras, now, bool(barriers), wanted, end)
         for axis in self._axes.values():
             axis.note(turn)
         for group in self._groups.values():
@@ -159,7 +165,7 @@ class Dispatcher:
             for _, item in turn.extras:
                 group.windows.advance(step_of(item))
         end = turn.end or (turn.hurry and group.every == 1)
-        return group.windows.push(turn.entries, turn.now, end)
+        return group.windows.push(turn.entries, turn.now, end, is_pause=not turn.hurry)
 
     def _put(
         self, sink_workers: list[SinkWorker], points: Entries, extras: Sequence[Extra], turn: Turn

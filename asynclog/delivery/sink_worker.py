@@ -22,6 +22,7 @@ from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.selection import Globs, globs_of, select
+from asynclog.sinks.urls import without_passwords
 
 HANG_S = 20.0  # a call into a sink that does nothing for this long gets a warning
 
@@ -196,7 +197,7 @@ class SinkWorker:
     def _report(self, error: BaseException, outcome: str) -> None:
         self._last_error, text = error, "no text"
         with suppress(Exception):  # the error is the sink's, and its thread must go on
-            text = str(error)
+            text = without_passwords(str(error))
         self._diagnostics.fail_once(
             (self.label, "failed", isinstance(error, Rejected), isinstance(error, Gone)),
             f"{self.label} failed with {type(error).__name__}: {text}; {outcome}, "

@@ -16,7 +16,7 @@ class Turn(NamedTuple):
     now: float
     hurry: bool  # somebody waits: what is held only for HOLD_S is due
     wanted: Sequence[int]  # and so is what is held under these names
-    end: bool  # a flush: everything is due
+    end: bool  # a flush, or a loop that has gone quiet: everything is due
 
 
 def step_of(item: Item) -> int:

@@ -45,8 +45,13 @@ class Windows:
         """Note that something other than a value has reached `step`."""
         self._newest_step = max(self._newest_step, step)
 
-    def push(self, entries: Entries, now: float, end: bool = False) -> Entries:
-        """Take entries in call order, and give the points that are due. `end` makes all due."""
+    def push(
+        self, entries: Entries, now: float, end: bool = False, is_pause: bool = False
+    ) -> Entries:
+        """Take entries in call order, and give the points that are due. `end` makes all due.
+
+        It also starts a new window, unless the loop has only paused: that must move no later point.
+        """
         if not len(entries) and not end and self._held_since is None:
             return NO_ENTRIES
         entries = join((self._held, entries))
@@ -55,7 +60,10 @@ class Windows:
             self._held, self._held_since = entries[-width:], now
             self._newest_step = entries["step"].item(-1)
             return entries[:-width]
-        return self._close_windows(entries, now, end)
+        points = self._close_windows(entries, now, end)
+        if end and not is_pause:
+            self._start_window()
+        return points
 
     def _continues_table(self, entries: Entries) -> bool:
         """Whether the held points are the first row of a table, whose last is at a new step."""
@@ -84,7 +92,6 @@ class Windows:
         timed = held & (not filling) & (self._every == 1 or last["step"] >= self._last_step)
         if end:
             held[:] = False
-            self._start_window()
         elif now - self._held_since >= HOLD_S:
             held &= ~timed
         if not (held & timed).any():

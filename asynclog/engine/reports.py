@@ -1,6 +1,7 @@
 """The words for what `flush` and `close` could not deliver."""
 
 from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.sinks.urls import without_passwords
 
 
 def unwritten(sink: SinkWorker) -> str:
@@ -8,7 +9,7 @@ def unwritten(sink: SinkWorker) -> str:
     if advice := sink.binding.upload_advice:
         return f"{sink.label} is still uploading: {advice}"
     error = f" (last error: {stats['last_error']!r})" if stats["last_error"] else ""
-    return f"{sink.label} has {stats['pending']:,} values unwritten{error}"
+    return f"{sink.label} has {stats['pending']:,} values unwritten{without_passwords(error)}"
 
 
 def lacking(sink: SinkWorker) -> str:

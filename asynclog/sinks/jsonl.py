@@ -11,6 +11,7 @@ from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, WarnOnce, check_ev
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.jsonl_rows import line, to_lines
 from asynclog.sinks.selection import Only, check_only
+from asynclog.sinks.urls import without_passwords
 
 
 @guarded
@@ -23,7 +24,8 @@ class Jsonl:
         self, path: str | os.PathLike[str], *, every: int | None = None, only: Only = None
     ) -> None:
         if "://" in os.fspath(path):
-            raise ValueError(f"cannot append to {os.fspath(path)!r}: JSON Lines need a local file")
+            shown = without_passwords(os.fspath(path))
+            raise ValueError(f"cannot append to {shown!r}: JSON Lines need a local file")
         self.every = check_every(every)
         self._only_globs = check_only(only)
         self.path = os.path.abspath(os.path.expanduser(path))

@@ -1,7 +1,6 @@
 """One replay, from checking its files to its report. All of this runs on the user's thread."""
 
 import os
-import shlex
 import time
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
@@ -27,6 +26,7 @@ from asynclog.sinks.base import Loop, check_count, is_second_run
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.replaying import ReplayContext
+from asynclog.sinks.urls import without_passwords
 
 _POLL_S = 0.1
 _HUNG_S = 2 * STALL_S  # in one call of the sink's
@@ -238,7 +238,7 @@ class _Session:
             del target[target.index("--outcome") :]
         sync = targets.wandb_sync_advice(self._binding.target)
         return Report(
-            shlex.join(target) or type(self._binding.target).__name__,
+            " ".join(target) or type(self._binding.target).__name__,
             sent=values.written + media.written,
             skipped=values.skipped + media.skipped,
             left_out=self._sender.left_out,
@@ -260,4 +260,4 @@ class _Session:
 
 
 def _describe(error: BaseException | None) -> str:
-    return f"{type(error).__name__}: {error}"
+    return without_passwords(f"{type(error).__name__}: {error}")

@@ -127,8 +127,8 @@ class RemoteFiles:
             except Exception as error:
                 self._warn_once(
                     ("upload", self._shown_url),
-                    f"an upload to {self._shown_url} failed with {type(error).__name__}: {error}; "
-                    "its values are kept and retried",
+                    f"an upload to {self._shown_url} failed with {type(error).__name__}: "
+                    f"{without_passwords(str(error))}; its values are kept and retried",
                 )
             if self._waiting:
                 self._set_timer()

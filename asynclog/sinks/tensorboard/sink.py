@@ -68,11 +68,12 @@ class TensorBoard:
             self._output = GivenWriter(self._writer)
             self._append(records.file_header())  # it tells readers that a run begins
         else:
-            formats.check_directory_name(self.directory, context)
+            shown = without_passwords(self.directory)
+            formats.check_directory_name(shown, context)
             if self._open_files(context) and context.resume_step is None:
                 context.warn_once(
                     ("second run", self.directory),
-                    f"{self.directory} already holds a run, and TensorBoard will mix the two: "
+                    f"{shown} already holds a run, and TensorBoard will mix the two: "
                     + SECOND_RUN_CURE,
                 )
         self.restart(context)
