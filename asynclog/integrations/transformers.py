@@ -25,6 +25,7 @@ with needs_extra("transformers"):
         TrainerState,
         TrainingArguments,
     )
+    from transformers.trainer_utils import TrainOutput
 
     from asynclog.integrations.accelerate import set_uploads
 
@@ -81,7 +82,10 @@ class AsyncLogTrainerMixin(_Base):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with _uploads_set_to(self._uploads):
-            return super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
+        if self.args.world_size > 1 and isinstance(output, TrainOutput):  # see `log`
+            return output._replace(training_loss=output.metrics["train_loss"])
+        return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with _uploads_set_to(self._uploads):
