@@ -89,7 +89,6 @@ with AsyncLogger(options.logdir) as logger:
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x).flatten(0, 1), y.flatten())
         loss.backward()
-        watch.measure()  # before clipping
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         logger.log(loss)

@@ -13,7 +13,16 @@ from asynclog.device import devices
 from asynclog.watch import outputs
 from support.device import FakeDevice
 from support.waits import no_syncs
-from support.watching import ALL, Block, assert_curves, batches, make, plain_training
+from support.watching import (
+    ALL,
+    CLIPS,
+    Block,
+    assert_curves,
+    batches,
+    make,
+    plain_training,
+    train_clipped,
+)
 
 
 class HostGraph(TorchDispatchMode):
@@ -151,6 +160,44 @@ def test_a_watch_in_a_graph(real_device, capturing, logger, history, with_step, 
             captured.log(step)
     assert_curves(history(), {k: v[::every] for k, v in reference.curves(ALL).items()}, rel=1e-4)
     assert len(history()["loss"]) == 5
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_graph_that_clips(real_device, capturing, logger, history, every):
+    data = batches(4, real_device)
+    with AsyncLogger(None) as other:
+        reference = train_clipped(other, *make(real_device), data, "in place", parts=2)
+    (model, optimizer), x = make(real_device), data[0].clone()
+    logger.watch(model, optimizer, every=every)
+    model(100 * x).backward()  # a warm-up
+    optimizer.zero_grad()
+    with logger.capture() as captured, capturing() as graph:
+        for part in x.chunk(2):
+            model(part).backward()
+        CLIPS["in place"](model.parameters())
+        optimizer.step()
+    with no_syncs(real_device):
+        for step, batch in enumerate(data):
+            x.copy_(batch)
+            graph.replay()
+            captured.log(step)
+    assert_curves(history(), {k: v[::every] for k, v in reference.curves().items()}, rel=1e-4)
+
+
+def test_a_graph_of_only_the_passes_needs_no_block(real_device, capturing, logger, history):
+    data = batches(3, real_device)
+    reference = plain_training(data, outputs=())
+    (model, optimizer), x = make(real_device), data[0].clone()
+    logger.watch(model, optimizer)
+    model(100 * x).backward()  # a warm-up
+    optimizer.zero_grad()
+    with capturing() as graph:
+        model(x).backward()
+    for logger.step, batch in enumerate(data):
+        x.copy_(batch)
+        graph.replay()
+        optimizer.step()
+    assert_curves(history(), reference.curves(), rel=1e-4)
 
 
 @pytest.mark.cuda

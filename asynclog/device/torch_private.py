@@ -7,7 +7,7 @@ import sys
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
@@ -73,6 +73,48 @@ count_autograd_nodes: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def wrap_backward(begin: Callable[[bool], Callable[[], None]]) -> None:
+    """Call `begin` before each outermost pass of autograd, and what it returns after that pass.
+
+    `begin` is told whether the pass adds to `.grad`, which one of `autograd.grad` does not. Both
+    run on the caller's thread and stream. The pass has then run all of its final callbacks, such
+    as those of DDP and FSDP2. The compiler sees neither function.
+    """
+    autograd: Any = torch.autograd
+    frames: Any = torch._C._dynamo.eval_frame
+    run = autograd._engine_run_backward
+
+    @wraps(run)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        compiler = frames.set_eval_frame(None)
+        try:
+            end = None if is_in_backward() else begin(kwargs.get("accumulate_grad", False))
+            frames.set_eval_frame(compiler)
+            result = run(*args, **kwargs)
+            frames.set_eval_frame(None)
+            if end is not None:
+                end()
+            return result
+        finally:
+            frames.set_eval_frame(compiler)
+
+    if hasattr(frames, "skip_code"):  # in torch 2.6
+        frames.skip_code(run_backward.__code__)
+    else:
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(run_backward.__code__, skip)
+    autograd._engine_run_backward = autograd.graph._engine_run_backward = run_backward
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
+    """The list changes if a tensor is replaced or written to. FSDP2 writes to the local part."""
+    return [
+        (id(each), each._version, getattr(each, "_local_tensor", each)._version)
+        for each in tensors
+        if not each.is_inference()
+    ]
 
 
 def is_only_traced() -> bool:

@@ -36,9 +36,9 @@ class Watch:
 
     @uncompiled
     def measure(self, optimizer: Optimizer | None = None) -> None:
-        """Take this step's gradients now, and not as the optimizer gets them.
+        """Take this step's gradients now, and not as the last backward pass left them.
 
-        Call it before clipping, which hides a spike and spreads a NaN to every layer. Given one of
+        Call it if your loop completes them itself, as with an all-reduce of its own. Given one of
         several optimizers, it takes only that one's.
         """
         if self._watcher is not None and self._watcher.is_open:

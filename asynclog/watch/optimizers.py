@@ -1,8 +1,9 @@
-"""Hearing of an optimizer's steps, also of those that a GradScaler skips."""
+"""Hearing of an optimizer's backward passes and steps, also of steps that a GradScaler skips."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, wraps
+from threading import get_ident
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -11,13 +12,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from asynclog.capture.torch_compile import uncompiled
-from asynclog.device.torch_private import scale_of
+from asynclog.device.torch_private import scale_of, wrap_backward
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _hooked: "WeakSet[OptimizerHooks]" = WeakSet()
 
 
 class Listener(Protocol):
+    def see_backward(self, accumulates: bool) -> Callable[[], None] | None:
+        """A pass of autograd begins, over any model. Returns what to call when it has ended."""
+
     def see_unscaling(self, scale: Tensor) -> None:
         """The gradients are about to be divided by this."""
 
@@ -52,11 +56,17 @@ class OptimizerHooks:
         self._scale: Tensor | None = None  # as a GradScaler last had it
         self._listener = listener
         self._has_stepped = False
+        self._thread: int | None = None  # that took the last step
         undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
         undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
         undo.callback(_hooked.discard, self)
         _hooked.add(self)
-        _wrap_grad_scaler()
+        _wrap_torch()
+
+    def before_backward(self, accumulates: bool) -> Callable[[], None] | None:
+        """Another thread's pass is part of another training, and may end while this one clips."""
+        is_ours = self._thread in (None, get_ident())
+        return self._listener.see_backward(accumulates) if is_ours else None
 
     def before_unscale(self, scale: Tensor) -> None:
         self._listener.see_unscaling(scale)
@@ -84,7 +94,7 @@ class OptimizerHooks:
 
     @uncompiled
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
-        self._has_stepped = True
+        self._has_stepped, self._thread = True, get_ident()
         found_inf = getattr(optimizer, "found_inf", None)
         found_inf = found_inf if isinstance(found_inf, Tensor) else None
         self._listener.see_step(self._scale, found_inf, is_skipped=False)
@@ -104,11 +114,27 @@ class OptimizerHooks:
 
 
 @cache
-def _wrap_grad_scaler() -> None:
-    """It has no hooks, and a step that it skips reaches none of the optimizer's.
+def _wrap_torch() -> None:
+    """Neither a backward pass as a whole nor a GradScaler has hooks.
 
     The wrappers stay, as others may wrap them in turn. Without a watch they only pass the call on.
     """
+    wrap_backward(_begin_backward)
+    _wrap_grad_scaler()
+
+
+def _begin_backward(accumulates: bool) -> Callable[[], None]:
+    ends = [hooks.before_backward(accumulates) for hooks in list(_hooked)]
+
+    def end() -> None:
+        for each in filter(None, ends):
+            each()
+
+    return end
+
+
+def _wrap_grad_scaler() -> None:
+    """A step that it skips reaches none of the optimizer's hooks."""
     scaler_class: Any = torch.amp.GradScaler
     unscale, step = scaler_class.unscale_, scaler_class.step
 

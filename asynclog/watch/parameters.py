@@ -19,6 +19,12 @@ def holdings(optimizers: Sequence[Optimizer]) -> list[list[int]]:
     return [[id(p) for group in x.param_groups for p in group["params"]] for x in optimizers]
 
 
+def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    """Unlike its model, an optimizer holds FSDP2's shards at all times."""
+    groups = optimizer.param_groups
+    return [grad for group in groups for p in group["params"] if (grad := p.grad) is not None]
+
+
 class Parameters:
     """As they are now. It is made anew when the optimizers' holdings change."""
 

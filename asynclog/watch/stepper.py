@@ -1,16 +1,30 @@
-"""Measuring the steps of one optimizer."""
+"""Measuring the steps of one optimizer.
 
+A step's gradients are those from the end of the last backward pass that changed them, so that no
+clipping is in them. If no pass did, they are measured at the step. `measure` overrides both.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from asynclog.device import devices
-from asynclog.device.torch_private import add_each, count_autograd_nodes, negate_each
+from asynclog.device.torch_private import (
+    add_each,
+    count_autograd_nodes,
+    is_in_backward,
+    negate_each,
+    versions_of,
+)
 from asynclog.watch.context import Context
 from asynclog.watch.outputs import Passes
-from asynclog.watch.parameters import Parameters
+from asynclog.watch.parameters import Parameters, gradients_of
 from asynclog.watch.reading import Measurement, Ticket
+from asynclog.watch.sums import Sums
 
 _ByLayer = list[tuple[int, Tensor]]
 
@@ -40,6 +54,16 @@ class Owner(Protocol):
 
 
 @dataclass
+class _Backward:
+    """The gradients as a backward pass left them. This belongs to no step until one takes it."""
+
+    parameters: Parameters
+    sums: Sums
+    in_capture: bool
+    divisor: Tensor | None = None  # a GradScaler's scale, which is in them
+
+
+@dataclass
 class _Step:
     """From when its gradients are measured, until it is over."""
 
@@ -59,13 +83,17 @@ class _Step:
 class Stepper:
     """A listener to an optimizer's hooks. For the thread that steps."""
 
-    def __init__(self, index: int, every: int, owner: Owner, context: Context) -> None:
+    def __init__(
+        self, optimizer: Optimizer, index: int, every: int, owner: Owner, context: Context
+    ) -> None:
+        self._optimizer = optimizer
         self._count = 0  # of the steps that are over
         self._index = index
         self._every = every
         self._owner = owner
         self._context = context
         self._step: _Step | None = None
+        self._backward: _Backward | None = None  # the last since the last step
         self._scale: Tensor | None = None  # if there is a GradScaler
         self._is_unscaled = False  # it has done that since the last step
 
@@ -73,8 +101,8 @@ class Stepper:
     def is_due(self) -> bool:
         return self._count % self._every == 0
 
-    def measure(self) -> None:
-        """Take the gradients now, in place of any that this step has taken."""
+    def measure(self, backward: _Backward | None = None) -> None:
+        """Take the gradients now, or those of that pass, in place of any that this step has."""
         if not self._context.is_open:
             return
         if in_capture := devices.in_capture():
@@ -82,13 +110,15 @@ class Stepper:
         self._send_if_given_up(is_anew=True)
         earlier, owner = self._step, self._owner
         parameters = owner.current_parameters()
+        if backward is not None and backward.parameters.holdings != parameters.holdings:
+            backward = None
         step = _Step(
             parameters,
             in_capture,
             count_autograd_nodes(),
             owner.steps_over,
             self._context.shared_step,
-            self._is_unscaled,
+            self._is_unscaled and backward is None,
             is_again=earlier is not None and earlier.ticket is not None,
         )
         gradients = parameters.gradients(self._index)
@@ -99,7 +129,9 @@ class Stepper:
                 measurement.outputs += replaced.outputs
                 if earlier.ticket is not None:  # the loop may have skipped it for its NaN
                     earlier.ticket.send(replace(replaced, makes_points=False, scale=self._scale))
-            if "grad" in owner.sources:
+            if backward is not None:
+                measurement.sums["grad"], measurement.divisor = backward.sums, backward.divisor
+            elif "grad" in owner.sources:
                 measurement.sums["grad"] = parameters.measure("gradient", gradients)
             if owner.sources & {"weight", "update"}:
                 weights = parameters.weights(self._index)
@@ -120,12 +152,32 @@ class Stepper:
             measurement.makes_points = step.is_unscaled or measurement.divisor is not None
         self._send(step)
 
+    def search_last_backward(self) -> None:
+        """The loop may have stopped at its NaN, as `error_if_nonfinite` makes clipping do."""
+        if (backward := self._last_backward()) is not None:
+            measurement = replace(self._owner.new_measurement(), makes_points=False)
+            measurement.sums["grad"], measurement.scale = backward.sums, self._scale
+            self._owner.new_ticket(self._index, False).send(measurement)
+
     def drop_captured(self) -> bool:
         """Tells whether `measure` was captured without its step."""
+        if self._backward is not None and self._backward.in_capture:
+            self._backward = None
         if self._step is None or not self._step.in_capture:
             return False
         self._step = None
         return True
+
+    def see_backward(self, accumulates: bool) -> Callable[[], None] | None:
+        may_be_captured = self._context.graph.parts is not None
+        if not (self.is_due or may_be_captured) or "grad" not in self._owner.sources:
+            return None
+        if not (before := gradients_of(self._optimizer)):  # the loop has dropped them
+            self._backward = None
+        if not accumulates:
+            return None
+        # The list keeps them alive, so that no new gradient can have the id of an old one.
+        return partial(self._after_backward, self._count, before, versions_of(before))
 
     def see_unscaling(self, scale: Tensor) -> None:
         self._scale = scale
@@ -133,6 +185,8 @@ class Stepper:
         self._is_unscaled = True
         if self._step is not None and self._step.measurement is not None:
             self._step.measurement.divisor = scale
+        if self._backward is not None:
+            self._backward.divisor = scale
 
     def see_gradients(self) -> None:
         if (
@@ -140,7 +194,7 @@ class Stepper:
             or self._is_outdated(self._step)
             or self._has_new_gradients(self._step)
         ):
-            self.measure()
+            self.measure(self._last_backward())
         if (step := self._step) is None or not self._context.is_open:
             return
         self._claim(step)
@@ -153,6 +207,7 @@ class Stepper:
 
     def see_step(self, scale: Tensor | None, found_inf: Tensor | None, is_skipped: bool) -> None:
         step, self._step, self._scale, self._is_unscaled = self._step, None, scale, False
+        self._backward = None
         if step is None or not self._context.is_open:
             return
         if (measurement := step.measurement) is not None:
@@ -165,6 +220,25 @@ class Stepper:
         if not step.in_capture:
             self._count += 1
             self._owner.note_step()
+
+    def _after_backward(self, count: int, before: list[Tensor], versions: object) -> None:
+        if count != self._count:  # the optimizer has stepped inside the pass
+            return
+        if versions_of(gradients_of(self._optimizer)) == versions or not self._context.is_open:
+            return
+        self._backward, in_capture = None, devices.in_capture()
+        is_wanted = self._context.graph.parts is not None if in_capture else self.is_due
+        if is_wanted:
+            parameters = self._owner.current_parameters()
+            sums = parameters.measure("gradient", parameters.gradients(self._index))
+            self._backward = _Backward(parameters, sums, in_capture)
+
+    def _last_backward(self) -> _Backward | None:
+        """None if it does not tell of the gradients that there are now."""
+        backward = self._backward
+        if backward is None or backward.in_capture != devices.in_capture() or is_in_backward():
+            return None
+        return backward if gradients_of(self._optimizer) else None
 
     def _claim(self, step: _Step) -> None:
         """The forward passes so far are this step's, and so is their loss. Idempotent."""

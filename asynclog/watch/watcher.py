@@ -64,7 +64,7 @@ class Watcher:
             list(modules), [1] * len(modules), of_outputs, context.scope, context.names
         )
         self._outputs = Outputs(model, modules, context, self._send_skipped)
-        self._steppers = [Stepper(index, every, self, context) for index in range(len(optimizers))]
+        self._steppers = [Stepper(x, at, every, self, context) for at, x in enumerate(optimizers)]
         self._follower = StepFollower(context)
         signals = Signals.of(context.scope, context.names)
         self.load_kernel()
@@ -202,6 +202,9 @@ class Watcher:
             if outputs := self.take_outputs(in_capture=False):
                 measurement = replace(self.new_measurement(), outputs=outputs, makes_points=False)
                 self.new_ticket(0).send(measurement)
+            self._follower.stop_waiting(None)  # so that what follows moves no other step
+            for stepper in self._steppers:
+                stepper.search_last_backward()
         self._follower.stop_waiting(None)
         self._context.recorder.queue.submit(FunctionTask(self._table.draw_soon))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
@@ -50,6 +51,49 @@ def train(logger, model, optimizer, data, first=0):
         (loss := model(x)).backward()
         optimizer.step()
         logger.log(loss, step)
+
+
+def _clip_in_place(parameters):
+    for parameter in parameters:
+        parameter.grad.mul_(1e-3)
+
+
+def _clip_data(parameters):
+    for parameter in parameters:
+        parameter.grad.data.clamp_(-1e-3, 1e-3)
+
+
+def _replace(parameters):
+    for parameter in parameters:
+        parameter.grad = parameter.grad.clamp(-1e-3, 1e-3)
+
+
+CLIPS = {
+    "norm": partial(nn.utils.clip_grad_norm_, max_norm=1e-3),
+    "value": partial(nn.utils.clip_grad_value_, clip_value=1e-3),
+    "in place": _clip_in_place,
+    "data": _clip_data,
+    "replaced": _replace,
+}
+
+
+def train_clipped(
+    logger, model, optimizer, data, clip="norm", parts=1, set_to_none=True, scaler=None, first=0
+):
+    """Each batch is `parts` micro-batches. Gives the reference, from just before the clipping."""
+    reference, scaler = Reference(model), scaler or torch.amp.GradScaler("cpu", enabled=False)
+    for step, x in enumerate(data, first):
+        optimizer.zero_grad(set_to_none)
+        for part in x.chunk(parts):
+            scaler.scale(loss := model(part)).backward()
+        scaler.unscale_(optimizer)
+        reference.before(step)
+        CLIPS[clip](list(model.parameters()))
+        scaler.step(optimizer)
+        scaler.update()
+        reference.after(step)
+        logger.log(loss, step)
+    return reference
 
 
 def finite(tensor):

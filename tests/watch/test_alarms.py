@@ -94,11 +94,12 @@ def test_a_weight_that_was_bad_comes_before_its_gradients(logger, alarms):
 def test_statistics_cover_the_finite_elements(real_device, logger, history):
     model, optimizer = make(real_device)
     reference, stats = Reference(model), ("grad_norm", "grad_max", "grad_zeros")
-    logger.watch(model, optimizer, stats=stats)
+    watch = logger.watch(model, optimizer, stats=stats)
     model(batches(1, real_device)[0]).backward()
     model.head.weight.grad[0, :3] = torch.tensor([math.nan, -math.inf, 0])
     model.head.bias.grad[0] = math.nan
     reference.before(0)
+    watch.measure()
     optimizer.step()
     assert_curves(history(), reference.curves(stats))
 

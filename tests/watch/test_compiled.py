@@ -141,8 +141,8 @@ def test_a_compiled_backward_pass_has_no_order_so_declaration_decides(memory):
     optimizer, found = torch.optim.SGD(model.parameters(), lr=0.01), []
     with AsyncLogger(memory, on_nonfinite=lambda *case: found.append(case[:2])) as logger:
         logger.watch(model, optimizer)
-        torch.compile(model, backend="aot_eager")(batches(1)[0]).sum().backward()
         for layer in model[:7]:
-            layer.weight.grad[0, 0] = torch.nan
+            layer.weight.register_hook(lambda gradient: gradient * torch.nan)
+        torch.compile(model, backend="aot_eager")(batches(1)[0]).sum().backward()
         optimizer.step()
     assert found == [("grad_norm/6.weight", 0)]

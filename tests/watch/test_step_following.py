@@ -48,10 +48,10 @@ class Loop:
             case "f":  # with accumulation
                 self.loss = self.forward()
             case "B":
-                self.loss.backward()
                 for parameter in self.model.values():
                     known = parameter.grad
                     parameter.grad = (torch.ones(()) if known is None else known).fill_(step)
+                self.loss.backward(torch.zeros(()))
             case "O" | "P":
                 self.optimizers[letter == "P"].step()
             case "L":

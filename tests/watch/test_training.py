@@ -85,19 +85,22 @@ def test_a_model_that_is_trained_in_evaluation_mode(logger, history):
 
 
 @pytest.mark.parametrize("measures", [False, True])
-def test_gradients_are_taken_after_clipping_unless_measured(real_device, logger, history, measures):
+def test_gradients_are_taken_before_clipping_unless_measured(
+    real_device, logger, history, measures
+):
     model, optimizer = make(real_device)
     data, reference = batches(3, real_device), Reference(model)
     watch = logger.watch(model, optimizer, stats=ALL)
 
     def clip():
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
         if measures:
             watch.measure()
-        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-4)
 
     with no_syncs(real_device):
         run(logger, model, optimizer, reference, data, between=clip)
-    if measures:
+    if not measures:
         assert_curves(history(), reference.curves(ALL))
     else:
         assert [x for _, x in history()["grad_norm/total"]] == pytest.approx([1e-3] * 3, rel=1e-4)
@@ -178,7 +181,7 @@ def test_several_optimizers_share_a_step_and_a_total(real_device, logger, histor
             reference.before(step)
             if measures:
                 watch.measure()
-                nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
             for optimizer in both:
                 optimizer.step()
             reference.after(step)
