@@ -162,8 +162,13 @@ def test_a_watch_in_a_graph(real_device, capturing, logger, history, with_step, 
     assert len(history()["loss"]) == 5
 
 
+@pytest.mark.parametrize("with_step", [True, False])
 @pytest.mark.parametrize("every", [1, 2])
-def test_a_graph_that_clips(real_device, capturing, logger, history, every):
+def test_a_graph_in_a_loop_that_clips(real_device, capturing, logger, history, with_step, every):
+    def finish():
+        CLIPS["in place"](model.parameters())
+        optimizer.step()
+
     data = batches(4, real_device)
     with AsyncLogger(None) as other:
         reference = train_clipped(other, *make(real_device), data, "in place", parts=2)
@@ -173,15 +178,34 @@ def test_a_graph_that_clips(real_device, capturing, logger, history, every):
     optimizer.zero_grad()
     with logger.capture() as captured, capturing() as graph:
         for part in x.chunk(2):
-            model(part).backward()
-        CLIPS["in place"](model.parameters())
-        optimizer.step()
+            (loss := model(part)).backward()
+        logger.log(loss)
+        if with_step:
+            finish()
     with no_syncs(real_device):
         for step, batch in enumerate(data):
             x.copy_(batch)
             graph.replay()
+            if not with_step:
+                finish()
             captured.log(step)
     assert_curves(history(), {k: v[::every] for k, v in reference.curves().items()}, rel=1e-4)
+
+
+def test_with_two_graphs_of_the_passes_the_step_measures(real_device, capturing, logger, history):
+    model = torch.nn.ParameterDict({"w": torch.ones((), device=real_device)})
+    optimizer, graphs = torch.optim.SGD(model.parameters(), lr=0), []
+    logger.watch(model, optimizer, stats="grad_max")
+    (1 * model["w"]).backward()  # both graphs add to this gradient
+    for factor in (2, 3):
+        with logger.capture(), capturing() as graph:
+            (factor * model["w"]).backward()
+        graphs.append(graph)
+    for logger.step, graph in enumerate(graphs * 2):
+        optimizer.zero_grad(set_to_none=False)
+        graph.replay()
+        optimizer.step()
+    assert history()["grad_max/w"] == [(0, 2), (1, 3), (2, 2), (3, 3)]
 
 
 def test_a_graph_of_only_the_passes_needs_no_block(real_device, capturing, logger, history):

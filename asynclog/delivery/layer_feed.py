@@ -9,7 +9,7 @@ import numpy as np
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import Floats
-from asynclog.core.layers import Block, LayerItem, widened
+from asynclog.core.layers import NO_POINT, Block, LayerItem, widened
 from asynclog.delivery.sink_worker import SinkWorker
 from asynclog.delivery.turn import Turn
 from asynclog.limits import MOST_THINNED_NAMES, THINNED_WINDOW_S
@@ -97,12 +97,12 @@ class _Window:
     def add(self, block: Block, now: float) -> Iterator[Batch]:
         if block.names is not self._columns.source:
             self._columns = _Columns(block.names, self._only, self._is_thinned)
-            self._peaks = widened(self._peaks, len(block.names))
+            self._peaks = widened(self._peaks, len(block.names), NO_POINT)
         if self._every == 1 and not self._is_thinned:
             yield from self._columns.batches(block.steps, block.times, block.values)
             return
         for step, time, row in zip(block.steps, block.times, block.values, strict=True):
-            np.fmax(self._peaks, row, out=self._peaks)
+            np.maximum(self._peaks, row, out=self._peaks)
             self._count += step != self._step or not self._count
             self._step, self._time = step, time
             if self._count >= self._every and not self._is_thinned:
@@ -112,7 +112,7 @@ class _Window:
 
     def close(self) -> Iterator[Batch]:
         if self._count:
-            peaks, self._peaks = self._peaks, np.full_like(self._peaks, np.nan)
+            peaks, self._peaks = self._peaks, np.full_like(self._peaks, NO_POINT)
             self._count, self.due_at = 0, math.inf
             yield from self._columns.batches([self._step], [self._time], peaks[None])
 
@@ -135,8 +135,8 @@ class _Columns:
         """One, unless there is no point."""
         values = values.take(self._members, axis=1)
         if len(self._starts) < len(self._members):
-            values = np.fmax.reduceat(values, self._starts, axis=1)
-        rows, ids = (values == values).nonzero()
+            values = np.maximum.reduceat(values, self._starts, axis=1)
+        rows, ids = (values != NO_POINT).nonzero()
         if len(ids):
             when = np.asarray(steps, np.int64)[rows], np.asarray(times, np.float64)[rows]
             rests = np.full(len(ids), np.nan)

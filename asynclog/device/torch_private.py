@@ -7,7 +7,7 @@ import sys
 import uuid
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial, wraps
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -86,7 +86,6 @@ def wrap_backward(begin: Callable[[bool], Callable[[], None]]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     run = autograd._engine_run_backward
 
-    @wraps(run)
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         compiler = frames.set_eval_frame(None)
         try:
@@ -133,6 +132,11 @@ def was_compiled(parameter: torch.Tensor) -> bool:
 
 def forward_hooks_of(module: torch.nn.Module) -> Any:
     return module._forward_hooks
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    """A subclass that never calls `Optimizer.__init__` has nowhere to keep them."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def scale_of(scaler: Any) -> torch.Tensor | None:

@@ -1,10 +1,13 @@
 """The option `watch` of the frameworks' integrations."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from asynclog import AsyncLogger, Watch
+from asynclog.runtime.diagnostics import warn
+from asynclog.watch.model import CannotWatch
+from asynclog.watch.optimizers import check_optimizers
 
 Option = bool | Mapping[str, Any]  # True, or the keyword arguments of `AsyncLogger.watch`
 
@@ -25,9 +28,42 @@ def start(
     optimizers: Any,
     options: dict[str, Any],
     step: Callable[[], int],
-) -> Watch:
-    """`step` gives the framework's number for the optimizer step that is under way."""
-    watch = logger.watch(model, optimizers, **options)
+) -> Watch | None:
+    """`step` gives the framework's number for the optimizer step that is under way.
+
+    Returns None, after a warning, if the framework's model or optimizer cannot be watched.
+    """
+    try:
+        watch = logger.watch(model, optimizers, **options)
+    except CannotWatch as error:
+        _go_on_without(error)
+        return None
     assert watch._watcher is not None
     watch._watcher.take_steps_from(step)
     return watch
+
+
+def follow(watch: Watch | None, optimizers: Sequence[Any]) -> bool:
+    """Move the watch to these optimizers if they are new, and tell whether they were."""
+    if watch is None or (watcher := watch._watcher) is None or not watcher.is_open:
+        return False
+    try:
+        if (inner := check_optimizers(optimizers)) == watcher.optimizers:
+            return False
+        watcher.follow(inner)
+    except CannotWatch as error:
+        _go_on_without(error)
+        watch.close()
+        return False
+    return True
+
+
+def join_step(watch: Watch | None, optimizer: Any) -> None:
+    """For a step that may have begun before `follow`, so that the watch has missed its start."""
+    if watch is not None and watch._watcher is not None:
+        for stepper in watch._watcher.steppers_of(optimizer):
+            stepper.see_gradients()
+
+
+def _go_on_without(error: CannotWatch) -> None:
+    warn(f"training goes on without the watch, and watch=False ends this warning: {error}")

@@ -67,7 +67,8 @@ class Context:
             except (TypeError, ValueError) as error:
                 self.warn_once(
                     ("unreadable", what),
-                    f"watch leaves out the {what} of {titles[layer]!r}, and any like it: "
-                    + str(error).partition(":")[0],
+                    f"watch leaves out the {what} of {titles[layer]!r}, and any like it, so "
+                    f"{'grad_norm/total and ' * (what == 'gradient')}the search for NaN must do "
+                    f"without them: {str(error).partition(':')[0]}",
                 )
         return pieces

@@ -102,9 +102,10 @@ class Watches:
     ) -> Watch:
         if not isinstance(model, nn.Module):
             raise TypeError(f"watch takes a torch.nn.Module, not {model!r:.80}")
-        optimizers, every = check_optimizers(optimizer), check_count(every, "every")
+        every = check_count(every, "every")
         modules = {} if outputs is None else choose_modules(model, outputs)
         statistics = check_statistics(stats, has_outputs=bool(modules))
+        optimizers = check_optimizers(optimizer)
         self._context.recorder.queue.accepts_calls()  # or raise
         for earlier in self.open_watchers():  # as in a notebook, or with a new optimizer
             if unwrap(earlier.model)[-1] is unwrap(model)[-1] and earlier.overlaps(optimizers):

@@ -17,7 +17,7 @@ _MARGIN, _TOP, _BOTTOM = 12, 52, 72
 _LONGEST_LABEL = 60
 _TICKS = 8
 
-# Colours, at these logarithms of a value over its layer's median.
+# Colours, at these powers of the base. They stand for a value over its layer's median.
 _STOPS = {
     -2: (33, 76, 150),
     -1: (116, 169, 214),
@@ -33,8 +33,7 @@ class Cells(NamedTuple):
 
     layers: Sequence[str]
     steps: Sequence[tuple[int, int]]  # each bin's first and last
-    logarithms: NDArray[np.float32]  # NaN where there is no point
-    nonfinite: NDArray[np.bool_]
+    logarithms: NDArray[np.float32]  # NaN where there is no point, and inf for NaN or inf
 
 
 class Mark(NamedTuple):
@@ -45,8 +44,8 @@ class Mark(NamedTuple):
     caption: str
 
 
-def draw(title: str, cells: Cells, mark: Mark | None) -> Any:
-    """A PIL image."""
+def draw(title: str, cells: Cells, mark: Mark | None, base: float) -> Any:
+    """A PIL image. Neighbouring colours of its legend differ by the factor `base`."""
     from PIL import Image, ImageDraw
 
     group = max(math.ceil(len(cells.layers) / _MOST_ROWS), 1)
@@ -63,14 +62,14 @@ def draw(title: str, cells: Cells, mark: Mark | None) -> Any:
         pen.text((_MARGIN, _MARGIN), _legible(f"{title}: no values yet"), _INK)
         return picture
     pen.text((left, _MARGIN), _legible(f"{title}, over each layer's own median"), _INK)
-    colours = Image.fromarray(_colours(cells, group))
+    colours = Image.fromarray(_colours(cells, group, base))
     picture.paste(colours.resize((_PLOT_WIDTH, height), Image.Resampling.NEAREST), (left, _TOP))
     marked = {row // group for row in mark.rows} if mark else set()
     for row, (label, width) in enumerate(zip(labels, widths, strict=True)):
         place = left - _MARGIN // 2 - width, _TOP + row * row_height + (row_height - 12) // 2
         pen.text(place, label, _ORIGIN if row in marked else _INK)
     _draw_steps(pen, cells.steps, left, _TOP + height)
-    _draw_legend(pen, left, _TOP + height + 36)
+    _draw_legend(pen, left, _TOP + height + 36, base)
 
     if mark is not None:
         pen.text((left, _MARGIN + 18), _legible(mark.caption), _ORIGIN)
@@ -82,10 +81,10 @@ def draw(title: str, cells: Cells, mark: Mark | None) -> Any:
     return picture
 
 
-def _colours(cells: Cells, group: int) -> NDArray[np.uint8]:
+def _colours(cells: Cells, group: int, base: float) -> NDArray[np.uint8]:
     """A group of layers shows the one that is furthest from its median."""
     usual = np.ma.median(np.ma.masked_invalid(cells.logarithms), axis=1, keepdims=True).filled(0)
-    relative = cells.logarithms - usual
+    relative = (cells.logarithms - usual) / math.log10(base)
     is_always_zero = ~np.isfinite(relative).any(axis=1, keepdims=True)
     relative[is_always_zero & (relative < 0)] = 0
     starts = np.arange(0, len(relative), group)
@@ -94,7 +93,7 @@ def _colours(cells: Cells, group: int) -> NDArray[np.uint8]:
     channels = [np.interp(shown, list(_STOPS), each) for each in zip(*_STOPS.values(), strict=True)]
     colours = np.stack(channels, axis=-1)
     colours[np.isnan(shown)] = _MISSING
-    colours[np.logical_or.reduceat(cells.nonfinite, starts)] = _NONFINITE
+    colours[high == np.inf] = _NONFINITE
     return colours.astype(np.uint8)
 
 
@@ -108,8 +107,8 @@ def _draw_steps(pen: Any, steps: Sequence[tuple[int, int]], left: int, top: int)
         pen.text((x - pen.textlength(text) / 2, top + 7), text, _INK)
 
 
-def _draw_legend(pen: Any, left: int, top: int) -> None:
-    keys = {f"{10**power:g} x": colour for power, colour in _STOPS.items()}
+def _draw_legend(pen: Any, left: int, top: int, base: float) -> None:
+    keys = {f"{base**power:g} x": colour for power, colour in _STOPS.items()}
     for text, colour in {**keys, "has NaN or inf": _NONFINITE, "no value": _MISSING}.items():
         pen.rectangle((left, top, left + 22, top + 13), colour, _MISSING)
         pen.text((left + 28, top + 1), text, _INK)

@@ -15,10 +15,10 @@ class Bin(NamedTuple):
     first_step: int
     last_step: int
     steps: int
-    peaks: NDArray[np.float32]  # for each column, the decimal logarithm of its maximum
+    peaks: NDArray[np.float32]  # see `History.add`
 
     def merged(self, later: "Bin") -> "Bin":
-        peaks = np.fmax(widened(self.peaks, len(later.peaks)), later.peaks)
+        peaks = np.fmax(widened(self.peaks, len(later.peaks), np.nan), later.peaks)
         return Bin(self.first_step, later.last_step, self.steps + later.steps, peaks)
 
 
@@ -30,8 +30,12 @@ class History:
         self._steps_per_bin = 1
 
     def add(self, steps: list[int], values: Floats) -> None:
-        with np.errstate(divide="ignore"):
-            logarithms = np.log10(values).astype(np.float32)
+        """A bin keeps each column's greatest decimal logarithm.
+
+        That is inf for a value of NaN or inf, and NaN where there is no point.
+        """
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logarithms = np.log10(np.where(np.isnan(values), np.inf, values)).astype(np.float32)
         for step, row in zip(steps, logarithms, strict=True):
             bins = self.bins
             is_correction = bool(bins) and bins[-1].last_step == step

@@ -14,6 +14,10 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
 _ROOT = "model"
 
 
+class CannotWatch(TypeError, ValueError):
+    """The model or its optimizer is of a kind that no options would make watchable."""
+
+
 class Node(NamedTuple):
     name: str
     wrappers: list[nn.Module]  # from the outermost in. The last is the module itself
@@ -27,7 +31,7 @@ def unwrap(module: nn.Module) -> list[nn.Module]:
     """The module, and each that it only wraps. That of DDP and the like is called `module`."""
     children = dict(module.named_children())
     if "_fsdp_wrapped_module" in children:
-        raise TypeError(
+        raise CannotWatch(
             "watch cannot tell the layers apart in FullyShardedDataParallel: use FSDP2's "
             "torch.distributed.fsdp.fully_shard"
         )

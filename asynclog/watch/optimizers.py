@@ -7,12 +7,14 @@ from threading import get_ident
 from typing import Any, Protocol
 from weakref import WeakSet
 
-import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from asynclog.capture.torch_compile import uncompiled
-from asynclog.device.torch_private import scale_of, wrap_backward
+from asynclog.device.torch_private import scale_of, takes_step_hooks, wrap_backward
+from asynclog.watch.model import CannotWatch
+from asynclog.watch.parameters import holdings
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _hooked: "WeakSet[OptimizerHooks]" = WeakSet()
@@ -21,6 +23,9 @@ _hooked: "WeakSet[OptimizerHooks]" = WeakSet()
 class Listener(Protocol):
     def see_backward(self, accumulates: bool) -> Callable[[], None] | None:
         """A pass of autograd begins, over any model. Returns what to call when it has ended."""
+
+    def see_scale(self, scale: Tensor) -> None:
+        """A scaler begins its step. Gradients that it has not yet unscaled have this in them."""
 
     def see_unscaling(self, scale: Tensor) -> None:
         """The gradients are about to be divided by this."""
@@ -38,14 +43,29 @@ class Listener(Protocol):
 def check_optimizers(given: object) -> list[Optimizer]:
     optimizers = list(map(unwrap, given if isinstance(given, list | tuple) else [given]))
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
-        raise TypeError(f"watch takes a torch optimizer, or a list of them, not {given!r:.80}")
+        raise CannotWatch(f"watch takes a torch optimizer, or a list of them, not {given!r:.80}")
+    for each in optimizers:
+        if not takes_step_hooks(each):
+            raise CannotWatch(
+                f"watch cannot see the steps of {type(each).__name__}, which takes no hooks. If it "
+                "wraps torch optimizers of the model's own parameters, pass those. DeepSpeed's "
+                "optimizers keep the gradients to themselves, and cannot be watched"
+            )
     return list(dict.fromkeys(optimizers))
 
 
 def unwrap(optimizer: Any) -> Any:
-    """Accelerate and Lightning wrap one, in a subclass that takes no hooks."""
-    inner = getattr(optimizer, "optimizer", None)
-    return unwrap(inner) if isinstance(inner, Optimizer) else optimizer
+    """The innermost one. A wrapper's own `step` may run no hooks, or not be called at all.
+
+    Accelerate and Lightning name it `optimizer`. In others, such as Lookahead and SAM, it is the
+    attribute that holds the same parameters.
+    """
+    if isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        return unwrap(inner)
+    for inner in vars(optimizer).values() if hasattr(optimizer, "param_groups") else ():
+        if isinstance(inner, Optimizer) and holdings([inner]) == holdings([optimizer]):
+            return unwrap(inner)
+    return optimizer
 
 
 class OptimizerHooks:
@@ -73,6 +93,7 @@ class OptimizerHooks:
 
     def before_scaler_step(self, scale: Tensor) -> None:
         self._scale, self._has_stepped = scale, False
+        self._listener.see_scale(scale)
 
     def after_scaler_step(self) -> None:
         if not self._has_stepped:
@@ -120,7 +141,8 @@ def _wrap_torch() -> None:
     The wrappers stay, as others may wrap them in turn. Without a watch they only pass the call on.
     """
     wrap_backward(_begin_backward)
-    _wrap_grad_scaler()
+    _wrap_scaler(GradScaler)
+    GradScaler.__init_subclass__ = classmethod(_wrap_new_scaler)  # type: ignore[assignment, method-assign]
 
 
 def _begin_backward(accumulates: bool) -> Callable[[], None]:
@@ -133,33 +155,55 @@ def _begin_backward(accumulates: bool) -> Callable[[], None]:
     return end
 
 
-def _wrap_grad_scaler() -> None:
-    """A step that it skips reaches none of the optimizer's hooks."""
-    scaler_class: Any = torch.amp.GradScaler
-    unscale, step = scaler_class.unscale_, scaler_class.step
+@cache
+def _wrap_scaler(scaler_class: Any) -> None:
+    """A step that a scaler skips reaches none of the optimizer's hooks.
+
+    A subclass may have methods of its own, which need not call those of its base class.
+    """
+    unscale: Any = vars(scaler_class).get("unscale_")
+    step: Any = vars(scaler_class).get("step")
 
     @wraps(unscale)
-    def watched_unscale(self: Any, optimizer: Any) -> None:
-        _tell(self, optimizer, OptimizerHooks.before_unscale)
-        unscale(self, optimizer)
+    def watched_unscale(self: Any, optimizer: Any, *args: object, **kwargs: object) -> Any:
+        _tell(self, scaler_class, "unscale_", optimizer, OptimizerHooks.before_unscale)
+        return unscale(self, optimizer, *args, **kwargs)
 
     @wraps(step)
     def watched_step(self: Any, optimizer: Any, *args: object, **kwargs: object) -> Any:
-        told = _tell(self, optimizer, OptimizerHooks.before_scaler_step)
+        told = _tell(self, scaler_class, "step", optimizer, OptimizerHooks.before_scaler_step)
         result = step(self, optimizer, *args, **kwargs)
         for hooks in told:
             uncompiled(hooks.after_scaler_step)()
         return result
 
-    scaler_class.unscale_, scaler_class.step = watched_unscale, watched_step
+    if unscale is not None:
+        scaler_class.unscale_ = watched_unscale
+    if step is not None:
+        scaler_class.step = watched_step
+    for subclass in scaler_class.__subclasses__():
+        _wrap_scaler(subclass)
+
+
+def _wrap_new_scaler(scaler_class: Any, /, **options: object) -> None:
+    super(GradScaler, scaler_class).__init_subclass__(**options)
+    _wrap_scaler(scaler_class)
 
 
 @uncompiled
 def _tell(
-    scaler: Any, optimizer: Any, method: Callable[[OptimizerHooks, Tensor], None]
+    scaler: Any,
+    owner: type,
+    name: str,
+    optimizer: Any,
+    method: Callable[[OptimizerHooks, Tensor], None],
 ) -> list[OptimizerHooks]:
+    """`owner.name` is being called. If it is through `super()`, the subclass has told already."""
     found = [hooks for hooks in list(_hooked) if hooks.optimizer is unwrap(optimizer)]
     if not found or (scale := scale_of(scaler)) is None:
+        return []
+    owners = (x for x in type(scaler).__mro__ if issubclass(x, GradScaler) and name in vars(x))
+    if next(owners) is not owner:
         return []
     for hooks in found:
         method(hooks, scale.clone())  # `update` changes it in place

@@ -42,7 +42,10 @@ def count_shards(tensor: Any) -> int:
 def _local(tensor: Any) -> Tensor:
     spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     if any(size > 1 and placement.is_partial() for placement, size in spread):
-        raise ValueError("it is a sum that the ranks have yet to take")
+        raise ValueError(
+            "it is a sum that the ranks have yet to take, as under SequenceParallel. To count such "
+            "gradients, redistribute them to Replicate() after backward, and call watch.measure()"
+        )
     with torch.no_grad():
         return tensor.to_local()
 

@@ -63,8 +63,8 @@ class SpikeFinder:
         return factor if math.log(factor) >= _LEAST_DEVIATIONS * deviation else 0.0
 
     def _blame(self, total: float, norms: Floats, layers: Sequence[str]) -> tuple[str, ...]:
-        usual = np.median(np.nan_to_num([widened(each, len(norms)) for each in self._norms]), 0)
-        rises = np.maximum((np.nan_to_num(norms) / total) ** 2 - (usual / total) ** 2, 0)
+        usual = np.median([widened(each, len(norms), 0) for each in self._norms], 0)
+        rises = np.maximum((norms / total) ** 2 - (usual / total) ** 2, 0)
         order = np.argsort(-rises)
         needed = np.searchsorted(rises[order].cumsum(), _EXPLAINED * rises.sum()) + 1
         return tuple(layers[at] for at in order[: min(int(needed), _MOST_LAYERS)].tolist())

@@ -40,11 +40,6 @@ def source_of(statistic: str) -> str:
     return statistic.partition("_")[0]
 
 
-def mark_of(statistic: str) -> str:
-    """What says that the statistic's tensor had NaN or inf. It is for the heat map, not a sink."""
-    return f"{source_of(statistic).replace('update', 'weight')}_nonfinite"
-
-
 def check_statistics(stats: Any, has_outputs: bool) -> list[str]:
     asked = list(stats) if isinstance(stats, Iterable) and not isinstance(stats, str) else [stats]
     for each in asked:
@@ -74,14 +69,14 @@ class Layers:
         self.statistics = statistics
         self._roots = np.sqrt(shards)
         self._ids: dict[str, NDArray[np.uint16]] = {}
-        for statistic in dict.fromkeys([*statistics, *map(mark_of, statistics)]):
-            rule = RULES.get(statistic, Rule.MAX)
+        for statistic in statistics:
+            rule = RULES[statistic]
             ids = names.layer_ids([LayerName(statistic, scope, title, rule) for title in titles])
             self._ids[statistic] = np.array(ids, np.uint16)
 
     def entries(self, source: Source, totals: Totals) -> Iterator[Entries]:
         """All but `update_ratio`. They lack their step, time and order."""
-        layer, finite = totals.layer, totals.finite
+        layer, size = totals.layer, totals.size
         for statistic in self.statistics:
             match statistic.removeprefix(source):
                 case "_norm":
@@ -89,19 +84,17 @@ class Layers:
                 case "_max":
                     yield self._entries(statistic, layer, totals.largest, 1)
                 case "_zeros":
-                    zeros = (finite - totals.nonzero) / np.maximum(finite, 1)
-                    yield self._entries(statistic, layer, zeros, finite)
+                    zeros = (size - totals.nonfinite - totals.nonzero) / np.maximum(size, 1)
+                    yield self._entries(statistic, layer, zeros, size)
                 case "_rms":
-                    rms = totals.norm / np.sqrt(np.maximum(finite, 1))
-                    yield self._entries(statistic, layer, rms, finite)
-        if (is_bad := finite < totals.size).any():
-            yield self._entries(mark_of(source), layer[is_bad], 1, 1)
+                    rms = totals.norm / np.sqrt(np.maximum(size, 1))
+                    yield self._entries(statistic, layer, rms, size)
 
     def update_ratios(self, updates: Totals, weights: Totals) -> Entries:
         norms = np.zeros(len(self.titles))
         norms[weights.layer] = weights.norm
         norms = np.maximum(norms[updates.layer], WEIGHTLESS**0.5)
-        squares = np.minimum(norms, 1e150) ** 2
+        squares = np.where(np.isfinite(updates.norm), np.fmin(norms, 1e150) ** 2, 1)
         return self._entries("update_ratio", updates.layer, updates.norm / norms, squares)
 
     def _entries(

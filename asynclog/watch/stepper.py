@@ -4,10 +4,10 @@ A step's gradients are those from the end of the last backward pass that changed
 clipping is in them. If no pass did, they are measured at the step. `measure` overrides both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -33,7 +33,7 @@ class Owner(Protocol):
     """What a watch's optimizers share."""
 
     sources: set[str]  # of its statistics
-    has_one_optimizer: bool
+    optimizers: Sequence[Optimizer]
     steps_over: int  # of all its optimizers
     nodes_at_last_step: int
 
@@ -53,14 +53,12 @@ class Owner(Protocol):
     def note_step(self) -> None: ...
 
 
-@dataclass
-class _Backward:
+class _Backward(NamedTuple):
     """The gradients as a backward pass left them. This belongs to no step until one takes it."""
 
     parameters: Parameters
     sums: Sums
     in_capture: bool
-    divisor: Tensor | None = None  # a GradScaler's scale, which is in them
 
 
 @dataclass
@@ -83,10 +81,7 @@ class _Step:
 class Stepper:
     """A listener to an optimizer's hooks. For the thread that steps."""
 
-    def __init__(
-        self, optimizer: Optimizer, index: int, every: int, owner: Owner, context: Context
-    ) -> None:
-        self._optimizer = optimizer
+    def __init__(self, index: int, every: int, owner: Owner, context: Context) -> None:
         self._count = 0  # of the steps that are over
         self._index = index
         self._every = every
@@ -94,6 +89,9 @@ class Stepper:
         self._context = context
         self._step: _Step | None = None
         self._backward: _Backward | None = None  # the last since the last step
+        self._divisor: Tensor | None = None  # a GradScaler's scale, which is in those gradients
+        # For each CUDA graph that has a backward pass but no step: what each replay fills anew.
+        self._replayed: list[_Backward | None] = []
         self._scale: Tensor | None = None  # if there is a GradScaler
         self._is_unscaled = False  # it has done that since the last step
 
@@ -130,14 +128,14 @@ class Stepper:
                 if earlier.ticket is not None:  # the loop may have skipped it for its NaN
                     earlier.ticket.send(replace(replaced, makes_points=False, scale=self._scale))
             if backward is not None:
-                measurement.sums["grad"], measurement.divisor = backward.sums, backward.divisor
+                measurement.sums["grad"], measurement.divisor = backward.sums, self._divisor
             elif "grad" in owner.sources:
                 measurement.sums["grad"] = parameters.measure("gradient", gradients)
             if owner.sources & {"weight", "update"}:
                 weights = parameters.weights(self._index)
                 measurement.sums["weight"] = parameters.measure("weight", weights)
         self._step = step
-        if owner.has_one_optimizer:  # of several, this may not be the one whose turn it is
+        if len(owner.optimizers) == 1:  # of several, this may not be the one whose turn it is
             self._claim(step)
 
     def send_unfinished(self) -> None:
@@ -154,14 +152,15 @@ class Stepper:
 
     def search_last_backward(self) -> None:
         """The loop may have stopped at its NaN, as `error_if_nonfinite` makes clipping do."""
-        if (backward := self._last_backward()) is not None:
+        if (backward := self._backward) is not None and self._gradients():
             measurement = replace(self._owner.new_measurement(), makes_points=False)
             measurement.sums["grad"], measurement.scale = backward.sums, self._scale
             self._owner.new_ticket(self._index, False).send(measurement)
 
-    def drop_captured(self) -> bool:
+    def end_capture(self, has_failed: bool) -> bool:
         """Tells whether `measure` was captured without its step."""
         if self._backward is not None and self._backward.in_capture:
+            self._replayed += [self._backward] * (not has_failed)
             self._backward = None
         if self._step is None or not self._step.in_capture:
             return False
@@ -172,21 +171,27 @@ class Stepper:
         may_be_captured = self._context.graph.parts is not None
         if not (self.is_due or may_be_captured) or "grad" not in self._owner.sources:
             return None
-        if not (before := gradients_of(self._optimizer)):  # the loop has dropped them
+        if not (before := self._gradients()):  # the loop has dropped them
             self._backward = None
         if not accumulates:
             return None
         # The list keeps them alive, so that no new gradient can have the id of an old one.
         return partial(self._after_backward, self._count, before, versions_of(before))
 
-    def see_unscaling(self, scale: Tensor) -> None:
+    def see_scale(self, scale: Tensor) -> None:
         self._scale = scale
+        self._send_if_given_up()
+        if not self._is_unscaled:
+            self._divisor = scale
+        if (step := self._step) and step.measurement is not None and not step.is_unscaled:
+            step.measurement.divisor = scale
+
+    def see_unscaling(self, scale: Tensor) -> None:
+        self._scale = self._divisor = scale
         self._send_if_given_up(is_anew=self._is_unscaled)
         self._is_unscaled = True
         if self._step is not None and self._step.measurement is not None:
             self._step.measurement.divisor = scale
-        if self._backward is not None:
-            self._backward.divisor = scale
 
     def see_gradients(self) -> None:
         if (
@@ -207,7 +212,7 @@ class Stepper:
 
     def see_step(self, scale: Tensor | None, found_inf: Tensor | None, is_skipped: bool) -> None:
         step, self._step, self._scale, self._is_unscaled = self._step, None, scale, False
-        self._backward = None
+        self._backward = self._divisor = None
         if step is None or not self._context.is_open:
             return
         if (measurement := step.measurement) is not None:
@@ -221,24 +226,29 @@ class Stepper:
             self._count += 1
             self._owner.note_step()
 
+    def _gradients(self) -> list[Tensor]:
+        return gradients_of(self._owner.optimizers[self._index])
+
     def _after_backward(self, count: int, before: list[Tensor], versions: object) -> None:
         if count != self._count:  # the optimizer has stepped inside the pass
             return
-        if versions_of(gradients_of(self._optimizer)) == versions or not self._context.is_open:
+        if versions_of(self._gradients()) == versions or not self._context.is_open:
             return
-        self._backward, in_capture = None, devices.in_capture()
-        is_wanted = self._context.graph.parts is not None if in_capture else self.is_due
-        if is_wanted:
+        self._backward = self._divisor = None
+        if (in_capture := devices.in_capture()) and self._context.graph.parts is None:
+            self._replayed.append(None)  # without `logger.capture()`, the graph is left as it is
+        elif in_capture or self.is_due:
             parameters = self._owner.current_parameters()
             sums = parameters.measure("gradient", parameters.gradients(self._index))
             self._backward = _Backward(parameters, sums, in_capture)
 
     def _last_backward(self) -> _Backward | None:
-        """None if it does not tell of the gradients that there are now."""
-        backward = self._backward
-        if backward is None or backward.in_capture != devices.in_capture() or is_in_backward():
+        """The pass that made this step's gradients, if that is known."""
+        if is_in_backward() or not self._gradients():
             return None
-        return backward if gradients_of(self._optimizer) else None
+        if self._backward is not None and self._backward.in_capture == devices.in_capture():
+            return self._backward
+        return self._replayed[0] if len(self._replayed) == 1 else None
 
     def _claim(self, step: _Step) -> None:
         """The forward passes so far are this step's, and so is their loss. Idempotent."""

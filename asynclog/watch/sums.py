@@ -44,7 +44,10 @@ class Table(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Tables that have arrived, as columns, in the order of measuring."""
+    """Tables that have arrived, as columns, in the order of measuring.
+
+    `norm` and `largest` are NaN if an element is, and otherwise inf if one is infinite.
+    """
 
     layer: NDArray[np.intp]
     size: Floats
@@ -57,10 +60,6 @@ class Totals(NamedTuple):
     @property
     def nonfinite(self) -> Floats:
         return self.nans + self.infinities
-
-    @property
-    def finite(self) -> Floats:
-        return self.size - self.nonfinite
 
 
 class Sums:
@@ -144,7 +143,9 @@ def to_totals(tables: Sequence[Table]) -> Totals:
         with np.errstate(over="ignore"):
             scaled_norm = np.sqrt(sums[SCALED_SQUARES]) * _DIVISORS[table.sums.dtype]
         norm = np.where(np.isinf(sums[SQUARES]), scaled_norm, np.sqrt(sums[SQUARES]))
-        parts.append(np.vstack([np.transpose(table.rows), norm, sums[LARGEST:]]))
+        bad = np.select([sums[NANS] > 0, sums[INFINITIES] > 0], [np.nan, np.inf])
+        columns = [np.transpose(table.rows), norm + bad, sums[LARGEST] + bad, sums[NONZERO:]]
+        parts.append(np.vstack(columns))
     joined = np.hstack(parts)
     layers, *others = joined[1:, joined[0].argsort()]
     return Totals(layers.astype(np.intp), *others)

@@ -12,7 +12,7 @@ import numpy as np
 
 from asynclog.core.entries import NO_ENTRIES, WINDOW, Entries, combine, join, run_bounds, sort_by
 from asynclog.core.exact import Floats
-from asynclog.core.layers import Block, LayerItem, widened
+from asynclog.core.layers import NO_POINT, Block, LayerItem, widened
 from asynclog.core.media import Image, Media, Text
 from asynclog.core.names import ID_COUNT, LayerName, Names
 from asynclog.core.rules import Rule
@@ -22,7 +22,7 @@ from asynclog.watch import heatmap
 from asynclog.watch.history import History
 from asynclog.watch.origin import Origin
 from asynclog.watch.spikes import Spike, SpikeFinder
-from asynclog.watch.statistics import RULES, WEIGHTLESS, mark_of, source_of
+from asynclog.watch.statistics import RULES, WEIGHTLESS, source_of
 
 _FIRST_PICTURE_S, _PICTURE_EVERY_S = 60.0, 600.0
 _LEAST_WEIGHT = WEIGHTLESS * 1e20
@@ -41,8 +41,8 @@ class Table:
         # By column, in the order in which they first had a value: the name, and its id.
         self._columns = [(LayerName("grad_norm", scope, "total", Rule.RMS), ID_COUNT)]
         self._column_of = np.zeros(ID_COUNT, np.intp)  # by id
-        self._written = self._norms = np.empty(0, np.intp)  # columns: for the sinks, of the total
-        self._titles: list[str] = []  # of the former
+        self._titles: list[str] = []  # by column
+        self._norms = np.empty(0, np.intp)  # the columns that make up the total
         self._norm_layers: list[str] = []
         self._titled_at = -1  # the count of the logger's names by then
         # The newest step's entries. More may come for it, from another optimizer or rank.
@@ -89,17 +89,15 @@ class Table:
     def picture(self, statistic: str) -> Any:
         bins = self._history.bins.copy()  # first, so that none is wider than the columns
         columns = self._columns.copy()
-        place = {name[:3]: at for at, (name, _) in enumerate(columns) if at != _TOTAL}
         ours = sorted((id, at) for at, (x, id) in enumerate(columns) if x.statistic == statistic)
         shown = [at for _, at in ours if at != _TOTAL and bins]
         layers = [columns[at][0].layer for at in shown]
-        marks = [place.get((mark_of(statistic), self._scope, layer), -1) for layer in layers]
-        # One more column, of NaN, is for the layers that have no mark.
-        peaks = np.array([widened(each.peaks, len(columns) + 1) for each in bins], np.float32)
-        peaks = peaks.reshape(len(bins), len(columns) + 1).T
+        peaks = np.array([widened(each.peaks, len(columns), np.nan) for each in bins], np.float32)
+        peaks = peaks.reshape(len(bins), len(columns)).T
         steps = [(each.first_step, each.last_step) for each in bins]
-        cells = heatmap.Cells(layers, steps, peaks[shown], ~np.isnan(peaks[marks]))
-        return heatmap.draw(self.title(statistic, ""), cells, self._mark(layers))
+        cells = heatmap.Cells(layers, steps, peaks[shown])
+        base = 2 if source_of(statistic) == "weight" else 10  # weights change far less
+        return heatmap.draw(self.title(statistic, ""), cells, self._mark(layers), base)
 
     def _whole_rows(self, entries: Entries, now: float, is_due: bool) -> Entries:
         """One entry for each name and row that is due. WINDOW has the number of its row."""
@@ -122,28 +120,28 @@ class Table:
         steps[rows], times[rows] = entries["step"], entries["time"]
         entries = entries[entries["weight"] > _LEAST_WEIGHT]
         self._add_columns(entries["name"])
-        values = np.full((count, len(self._columns)), np.nan)
+        values = np.full((count, len(self._columns)), NO_POINT)
         values[entries[WINDOW], self._column_of[entries["name"]]] = entries["value"]
         self._add_totals(steps.tolist(), values)
         self._history.add(steps.tolist(), values)
-        return Block(self._scope, self._current_titles(), steps, times, values[:, self._written])
+        return Block(self._scope, self._current_titles(), steps, times, values)
 
     def _add_columns(self, ids: Any) -> None:
         new = np.unique(ids[self._column_of[ids] == _TOTAL])
-        if len(new) or not len(self._written):
+        if len(new):
             self._column_of[new] = np.arange(len(new)) + len(self._columns)
             self._columns += [(self._names.layers[id], id) for id in new.tolist()]
             names = [name for name, _ in self._columns]
-            self._written = np.flatnonzero([name.statistic in RULES for name in names])
             self._norms = np.flatnonzero([name.statistic == "grad_norm" for name in names])[1:]
             self._norm_layers = [names[at].layer for at in self._norms.tolist()]
             self._titled_at = -1
 
     def _add_totals(self, steps: list[int], values: Floats) -> None:
-        norms = values[:, self._norms]
-        with np.errstate(over="ignore"):
-            totals = np.hypot.reduce(np.where(norms == norms, norms, 0), axis=1, initial=0)
-        values[:, _TOTAL] = totals = np.where(np.isnan(norms).all(axis=1), np.nan, totals)
+        largest = values[:, self._norms].max(axis=1, initial=NO_POINT)
+        norms = np.maximum(values[:, self._norms], 0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            totals = np.hypot.reduce(norms, axis=1, initial=0)
+        values[:, _TOTAL] = totals = np.where(np.isfinite(largest), totals, largest)
         for step, total, row in zip(steps, totals.tolist(), norms, strict=True):
             if spike := self._finder.see(step, total, row, self._norm_layers):
                 self.spikes.append(spike)
@@ -153,7 +151,7 @@ class Table:
         """The user's own values keep their names, whichever came first."""
         if self._titled_at != (count := self._names.count):
             titles: dict[str, None] = {}
-            for name, _ in map(self._columns.__getitem__, self._written.tolist()):
+            for name, _ in self._columns:
                 titles[self._unused(self.title(name.statistic, name.layer), titles)] = None
             if list(titles) != self._titles:
                 self._titles = list(titles)
@@ -173,18 +171,20 @@ class Table:
         return title
 
     def _write_text(self, kind: str, step: int, text: str) -> None:
-        name = self._unused(self.title("watch", kind))
-        self._texts.append(Media(name, step, time.time(), Text(text), len(text)))
+        self._texts.append(self._media(self.title("watch", kind), step, Text(text), len(text)))
+
+    def _media(self, title: str, step: int, content: object, nbytes: int) -> Media:
+        return Media(self._unused(title), step, time.time(), content, nbytes, _is_automatic=True)
 
     def _pictures(self) -> list[Media]:
-        """That of the parameters' first statistic, and that of the outputs'."""
+        """One each for the gradients, the weights, the updates and the outputs."""
         in_use = {name.statistic for name, _ in self._columns[1:]}
-        firsts = {source_of(x) == "output": x for x in reversed(RULES) if x in in_use}
+        firsts = {source_of(x): x for x in reversed(RULES) if x in in_use}
         step, pictures = self._history.bins[-1].last_step, []
         for statistic in firsts.values():
             pixels = np.asarray(self.picture(statistic))
-            name = self._unused(self.title("heatmap", statistic))
-            pictures.append(Media(name, step, time.time(), Image(pixels), pixels.nbytes))
+            title = self.title("heatmap", statistic)
+            pictures.append(self._media(title, step, Image(pixels), pixels.nbytes))
         return pictures
 
     def _mark(self, layers: list[str]) -> heatmap.Mark | None:

@@ -17,7 +17,7 @@ from asynclog.watch.alarm import Alarm
 from asynclog.watch.assembly import Signals
 from asynclog.watch.backward_order import BackwardOrder
 from asynclog.watch.context import Context
-from asynclog.watch.model import is_fully_sharded
+from asynclog.watch.model import CannotWatch, is_fully_sharded
 from asynclog.watch.optimizers import OptimizerHooks, unwrap
 from asynclog.watch.outputs import Outputs, Passes
 from asynclog.watch.parameters import Parameters, holdings
@@ -46,40 +46,53 @@ class Watcher:
     ) -> None:
         self.is_open = True
         self.sources = set(map(source_of, statistics))
-        self.has_one_optimizer = len(optimizers) == 1
         self.steps_over = 0
         self.nodes_at_last_step = 0
         self.model = model
-        self._optimizers, self._every = optimizers, every
+        self._every = every
         self._table, self._context = table, context
         self._given_step: Callable[[], int | None] = lambda: context.recorder.steps.fixed
         self._of_parameters = [each for each in statistics if source_of(each) != "output"]
-        self._parameters = Parameters(model, optimizers, self._of_parameters, context)
-        if not self._parameters.fits_each_optimizer and not is_fully_sharded(model):
-            raise ValueError(
-                "the optimizer holds none of this model's parameters: pass the model that it trains"
-            )
         of_outputs = [each for each in statistics if source_of(each) == "output"]
         self._modules = Layers(
             list(modules), [1] * len(modules), of_outputs, context.scope, context.names
         )
         self._outputs = Outputs(model, modules, context, self._send_skipped)
-        self._steppers = [Stepper(x, at, every, self, context) for at, x in enumerate(optimizers)]
+        self._steppers: list[Stepper] = []
+        self._optimizer_hooks = ExitStack()
         self._follower = StepFollower(context)
         signals = Signals.of(context.scope, context.names)
-        self.load_kernel()
 
         with ExitStack() as undo:
+            undo.push(self._optimizer_hooks)
+            self.follow(optimizers)
+            self.load_kernel()
             self._backward = BackwardOrder(self._parameters.by_name, self._warn_of_no_step)
             undo.callback(self._backward.finish)
             self._outputs.hook(undo)
-            for optimizer, stepper in zip(optimizers, self._steppers, strict=True):
-                OptimizerHooks(optimizer, stepper, undo)
             undo.callback(context.recorder.step_waiters.discard, self._follower)
             context.recorder.step_waiters.add(self._follower)
             self._undo = undo.pop_all()
         alarm = Alarm(self._backward, table, statistics)
         self._route = Route(context.recorder, signals, table.serials, alarm)
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """Watch the steps of these, in place of any earlier optimizers."""
+        parameters = Parameters(self.model, optimizers, self._of_parameters, self._context)
+        if not parameters.fits_each_optimizer and not is_fully_sharded(self.model):
+            kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
+            raise CannotWatch(
+                f"the optimizer ({kinds}) holds none of this model's parameters: pass the model "
+                "that it trains. One that steps copies of them, as DeepSpeed's does, or that only "
+                "stands in for layerwise optimizers, cannot be watched"
+            )
+        self._optimizer_hooks.close()
+        self.optimizers, self._parameters = optimizers, parameters
+        further = range(len(self._steppers), len(optimizers))
+        self._steppers[len(optimizers) :] = []
+        self._steppers += [Stepper(index, self._every, self, self._context) for index in further]
+        for optimizer, stepper in zip(optimizers, self._steppers, strict=True):
+            OptimizerHooks(optimizer, stepper, self._optimizer_hooks)
 
     def take_steps_from(self, source: Callable[[], int]) -> None:
         """For a framework that knows them."""
@@ -94,17 +107,17 @@ class Watcher:
     def overlaps(self, optimizers: Sequence[Optimizer]) -> bool:
         """Whether they step any parameter that this watch's own do."""
         theirs = set().union(*holdings(optimizers))
-        return not all(map(theirs.isdisjoint, holdings(self._optimizers)))
+        return not all(map(theirs.isdisjoint, holdings(self.optimizers)))
 
     def measure(self, optimizer: object = None) -> None:
-        pairs = zip(self._optimizers, self._steppers, strict=True)
-        chosen = [
-            stepper for own, stepper in pairs if optimizer is None or own is unwrap(optimizer)
-        ]
-        if not chosen:
+        if not (chosen := self._steppers if optimizer is None else self.steppers_of(optimizer)):
             raise ValueError("this watch does not have that optimizer")
         for stepper in chosen:
             stepper.measure()
+
+    def steppers_of(self, optimizer: object) -> list[Stepper]:
+        pairs = zip(self.optimizers, self._steppers, strict=True)
+        return [stepper for own, stepper in pairs if own is unwrap(optimizer)]
 
     def close(self, has_failed: bool = False) -> None:
         if not self.is_open:
@@ -123,7 +136,8 @@ class Watcher:
     def end_capture(self, has_failed: bool) -> None:
         """The graph may have only the forward and backward passes."""
         outputs = self.take_outputs(in_capture=True)
-        if any([each.drop_captured() for each in self._steppers]) and not has_failed:  # noqa: C419
+        lack_a_step = [stepper.end_capture(has_failed) for stepper in self._steppers]
+        if any(lack_a_step) and not has_failed:
             raise AsyncLogError(
                 "watch.measure() was captured, but optimizer.step() was not: call measure() after "
                 "each replay instead"
@@ -135,8 +149,8 @@ class Watcher:
 
     def current_parameters(self) -> Parameters:
         """Until the first step, FSDP2 may show whole parameters in place of its shards."""
-        if not self.steps_over or holdings(self._optimizers) != self._parameters.holdings:
-            arguments = self.model, self._optimizers, self._of_parameters, self._context
+        if not self.steps_over or holdings(self.optimizers) != self._parameters.holdings:
+            arguments = self.model, self.optimizers, self._of_parameters, self._context
             self._parameters = Parameters(*arguments)
         return self._parameters
 
@@ -223,5 +237,6 @@ class Watcher:
         self._context.warn_once(
             "no step",
             "the watched model has had gradients, but its optimizer has not stepped, so watch has "
-            "measured nothing: pass the optimizer whose step() the loop calls",
+            "measured nothing: pass the optimizer whose step() runs. If yours wraps several torch "
+            "optimizers, pass a list of those",
         )

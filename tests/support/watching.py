@@ -96,18 +96,17 @@ def train_clipped(
     return reference
 
 
-def finite(tensor):
-    tensor = tensor.detach().cpu()
-    tensor = tensor.to_dense() if tensor.is_sparse else tensor
-    return tensor[tensor.isfinite()].double()
+def elements(tensor):
+    return tensor.detach().cpu().to_dense().flatten().double()
 
 
 def norm(tensor):
-    return math.hypot(*finite(tensor).tolist())
+    """As torch's, but no square overflows."""
+    return math.nan if elements(tensor).isnan().any() else math.hypot(*elements(tensor).tolist())
 
 
 def largest(tensor):
-    return max(finite(tensor).abs().tolist(), default=0.0)
+    return elements(tensor).abs().max().item() if tensor.numel() else 0.0
 
 
 class Reference:
@@ -168,17 +167,16 @@ def _statistics(kept):
     for name, grad in kept["grad"].items():
         yield f"grad_norm/{name}", norm(grad)
         yield f"grad_max/{name}", largest(grad)
-        if len(finite(grad)):
-            yield f"grad_zeros/{name}", (finite(grad) == 0).double().mean().item()
+        yield f"grad_zeros/{name}", (elements(grad) == 0).double().mean().item()
     if kept["grad"]:
-        yield "grad_norm/total", math.hypot(*map(norm, kept["grad"].values()))
+        yield "grad_norm/total", norm(torch.cat(list(map(elements, kept["grad"].values()))))
     for name, weight in kept["weight"].items():
         yield f"weight_norm/{name}", norm(weight)
         yield f"weight_max/{name}", largest(weight)
         if name in kept["update"] and norm(weight):
             yield f"update_ratio/{name}", norm(kept["update"][name]) / norm(weight)
     for name, output in kept["output"].items():
-        yield f"output_rms/{name}", norm(output) / math.sqrt(len(finite(output)))
+        yield f"output_rms/{name}", norm(output) / math.sqrt(output.numel())
         yield f"output_max/{name}", largest(output)
 
 
@@ -193,7 +191,7 @@ def assert_curves(found, expected, rel=1e-6):
     for name, points in expected.items():
         assert [step for step, _ in found[name]] == [step for step, _ in points], found[name]
         values = [value for _, value in found[name]]
-        assert values == pytest.approx([value for _, value in points], rel=rel, abs=0), (
+        assert values == pytest.approx([x for _, x in points], rel=rel, abs=0, nan_ok=True), (
             name,
             values,
         )

@@ -14,7 +14,7 @@ from asynclog import AsyncLogger, AsyncLogWarning, NonFiniteError
 from asynclog.watch import heatmap, history, table
 from support.waiting import eventually
 from support.waits import no_syncs
-from support.watching import Block, Reference, assert_curves, batches, make, train
+from support.watching import ALL, Block, Reference, assert_curves, batches, make, train
 
 
 @pytest.fixture
@@ -91,17 +91,32 @@ def test_a_weight_that_was_bad_comes_before_its_gradients(logger, alarms):
     assert alarms == [("weight_norm/blocks.1.up.weight", 0, "inf")]
 
 
-def test_statistics_cover_the_finite_elements(real_device, logger, history):
+@pytest.mark.parametrize(
+    ("in_weight", "in_bias"),
+    [
+        ([math.nan, 0], 1),
+        ([-math.inf, 0], 1),
+        ([math.inf, math.nan], math.nan),
+        ([math.inf, 1], math.nan),
+    ],
+)
+def test_nan_and_inf_are_charted_as_torch_gives_them(
+    real_device, logger, history, in_weight, in_bias
+):
     model, optimizer = make(real_device)
-    reference, stats = Reference(model), ("grad_norm", "grad_max", "grad_zeros")
-    watch = logger.watch(model, optimizer, stats=stats)
-    model(batches(1, real_device)[0]).backward()
-    model.head.weight.grad[0, :3] = torch.tensor([math.nan, -math.inf, 0])
-    model.head.bias.grad[0] = math.nan
-    reference.before(0)
-    watch.measure()
-    optimizer.step()
-    assert_curves(history(), reference.curves(stats))
+    reference = Reference(model, Block)
+    logger.watch(model, optimizer, stats=ALL, outputs=Block)
+    factors = torch.tensor([*in_weight, *[1] * 6], device=real_device)
+    model.head.weight.register_hook(lambda gradient: gradient * factors)
+    model.head.bias.register_hook(lambda gradient: gradient * in_bias)
+    for logger.step, x in enumerate(batches(3, real_device)):  # from the second on, all is NaN
+        optimizer.zero_grad()
+        model(x).backward()
+        reference.before(logger.step)
+        optimizer.step()
+        reference.after(logger.step)
+    assert_curves(history(), reference.curves(ALL))
+    assert not any(math.isfinite(x) for _, x in history()["grad_norm/total"])
 
 
 def test_the_error_tells_where_it_began_before_the_loss_does(memory, monkeypatch):
@@ -309,3 +324,30 @@ def test_it_is_logged_now_and_then_and_at_the_end(memory, monkeypatch):
     for name in ("heatmap/grad_norm", "heatmap/output_rms"):
         first, last = (step for step, _ in memory.media[name])
         assert first < 3 and last == 5
+
+
+def test_a_weight_that_slowly_diverges_shows_in_a_map_of_its_own(memory):
+    model = nn.ParameterList([torch.ones(()), torch.ones(())])
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with AsyncLogger(memory) as logger:
+        logger.watch(model, optimizer)
+        for logger.step in range(5):  # a steady gradient takes one weight from 1 to 5
+            optimizer.zero_grad()
+            (1e-6 * model[0] - model[1]).backward()
+            optimizer.step()
+    gradients, weights = (
+        cell_colours(memory.media[f"heatmap/{name}_norm"][0][1].pixels, 2, 5).astype(int)
+        for name in ("grad", "weight")
+    )
+    assert abs(gradients - heatmap._STOPS[0]).max() <= 1
+    assert abs(weights[0] - heatmap._STOPS[0]).max() <= 1
+    assert weights[1, 0, 0] < heatmap._STOPS[-1][0] and weights[1, 4, 2] < 130  # blue, then orange
+
+
+def test_a_nan_hides_no_later_spike(logger):
+    gradients = np.ones((20, 2))
+    gradients[8, 0], gradients[9, 1], gradients[12, 1] = math.nan, math.inf, 100
+    watch = by_hand(logger, gradients)
+    is_black = (cell_colours(watch.heatmap(), 2, 20) == heatmap._NONFINITE).all(axis=2)
+    assert np.argwhere(is_black).tolist() == [[0, 8], [1, 9]]
+    assert [(x.step, x.layers) for x in watch.spikes] == [(12, ("p1",))]

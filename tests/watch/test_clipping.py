@@ -73,6 +73,22 @@ def test_with_a_grad_scaler(real_device, logger, history, fused, clip):
     assert_curves(history(), reference.curves())
 
 
+def test_a_penalty_that_is_added_after_the_unscaling(logger, history):
+    (model, optimizer), scaler = make(), torch.amp.GradScaler("cpu")
+    reference = Reference(model)
+    logger.watch(model, optimizer)
+    for logger.step, x in enumerate(batches(2)):
+        optimizer.zero_grad()
+        scaler.scale(model(x)).backward()
+        scaler.unscale_(optimizer)
+        model.head.weight.square().sum().backward()
+        reference.before(logger.step)
+        by_norm(model.parameters())
+        scaler.step(optimizer)
+        scaler.update()
+    assert_curves(history(), reference.curves())
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_watch_adds_no_wait_to_a_scaler(fused):
@@ -124,6 +140,26 @@ def test_compiled(real_device, logger, history, what):
             by_norm(list(model.parameters()))
             optimizer.step()
     assert_curves(history(), reference.curves())
+
+
+@pytest.mark.slow
+def test_a_whole_step_that_is_compiled(real_device, logger, history):
+    torch.compiler.reset()
+    (model, optimizer), data = make(real_device), batches(3, real_device)
+    logger.watch(model, optimizer)
+
+    @torch.compile(backend="inductor" if real_device == "cuda" else "aot_eager")
+    def train_step(x):
+        optimizer.zero_grad()
+        model(x).backward()
+        by_norm(list(model.parameters()))
+        optimizer.step()
+
+    for logger.step, x in enumerate(data):
+        train_step(x)
+    with AsyncLogger(None) as other:
+        reference = train_clipped(other, *make(real_device), data)
+    assert_curves(history(), reference.curves(), rel=1e-4)
 
 
 def test_a_closure_that_clips(logger, history):

@@ -1,6 +1,7 @@
 """What each kind of sink gets of a watch, read back with its own reader."""
 
 import io
+import math
 import threading
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +14,7 @@ from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.delivery import layer_feed
 from asynclog.sinks import Console, Memory, MLflow, Tracker, Wandb
 from support import tensorboard, wandb
+from support.ranks import loggers_in_one_process
 from support.waiting import eventually
 from support.watching import Block, assert_curves, batches, make, train, watched
 
@@ -51,7 +53,7 @@ def test_files_get_everything_with_one_row_for_a_step():
     with open("log.jsonl") as file:
         assert sum("grad_norm/" in line for line in file) == 12
     images = tensorboard.accumulate("board").Tags()["images"]
-    assert sorted(images) == ["heatmap/grad_norm", "heatmap/output_rms"]
+    assert sorted(images) == [f"heatmap/{x}" for x in ("grad_norm", "output_rms", "weight_norm")]
 
 
 def test_a_window_of_every_keeps_its_maximum():
@@ -197,3 +199,39 @@ def test_bad_values_of_layers():
         MLflow(layers=True)
     with pytest.raises(ValueError, match="needs native_step=False"):
         Wandb(native_step=True, layers="all")
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_nan_and_inf_outlast_windows_thinning_and_folding(monkeypatch, bad):
+    monkeypatch.setattr(layer_feed, "MOST_THINNED_NAMES", 2)
+    windowed, thinned = Memory(every=3), Memory(every=3)
+    thinned.layers = "thinned"
+    model = nn.ModuleDict({"a": nn.ParameterList([torch.ones(()), torch.ones(())])})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with AsyncLogger(windowed, thinned, "log.jsonl", on_nonfinite="ignore") as logger:
+        logger.watch(model, optimizer, stats="grad_norm")
+        for logger.step, gradient in enumerate([1.0, bad, 2.0]):
+            model.a[0].grad, model.a[1].grad = torch.tensor(gradient), torch.tensor(5.0)
+            optimizer.step()
+    assert str(windowed.history) == str(
+        {"grad_norm/total": [(2, bad)], "grad_norm/a.0": [(2, bad)], "grad_norm/a.1": [(2, 5.0)]}
+    )
+    assert str(thinned.history) == str(
+        {"grad_norm/total": [(2, bad)], "grad_norm/a.largest": [(2, bad)]}
+    )
+    assert str(read_jsonl("log.jsonl")["grad_norm/a.0"]) == str([(0, 1.0), (1, bad), (2, 2.0)])
+
+
+def test_nan_and_inf_outlast_the_ranks(memory):
+    by_step = [(1, math.nan), (math.inf, 1), (math.inf, math.nan), (math.nan, math.inf), (2, 2)]
+    with loggers_in_one_process(2, memory, distributed=True, on_nonfinite="ignore") as (loggers, _):
+        for rank, logger in enumerate(loggers):
+            model = nn.ParameterDict({"w": torch.ones(())})
+            optimizer = torch.optim.SGD(model.parameters(), lr=0)
+            logger.watch(model, optimizer)
+            for logger.step, gradients in enumerate(by_step):
+                model["w"].grad = torch.tensor(float(gradients[rank]))
+                optimizer.step()
+    expected = pytest.approx([math.nan, math.inf, math.nan, math.nan, 2], nan_ok=True)
+    for name in ("grad_norm/w", "grad_max/w", "grad_norm/total"):
+        assert [x for _, x in memory.history[name]] == expected

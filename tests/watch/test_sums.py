@@ -12,7 +12,7 @@ import asynclog
 from asynclog.watch import kernel, sums
 from asynclog.watch.pieces import to_piece
 from support.waits import no_syncs
-from support.watching import finite, largest, norm
+from support.watching import elements, largest, norm
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
@@ -31,22 +31,23 @@ def measure(real_device, request):
 
 def check(totals, tensors):
     assert totals.size.tolist() == [x.numel() for x in tensors]
-    assert totals.norm == pytest.approx([norm(x) for x in tensors], rel=1e-6, abs=0)
-    assert totals.largest.tolist() == [largest(x) for x in tensors]
-    assert totals.nonzero.tolist() == [int(finite(x).count_nonzero()) for x in tensors]
-    dense = [x.cpu().to_dense() for x in tensors]
+    assert totals.norm == pytest.approx([norm(x) for x in tensors], rel=1e-6, abs=0, nan_ok=True)
+    np.testing.assert_array_equal(totals.largest, [largest(x) for x in tensors])
+    dense = list(map(elements, tensors))
+    assert totals.nonzero.tolist() == [int(x[x.isfinite()].count_nonzero()) for x in dense]
     assert totals.nans.tolist() == [int(x.isnan().sum()) for x in dense]
     assert totals.infinities.tolist() == [int(x.isinf().sum()) for x in dense]
 
 
+@pytest.mark.parametrize("is_finite", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_any_length_at_any_offset(real_device, measure, dtype):
+def test_any_length_at_any_offset(real_device, measure, dtype, is_finite):
     torch.manual_seed(0)
     values = torch.randn(70_000).relu()
     for spoiler in (math.nan, math.inf, -math.inf):
         values[torch.randint(len(values), (40,))] = spoiler
     values[:12] = torch.tensor([1, -2, math.nan, 0, 3, math.inf, 4, -5, 0, 6, 7, -8])
-    values = values.to(real_device, dtype)
+    values = (values.nan_to_num(1, 2, -3) if is_finite else values).to(real_device, dtype)
     lengths = [0, 1, 2, 7, 8, 9, 255, 1024, 4099, 32_767, 32_768, 32_769, 65_543]
     tensors = [values[start : start + length] for start in (0, 1, 3, 7) for length in lengths]
     check(measure(tensors), tensors)
@@ -94,9 +95,9 @@ def test_float8_and_complex_tensors(real_device, measure):
 def test_counts_are_exact_past_what_float32_can_count(real_device, measure):
     size = 2**32 + 5 if real_device == "cuda" else 2**24 + 5
     ones = torch.ones(size, dtype=torch.bfloat16, device=real_device)
-    ones[-1], ones[-2], ones[0] = 0, 3, math.nan
+    ones[-1], ones[-2], ones[0] = 0, 3, 0
     totals = measure([ones])
-    assert (totals.nonzero, totals.nans, totals.largest) == (size - 2, 1, 3)
+    assert (totals.nonzero, totals.largest) == (size - 2, 3)
     assert totals.norm == pytest.approx(math.sqrt(size - 3 + 9), rel=1e-12)
 
 
