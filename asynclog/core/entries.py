@@ -117,7 +117,8 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
             elif rule == Rule.RMS:  # hypot, so that no square overflows
                 shares = entries["weight"] / result["weight"].repeat(ends - starts)
                 roots = np.hypot.reduceat(entries["value"] * np.sqrt(shares), starts)
-                result["value"][runs] = roots[runs]
+                has_nan = np.isnan(np.maximum.reduceat(entries["value"], starts))
+                result["value"][runs] = np.where(has_nan, np.nan, roots)[runs]  # also beside inf
             elif rule == Rule.LAST:
                 _keep_last(entries, starts, runs, result)
             elif rule == Rule.MAX_RANK:

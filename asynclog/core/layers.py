@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 from asynclog.core.exact import Floats
 from asynclog.core.media import Media
 
+NO_POINT = -np.inf  # below any statistic, so a maximum passes over it. NaN is a value
+
 
 class Block(NamedTuple):
-    """A row for each step, and a column for each name. NaN stands where a step has no point."""
+    """A row for each step, and a column for each name. A cell has a value, or `NO_POINT`."""
 
     scope: str  # tells a logger's watches apart
     names: list[str]  # never changed: a new list, no shorter, takes its place
@@ -22,7 +24,7 @@ class Block(NamedTuple):
 LayerItem = Block | Media
 
 
-def widened(row: NDArray[Any], width: int) -> NDArray[Any]:
+def widened(row: NDArray[Any], width: int, fill: float) -> NDArray[Any]:
     """A row from before the last columns were added."""
     missing = width - len(row)
-    return np.append(row, np.full(missing, np.nan, row.dtype)) if missing else row
+    return np.append(row, np.full(missing, fill, row.dtype)) if missing else row

@@ -73,6 +73,7 @@ class Media:
     nbytes: int  # roughly; counts towards the sink's backlog
     total: float | None = None  # as a batch's `totals` and `axis`
     axis: str | None = None
+    _is_automatic: bool = False  # the user did not log it, so a sink passes over it in silence
 
     @property
     def _place(self) -> int:

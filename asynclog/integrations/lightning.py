@@ -49,6 +49,7 @@ class AsyncLogCallback(pl.Callback):
     _watch: Watch | None = None  # the same, as a subclass may have its own use for that name
     _watch_options: dict[str, Any] | None = None
     _own_logger: AsyncLogger | None = None  # takes a watch to the trainer's loggers
+    _has_new_optimizers = False
     _uploads = True
     _path: str | None = None  # in place of a logger
     _last_stage: dict[str, Any] | None = None  # the state of the last logger for that path
@@ -140,11 +141,16 @@ class AsyncLogCallback(pl.Callback):
         if self._feed is not None:
             self._feed.note_step(lightning_private.current_step(trainer))
 
+    def on_before_backward(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Any
+    ) -> None:
+        self._has_new_optimizers = watching.follow(self._watch, trainer.optimizers)
+
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._watch is not None:
-            self._watch.measure(optimizer)
+        if self._has_new_optimizers:
+            watching.join_step(self._watch, optimizer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """The hooks that follow may read the loggers' files."""

@@ -102,8 +102,6 @@ class AsyncLogTrainerMixin(_Base):
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().training_step(*args, **kwargs)
         self._reporter.add_loss(loss)
-        if self._reporter.watch is not None and self.accelerator.sync_gradients:
-            self._reporter.watch.measure()
         return self._nan_filter.apply(loss)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

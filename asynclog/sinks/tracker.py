@@ -128,7 +128,7 @@ class Tracker:
             GivenWriter(destination).append(data)
         elif isinstance(content, Text) and not hasattr(self.tracker, "log_metrics"):
             self._log({media.name: content.text}, media._place)
-        else:
+        elif not media._is_automatic:
             self._warn_of_loss(f"{type(content).__name__} content, such as {media.name!r}")
 
     def _log(self, values: dict[str, Any], step: int) -> None:
