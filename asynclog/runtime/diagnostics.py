@@ -104,6 +104,11 @@ class Diagnostics:
             except Exception as error:
                 self.warn(str(error))
 
+    def set_deferred_aside(self) -> None:
+        """In a forked child. It must not free them, as a traceback may hold the device's events."""
+        self._set_aside = self.deferred.copy()
+        self.deferred.clear()
+
     def _is_new(self, key: Hashable) -> bool:
         claim = object()
         return self._reported.setdefault(key, claim) is claim  # atomic, unlike a test and a set
