@@ -10,6 +10,12 @@ import torch
 from asynclog.device.torch_private import current_device, has_context, raw_stream
 from asynclog.errors import AsyncLogError
 
+_CANNOT_LOG = (
+    "cannot log during a CUDA graph capture, as a replay would not run the call again: "
+    "log the graph's output tensors after each replay(), or put the capture inside "
+    "logger.capture(), which takes log(), count() and watch()"
+)
+
 # Whether a tensor can be read at the call, without waiting.
 is_host: Callable[[torch.Tensor], bool] = attrgetter("is_cpu")
 
@@ -48,13 +54,9 @@ def in_capture() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def refuse_capture(device: torch.device) -> None:
+def refuse_capture(device: torch.device, message: str = _CANNOT_LOG) -> None:
     if is_capturing(device):
-        raise AsyncLogError(
-            "cannot log during a CUDA graph capture, as a replay would not run the call again: "
-            "log the graph's output tensors after each replay(), or put the capture inside "
-            "logger.capture(), which takes log(), count() and watch()"
-        )
+        raise AsyncLogError(message)
 
 
 @cache

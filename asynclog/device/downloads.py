@@ -8,10 +8,9 @@ from torch import Tensor
 from asynclog.core.locks import reentrant_lock
 from asynclog.device import devices, events, pinned, reuse
 from asynclog.device.host_copy import HostCopy
-from asynclog.errors import AsyncLogError
 
 # Each download stays here until it has arrived, even if the user drops it. So its pinned memory is
-# not reused too soon, and no event is ever garbage, which a forked process would abort to collect.
+# not reused too soon.
 _under_way: deque["Download"] = deque()
 _spare_slots: defaultdict[object, list[events.Slot]] = defaultdict(list)
 _lock = reentrant_lock()
@@ -30,10 +29,11 @@ class Download:
             self._value = tensor.item() if is_number else tensor.clone()
             return
         stream_id, stream = devices.stream_finder(device := tensor.device)()
-        if stream_id and devices.is_capturing(device):  # no graph can capture the default stream
-            raise AsyncLogError(
+        if stream_id:  # no graph can capture the default stream
+            devices.refuse_capture(
+                device,
                 "cannot use to_host during a CUDA graph capture, as a replay would not run the "
-                "call again: give it the graph's output after each replay()"
+                "call again: give it the graph's output after each replay()",
             )
         with _lock:
             while _under_way and _under_way[0].has_arrived():

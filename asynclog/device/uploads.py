@@ -7,7 +7,7 @@ of our own, which is called staging.
 A small tensor is copied on the current stream, and staged unless that stream is idle. A large one
 is copied on a side stream, beside the GPU's work, and from there on the current stream into its
 result. That second copy is short, and saves giving the result to `record_stream`. Such a tensor
-would pile up on the device while the host runs ahead, and abort a forked process that collects it.
+would pile up on the device while the host runs ahead.
 """
 
 import ctypes
@@ -22,7 +22,6 @@ from torch import Tensor
 from asynclog.device import devices
 from asynclog.device.nested import Mapper, map_leaves
 from asynclog.device.torch_private import current_device
-from asynclog.errors import AsyncLogError
 
 _SMALL_BYTES = 2**20  # up to here, a side stream costs the host more than it saves
 # Up to here, one thread stages a tensor, and CUDA's own copy from pageable memory is as quick.
@@ -46,10 +45,11 @@ def upload(batch: Any, device: torch.device, map_tensors: Mapper = map_leaves) -
 
 def _upload_to_current_gpu(batch: Any, device: torch.device, map_tensors: Mapper) -> Any:
     stream_id, current = devices.stream_finder(device)()
-    if stream_id and devices.is_capturing(device):  # no graph can capture the default stream
-        raise AsyncLogError(
+    if stream_id:  # no graph can capture the default stream
+        devices.refuse_capture(
+            device,
             "cannot upload a batch during a CUDA graph capture, as a replay would not read the "
-            "next one: upload it before each replay(), and copy_ it into the graph's input"
+            "next one: upload it before each replay(), and copy_ it into the graph's input",
         )
     is_idle = current.query()  # as in a CPU-bound loop, where staging would only cost time
     small_bytes = _ONE_THREAD_BYTES if is_idle else _SMALL_BYTES
