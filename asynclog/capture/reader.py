@@ -1,5 +1,8 @@
 """The worker's end of the queue: it takes what the device has finished, strictly in order."""
 
+import math
+import time
+
 import numpy as np
 
 from asynclog.capture.extension import Run, read_run
@@ -11,6 +14,8 @@ from asynclog.core.tasks import Task
 from asynclog.device import driver
 from asynclog.device.ring import Ring
 from asynclog.runtime.diagnostics import Diagnostics
+
+_PATIENCE_S = 2.0  # with a device whose queries fail
 
 
 class _Taken:
@@ -31,7 +36,8 @@ class QueueReader:
         self.media_bytes = 0  # taken so far
         self.lost = 0  # calls that the device never finished
         self.lost_from_spans: set[int] = set()  # their span ids; the worker empties it
-        self.skip_unfinished = False  # the device has failed, or `close` has run out of time
+        self.skip_unfinished = False  # `close` has run out of time
+        self._failing_since = math.inf
         self._items, self._urgent = queue.items, queue.urgent
         self._ring = ring
         self._diagnostics = diagnostics
@@ -42,19 +48,29 @@ class QueueReader:
         Tasks are appended to `tasks`, where the caller still has them if decoding fails.
         """
         tasks += [self._urgent.popleft() for _ in range(len(self._urgent))]
-        driver.spare_graph_captures()
         taken = _Taken(tasks, self.position)
         try:
-            if not self._take_items(taken, skips=False) and self._will_never_arrive():
-                self._take_items(taken, skips=True)
+            with driver.sparing_graph_captures() as may_query:
+                if (may_query and self._take_finished(taken)) or self.skip_unfinished:
+                    self._take_items(taken, skips=True)
             return self._to_entries(taken)
         finally:
             self.position = taken.position  # only now, as it lets new calls overwrite those cells
 
+    def _take_finished(self, taken: _Taken) -> bool:
+        """Tells whether the rest will never arrive."""
+        try:
+            if not self._take_items(taken, skips=False):
+                self._ring.probe()
+        except RuntimeError as error:
+            return self._has_failed_for_good(error)
+        self._failing_since = math.inf
+        return False
+
     def _take_items(self, taken: _Taken, skips: bool) -> bool:
         """False if it stopped at one that has not arrived. With `skips`, those are lost instead."""
         items, count = self._items, len(self._items)
-        self._ring.collect()
+        self._ring.collect(is_last_chance=skips)
         for _ in range(count):
             item = items.popleft()
             if isinstance(item, tuple):
@@ -93,9 +109,11 @@ class QueueReader:
     def _take_task(self, task: Task, taken: _Taken, skips: bool) -> bool:
         try:
             has_arrived = task.has_arrived()
-        except RuntimeError as error:  # the device has failed, so no event answers
-            self._note_failure(error)
-            has_arrived = False
+        except RuntimeError:
+            if not skips:
+                self._items.appendleft(task)
+                raise
+            has_arrived = task.does_without_device
         if has_arrived:
             taken.tasks.append(task)
             taken.records += task.records()
@@ -123,14 +141,15 @@ class QueueReader:
             return sort_by(join(entries), "order")
         return entries[0] if entries else NO_ENTRIES
 
-    def _will_never_arrive(self) -> bool:
-        if not self.skip_unfinished and (error := self._ring.device_failure()):
-            self._note_failure(error)
-        return self.skip_unfinished
-
-    def _note_failure(self, error: Exception) -> None:
-        self.skip_unfinished = True
-        reason = str(error).partition("\n")[0]
+    def _has_failed_for_good(self, error: RuntimeError) -> bool:
+        """A query may also fail for a while, and is then tried again at the next turn."""
+        reason, now = str(error).partition("\n")[0], time.monotonic()
+        if "captur" in reason.lower():  # another thread is capturing a graph
+            return False
+        self._failing_since = min(self._failing_since, now)
+        if "device-side assert" not in reason and now - self._failing_since < _PATIENCE_S:
+            return False
         self._diagnostics.warn_once(
             "device", f"the device has failed ({reason}); the values that it finished are written"
         )
+        return True

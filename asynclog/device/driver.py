@@ -2,14 +2,21 @@
 
 import ctypes
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, wraps
+from threading import get_ident
+from typing import Any
+from weakref import WeakSet
 
 import torch
 
 _CAPTURE_MODE_RELAXED = 2
 _NOT_READY = 600
+
+_querying: set[int] = set()  # threads
+_capturing: WeakSet[object] = WeakSet()  # graphs, on ROCm
 
 
 class DriverError(RuntimeError):
@@ -94,9 +101,48 @@ def milliseconds_between(start: int, end: int) -> float | None:
     return None if status else elapsed.value
 
 
-def spare_graph_captures() -> None:
-    """Let this thread query events without ruining a CUDA graph capture on another thread."""
+@contextmanager
+def sparing_graph_captures() -> Iterator[bool]:
+    """Tells whether this thread may query events without ruining a capture on another thread.
+
+    On NVIDIA's GPUs it always may. On ROCm, a capture that begins meanwhile waits for this block.
+    """
     if torch.cuda.is_initialized() and torch.version.hip is None:
         with suppress(OSError):
             mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
             library(True).cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    _querying.add(get_ident())  # first: a capture either sees this, or is seen
+    try:
+        yield not _capturing
+    finally:
+        _querying.discard(get_ident())
+
+
+def follow_graph_captures() -> None:
+    """Most releases of ROCm have no relaxed mode, and nothing there tells of another's capture."""
+    graph_class: Any = torch.cuda.CUDAGraph
+    begin, end = graph_class.capture_begin, graph_class.capture_end
+
+    @wraps(begin)
+    def capture_begin(graph: object, *args: object, **kwargs: object) -> None:
+        try:
+            _capturing.add(graph)
+            while _querying:
+                time.sleep(0.001)
+            begin(graph, *args, **kwargs)
+        except BaseException:
+            _capturing.discard(graph)
+            raise
+
+    @wraps(end)
+    def capture_end(graph: object) -> None:
+        try:
+            end(graph)
+        finally:
+            _capturing.discard(graph)
+
+    graph_class.capture_begin, graph_class.capture_end = capture_begin, capture_end
+
+
+if torch.version.hip is not None:
+    follow_graph_captures()

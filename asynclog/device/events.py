@@ -40,10 +40,13 @@ class Slot:
         self.bytes = memory.numpy()
         self.bytes[:] = _UNWRITTEN
 
-    def has_arrived(self) -> bool:
+    def has_arrived(self, is_last_chance: bool) -> bool:
         try:
             return self.event.query()
-        except RuntimeError:  # the device has failed, and no event answers any more
+        except RuntimeError:
+            if not is_last_chance:
+                raise
+            # The device has failed, and no event answers any more.
             return bool((self.bytes[-_WORD_BYTES:] != _UNWRITTEN).any())
 
 
@@ -87,11 +90,12 @@ class EventTransfer:
             self._copiers[layout] = _Copier(self, layout)
         return self._copiers[layout]
 
-    def collect(self) -> None:
+    def collect(self, is_last_chance: bool) -> None:
         """Fill the cells of each copy that has finished."""
         for _ in range(len(self.under_way)):
+            has_arrived = self.under_way[0][1].has_arrived(is_last_chance)  # first: it may raise
             copier, slot, cell, stamp = copy = self.under_way.popleft()
-            if slot.has_arrived():
+            if has_arrived:
                 cells = self._cells[cell : cell + len(copier.bytes_of_value)]
                 cells[:, ::2] = slot.bytes[copier.bytes_of_value].view(np.uint32)
                 cells[:, 1::2] = stamp

@@ -101,22 +101,18 @@ class Ring:
                 return
             del held[0]
 
-    def collect(self) -> None:
+    def collect(self, is_last_chance: bool) -> None:
         for transfer in list(self._transfers.values()):
-            transfer.collect()
+            transfer.collect(is_last_chance)
 
     def has_arrived(self, position: int, count: int) -> bool:
         lap, cell = divmod(position, LAP)
         return self.stamps[2 * cell : 2 * (cell + count)].tolist().count(lap + 1) == 2 * count
 
-    def device_failure(self) -> Exception | None:
+    def probe(self) -> None:
         """After a device-side assert every query fails, even that of a long finished event."""
-        try:
-            for probe in list(self._probes.values()):
-                probe.query()
-        except RuntimeError as error:
-            return error
-        return None
+        for probe in list(self._probes.values()):
+            probe.query()
 
     def read(self, cells: NDArray[np.int32]) -> NDArray[np.uint64]:
         """The cells' contents: each value in the low bytes of a word."""

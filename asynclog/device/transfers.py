@@ -36,8 +36,11 @@ class Copier(Protocol):
 class Transfer(Protocol):
     def prepare(self, layout: Layout) -> Copier: ...
 
-    def collect(self) -> None:
-        """From the worker: complete the cells of the copies that have finished."""
+    def collect(self, is_last_chance: bool) -> None:
+        """From the worker: complete the cells of the copies that have finished.
+
+        A failed query raises, except at the last chance.
+        """
 
     def release(self) -> None:
         """No more copies will be made."""
@@ -58,8 +61,8 @@ class KernelTransfer:
         count = sum(prod(shape) for _, shape in layout)
         return _KernelCopier(self._copy, self._kernel.one_launch(count, self._base))
 
-    def collect(self) -> None:
-        self._fallback.collect()
+    def collect(self, is_last_chance: bool) -> None:
+        self._fallback.collect(is_last_chance)
 
     def release(self) -> None:
         self._fallback.release()
