@@ -303,7 +303,7 @@ def test_in_compiled_code():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_worker_warns_and_never_hangs():
+def test_a_forked_worker_sends_its_scalars_and_never_hangs():
     _, errors = run_script("""
         import torch
         from asynclog import SummaryWriter
@@ -322,7 +322,7 @@ def test_a_forked_worker_warns_and_never_hangs():
             writer.add_scalar("loss", 2, 1)
     """)
     assert errors.count("belongs to another process") == 1
-    assert scalars("run") == {"loss": [(0, 1), (1, 2)]}
+    assert scalars("run") == {"loss": [(0, 1), (1, 2)], "child": [(x, 1) for x in range(20)]}
 
 
 @pytest.mark.slow

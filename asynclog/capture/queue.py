@@ -112,19 +112,23 @@ class CallQueue:
     def accepts_calls(self) -> bool:
         """Whether a call can be queued. If so, the worker is sure to look at the queue soon."""
         if self.state is State.ORPHANED:
-            message = (
-                "this logger belongs to another process, so what is logged here is not written: "
-                "return the values to that process, or make a logger in this one"
-            )
-            if self._diagnostics.strict:
-                raise AsyncLogError(message)
-            self._diagnostics.warn_once("orphan", message)
+            self.refuse_in_copy()
             return False
         self.refuse_if_closed()
         if self._worker_is_parked:
             self._unpark_worker()
             self._worker_is_parked = False
         return True
+
+    def refuse_in_copy(self) -> None:
+        message = (
+            "this logger belongs to another process, so what is logged here is not written. Only "
+            "numbers and CPU tensors reach it, from its child processes and while it is open: "
+            "return the values to that process, or make a logger in this one"
+        )
+        if self._diagnostics.strict:
+            raise AsyncLogError(message)
+        self._diagnostics.warn_once("orphan", message)
 
     def refuse_if_closed(self) -> None:
         if self.closed:

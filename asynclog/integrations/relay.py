@@ -62,7 +62,9 @@ class Relay:
         named_sink = type(type(tracker).__name__, (_Sink,), {})  # warnings use its class's name
         self._sink: _Sink = named_sink(replay_arguments(tracker))
         # The numbers are of no use on disk while their calls fill the memory.
-        self._pipeline = Pipeline([self._sink], every=UNMERGED, spill_bytes=0, is_stand_in=True)
+        self._pipeline = Pipeline(
+            [self._sink], every=UNMERGED, spill_bytes=0, is_stand_in=True, serves_children=False
+        )
         self._take_over(tracker, later)
         lifecycle.register(self)  # after the pipeline, so that the exit closes this first
 
@@ -110,6 +112,8 @@ class Relay:
 
     # `lifecycle` tells the pipeline of these by itself.
     def drain_or_save(self) -> None: ...
+
+    def expect_child(self) -> None: ...
 
     def orphan(self) -> None: ...
 
