@@ -1,13 +1,15 @@
 """The process around the loggers: its exit, its forks, and SIGTERM."""
 
 import atexit
+import ctypes
 import multiprocessing
 import multiprocessing.util
 import os
+import sys
 import threading
 import uuid
 from typing import Any, Protocol
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from asynclog.core.state import CloseReason
 from asynclog.runtime import sigterm
@@ -22,12 +24,14 @@ class Managed(Protocol):
 
     def close(self, reason: CloseReason, timeout: float | None = None) -> bool: ...
 
+    def expect_child(self) -> None: ...
+
     def orphan(self) -> None: ...
 
 
 # Weak, or no logger could ever be collected. One that has work is held by its threads.
 _open: WeakValueDictionary[str, Managed] = WeakValueDictionary()
-_catching: WeakSet[Managed] = WeakSet()
+_catching: WeakKeyDictionary[Managed, bool] = WeakKeyDictionary()  # whether it was asked to
 _finalizer_pid = 0
 
 
@@ -48,20 +52,42 @@ def register(pipeline: Managed, token: str | None = None) -> str:
 
 def unregister(token: str) -> None:
     _open.pop(token, None)
-    if not _any_catching() and threading.current_thread() is threading.main_thread():
-        sigterm.release()
+    _SETTLE_SIGTERM.on_main_thread()
 
 
 def find(token: str) -> Any:
     return _open.get(token)
 
 
-def catch_sigterm(pipeline: Managed) -> None:
-    _catching.add(pipeline)
-    try:
-        sigterm.catch(_on_sigterm)
-    except ValueError:
-        warn("catch_sigterm=True has no effect: only the main thread may handle signals")
+def catch_sigterm(pipeline: Managed, was_asked: bool) -> None:
+    """On Windows, no other process can send it."""
+    if sys.platform != "win32":
+        _catching[pipeline] = was_asked
+        _SETTLE_SIGTERM.on_main_thread()
+    if was_asked and threading.current_thread() is not threading.main_thread():
+        warn("catch_sigterm=True may take no effect: only the main thread may handle signals")
+
+
+class _SettleSigterm:
+    """Catches the signal for as long as an open pipeline wants that. Only the main thread can."""
+
+    def on_main_thread(self) -> None:
+        """At once or, from another thread, as soon as the main one runs Python again.
+
+        Python makes such calls one at a time, and takes only a function in C. This one calls
+        `__bool__`, and passes on an exception such as Ctrl-C.
+        """
+        ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(self))
+
+    def __bool__(self) -> bool:
+        if catching := [_catching[each] for each in _newest_first() if each in _catching]:
+            sigterm.catch(_on_sigterm, shows_handler=any(catching))
+        else:
+            sigterm.release()
+        return False
+
+
+_SETTLE_SIGTERM = _SettleSigterm()
 
 
 def _on_sigterm(process_ends: bool) -> None:
@@ -77,10 +103,6 @@ def _newest_first() -> list[Managed]:
     return [pipeline for ref in _open.valuerefs()[::-1] if (pipeline := ref()) is not None]
 
 
-def _any_catching() -> bool:
-    return any(pipeline in _catching for pipeline in _newest_first())
-
-
 def _close_all() -> None:
     try:
         for pipeline in _newest_first():
@@ -91,6 +113,11 @@ def _close_all() -> None:
         raise
 
 
+def _before_fork() -> None:
+    for pipeline in _newest_first():
+        pipeline.expect_child()
+
+
 def _after_fork_in_child() -> None:
     for pipeline in _newest_first():
         pipeline.orphan()
@@ -98,4 +125,4 @@ def _after_fork_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork_in_child)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -1,30 +1,38 @@
 """Running an action on SIGTERM, before the signal does what it would have done.
 
+The program must not notice our handler. Libraries install their own only if they find none, and a
+handler that calls the one before it acts differently if that is the default. So while we catch the
+signal, the `signal` module shows and sets the program's handler, and ours stays in front of that.
+
 Python runs a handler only when the main thread gets back to it, and one that waits in a collective
 may never do so. So a thread watches for the signal too, and takes over if the handler is late.
 """
 
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import math
 import os
 import signal
 import socket
-import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from signal import SIG_DFL, SIG_IGN, SIGTERM
 from types import FrameType
 from typing import Any
 
+from asynclog.core.flag import Flag
 from asynclog.runtime import terminal
 
 Action = Callable[[bool], None]  # is told whether the process ends afterwards
 
 _HANDLER_GRACE_S = 1.0
 
+_really_get, _really_set = _signal.getsignal, _signal.signal
+_really_set_wakeup_fd = signal.set_wakeup_fd
 _received_at = -math.inf
-_watcher: "_Watcher | None" = None
+_catcher: "_Catcher | None" = None
 _forking = threading.local()
 
 
@@ -33,108 +41,180 @@ def received_at() -> float:
     return _received_at
 
 
-def catch(action: Action) -> None:
-    """Raises ValueError off the main thread."""
-    global _watcher
-    installed = signal.getsignal(signal.SIGTERM)
-    if not isinstance(installed, _Handler):
-        handler = _Handler(action, installed or signal.SIG_DFL)
-        signal.signal(signal.SIGTERM, handler)
-        _watcher = _watcher or _Watcher()
-        _watcher.handler = handler
+def catch(action: Action, shows_handler: bool) -> None:
+    """From the main thread. With `shows_handler`, the program finds a function for the default."""
+    global _catcher
+    if _catcher is not None and _catcher.is_leaving:
+        release()
+    _catcher = _catcher or _Catcher(action)
+    _catcher.shown_default = _default if shows_handler else SIG_DFL
+    _catcher.install()
+    _signal.getsignal, _signal.signal = _get_handler, _set_handler
+    signal.set_wakeup_fd = _set_wakeup_fd
 
 
 def release() -> None:
-    """From the main thread."""
-    global _watcher
-    installed = signal.getsignal(signal.SIGTERM)
-    if isinstance(installed, _Handler):
-        signal.signal(signal.SIGTERM, installed.earlier)
-    if _watcher is not None:
-        watcher, _watcher = _watcher, None
-        watcher.stop()
+    """From the main thread. If Ctrl-C stops it, the next call does the rest."""
+    global _catcher
+    if _catcher is not None:
+        _catcher.is_leaving = True
+        _signal.getsignal, _signal.signal = _really_get, _really_set
+        signal.set_wakeup_fd = _really_set_wakeup_fd
+        if isinstance(installed := _really_get(SIGTERM), _Handler):
+            installed.remove()
+        _catcher.stop()
+        _catcher = None
+
+
+def _get_handler(number: int) -> Any:
+    installed = _really_get(number)
+    if _catcher is None or not isinstance(installed, _Handler):
+        return installed
+    return _catcher.shown_default if installed.theirs == SIG_DFL else installed.theirs
+
+
+def _set_handler(number: int, handler: Any) -> Any:
+    earlier = _get_handler(number)
+    _really_set(number, int(SIG_DFL) if handler is _default else handler)
+    if _catcher is not None and number == SIGTERM:
+        _catcher.install()
+    return earlier
+
+
+def _set_wakeup_fd(fd: int, /, *, warn_on_full_buffer: bool = True) -> int:
+    earlier = _really_set_wakeup_fd(fd, warn_on_full_buffer=warn_on_full_buffer)
+    return earlier if _catcher is None else _catcher.take_wakeup_fd()
+
+
+def _default(number: int, frame: FrameType | None) -> None:
+    """A later handler may call this. It ends the process only if it is put back after `release`."""
+    if _really_get(SIGTERM) is _default:
+        signal.signal(SIGTERM, SIG_DFL)
+        signal.raise_signal(SIGTERM)
+
+
+@contextmanager
+def _putting_off(number: int) -> Iterator[None]:
+    """A scheduler ends a DataLoader's workers too, at which torch's handler raises."""
+    came: list[int] = []
+    if callable(handler := _really_get(number)):
+        _really_set(number, lambda *_: came.append(number))
+    try:
+        yield
+    finally:
+        if callable(handler):
+            _really_set(number, handler)
+    if came:
+        handler(number, None)
+
+
+def _sigaction(new: Any = None) -> Any:
+    """Gives the system's setting so far, which begins with the address of the handler in C."""
+    ctypes.CDLL(None).sigaction(SIGTERM, new, old := (ctypes.c_void_p * 64)())
+    return old
 
 
 class _Handler:
-    def __init__(self, action: Action, earlier: Any) -> None:
-        self.earlier = earlier
-        self._action = action
+    """Installs itself in front of the program's handler."""
+
+    def __init__(self, catcher: "_Catcher") -> None:
+        self.theirs = _really_get(SIGTERM)
+        self._catcher = catcher
+        self._is_acting = False
+        self._before = _sigaction()  # Python does not know of one in C, such as faulthandler's
+        _really_set(SIGTERM, self)
+        self._address = _sigaction()[0]
+
+    def remove(self) -> None:
+        if _sigaction()[0] == self._address:  # else a later handler in C may still call this one
+            _really_set(SIGTERM, self.theirs or int(SIG_DFL))
+            _sigaction(self._before)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.act()
-        if callable(self.earlier):
-            self.earlier(number, frame)
+        self._catcher.handler_ran.set()
+        if self._is_acting:  # a second signal must not cut the saving short
+            return
+        try:
+            self._is_acting = True
+            with _putting_off(signal.SIGCHLD):
+                self.act()
+        finally:
+            self._is_acting = False
+            if callable(self.theirs):
+                self.theirs(number, frame)
 
-    @property
-    def ends_process(self) -> bool:
-        """If a later handler has replaced this one and only calls it, as Lightning's does, then
-        that handler decides when the process ends. A container's first process is spared."""
-        is_last = self.earlier is signal.SIG_DFL and signal.getsignal(signal.SIGTERM) is self
-        return is_last and os.getpid() != 1
-
-    def act(self, may_end: bool = True) -> None:
-        """On any thread."""
+    def act(self) -> None:
+        """On any thread. It also passes the signal on, unless that is for a handler in Python."""
         global _received_at
-        ends_process = may_end and self.ends_process
-        if self.earlier is not signal.SIG_IGN:
-            _received_at = time.monotonic()
+        _received_at = time.monotonic()
+        is_spared = os.getpid() == 1  # as a container's first process is
         try:
             with terminal.avoiding_locks():
-                self._action(ends_process)
+                self._catcher.action(not self._before[0] and not is_spared)
         finally:
-            if ends_process:
-                ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, None)  # the default, from any thread
-                signal.raise_signal(signal.SIGTERM)
+            if not callable(self.theirs):
+                ours = _sigaction(self._before)
+                signal.raise_signal(SIGTERM)
+                _sigaction(ours)
 
 
-class _Watcher:
-    """Python writes each signal's number to one descriptor at once. If another library had asked
-    for that, as asyncio does, it is passed on."""
+class _Catcher:
+    """Python writes each signal's number to one descriptor at once, which its thread watches.
 
-    handler: _Handler
+    If the program asks for those numbers, as asyncio does, the thread passes them on.
+    """
 
-    def __init__(self) -> None:
+    shown_default: Any = SIG_DFL
+    is_leaving = False
+
+    def __init__(self, action: Action) -> None:
+        self.action = action
+        self.handler_ran = Flag()
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         self._writer.setblocking(False)
-        self._earlier = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
-        threading.Thread(target=self._watch, name="asynclog-sigterm", daemon=True).start()
+        self._their_fd = -1
+        self._thread = threading.Thread(target=self._watch, name="asynclog-sigterm", daemon=True)
+        self._thread.start()
+        self.take_wakeup_fd()
+
+    def install(self) -> None:
+        """An ignored signal stays ignored, also for the programs that this one starts."""
+        if not isinstance(installed := _really_get(SIGTERM), _Handler) and installed != SIG_IGN:
+            _Handler(self)
+
+    def take_wakeup_fd(self) -> int:
+        """Gives the program's descriptor before the one that it has just set."""
+        earlier = self._their_fd
+        self._their_fd = _really_set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        return earlier
 
     def stop(self) -> None:
-        installed = signal.set_wakeup_fd(-1)
+        installed = _really_set_wakeup_fd(-1)
         if installed == self._writer.fileno():
-            installed = self._earlier
+            installed = self._their_fd
         with suppress(OSError, ValueError):  # its owner has closed it
-            signal.set_wakeup_fd(installed)
+            _really_set_wakeup_fd(installed)
         self._writer.close()
+        self._thread.join(_HANDLER_GRACE_S)
+        self._reader.close()
 
     def _watch(self) -> None:
-        with self._reader:
+        with suppress(OSError):  # `stop` has given up waiting for this thread
             while numbers := self._reader.recv(64):
-                if self._earlier != -1:
+                if self._their_fd != -1:
                     with suppress(OSError):
-                        os.write(self._earlier, numbers)
-                if signal.SIGTERM in numbers and _watcher is self:
-                    self._stand_in()
-
-    def _stand_in(self) -> None:
-        """Only while the main thread stands in one call. One that moves has run some handler,
-        which may have been a later one that has put ours back since."""
-        since, place = time.monotonic() - _HANDLER_GRACE_S, _place_of_main_thread()
-        may_end = self.handler.ends_process
-        time.sleep(_HANDLER_GRACE_S)
-        if _received_at < since and place == _place_of_main_thread():
-            self.handler.act(may_end)
-
-
-def _place_of_main_thread() -> object:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return frame and (frame.f_code, frame.f_lasti)
+                        os.write(self._their_fd, numbers)
+                if SIGTERM in numbers:
+                    is_late = not self.handler_ran.wait(_HANDLER_GRACE_S)
+                    self.handler_ran = Flag()
+                    if is_late and isinstance(installed := _really_get(SIGTERM), _Handler):
+                        installed.act()
 
 
 def _before_fork() -> None:
     """Until the child has let go of our descriptor, its signals would pass for the parent's."""
-    _forking.mask = _watcher and signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _forking.mask = _catcher and signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTERM])
 
 
 def _after_fork() -> None:

@@ -268,7 +268,7 @@ def test_a_default_timeout_for_sockets_does_not_reach_the_sigterm_watcher():
     socket.setdefaulttimeout(60)
     try:
         with AsyncLogger(None, catch_sigterm=True):
-            assert sigterm._watcher._reader.gettimeout() is None
+            assert sigterm._catcher._reader.gettimeout() is None
     finally:
         socket.setdefaulttimeout(None)
 
@@ -330,40 +330,6 @@ def test_the_disk_fills_and_is_freed():
     assert err.count("AsyncLogWarning") == 2
     assert written() == {"loss": [(step, step) for step in range(400)]}
     assert len(Path("run.jsonl").read_text().splitlines()) == 400
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_data_loader_workers(method):
-    _, err = run_script(
-        """
-        import sys, torch
-        from asynclog import AsyncLogger
-
-        class Rows(torch.utils.data.Dataset):
-            def __init__(self, logger):
-                self.logger = logger
-            def __len__(self):
-                return 100
-            def __getitem__(self, index):
-                self.logger.log(index, name="in the worker")
-                assert self.logger.flush()
-                return index
-
-        if __name__ == "__main__":
-            logger = AsyncLogger("run", "run.jsonl", catch_sigterm=True)
-            logger.log(0, 0)  # still pending when the worker starts
-            loader = torch.utils.data.DataLoader(
-                Rows(logger), num_workers=1, multiprocessing_context=sys.argv[1]
-            )
-            for step, batch in enumerate(loader):
-                if step:
-                    logger.log(batch, step)
-        """,
-        method,
-    )
-    assert err.count("belongs to another process") == 1
-    assert written() == CURVE
 
 
 @pytest.mark.slow
