@@ -72,6 +72,7 @@ class Epoch:
         recorder, shared = self._pipeline.recorder, self._epochs.shared
         try:
             with recorder.queue.lock:
+                recorder.collect()
                 self._serial = shared[self.name] = shared[self.name] + (not self._local)
                 self._was_entered = self._is_open = True
                 self._pipeline.summaries.open(self._span)
@@ -152,6 +153,7 @@ class Epoch:
         """Each metric, reduced over the epoch (so far). Waits for the device, but not for sinks."""
         if not self._was_entered:
             raise outside_epoch("summary")
+        self._pipeline.recorder.collect()
         request = self._final or self._request(final=False, step=None)
         self._pipeline.recorder.submit_once(request)
         self._pipeline.wait_for(request)
@@ -182,6 +184,7 @@ class Epoch:
             with suppress(ValueError):  # it is running, on a thread that prefetches
                 batches.close()
         with recorder.queue.lock:
+            recorder.collect()
             self._is_open = False
             recorder.spans.leave(self._span)
             if not recorder.queue.closed:

@@ -33,7 +33,6 @@ from asynclog.limits import (
     RANK_TIMEOUT_S,
     SUMMARY_TIMEOUT_S,
 )
-from asynclog.runtime import lifecycle
 from asynclog.sinks.base import check_axis, check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
 from asynclog.timing.timers import Timer
@@ -73,7 +72,8 @@ class AsyncLogger:
         on_nonfinite: What to do about each name's first NaN or inf: "warn", "raise", "ignore", or
             a `callable(name, step, value)`. "raise" and a callable act at a later call.
         strict: Raise when a sink fails or a deadline is missed, and wait instead of dropping.
-        catch_sigterm: Write everything on SIGTERM, before the signal takes its course.
+        catch_sigterm: Write everything on SIGTERM, before the signal takes its course. It is on
+            unless this is False.
         distributed: `True` or a process group: combine all ranks' values; the first one writes.
         backlog_bytes: How far one sink may fall behind in memory.
         rank_timeout: Seconds that a point waits for a missing rank.
@@ -99,7 +99,7 @@ class AsyncLogger:
         resume_step: int | None = None,
         on_nonfinite: OnNonFinite = "warn",
         strict: bool = False,
-        catch_sigterm: bool = False,
+        catch_sigterm: bool | None = None,
         distributed: "bool | torch.distributed.ProcessGroup" = False,
         backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
         rank_timeout: float = RANK_TIMEOUT_S,
@@ -125,6 +125,7 @@ class AsyncLogger:
             takes_wandb_objects=may_take_wandb_objects(sinks, targets),
             job=find_job(distributed, rank_timeout, summary_timeout),
             transfer=transfer,
+            catch_sigterm=catch_sigterm,
         )
         self._recorder = self._pipeline.recorder
         self._record = self._recorder.record
@@ -132,8 +133,6 @@ class AsyncLogger:
         self._token = self._pipeline.token
         self._step_was_set = False  # until then, compiled code may branch on it as on any int
         _by_token[self._token] = self
-        if catch_sigterm:
-            lifecycle.catch_sigterm(self._pipeline)
 
     def log(
         self,
@@ -354,22 +353,25 @@ class AsyncLogger:
         if hasattr(self, "_pipeline"):
             self._pipeline.close_in_background()
 
-    def __reduce__(self) -> tuple[Callable[..., "AsyncLogger"], tuple[str, bool]]:
+    def __reduce__(self) -> tuple[Callable[..., "AsyncLogger"], tuple[object, ...]]:
         """A model or a dataset that holds a logger can be copied, saved and sent to workers."""
-        return _restore, (self._token, self._pipeline.diagnostics.strict)
+        ticket = self._pipeline.channel.ticket()
+        return _restore, (self._token, self._pipeline.diagnostics.strict, *filter(None, [ticket]))
 
     def _divert(self, record: Callable[..., None]) -> None:
         self._record = self._recorder.record = record
 
 
-def _restore(token: str, strict: bool) -> AsyncLogger:
-    """The logger itself where it exists, and elsewhere a stand-in that says why it cannot log.
+def _restore(token: str, strict: bool, ticket: object = None) -> AsyncLogger:
+    """The logger itself where it exists, and elsewhere a stand-in. That logs only with a ticket.
 
     Users' pickles name this function, so it must keep its name and its module.
     """
     logger = _by_token.get(token)
     if logger is None:
-        logger = AsyncLogger(None, strict=strict)
+        logger = AsyncLogger(None, strict=strict, catch_sigterm=False)
         logger.close()
-        logger._pipeline.orphan()
+        logger._pipeline.orphan(ticket)
+        if ticket is not None:  # later pickles, such as a pool's tasks, have none
+            _by_token[token], logger._token = logger, token
     return logger

@@ -42,7 +42,8 @@ class Counters:
         self._diagnostics = diagnostics
         self._new_counter = partial(_Counter, recorder, diagnostics, has_ranks)
         self._by_name: dict[str, _Counter] = {}
-        self._tags = itertools.count(BY_THREAD - 1, -1)  # which no span has for its id
+        self.tags = itertools.count(BY_THREAD - 1, -1)  # which no span has for its id
+        self.forward: Callable[[str, Any, int | None], None] | None = None  # in a child process
 
     def count(self, name: str, n: Any, step: Any) -> None:
         if type(name) is not str or name not in self._by_name:
@@ -55,12 +56,15 @@ class Counters:
             step = validation.check_step(step, f"the step of {name!r}")
         if not (n >= 0 if type(n) is int else type(n) is Tensor and n.numel() == 1):
             n = _check_amount(n, name)
+        if self.forward is not None:
+            self.forward(name, n, step)
+            return
         if self.capture is not None and devices.in_capture():
             self.capture(name, n, step)
             return
         if step is None and (step := self._recorder.steps.fixed) is None:
             step = self.frameworks_step
-        counter, tag = self._by_name[name], next(self._tags)
+        counter, tag = self._by_name[name], next(self.tags)
         try:
             self._recorder.record(n, None, counter.label, 1, tag)
         finally:  # it may raise an earlier call's error, after it has queued the amount
@@ -78,10 +82,20 @@ class Counters:
     def restart(self) -> None:
         self._by_name, self.resumed = {}, None
 
+    def last_step(self, name: str) -> int | None:
+        """None if this process itself does not count that."""
+        return self._by_name[name]._last_step if name in self._by_name else None
+
     def stop_waiting(self) -> None:
         with self._recorder.queue.lock:
+            self._recorder.collect()
             for counter in list(self._by_name.values()):
                 counter.stop_waiting(None)
+
+
+def label_of(counter: str) -> str:
+    """The name of its amounts, as errors quote it."""
+    return f"count({counter:.100})"
 
 
 class _Counter:
@@ -95,7 +109,7 @@ class _Counter:
     def __init__(
         self, recorder: Recorder, diagnostics: Diagnostics, has_ranks: bool, name: str
     ) -> None:
-        self.label = f"count({name:.100})"  # the name of its amounts, as errors quote it
+        self.label = label_of(name)
         self._name = name
         self._recorder = recorder
         self._diagnostics = diagnostics
@@ -200,6 +214,7 @@ class _Call(Task):
     position = UNQUEUED
     size = 2  # the count, and its rate
     runs_first = True
+    does_without_device = True  # the amount, which came first, may be there
 
     def __init__(
         self, name: str, tag: int, span_id: int, clock: Clock, start: Any, end: Any
@@ -213,11 +228,8 @@ class _Call(Task):
         self._ms: float | None = None
 
     def has_arrived(self) -> bool:
-        try:
-            if self._start is not None:
-                self._ms = self._clock.milliseconds(self._start, self._end)
-        except RuntimeError:  # the device has failed. The amount, which came first, may be there
-            self._start = None
+        if self._start is not None:
+            self._ms = self._clock.milliseconds(self._start, self._end)
         return self._start is None or self._ms is not None
 
     def run(self, worker: TaskHandler) -> None:

@@ -63,6 +63,11 @@ class OpenSpans:
         spans, caller = self._open, self.note_caller()
         return _innermost(spans, caller) or _innermost(spans, self._training_thread(spans))
 
+    def of_training(self) -> int:
+        """The id of the span that a child process feeds."""
+        spans = self._open
+        return _innermost(spans, self._training_thread(spans))
+
     def _training_thread(self, spans: tuple[_Open, ...]) -> object:
         def claim(span: _Open) -> tuple[bool, bool, bool]:
             is_unrivalled = not self._home_takes_part or span.thread() is None

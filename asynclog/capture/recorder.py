@@ -1,6 +1,7 @@
 """What `log` does on the caller's thread: find the plan, take the snapshot, queue a record."""
 
 import math
+from collections.abc import Callable
 from time import time
 from typing import Any
 
@@ -57,6 +58,9 @@ class Recorder:
         self.steps = StepCounter(first_step)
         self.step_waiters = StepWaiters()
         self.spans = OpenSpans()
+        # `channel` sets these: the first in a parent process, and the second in its children.
+        self.collect: Callable[[], None] = lambda: None
+        self.forward: Callable[[Any, int | None, Any, Any, float | None], None] | None = None
         self._backpressure = backpressure
         self._plans = plans
         self._diagnostics = diagnostics
@@ -122,8 +126,12 @@ class Recorder:
         copies: Copies = []
         try:
             with queue.lock:
-                if queue.position > queue.unchecked_until and not self._backpressure.admit():
-                    return
+                if queue.position > queue.unchecked_until:
+                    if self.forward is not None and not summary_only:
+                        self.forward(value, step, name, weights[0] if weights else weight, when)
+                        return
+                    if not self._backpressure.admit():
+                        return
                 # Positions are taken before the snapshot starts, and never given back: a snapshot
                 # that fails half-way may already have stamped some cells.
                 media = numbers = None
@@ -211,6 +219,7 @@ class Recorder:
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             step = validation.check_step(step, "logger.step")
         with self.queue.lock:
+            self.collect()
             self.steps.fix(step)
             if self.step_waiters and step is not None:
                 self.step_waiters.stop_waiting()
@@ -225,7 +234,15 @@ class Recorder:
     def stop_waiting_for_steps(self, span_id: int | None = None) -> None:
         """Give the current step to the measurements that have ended: all, or those of a span."""
         with self.queue.lock:
+            if span_id is None:
+                self.collect()
             self.step_waiters.stop_waiting(span_id)
+
+    def columns_for(self, names: list[str], numbers: Leaves) -> bytes:
+        """For a record that a child process has sent. Under the queue's lock."""
+        plan, *_ = self._plans.prepare(names, numbers)
+        self._measures.make_way_for(plan.name_ids)
+        return plan.columns
 
     def _check_and_take(
         self,

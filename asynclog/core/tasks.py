@@ -66,6 +66,7 @@ class Task:
     size = 1  # how many positions it takes
     nbytes = 0  # media memory that it holds
     runs_first = False  # in its turn, even before the scalars ahead of it are accumulated
+    does_without_device = False  # it still runs if `has_arrived` fails for good
 
     def has_arrived(self) -> bool:
         """Whether the device has finished the work that the task depends on."""

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -11,6 +11,7 @@ from asynclog.aggregation.counts import Totals
 from asynclog.aggregation.monitor import Monitor, OnNonFinite
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.backpressure import Backpressure
+from asynclog.capture.channel import Channel
 from asynclog.capture.counters import Counters
 from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.queue import CallQueue
@@ -79,6 +80,8 @@ class Pipeline:
         takes_wandb_objects: bool = True,
         job: Job | None = None,
         transfer: Choice = "auto",
+        catch_sigterm: bool | None = None,
+        serves_children: bool = True,
     ) -> None:
         self.names = names = Names(reduce)
         self.diagnostics = diagnostics = Diagnostics(strict)
@@ -105,6 +108,8 @@ class Pipeline:
             takes_wandb_objects=takes_wandb_objects,
         )
         self.counters = Counters(self.recorder, diagnostics, has_ranks=job is not None)
+        self.channel = Channel(self.recorder, self.counters, self._note_loss)
+        self._serves_children = serves_children
         self._load_kernel_early()
 
         sinks = sinks if job is None or job.writes else []
@@ -159,6 +164,8 @@ class Pipeline:
             self.recorder.stop_waiting_for_steps,
         )
         self.token = lifecycle.register(self)
+        if catch_sigterm is None or catch_sigterm:
+            lifecycle.catch_sigterm(self, was_asked=bool(catch_sigterm))
         self.ranks.start()
 
     @property
@@ -176,7 +183,8 @@ class Pipeline:
 
     def flush(self, timeout: float | None = None) -> bool:
         complete = self.drain(timeout)
-        self._ring.let_go()
+        if not self._has_no_threads():  # a forked child must free none of the device's memory
+            self._ring.let_go()
         self.diagnostics.run_deferred()
         return complete
 
@@ -207,7 +215,10 @@ class Pipeline:
                 for watcher in self.watches.open_watchers():
                     watcher.close(has_failed=outcome != "finished")
             barrier = self._barriers.put(Barrier(CloseReason.EXCEPTION if is_cut_short else reason))
+            if barrier.is_queued:
+                self.channel.close(waits=False)
             in_time = self._barriers.shut_down(barrier, timeout)
+            self.channel.close(waits=True)
             self.diagnostics.warn_held()
             if outcome == "finished" and in_time and self.ranks.writes:
                 self.unused_options.warn(self._sink_workers)
@@ -215,9 +226,9 @@ class Pipeline:
                 self._ring.release()
             self._nothing_lost = in_time and self._barriers.lost_nothing()
             self._queue.state = State.CLOSED
-            lifecycle.unregister(self.token)
             if reason is CloseReason.REQUESTED and not is_cut_short:  # so on a thread of the user's
                 pinned.release_spare()
+        lifecycle.unregister(self.token)  # also if Ctrl-C has stopped an earlier close here
         try:
             if reason is CloseReason.REQUESTED:
                 self.diagnostics.run_deferred()
@@ -232,11 +243,16 @@ class Pipeline:
             self._queue.submit_urgent(FunctionTask(self._start_closer))
             self._worker.wake()
 
-    def orphan(self) -> None:
+    def expect_child(self) -> None:
+        if self._serves_children:
+            self.channel.open()
+
+    def orphan(self, ticket: object = None) -> None:
         """In a copy in another process, which must not write, wait or raise the parent's errors."""
         self._nothing_lost = True
         self._queue.orphan()
-        self.diagnostics.deferred.clear()
+        self.channel.orphan(ticket)
+        self.diagnostics.set_deferred_aside()
 
     def restart(self, start: Start, highest_step: int) -> None:
         """Go on as a logger that was made with this start."""
@@ -299,8 +315,11 @@ class Pipeline:
         return self._dispatcher.needs_backpressure and not self.diagnostics.deferred
 
     def _note_lost_layers(self, why: str) -> None:
+        self._note_loss(f"some of the watch's values {why}", ("layers", why[:8]))
+
+    def _note_loss(self, message: str, key: Hashable = "child") -> None:
         self.ranks.lost = True
-        self.diagnostics.fail_once(("layers", why[:8]), f"some of the watch's values {why}")
+        self.diagnostics.fail_once(key, message)
 
     def _catch_up(self, wanted: Sequence[int] = ()) -> None:
         if not self._has_no_threads():

@@ -221,7 +221,7 @@ class _BarValues:
         tensors = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
         if not tensors:
             return dict(metrics)
-        self._logger = self._logger or AsyncLogger(None, on_nonfinite="ignore")
+        self._logger = self._logger or AsyncLogger(None, on_nonfinite="ignore", catch_sigterm=False)
         self._logger.log(tensors)
         latest = self._logger.latest
         return {

@@ -165,7 +165,7 @@ class Counting(TrainerCallback):
 def train(logger, job, steps, resume=None, **settings):
     saving = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
     args = arguments(max_steps=steps, **saving, **settings)
-    make(args=args, async_logger=logger, callbacks=[Counting(logger, job)]).train(resume)
+    return make(args=args, async_logger=logger, callbacks=[Counting(logger, job)]).train(resume)
 
 
 @pytest.mark.parametrize("same_logger", [False, True])
@@ -232,7 +232,8 @@ def test_both_resume_on_two_ranks():
             trainer.fit(Module(job), DATA, ckpt_path=resume)
         for job, steps, resume in [(1, 6, None), (2, 4, "output/checkpoint-2")]:
             with AsyncLogger("trainer.jsonl", distributed=True) as logger:
-                train(logger, job, steps, resume, ddp_backend="gloo", save_only_model=True)
+                settings = {"ddp_backend": "gloo", "save_only_model": True, "logging_steps": 100}
+                output = train(logger, job, steps, resume, **settings)
             dist.barrier()
 
         # What FSDP2 gives for the gradients' norm, up to torch 2.9.
@@ -240,10 +241,10 @@ def test_both_resume_on_two_ranks():
         norm = DTensor.from_local(torch.tensor(1.0 + rank), mesh, [Partial()])
         with AsyncLogger(None if rank else "norm.jsonl") as logger:
             make(async_logger=logger)._reporter.add_grad_norm(norm)
-        report()
+        report(loss=output.training_loss)
         """,
     )
-    assert reports == {rank: {"warned": []} for rank in range(2)}
+    assert reports == {rank: {"warned": [], "loss": reports[0]["loss"]} for rank in range(2)}
     assert read_jsonl("lightning.jsonl")["loss_step"] == jobs(2, 4)
     assert read_jsonl("lightning.jsonl")["tokens"] == [(at, 20 * at + 20) for at in range(4)]
     assert read_jsonl("trainer.jsonl")["tokens"] == [(at, 20 * at) for at in range(1, 5)]
