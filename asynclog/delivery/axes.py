@@ -1,6 +1,5 @@
 """For sinks that chart against a counter: items wait until their step's total is known."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,7 +28,6 @@ class Axis:
     def __init__(self, counter: str, start: Start, names: Names, diagnostics: Diagnostics) -> None:
         self.counter = counter
         self.whole_through = NO_STEP  # the totals up to this step are known
-        self.whole_at = math.inf  # when that will rise without a further call
         self._names = names
         self._diagnostics = diagnostics
         self._resume_step = start.step
@@ -59,9 +57,7 @@ class Axis:
             self._totals.extend(new["step"], new["value"])
         if (step := self.last_step) != NO_STEP:
             over_at = self._ends.over_at(id, step, NO_STEP, turn.own is not None)
-            is_over = over_at <= turn.now
-            self.whole_through = step if is_over else step - 1
-            self.whole_at = math.inf if is_over else over_at
+            self.whole_through = step if over_at <= turn.now else step - 1
 
     def place(self, item: Item) -> Item:
         steps = steps_of(item)
@@ -99,10 +95,14 @@ class Gate:
     """
 
     def __init__(self, axis: Axis) -> None:
-        self.waits_for_time = False  # something that is held will go without a further call
         self._axis = axis
         self._held: list[tuple[Item, float]] = []  # with the time when each came
         self._highest_step = NO_STEP
+
+    @property
+    def waits_for_time(self) -> bool:
+        """Whether an item is held. Each will become due without a further call."""
+        return bool(self._held)
 
     def push(self, items: Sequence[Item], turn: Turn) -> list[Item]:
         """Gives those that are due."""
@@ -115,7 +115,7 @@ class Gate:
         # The script waits for some points, but none may go before its step has a count.
         counted = axis.last_step if turn.wanted else axis.whole_through
         is_full = sum(size_of(item) for item, _ in self._held) > _MAX_HELD_BYTES
-        due, self._held, self.waits_for_time = [], [], False
+        due, self._held = [], []
         for item, since in waiting:
             has_waited = turn.hurry or turn.now - since >= HOLD_S
             through = max(counted, loop_step - 1 if has_waited else NO_STEP)
@@ -124,8 +124,6 @@ class Gate:
                 due.append(axis.place(ready) if has_steps(ready) else ready)
             if rest is not None:
                 self._held.append((rest, since))
-                is_left = steps_of(rest).min() < loop_step
-                self.waits_for_time |= bool(is_left) or axis.whole_at < math.inf
         return due
 
 

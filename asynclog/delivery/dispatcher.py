@@ -93,15 +93,12 @@ class Dispatcher:
 
     @property
     def holding(self) -> bool:
-        """Whether a point is held that will become due without a further call."""
-        if self._quiet.is_pending:
-            return True
-        parts: list[LayerFeed | Gate] = [*self._layer_feeds.values(), *self._gates.values()]
-        return any(part.waits_for_time for part in parts) or any(
-            (group.windows is not None and group.windows.waits_for_time)
-            or any(whole.waits_for_time for whole, _ in group.whole)
-            for group in self._groups.values()
-        )
+        """Whether a point is held. Each will become due without a further call."""
+        parts: list[LayerFeed | Gate | Windows | WholePoints] = [*self._layer_feeds.values()]
+        parts += self._gates.values()
+        for group in self._groups.values():
+            parts += filter(None, [group.windows, *(whole for whole, _ in group.whole)])
+        return any(part.waits_for_time for part in parts)
 
     @property
     def needs_backpressure(self) -> bool:

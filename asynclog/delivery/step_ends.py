@@ -36,10 +36,6 @@ class Quiet:
         self._due_at = math.inf
         self._own_at = -math.inf  # with other ranks: when this rank last logged a value
 
-    @property
-    def is_pending(self) -> bool:
-        return self._due_at < math.inf
-
     def has_lasted(self, has_news: bool, own: Entries | None, now: float) -> bool:
         """Call it at each turn. It is True once for each quiet spell."""
         if own is not None and len(own):

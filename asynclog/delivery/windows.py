@@ -38,8 +38,8 @@ class Windows:
 
     @property
     def waits_for_time(self) -> bool:
-        """Whether a point is held that will become due without a further call."""
-        return self._held_since is not None
+        """Whether a point is held. Each will become due without a further call."""
+        return len(self._held) > 0
 
     def advance(self, step: int) -> None:
         """Note that something other than a value has reached `step`."""

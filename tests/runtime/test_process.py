@@ -406,6 +406,13 @@ def test_forgotten_loggers_are_drained_and_leave_nothing_behind(device, held_by_
     assert all(memory.history == {"loss": [(0, 1)]} for memory in memories)
 
 
+def test_the_worker_sleeps_once_no_point_is_held(logger, memory, monkeypatch):
+    monkeypatch.setattr("asynclog.delivery.step_ends.QUIET_S", 3600)
+    logger.log(1, 0)
+    assert logger.flush()
+    eventually(lambda: logger._pipeline._queue._worker_is_parked)
+
+
 def test_a_model_that_holds_a_logger_can_be_copied_and_saved(logger):
     model = torch.nn.Linear(1, 1)
     model.logger = logger
