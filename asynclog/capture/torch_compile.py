@@ -19,7 +19,7 @@ from asynclog.capture.flattening import key_text
 from asynclog.capture.open_spans import outside_epoch
 from asynclog.capture.recorder import Recorder
 from asynclog.core.spans import NO_SPAN
-from asynclog.device.torch_private import define_effect
+from asynclog.device.torch_private import define_effect, hidden_from_compiler
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_NESTING, MAX_VECTOR_LENGTH
 from asynclog.runtime import lifecycle
@@ -31,6 +31,11 @@ _NUMERIC = (torch.Tensor, int, float, np.ndarray, np.generic)
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+# Or the compiler would trace them, and under `fullgraph=True` raise an error into the loop.
+for _owner, _name in lifecycle.INTERRUPTIONS:
+    setattr(_owner, _name, hidden_from_compiler(getattr(_owner, _name)))
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:

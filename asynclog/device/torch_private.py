@@ -99,12 +99,32 @@ def wrap_backward(begin: Callable[[bool], Callable[[], None]]) -> None:
         finally:
             frames.set_eval_frame(compiler)
 
+    _skip_frames_of(run_backward)
+    autograd._engine_run_backward = autograd.graph._engine_run_backward = run_backward
+
+
+def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For what Python may call in the middle of a compiled function, such as a signal handler."""
+    frames: Any = torch._C._dynamo.eval_frame
+
+    def call(*args: Any) -> Any:
+        compiler = frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            frames.set_eval_frame(compiler)
+
+    _skip_frames_of(call)
+    return call
+
+
+def _skip_frames_of(function: Any) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "skip_code"):  # in torch 2.6
-        frames.skip_code(run_backward.__code__)
+        frames.skip_code(function.__code__)
     else:
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(run_backward.__code__, skip)
-    autograd._engine_run_backward = autograd.graph._engine_run_backward = run_backward
+        frames.set_code_exec_strategy(function.__code__, skip)
 
 
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:

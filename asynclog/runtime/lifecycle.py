@@ -88,6 +88,8 @@ class _SettleSigterm:
 
 
 _SETTLE_SIGTERM = _SettleSigterm()
+# The methods that Python calls in the middle of whatever the main thread runs.
+INTERRUPTIONS = (sigterm._Handler, "__call__"), (_SettleSigterm, "__bool__")
 
 
 def _on_sigterm(process_ends: bool) -> None:

@@ -290,3 +290,18 @@ def test_a_handler_that_is_set_meanwhile_outlasts_the_logger(asked):
         assert signal.getsignal(signal.SIGTERM) is print
     assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is print
     assert callable(earlier) if asked else earlier is signal.SIG_DFL
+
+
+@pytest.mark.slow
+def test_the_compiler_does_not_trace_the_handler():
+    compiled = """
+        from asynclog.device.torch_private import _skip_frames_of
+
+        def step():  # it stands for code that is compiled already
+            signal.raise_signal(SIGTERM)
+
+        _skip_frames_of(step)
+        torch.compile(step, backend="eager", fullgraph=True)()
+        """
+    run(TRAIN.format(""), compiled, status=KILLED)
+    assert read_jsonl("run.jsonl") == CURVE
