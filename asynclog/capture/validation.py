@@ -60,7 +60,8 @@ def check_value_is_first(value: object, name: object) -> None:
 def masked(name: str, value: Any) -> Any:
     """`vars` and `asdict` get past the `to_dict` in which transformers masks these tokens."""
     key = name.rpartition("/")[2]
-    return f"<{key.upper()}>" if key.endswith("hub_token") and isinstance(value, str) else value
+    is_token = key.lower().replace("-", "_").endswith(("hub_token", "hf_token"))
+    return f"<{key.upper()}>" if is_token and isinstance(value, str) else value
 
 
 def plain(value: Any, what: str) -> Any:

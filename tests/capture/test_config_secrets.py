@@ -119,6 +119,7 @@ def test_the_hub_token_is_masked_in_raw_fields_too(outputs, fields):
     logger, read = outputs
     logger.config(fields(arguments()))
     logger.log({"args": Fields({"hub_token": SECRET})})
+    logger.config({"HUB-TOKEN": SECRET, "hf_token": SECRET})
     assert_masked(read)
 
 
