@@ -4,6 +4,7 @@ import io
 import json
 import math
 import sqlite3
+import threading
 
 import pytest
 import torch
@@ -193,6 +194,33 @@ def test_no_state_is_given_after_a_nan(device):
             assert logger.state_dict() == state
 
 
+def test_a_sink_that_is_down_holds_up_no_checkpoint(memory, monkeypatch):
+    monkeypatch.setattr("asynclog.engine.barriers.STALL_S", 3600)
+    is_back, rows = threading.Event(), []
+
+    def flaky(step, values):
+        if not is_back.is_set():
+            raise ConnectionError
+        rows.append(step)
+
+    with pytest.warns(AsyncLogWarning, match="kept and retried"), AsyncLogger(flaky, memory) as log:
+        log.log(1, 0)
+        state = log.state_dict()
+        assert memory.history == {"loss": [(0, 1)]}
+        log.load_state_dict(state)
+        is_back.set()
+    assert rows == [0]
+
+
+def test_a_state_from_before_the_first_point_discards_nothing():
+    with AsyncLogger("run.jsonl") as logger:
+        state = logger.state_dict()  # as a rank has that leaves the logging to another
+        logger.log(1, 3)
+    with pytest.warns(AsyncLogWarning, match="already holds"), AsyncLogger("run.jsonl") as logger:
+        logger.load_state_dict(state)
+    assert read_jsonl("run.jsonl") == {"loss": [(3, 1)]}
+
+
 def test_it_fits_torch_distributed_checkpoint():
     with AsyncLogger("run.jsonl") as logger:
         explicit(logger, 0, 0)
@@ -259,6 +287,20 @@ def test_all_ranks_get_one_state_and_go_back_to_it(memory):
     assert memory.history["loss"] == [(0, 0), (1, 1), (2, 2)]
     assert memory.history["tokens"] == [(0, 30), (1, 60), (2, 90)]
     assert len(memory.media["sample"]) == 1
+
+
+def test_the_ranks_agree_while_the_first_waits_for_a_slow_sink():
+    other_is_done = threading.Event()
+
+    def ask(logger):
+        state = logger.state_dict()
+        other_is_done.set()
+        return state["resume_step"]
+
+    with loggers_in_one_process(2, lambda *_: other_is_done.wait()) as (loggers, on_all):
+        on_all(lambda logger: logger.log(0, 0))
+        loggers[0].text("sample", "of the first rank alone", 1)
+        assert on_all(ask) == [2, 2]
 
 
 def test_the_first_rank_alone_gets_the_totals_up_to_its_step(short_grace):

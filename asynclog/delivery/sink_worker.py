@@ -87,9 +87,12 @@ class SinkWorker:
         return not self._waits_for_sink and (not self._diagnostics.strict or self.courier.is_gone)
 
     @property
+    def is_down(self) -> bool:
+        return self.courier.is_failing or self.courier.is_gone or self._is_hung()
+
+    @property
     def _waits_for_sink(self) -> bool:
-        courier = self.courier
-        return self._is_stand_in and not (courier.is_failing or courier.is_gone or self._is_hung())
+        return self._is_stand_in and not self.is_down
 
     def stats(self, incomplete: int) -> SinkStats:
         written, pending, dropped, saved = self.backlog.counts

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
@@ -68,6 +69,11 @@ class Barriers:
             return False
         return self.lost_nothing()
 
+    def drain_into_healthy_sinks(self) -> None:
+        """A sink that is down has had its warning, and keeps its backlog."""
+        if not self.reach_sinks(barrier := self.put(Barrier()), None, skips_outages=True):
+            self._force(barrier)
+
     def drain_or_save(self) -> None:
         barrier = self.put(own := Barrier())
         self._force(own)
@@ -116,7 +122,9 @@ class Barriers:
             raise AsyncLogError("a sink cannot flush or close its logger: it would wait for itself")
         return self._queue.put_barrier(barrier, self._submit_last_tasks, force=False)
 
-    def reach_sinks(self, barrier: Barrier, timeout: float | None) -> bool:
+    def reach_sinks(
+        self, barrier: Barrier, timeout: float | None, skips_outages: bool = False
+    ) -> bool:
         progress = self._progress_towards(barrier)
         if timeout is not None:
             deadline = countdown(timeout)
@@ -130,11 +138,14 @@ class Barriers:
             deadline = countdown(STALL_S + self._ranks.extra_patience_s, progress)
         while not barrier.is_queued and deadline() > 0:
             barrier = self.put(barrier)
-        return (
-            self.wait(barrier.passed, deadline)
-            and all(self.wait(done, deadline) for done in barrier.sinks_done)
-            and not barrier.is_forced
-        )
+        if not self.wait(barrier.passed, deadline):
+            return False
+        for sink, done in zip(self._sink_workers, barrier.sinks_done, strict=True):
+            if skips_outages:
+                self.wait(done, partial(_unless_down, sink, deadline))
+            elif not self.wait(done, deadline):
+                return False
+        return not barrier.is_forced
 
     def wait(self, done: Flag, deadline: SecondsLeft) -> bool:
         def hurry() -> None:
@@ -195,3 +206,7 @@ class Barriers:
 
     def _threads(self) -> list[BackgroundThread]:
         return [self._worker.thread, *(each.thread for each in self._sink_workers)]
+
+
+def _unless_down(sink: SinkWorker, deadline: SecondsLeft) -> float:
+    return 0.0 if sink.is_down else deadline()

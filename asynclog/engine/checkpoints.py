@@ -25,15 +25,17 @@ _KEYS = "resume_step", "step", "step_is_set", "last_names", "totals"
 
 
 def save(pipeline: Pipeline) -> dict[str, Any]:
-    pipeline.flush()
-    totals, highest = pipeline.find_totals(None)
+    pipeline.recorder.stop_waiting_for_steps()
+    totals, highest = pipeline.find_totals(None)  # first, so that no slow sink keeps ranks apart
+    pipeline.drain_for_checkpoint()
+    pipeline.diagnostics.run_deferred()
     if (fault := pipeline.monitor.fault) is not None:  # the loop may have caught its first error
         raise NonFiniteError(f"{fault}, so this is no state to resume from")
     steps, under_way = pipeline.recorder.steps, pipeline.counters.frameworks_step
     with pipeline.recorder.queue.lock:
         step, is_set = steps.current_or(NO_STEP), steps.fixed is not None
         names = sorted(pipeline.names.table[id] for id in steps.names_at(step))
-    highest = max(highest, step, NO_STEP if under_way is None else under_way)
+    highest = max(highest, pipeline.highest_step, step, NO_STEP if under_way is None else under_way)
     resume_step = min(highest + 1, MAX_STEP)
     # An evaluation may be one step ahead of `log`. If more is, the loop has gone on without `log`.
     if not is_set and step < max(highest - 1, 0):
@@ -60,8 +62,10 @@ def load(pipeline: Pipeline, state: Any, *, discards: bool = True) -> None:
     totals = check_totals(dict(state["totals"]))
     names = frozenset(pipeline.names.ids(list(map(check_name, state["last_names"]))))
 
-    pipeline.diagnostics.held = {}
-    pipeline.restart(Start(resume_step if discards else None, totals), resume_step - 1)
+    if resume_step:  # as with the option, a run from step 0 resumes nothing
+        pipeline.diagnostics.held = {}
+    start = Start(resume_step if discards and resume_step else None, totals)
+    pipeline.restart(start, resume_step - 1)
     with pipeline.recorder.queue.lock:
         pipeline.recorder.steps.restart(step, names)
         pipeline.recorder.steps.fix(step if state["step_is_set"] else None)

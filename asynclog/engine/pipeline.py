@@ -176,6 +176,11 @@ class Pipeline:
     def transfer(self) -> TransferName:
         return self._ring.transfer_name
 
+    @property
+    def highest_step(self) -> int:
+        """Of all that the worker has taken from this rank."""
+        return self._worker.highest_step
+
     def stats(self) -> dict[str, SinkStats]:
         if self.state is State.ORPHANED:
             return {}
@@ -193,6 +198,11 @@ class Pipeline:
         if self._has_no_threads():
             return self._nothing_lost
         return self._barriers.drain(timeout)
+
+    def drain_for_checkpoint(self) -> None:
+        """Training must not stand still at each checkpoint for as long as a sink is down."""
+        if not self._has_no_threads():
+            self._barriers.drain_into_healthy_sinks()
 
     def drain_or_save(self) -> None:
         """For when the process may end at any moment, or may go on."""
@@ -256,8 +266,8 @@ class Pipeline:
 
     def restart(self, start: Start, highest_step: int) -> None:
         """Go on as a logger that was made with this start."""
-        self.drain()
-        if self._worker.highest_step != NO_STEP:  # no rank may count on before all have got here
+        self.drain_for_checkpoint()
+        if self.highest_step != NO_STEP:  # no rank may count on before all have got here
             self.find_totals(None)
         self._queue.submit(request := RestartRequest(start, highest_step))
         self.wait_for(request)
@@ -280,7 +290,7 @@ class Pipeline:
             if (closing := self._queue.closing_barrier) is None or self.state is State.ORPHANED:
                 raise
             if self.ranks.writes and self._barriers.wait(closing.passed, self._until_closed):
-                return self._totals.latest.copy(), self._worker.highest_step
+                return self._totals.latest.copy(), self.highest_step
             raise AsyncLogError("the logger was closed before this total was complete") from None
         self.wait_for(request)
         totals, sums = dict(self._start.totals), request.entries

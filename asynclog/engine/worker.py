@@ -167,6 +167,8 @@ class Worker:
             tasks = [task for task in tasks if not task.runs_first]
             entries = self._counts.merge_into(entries)
             points = self._aggregate(entries) if len(entries) else entries
+            if len(points):
+                self._reach(int(points["step"].max()))
         except Exception as error:
             self._survive(error)
             self._summaries.note_loss()
@@ -217,8 +219,6 @@ class Worker:
         if self._nonfinite_media:
             self._monitor.check_media(self._nonfinite_media)
             self._nonfinite_media.clear()
-        if len(own):
-            self._reach(int(own["step"].max()))
         barrier = self._barriers[-1] if self._barriers else None
         alone = self._ranks.rank is None
         parts, self._layers = self._layers, []

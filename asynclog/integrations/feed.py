@@ -91,18 +91,24 @@ class Feed:
                 diagnostics.warn_once("no state", f"checkpoints lack the logger's state: {error}")
             return None
 
-    def begin(self, step: int, is_resumed: bool, state: Mapping[str, Any] | None) -> None:
-        """Training begins at this step. If it is resumed, its checkpoint may lack the state."""
-        pipeline = self.logger._pipeline
-        if not self._active or pipeline.state is not State.OPEN:
+    def resume(self, state: Mapping[str, Any] | None) -> None:
+        """Training goes on from a checkpoint, which may have been saved without a logger."""
+        if not self._takes_calls:
             return
-        if is_resumed and state is not None:
+        if state is not None:
             self._last_steps = {}
             self.logger.load_state_dict(state)
-        elif self.logger.step > step:
-            checkpoints.count_on_at_lower_steps(pipeline)
-        elif is_resumed:
-            pipeline.expect_totals()
+        elif not self.logger.step:
+            self.logger._pipeline.expect_totals()
+
+    def begin(self, step: int) -> None:
+        """Training begins at this step, which the logger may have passed in an earlier one."""
+        if self._takes_calls and self.logger.step > step:
+            checkpoints.count_on_at_lower_steps(self.logger._pipeline)
+
+    @property
+    def _takes_calls(self) -> bool:
+        return self._active and self.logger._pipeline.state is State.OPEN
 
     def _log(self, values: Mapping[str, Any], step: int | None, results: bool) -> None:
         if not values:

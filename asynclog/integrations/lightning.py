@@ -2,12 +2,13 @@
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from asynclog import AsyncLogger, Watch
+from asynclog import AsyncLogError, AsyncLogger, Watch
 from asynclog.engine import checkpoints
 from asynclog.errors import needs_extra
 from asynclog.integrations import lightning_private, uploading, watching
@@ -53,7 +54,6 @@ class AsyncLogCallback(pl.Callback):
     _uploads = True
     _path: str | None = None  # in place of a logger
     _last_stage: dict[str, Any] | None = None  # the state of the last logger for that path
-    _loaded: list[dict[str, Any] | None] | None = None  # from the checkpoint that `fit` resumes
 
     def __init__(
         self,
@@ -112,18 +112,16 @@ class AsyncLogCallback(pl.Callback):
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """The state waits for training to start: a test of an older checkpoint discards nothing."""
-        self._loaded = checkpoint.get(_STATES, []) if checkpoint.get("global_step") else None
+        """Only for training: a test of an older checkpoint must discard nothing."""
+        if self._feed is not None and trainer.state.fn == "fit" and checkpoint.get("global_step"):
+            callbacks = vars(trainer)["callbacks"]
+            ours = [x for x in callbacks if isinstance(x, AsyncLogCallback) and x._feed is not None]
+            self._feed.resume(dict(zip(ours, checkpoint.get(_STATES, ()), strict=False)).get(self))
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._join_loggers(trainer, pl_module)
         if self._feed is not None:
-            callbacks = vars(trainer)["callbacks"]
-            ours = [x for x in callbacks if isinstance(x, AsyncLogCallback) and x._feed is not None]
-            state = dict(zip(ours, self._loaded or (), strict=False)).get(self)
-            self._feed.begin(
-                lightning_private.current_step(trainer), self._loaded is not None, state
-            )
+            self._feed.begin(lightning_private.current_step(trainer))
         if self._watch_options is None or not (self._feed is None or self._feed.is_active):
             return
         if self._feed is None:
@@ -163,7 +161,8 @@ class AsyncLogCallback(pl.Callback):
         self._leave(trainer)
         if self._feed is not None and self._path is not None:
             self._last_stage = self._feed.state_dict()
-            self._close_logger(None)
+            self._feed.logger.close()
+            self._feed = None
         elif self._feed is not None:
             self._feed.flush()
 
@@ -172,13 +171,11 @@ class AsyncLogCallback(pl.Callback):
     ) -> None:
         self._end_watch(exception)
         self._leave(trainer)
-        if self._path is not None:
-            self._close_logger(exception)
-
-    def _close_logger(self, error: BaseException | None) -> None:
-        feed, self._feed = self._feed, None
-        if feed is not None:
-            feed.logger.__exit__(None if error is None else type(error), error, None)
+        if self._feed is not None and self._path is not None:
+            logger, self._feed, self._last_stage = self._feed.logger, None, None
+            logger.__exit__(type(exception), exception, None)
+            with suppress(AsyncLogError):  # `OnExceptionCheckpoint` saves after this hook
+                self._last_stage = logger.state_dict()
 
     def _end_watch(self, error: BaseException | None) -> None:
         logger, self._own_logger = self._own_logger, None
@@ -191,7 +188,6 @@ class AsyncLogCallback(pl.Callback):
         if isinstance(patch := trainer.strategy.batch_to_device, Patch):
             patch.undo()
         lightning_private.restore(trainer)
-        self._loaded = None
         if self._feed is not None:
             self._feed.note_step(None)
 

@@ -165,8 +165,9 @@ class _Reporter(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **kwargs: Any) -> None:
         self._pending = {}
-        saved = state.stateful_callbacks.get(_STATE)
-        self._feed.begin(self._coming_step(), state.global_step > 0, saved)
+        if state.global_step:
+            self._feed.resume(state.stateful_callbacks.get(_STATE))
+        self._feed.begin(self._coming_step())
         self._feed.config(args.to_dict())
         callbacks = self._trainer.callback_handler.callbacks
         self._bar = next((c for c in callbacks if isinstance(c, ProgressCallback)), None)

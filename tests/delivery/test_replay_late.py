@@ -45,7 +45,7 @@ def contents():
 
 
 @targets
-@pytest.mark.parametrize("resumed_at", [0, 3, 5, 8, 10])
+@pytest.mark.parametrize("resumed_at", [1, 3, 5, 8, 10])
 def test_after_the_job_has_resumed(target, resumed_at):
     job(target, range(5), 1)
     saved = save(range(5, 10), 2)

@@ -113,14 +113,32 @@ def test_given_a_path_the_callback_makes_the_logger_and_closes_it():
     assert history["test"] == [(8, 1)]
 
 
-def test_the_logger_for_a_path_is_closed_after_an_exception():
+def test_the_logger_for_a_path_is_closed_after_an_exception_and_its_state_saved():
     class Failing(Module):
         def on_train_epoch_end(self):
             raise KeyError
 
+    saving = pl.callbacks.OnExceptionCheckpoint("failed")
+    trainer = lightning(AsyncLogCallback("run.jsonl"), saving, max_epochs=2)
+    trainer.test(Module(1), DATA, verbose=False)
     with pytest.raises(KeyError):
-        lightning(AsyncLogCallback("run.jsonl"), max_epochs=2).fit(Failing(1), DATA)
+        trainer.fit(Failing(1), DATA)
     assert read_jsonl("run.jsonl")["loss_step"] == jobs(4, 4)
+    [state] = torch.load(saving.ckpt_path)["asynclog"]
+    assert (state["resume_step"], state["totals"]) == (4, [["tokens", 40]])
+
+
+def test_lightning_has_resumed_before_its_loader_starts(logger):
+    class Loading(Module):
+        def train_dataloader(self):
+            seen.append(logger.total("tokens"))  # its workers may count from here on
+            return DATA
+
+    seen = []
+    with AsyncLogger(None) as first:
+        lightning(AsyncLogCallback(first), max_epochs=1).fit(Module(1), DATA)
+    lightning(AsyncLogCallback(logger), max_epochs=2).fit(Loading(2), ckpt_path="saved/step=4.ckpt")
+    assert seen == [40]
 
 
 def test_lightnings_command_line_takes_the_path_from_yaml(monkeypatch):
