@@ -224,10 +224,10 @@ def test_a_state_from_before_the_first_point_discards_nothing():
 def test_it_fits_torch_distributed_checkpoint():
     with AsyncLogger("run.jsonl") as logger:
         explicit(logger, 0, 0)
-        dcp.save({"logger": logger}, checkpoint_id="checkpoint", no_dist=True)
+        dcp.save({"logger": logger}, checkpoint_id="checkpoint")
         explicit(logger, 1, -1)
     with AsyncLogger("run.jsonl") as logger:
-        dcp.load({"logger": logger}, checkpoint_id="checkpoint", no_dist=True)
+        dcp.load({"logger": logger}, checkpoint_id="checkpoint")
         assert logger.total("tokens") == 10
     assert read_jsonl("run.jsonl")["loss"] == [(0, 0)]
 

@@ -55,6 +55,7 @@ class AsyncLogTrainerMixin(_Base):
 
     watch: Watch | None = None  # that of the last `train()`
     _uploads = True
+    _is_inside_train = False  # transformers 4 clears `is_in_train` before its last report
 
     def __init__(
         self,
@@ -81,8 +82,12 @@ class AsyncLogTrainerMixin(_Base):
             )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with _uploads_set_to(self._uploads):
-            output = super().train(*args, **kwargs)
+        try:
+            self._is_inside_train = True
+            with _uploads_set_to(self._uploads):
+                output = super().train(*args, **kwargs)
+        finally:
+            self._is_inside_train = False
         if self.args.world_size > 1 and isinstance(output, TrainOutput):  # see `log`
             return output._replace(training_loss=output.metrics["train_loss"])
         return output
@@ -105,7 +110,7 @@ class AsyncLogTrainerMixin(_Base):
         return self._nan_filter.apply(loss)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self.is_in_train and self.args.world_size > 1 and "train_loss" in logs:
+        if self._is_inside_train and self.args.world_size > 1 and "train_loss" in logs:
             # The run's last report. Trainer averages over ranks only at its own logging steps.
             own = torch.tensor(logs["train_loss"], device=self.args.device)
             logs["train_loss"] = self.accelerator.reduce(own, "mean").item()

@@ -101,7 +101,8 @@ def test_bfloat16_at_changing_sizes_is_summed_inside_the_graph(
 
     watched_run = trained(logger, logger.watch)
     with AsyncLogger(None) as other:
-        assert all(map(torch.equal, watched_run, trained(other, lambda *_, **__: None)))
+        plain_run = trained(other, lambda *_, **__: None)
+    torch.testing.assert_close(watched_run, plain_run, rtol=0, atol=0)
     found, expected = history(), eager_curves([x.float() for x in data])
     assert_curves(
         {k: v for k, v in found.items() if "output" in k},
