@@ -139,8 +139,12 @@ class Rank(ABC):
             if reason is not None and watermark != FINISHED:
                 failed_at = watermark if reason.is_failure or barrier.overdue else FINISHED
             watermark = FINISHED if barrier.closes else watermark | 1  # odd: it has flushed
-        self._status = status._replace(watermark=watermark, failed_at=failed_at)._replace(
-            asked=self._asked, asked_for=self._asked_for, asked_at=self._asked_at
+        self._status = status._replace(
+            watermark=watermark,
+            failed_at=failed_at,
+            asked=self._asked,
+            asked_for=self._asked_for,
+            asked_at=self._asked_at,
         )
         return entries
 

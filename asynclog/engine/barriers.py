@@ -71,8 +71,8 @@ class Barriers:
 
     def drain_into_healthy_sinks(self) -> None:
         """A sink that is down has had its warning, and keeps its backlog."""
-        if not self.reach_sinks(barrier := self.put(Barrier()), None, skips_outages=True):
-            self._force(barrier)
+        if not self.reach_sinks(self.put(own := Barrier()), None, skips_outages=True):
+            self._force(own)
 
     def drain_or_save(self) -> None:
         barrier = self.put(own := Barrier())
