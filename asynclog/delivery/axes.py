@@ -10,7 +10,7 @@ from asynclog.core.derived import total_of
 from asynclog.core.entries import NO_STEP, select
 from asynclog.core.names import Names
 from asynclog.core.tasks import Start
-from asynclog.delivery.parcels import size_of
+from asynclog.delivery.outbox.queued import size_of
 from asynclog.delivery.step_ends import StepEnds
 from asynclog.delivery.turn import Turn
 from asynclog.limits import HOLD_S, MAX_STEP

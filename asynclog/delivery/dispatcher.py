@@ -13,7 +13,7 @@ from asynclog.core.state import CloseReason
 from asynclog.core.tasks import FRESH, Barrier, Start
 from asynclog.delivery.axes import Axis, Gate
 from asynclog.delivery.layer_feed import LayerFeed
-from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.delivery.outbox import Outbox
 from asynclog.delivery.step_ends import Quiet
 from asynclog.delivery.turn import Extra, Turn, step_of
 from asynclog.delivery.whole_points import WholePoints
@@ -29,8 +29,8 @@ class _Group:
 
     every: int
     windows: Windows | None
-    correcting: list[SinkWorker] = field(default_factory=list)
-    whole: list[tuple[WholePoints, list[SinkWorker]]] = field(default_factory=list)
+    correcting: list[Outbox] = field(default_factory=list)
+    whole: list[tuple[WholePoints, list[Outbox]]] = field(default_factory=list)
 
 
 class Dispatcher:
@@ -38,7 +38,7 @@ class Dispatcher:
 
     def __init__(
         self,
-        sink_workers: Sequence[SinkWorker],
+        outboxes: Sequence[Outbox],
         default_every: int,
         names: Names,
         diagnostics: Diagnostics,
@@ -46,7 +46,7 @@ class Dispatcher:
         default_axis: str | None = None,
         start: Start = FRESH,
     ) -> None:
-        self._sink_workers = sink_workers
+        self._outboxes = outboxes
         self._names = names
         self._diagnostics = diagnostics
         self._clock = clock
@@ -59,32 +59,32 @@ class Dispatcher:
         """Begin again as a resumed logger does. No point is held, as a flush has come first."""
         self._make_axes(start)
         # Otherwise the windows stay, to warn of steps that go back in a sink that has no axis.
-        if start.step is not None or len(self._gates) == len(self._sink_workers):
+        if start.step is not None or len(self._gates) == len(self._outboxes):
             self._make_groups()
-        for sink_worker in self._sink_workers:
-            sink_worker.restart(start)
+        for outbox in self._outboxes:
+            outbox.restart(start)
 
     def _make_axes(self, start: Start) -> None:
         self._axes: dict[str, Axis] = {}
-        self._gates: dict[SinkWorker, Gate] = {}
-        for sink_worker in self._sink_workers:
-            if (counter := _own_axis(sink_worker) or self._default_axis) is not None:
+        self._gates: dict[Outbox, Gate] = {}
+        for outbox in self._outboxes:
+            if (counter := _own_axis(outbox) or self._default_axis) is not None:
                 if counter not in self._axes:
                     self._axes[counter] = Axis(counter, start, self._names, self._diagnostics)
-                if not getattr(type(sink_worker.sink), "_keeps_steps", False):
-                    self._gates[sink_worker] = Gate(self._axes[counter])
+                if not getattr(type(outbox.sink), "_keeps_steps", False):
+                    self._gates[outbox] = Gate(self._axes[counter])
 
     def _make_groups(self) -> None:
         names = self._names
         self._groups: dict[int, _Group] = {}
-        self._layer_feeds: dict[SinkWorker, LayerFeed] = {}
-        for sink_worker in self._sink_workers:
-            every = getattr(sink_worker.sink, "every", None) or self._default_every
+        self._layer_feeds: dict[Outbox, LayerFeed] = {}
+        for outbox in self._outboxes:
+            every = getattr(outbox.sink, "every", None) or self._default_every
             if every not in self._groups:
                 windows = None if every == UNMERGED else Windows(every, names, self._went_back)
                 self._groups[every] = _Group(every, windows)
-            self._groups[every].correcting.append(sink_worker)
-            self._layer_feeds[sink_worker] = LayerFeed(sink_worker, every)
+            self._groups[every].correcting.append(outbox)
+            self._layer_feeds[outbox] = LayerFeed(outbox, every)
 
     @property
     def axes(self) -> list[str]:
@@ -103,11 +103,11 @@ class Dispatcher:
     @property
     def needs_backpressure(self) -> bool:
         """Whether a backlog is full, and may not drop."""
-        return any(each.backlog.full and not each.may_drop for each in self._sink_workers)
+        return any(each.backlog.full and not each.may_drop for each in self._outboxes)
 
     def watch_sinks(self) -> bool:
         """Warn of any that hang. True while there are some to watch."""
-        return any([each.watch() for each in self._sink_workers])  # noqa: C419 (all must be asked)
+        return any([each.watch() for each in self._outboxes])  # noqa: C419 (all must be asked)
 
     def push(
         self,
@@ -132,11 +132,11 @@ class Dispatcher:
             self._regroup(group)
             points = self._through_windows(group, turn)
             self._put(group.correcting, points, extras, turn)
-            for whole, sink_workers in group.whole:
-                self._put(sink_workers, *whole.push(points, turn), turn)
-        for sink_worker, feed in self._layer_feeds.items():
+            for whole, outboxes in group.whole:
+                self._put(outboxes, *whole.push(points, turn), turn)
+        for outbox, feed in self._layer_feeds.items():
             if items := feed.push(layers, turn):
-                self._give(sink_worker, items, turn)
+                self._give(outbox, items, turn)
 
     def flush(self, close_reason: CloseReason | None) -> list[Flag]:
         """Have each sink flushed and, given a reason, closed. Gives an event for each."""
@@ -147,7 +147,7 @@ class Dispatcher:
                 axis.warn_if_never_counted()
         if close_reason is CloseReason.SIGNAL:
             methods.append("terminate")
-        return [[each.command(method) for method in methods][-1] for each in self._sink_workers]
+        return [[each.command(method) for method in methods][-1] for each in self._outboxes]
 
     def _regroup(self, group: _Group) -> None:
         """At each turn, as a wrapper that keeps `open` to itself shows its sinks only later."""
@@ -165,16 +165,16 @@ class Dispatcher:
         return group.windows.push(turn.entries, turn.now, end, is_pause=not turn.hurry)
 
     def _put(
-        self, sink_workers: list[SinkWorker], points: Entries, extras: Sequence[Extra], turn: Turn
+        self, outboxes: list[Outbox], points: Entries, extras: Sequence[Extra], turn: Turn
     ) -> None:
-        items = self._interleave(points, extras) if sink_workers else []
-        for sink_worker in sink_workers:
-            self._give(sink_worker, sink_worker.select(items), turn)
-            self._layer_feeds[sink_worker].note(items)
+        items = self._interleave(points, extras) if outboxes else []
+        for outbox in outboxes:
+            self._give(outbox, outbox.select(items), turn)
+            self._layer_feeds[outbox].note(items)
 
-    def _give(self, sink_worker: SinkWorker, items: list[Item], turn: Turn) -> None:
-        gate = self._gates.get(sink_worker)
-        sink_worker.put(items if gate is None else gate.push(items, turn))
+    def _give(self, outbox: Outbox, items: list[Item], turn: Turn) -> None:
+        gate = self._gates.get(outbox)
+        outbox.put(items if gate is None else gate.push(items, turn))
 
     def _interleave(self, points: Entries, extras: Sequence[Extra]) -> list[Item]:
         cuts = points["order"].searchsorted([at for at, _ in extras]).tolist() if extras else []
@@ -195,11 +195,11 @@ class Dispatcher:
         )
 
 
-def _own_axis(sink_worker: SinkWorker) -> str | None:
+def _own_axis(outbox: Outbox) -> str | None:
     """The sinks beneath a wrapper get the same items, and so share the first axis among them."""
-    axes = (getattr(sink, "axis", None) for sink in sink_worker.binding.sinks)
+    axes = (getattr(sink, "axis", None) for sink in outbox.binding.sinks)
     return next((axis for axis in axes if isinstance(axis, str)), None)
 
 
-def _takes_corrections(sink_worker: SinkWorker) -> bool:
-    return all(getattr(sink, "takes_corrections", True) for sink in sink_worker.binding.sinks)
+def _takes_corrections(outbox: Outbox) -> bool:
+    return all(getattr(sink, "takes_corrections", True) for sink in outbox.binding.sinks)

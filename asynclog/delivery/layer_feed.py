@@ -10,7 +10,7 @@ import numpy as np
 from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import Floats
 from asynclog.core.layers import NO_POINT, Block, LayerItem, widened
-from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.delivery.outbox import Outbox
 from asynclog.delivery.turn import Turn
 from asynclog.limits import MOST_THINNED_NAMES, THINNED_WINDOW_S
 from asynclog.sinks.base import Layers
@@ -22,8 +22,8 @@ _RAMP = 4  # a window lasts at most this part of the run so far, so that a short
 class LayerFeed:
     """Owned by the worker."""
 
-    def __init__(self, sink_worker: SinkWorker, every: int) -> None:
-        self._sink_worker = sink_worker
+    def __init__(self, outbox: Outbox, every: int) -> None:
+        self._sink_worker = outbox
         self._every = every
         self._windows: dict[str, _Window] = {}  # by scope
         self._highest_step = 0  # that the sink has been given

@@ -9,10 +9,9 @@ from asynclog.capture.reader import QueueReader
 from asynclog.core.flag import Flag
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
-from asynclog.delivery.disk import Disk
-from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.delivery.outbox import Outbox
+from asynclog.delivery.outbox.disk import Disk
 from asynclog.distributed.base import Ranks
-from asynclog.engine import reports
 from asynclog.engine.outcome import Ending
 from asynclog.engine.waiting import SecondsLeft, countdown, earliest, wait
 from asynclog.engine.worker import Worker
@@ -42,7 +41,7 @@ class Barriers:
         reader: QueueReader,
         worker: Worker,
         ranks: Ranks,
-        sink_workers: Sequence[SinkWorker],
+        outboxes: Sequence[Outbox],
         disk: Disk,
         ending: Ending,
         diagnostics: Diagnostics,
@@ -52,7 +51,7 @@ class Barriers:
         self._reader = reader
         self._worker = worker
         self._ranks = ranks
-        self._sink_workers = sink_workers
+        self._outboxes = outboxes
         self._disk = disk
         self._ending = ending
         self._diagnostics = diagnostics
@@ -63,9 +62,9 @@ class Barriers:
         barrier = self.put(own := Barrier())
         if not self.reach_sinks(barrier, timeout):
             ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
-            late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
+            late = {each: each.describe_pending() for each in self._late_sinks(barrier)}
             self._force(own)
-            self._report(reports.deadline("flush()", ahead_of_sinks, late))
+            self._report(_describe_deadline("flush()", ahead_of_sinks, late))
             return False
         return self.lost_nothing()
 
@@ -79,10 +78,9 @@ class Barriers:
         self._force(own)
         self.reach_sinks(barrier, None)
         late = self._late_sinks(barrier)
-        for each in self._sink_workers:
+        for each in self._outboxes:
             if each in late or each.backlog.counts.pending:
-                each.rescue.save_copy()
-                self._diagnostics.warn(reports.with_advice(reports.unwritten(each), each).rstrip())
+                each.save_copy()
 
     def shut_down(self, barrier: Barrier, timeout: float | None) -> bool:
         """Tells whether it was in time. If it is interrupted, the next `close` runs it again."""
@@ -95,26 +93,24 @@ class Barriers:
             self.reach_sinks(barrier, None if has_passed and timeout is None else _GRACE_S)
             if has_passed and not self._reader.lost and self._ranks.rank is None:
                 ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
-        late = {each: reports.unwritten(each) for each in self._late_sinks(barrier)}
+        late = {each: each.describe_pending() for each in self._late_sinks(barrier)}
         in_time = not ahead_of_sinks and not late
-        for each in self._sink_workers:
+        for each in self._outboxes:
             each.stop()
         grace = countdown(_LAST_TRY_S if timeout is None else _GRACE_S)
         for thread in self._threads():
             thread.join(max(grace(), 0))
-        for each in self._sink_workers:
-            each.rescue.save()
-            each.backlog.drop_all()
+        for each in self._outboxes:
+            each.save()
         self._disk.close()
         self._disk.thread.join(_GRACE_S)
 
         if not in_time:
             what = "close()" if barrier.close_reason is CloseReason.REQUESTED else "closing"
-            self._report(reports.deadline(what, ahead_of_sinks, late))
-        for each in self._sink_workers:
-            if each not in late and (each.backlog.counts.dropped or each.backlog.counts.saved):
-                message = reports.with_advice(reports.lacking(each), each)
-                self._diagnostics.warn_once((each.label, "lacks"), message.rstrip())
+            self._report(_describe_deadline(what, ahead_of_sinks, late))
+        for each in self._outboxes:
+            if each not in late:
+                each.warn_if_lacking()
         return in_time
 
     def put(self, barrier: Barrier) -> Barrier:
@@ -129,7 +125,7 @@ class Barriers:
         if timeout is not None:
             deadline = countdown(timeout)
         elif self._ending.is_terminating:
-            backlogs = [each.backlog for each in self._sink_workers]
+            backlogs = [each.backlog for each in self._outboxes]
             saving_s = sum(x.nbytes + x.spilled_bytes for x in backlogs) / _SAVED_BYTES_PER_S
             left_s = sigterm.received_at() + SIGTERM_TOTAL_S - saving_s - time.monotonic()
             in_all = countdown(max(left_s, SIGTERM_LEAST_S))
@@ -140,7 +136,7 @@ class Barriers:
             barrier = self.put(barrier)
         if not self.wait(barrier.passed, deadline):
             return False
-        for sink, done in zip(self._sink_workers, barrier.sinks_done, strict=True):
+        for sink, done in zip(self._outboxes, barrier.sinks_done, strict=True):
             if skips_outages:
                 self.wait(done, partial(_unless_down, sink, deadline))
             elif not self.wait(done, deadline):
@@ -155,7 +151,7 @@ class Barriers:
         return wait(done, deadline, hurry)
 
     def lost_nothing(self) -> bool:
-        in_a_sink = any(each.lost_something for each in self._sink_workers)
+        in_a_sink = any(each.lost_something for each in self._outboxes)
         among_ranks = self._ranks.lost or self._ranks.incomplete
         return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
 
@@ -168,16 +164,16 @@ class Barriers:
     def _progress_towards(self, barrier: Barrier) -> Callable[[], object]:
         """Neither a healthy sink nor what is logged later may keep a hopeless wait alive."""
         last_position = self._queue.position
-        last_serials: dict[SinkWorker, int] = {}  # as of when the barrier had just passed
+        last_numbers: dict[Outbox, int] = {}  # as of when the barrier had just passed
 
-        def of_sink(sink: SinkWorker) -> object:
+        def of_sink(sink: Outbox) -> object:
             if sink.binding.upload_advice:
                 return time.monotonic()
-            return sink.courier.progress(last_serials.setdefault(sink, sink.backlog.last_serial))
+            return sink.sender.progress(last_numbers.setdefault(sink, sink.backlog.last_number))
 
         def progress() -> object:
             if not barrier.is_queued:  # the call that has the lock may be waiting for either
-                sinks = [x.courier.progress(x.backlog.last_serial) for x in self._sink_workers]
+                sinks = [x.sender.progress(x.backlog.last_number) for x in self._outboxes]
                 return self._reader.position, sinks
             if not barrier.passed.is_set():
                 return min(self._reader.position, last_position), self._ranks.progress
@@ -186,16 +182,20 @@ class Barriers:
         return progress
 
     def _missing_ahead_of_sinks(self, barrier: Barrier) -> str | None:
+        on_device = f"{(calls := self._queue.count_calls()):,} calls wait for the device"
         if barrier.is_forced or not barrier.is_queued:
-            return reports.stuck_call(self._queue.count_calls())
+            return f"{on_device}; " * bool(calls) + (
+                "a call on another thread has not returned, so the last values of timers, counters "
+                "and watches may be missing"
+            )
         if barrier.passed.is_set():
             return None
-        return reports.ahead_of_sinks(self._queue.count_calls(), self._ranks.rank is not None)
+        return on_device if calls or self._ranks.rank is None else "values wait for other ranks"
 
-    def _late_sinks(self, barrier: Barrier) -> list[SinkWorker]:
+    def _late_sinks(self, barrier: Barrier) -> list[Outbox]:
         if not barrier.passed.is_set():
-            return [each for each in self._sink_workers if each.backlog.counts.pending]
-        awaited = zip(self._sink_workers, barrier.sinks_done, strict=True)
+            return [each for each in self._outboxes if each.backlog.counts.pending]
+        awaited = zip(self._outboxes, barrier.sinks_done, strict=True)
         return [each for each, done in awaited if not done.is_set()]
 
     def _report(self, message: str) -> None:
@@ -205,8 +205,14 @@ class Barriers:
             self._diagnostics.warn(message)
 
     def _threads(self) -> list[BackgroundThread]:
-        return [self._worker.thread, *(each.thread for each in self._sink_workers)]
+        return [self._worker.thread, *(each.sender.thread for each in self._outboxes)]
 
 
-def _unless_down(sink: SinkWorker, deadline: SecondsLeft) -> float:
+def _unless_down(sink: Outbox, deadline: SecondsLeft) -> float:
     return 0.0 if sink.is_down else deadline()
+
+
+def _describe_deadline(what: str, ahead: str | None, late: dict[Outbox, str]) -> str:
+    facts = [ahead, *(outbox.with_advice(fact) for outbox, fact in late.items())]
+    listed = "; ".join(filter(None, facts)).replace("\n; ", "\n")  # a command ends its line
+    return f"{what} reached its deadline: {listed.rstrip() or 'a sink was slow'}"

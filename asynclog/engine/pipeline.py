@@ -31,9 +31,9 @@ from asynclog.core.tasks import (
     TotalsRequest,
 )
 from asynclog.delivery import SinkStats
-from asynclog.delivery.disk import Disk
 from asynclog.delivery.dispatcher import Dispatcher
-from asynclog.delivery.opening import opening, start_workers
+from asynclog.delivery.outbox import Outbox, labels_of
+from asynclog.delivery.outbox.disk import Disk
 from asynclog.device import devices, pinned
 from asynclog.device.ring import Ring
 from asynclog.device.transfers import Choice, TransferName
@@ -53,6 +53,7 @@ from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink, SinkContext, is_second_run
+from asynclog.sinks.binding import opening
 from asynclog.watch.assembly import Quorum
 from asynclog.watch.context import Context, Graph
 from asynclog.watch.handle import Watches
@@ -76,7 +77,7 @@ class Pipeline:
         backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
         spill_dir: str | os.PathLike[str] | None = None,
         spill_bytes: int = DEFAULT_SPILL_BYTES,
-        is_stand_in: bool = False,
+        is_proxy: bool = False,
         takes_wandb_objects: bool = True,
         job: Job | None = None,
         transfer: Choice = "auto",
@@ -123,11 +124,12 @@ class Pipeline:
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
         disk = Disk(spill_path, spill_bytes)
-        self._sink_workers = start_workers(bindings, backlog_bytes, disk, diagnostics, is_stand_in)
+        self._outboxes = [
+            Outbox(label, binding, backlog_bytes, disk, diagnostics, is_proxy)
+            for label, binding in zip(labels_of(bindings), bindings, strict=True)
+        ]
         clock = time.monotonic if job is None else job.clock
-        self._dispatcher = Dispatcher(
-            self._sink_workers, every, names, diagnostics, clock, axis, start
-        )
+        self._dispatcher = Dispatcher(self._outboxes, every, names, diagnostics, clock, axis, start)
         diagnostics.holds = None
         if start.step or start.totals:
             self.expect_totals(of_all_counters=bool(start.step))
@@ -157,7 +159,7 @@ class Pipeline:
             self._reader,
             self._worker,
             self.ranks,
-            self._sink_workers,
+            self._outboxes,
             disk,
             self._ending,
             diagnostics,
@@ -184,7 +186,7 @@ class Pipeline:
     def stats(self) -> dict[str, SinkStats]:
         if self.state is State.ORPHANED:
             return {}
-        return {each.label: each.stats(self.ranks.incomplete) for each in self._sink_workers}
+        return {each.label: each.stats(self.ranks.incomplete) for each in self._outboxes}
 
     def flush(self, timeout: float | None = None) -> bool:
         complete = self.drain(timeout)
@@ -231,7 +233,7 @@ class Pipeline:
             self.channel.close(waits=True)
             self.diagnostics.warn_held()
             if outcome == "finished" and in_time and self.ranks.writes:
-                self.unused_options.warn(self._sink_workers)
+                self.unused_options.warn(self._outboxes)
             if in_time and not self._reader.lost and not self._queue.items:
                 self._ring.release()
             self._nothing_lost = in_time and self._barriers.lost_nothing()

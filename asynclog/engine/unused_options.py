@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
 from asynclog.core.names import Names
-from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.delivery.outbox import Outbox
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.selection import matches
 
@@ -19,7 +19,7 @@ class UnusedOptions:
         self._totals = list(totals)
         self._diagnostics = diagnostics
 
-    def warn(self, sinks: Sequence[SinkWorker]) -> None:
+    def warn(self, sinks: Sequence[Outbox]) -> None:
         """A sink that got nothing at all has a warning of its own."""
         names = self._names
         if written := {*names.table, *self.other_names}:

@@ -63,7 +63,7 @@ class Relay:
         self._sink: _Sink = named_sink(replay_arguments(tracker))
         # The numbers are of no use on disk while their calls fill the memory.
         self._pipeline = Pipeline(
-            [self._sink], every=UNMERGED, spill_bytes=0, is_stand_in=True, serves_children=False
+            [self._sink], every=UNMERGED, spill_bytes=0, is_proxy=True, serves_children=False
         )
         self._take_over(tracker, later)
         lifecycle.register(self)  # after the pipeline, so that the exit closes this first

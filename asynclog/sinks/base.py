@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, get_args, runtime_checkable
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import Number, as_places
 from asynclog.core.names import check_name
 from asynclog.core.state import Outcome
@@ -17,6 +17,7 @@ SECOND_RUN_CURE = (
 
 Layers = Literal["all", "thinned", "none"]  # how much of a watch a sink takes
 WarnOnce = Callable[[Hashable, str], None]  # takes a key for the problem, and the message
+Translate = Callable[[Item], list[Item] | None]  # gives the items to save in the place of one
 
 
 class Loop:
@@ -87,9 +88,8 @@ class Sink(Protocol):
     - `terminate()`: called after `close` when a signal is about to end the process.
 
     A logger calls all but `open` from one thread, the sink's own, and they may block. If one
-    raises `Rejected`, its data is dropped. An error that looks like a bug, such as `TypeError` or
-    `ValueError`, gets four tries first. Any other is taken for an outage, unless the sink is seen
-    to take later data, and is retried until `close` reaches its deadline.
+    raises `Rejected`, its data is dropped. An outage, such as a `ConnectionError`, is retried until
+    `close` reaches its deadline. After any other error, the data gets a few tries.
     """
 
     def write(self, batch: Batch) -> Iterator[int] | None:

@@ -4,12 +4,14 @@ A sink that two loggers share may need something for each, such as its own wandb
 that in the binding of the logger that is calling it, and so needs no table of loggers itself.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from asynclog.sinks.base import Sink, SinkContext
+from asynclog.core.batch import Batch, Item
+from asynclog.sinks.base import Sink, SinkContext, Translate
+from asynclog.sinks.calls import call_once, run_to_end
 
 T = TypeVar("T")
 
@@ -29,6 +31,54 @@ class Binding:
     def sinks(self) -> list[object]:
         """The target, and the built-in sinks that are known to be beneath it."""
         return [self.target, *(sink for sink, _ in list(self._opened.values()))]
+
+    @property
+    def is_wrapper(self) -> bool:
+        return any(sink is not self.target for sink in self.sinks)
+
+    @property
+    def drops_by_age(self) -> bool:
+        return getattr(type(self.target), "_drops_by_age", False)
+
+    def open(self) -> None:
+        self.call("open", self.context)
+        self.is_open = True
+
+    def call(self, method: str, *arguments: object) -> None:
+        """Call a method of the target, if it has it, with no retry."""
+        if hasattr(self.target, method):
+            self.run(lambda: run_to_end(getattr(self.target, method)(*arguments)))
+
+    # The sender calls these three within `run`, and retries them.
+
+    def write(self, item: Item) -> object:
+        target: Any = self.target
+        return target.write(item) if isinstance(item, Batch) else target.write_media(item)
+
+    def command(self, method: str) -> None:
+        for sink in self.to_command:
+            if hasattr(sink, method):
+                call_once(getattr(sink, method))
+
+    def restart(self, context: SinkContext) -> None:
+        for sink in self.sinks:  # a wrapper need not pass it on
+            if callable(restart := getattr(sink, "restart", None)):
+                run_to_end(restart(context))
+
+    def unconfirmed(self) -> list[Item] | None:
+        """The items that the sinks have taken but not stored. None if none of them can tell."""
+        answers = self._ask("_unconfirmed")
+        return [item for items in answers for item in items] if answers else None
+
+    def replay_targets(self) -> list[list[str]]:
+        return list(filter(None, self._ask("_replay_arguments")))
+
+    def translator(self) -> Translate | None:
+        return next(iter(self._ask("_translator")), None)
+
+    def _ask(self, method: str) -> list[Any]:
+        sinks = {id(sink): sink for sink in self.sinks}.values()
+        return [self.run(getattr(s, method)) for s in sinks if hasattr(type(s), method)]
 
     def run(self, function: Callable[[], T]) -> T:
         """Meanwhile, this is the thread's current binding.
@@ -54,6 +104,18 @@ class Binding:
         self.note_opened(sink)
         if sink is not self.target:
             self.to_command.append(sink)
+
+
+@contextmanager
+def opening(sinks: Sequence[Sink], context: SinkContext) -> Iterator[list[Binding]]:
+    """Open the sinks. If one of them fails, or the block does, close those that are open."""
+    bindings = [Binding(sink, context) for sink in sinks]
+    with ExitStack() as opened:
+        for binding in bindings:
+            binding.open()
+            opened.callback(binding.call, "close")
+        yield bindings
+        opened.pop_all()
 
 
 _current: ContextVar[Binding | None] = ContextVar("asynclog_binding", default=None)

@@ -65,7 +65,7 @@ class Supervisor(Protocol):
     def note_refused(self, item: Batch | Media) -> None:
         """This has been given up on."""
 
-    def gives_up_on(self, error: BaseException) -> bool:
+    def gives_up_on(self, call: "SinkCall", error: BaseException) -> bool:
         """Whether the data that caused the error is to be dropped, and not tried again."""
 
 
@@ -101,14 +101,9 @@ class SinkCall:
         return self._outermost.rest(self.item) if isinstance(self.item, Batch) else self.item
 
     @property
-    def failed_beneath(self) -> bool:
-        """Whether the last error came from a built-in sink, and not from the user's own code."""
+    def failed_in_inner_call(self) -> bool:
+        """Whether the last error came from a built-in sink or a command."""
         return self._latest is not self._outermost
-
-    @property
-    def can_be_split(self) -> bool:
-        """Whether its rows could go on in calls of their own, with nothing written twice."""
-        return self._outermost.confirms_rows and not self._used and not self._unused
 
     def attempt(self) -> None:
         """Returns once all is written or dropped. Raises an error that is worth another try."""
@@ -133,10 +128,6 @@ class SinkCall:
         if cursor.left:
             self._run(cursor, item)
             cursor.extent = 0 if extent is None else extent()
-
-    def drop_rest(self) -> None:
-        self.dropped += self.pending
-        self._outermost.left = 0
 
     def _cursor_for(self, method: Method, item: Argument) -> _Cursor:
         """Within one attempt, a write that has finished is never matched: the repeat is meant.
@@ -169,7 +160,7 @@ class SinkCall:
                 if error is self._error:  # from a sink beneath this one, and judged there
                     raise
                 self._latest = cursor
-                if not self._supervisor.gives_up_on(error):
+                if not self._supervisor.gives_up_on(self, error):
                     self._error = error
                     raise
                 self._drop_what_failed(cursor, item)

@@ -1,18 +1,48 @@
-"""Telling an outage by its causes, as libraries wrap them in errors of their own."""
+"""Tells what a sink's error means. Libraries wrap an outage in errors of their own."""
 
+import errno
+import json
 import re
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from enum import Enum, auto
 from typing import Any
 
+from asynclog.errors import Rejected
+
+_BUGS = (
+    *(TypeError, ValueError, LookupError, AttributeError, NameError, ArithmeticError),
+    *(AssertionError, NotImplementedError, RecursionError),
+)
+_BAD_FILE_NAMES = errno.ENAMETOOLONG, errno.EILSEQ  # some libraries name files after metrics
 _TOO_MANY_REQUESTS = 429
 BUSY_STATUSES = (_TOO_MANY_REQUESTS, 503)  # with these, a server may say when to try again
 _LONGEST_WAIT_S = 3600.0  # a wrong header must not stop a sink for good
 # urllib3 and MLflow give the status only in their messages.
 _STATUS_IN_WORDS = re.compile(r"too many (5\d\d|429) error responses|error code (5\d\d|429) != ")
+
+
+class Cause(Enum):
+    OUTAGE = auto()
+    REJECTED = auto()  # the sink will never take this data
+    BUG = auto()  # this data sets it off
+    UNKNOWN = auto()
+
+
+def cause_of(error: BaseException) -> Cause:
+    if isinstance(error, Rejected):
+        return Cause.REJECTED
+    for each in causes(error):
+        if isinstance(each, OSError) and each.errno in _BAD_FILE_NAMES:
+            return Cause.BUG
+        if is_outage(each):
+            return Cause.OUTAGE
+    if isinstance(error, json.JSONDecodeError):  # a server that is down answers with a page
+        return Cause.OUTAGE
+    return Cause.BUG if isinstance(error, _BUGS) else Cause.UNKNOWN
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

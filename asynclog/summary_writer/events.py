@@ -43,7 +43,7 @@ class EventQueue:
 
     def __init__(self, file_writer: Any) -> None:
         self._sink = _Sink()
-        self.pipeline = Pipeline([self._sink], every=UNMERGED, is_stand_in=True)
+        self.pipeline = Pipeline([self._sink], every=UNMERGED, is_proxy=True)
         self.recorder = self.pipeline.recorder
         self.record = self.recorder.record  # its scalars go to this first file writer
         self.scalar_tags: set[str] = set()  # those that are known to be fit for the recorder

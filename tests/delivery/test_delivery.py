@@ -123,7 +123,7 @@ def test_the_default_backlog_covers_an_hour():
             logger.log({str(index): 1.0 for index in range(32)}, step)
         with pytest.warns(AsyncLogWarning):
             logger.flush(timeout=0.2)
-        one_tick = logger._pipeline._sink_workers[0].backlog.nbytes
+        one_tick = logger._pipeline._outboxes[0].backlog.nbytes
         hung.gate.set()
     assert 70 * 32 * 8 < one_tick < limits.DEFAULT_BACKLOG_BYTES * limits.TICK_S / 3600
 
@@ -148,7 +148,7 @@ def test_strict_waits_instead_of_dropping():
     with AsyncLogger(hung, strict=True, backlog_bytes=5_000, spill_bytes=0) as logger:
         with ThreadPoolExecutor() as pool:
             training = pool.submit(log_in_batches, logger, range(100))
-            eventually(lambda: logger._pipeline._sink_workers[0].backlog.full)
+            eventually(lambda: logger._pipeline._outboxes[0].backlog.full)
             with pytest.raises(TimeoutError):
                 training.result(timeout=0.5)
             assert logger.stats()["Faulty"]["pending"] < 20

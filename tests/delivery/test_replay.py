@@ -17,7 +17,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from asynclog import AsyncLogError, AsyncLogWarning, read_jsonl, replay
-from asynclog.delivery.replay import saved_log, sender, session
+from asynclog.delivery.outbox import sender
+from asynclog.delivery.replay import saved_log, sending
 from asynclog.errors import Gone
 from asynclog.sinks import Jsonl, Memory, Rejected
 from support.saved_logs import EVERYTHING, IN_EVERYTHING, PIXELS, curve_rows, row, write_log
@@ -65,7 +66,7 @@ def position_in(error):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(sender, "STALL_S", 0.1)
+    monkeypatch.setattr(sending, "STALL_S", 0.1)
 
 
 def test_only_final_points_are_sent_with_all_media(capsys):
@@ -237,8 +238,8 @@ def interrupt_main_thread():
 
 def test_ctrl_c_stops_between_two_rows(monkeypatch):
     stops = []
-    stop = sender.Sender.stop
-    monkeypatch.setattr(sender.Sender, "stop", lambda self: stops.append(stop(self)))
+    cancel = sending.Sending.cancel
+    monkeypatch.setattr(sending.Sending, "cancel", lambda self: stops.append(cancel(self)))
 
     def before(step):
         if step == 4:
@@ -252,7 +253,7 @@ def test_ctrl_c_stops_between_two_rows(monkeypatch):
 
 
 def test_a_target_that_hangs_is_left(monkeypatch):
-    monkeypatch.setattr(session, "_HUNG_S", 0.2)
+    monkeypatch.setattr(sending, "_HUNG_S", 0.2)
     release = threading.Event()
     with pytest.raises(AsyncLogError, match="did not answer"):
         replay(write_log(curve_rows(3)), Appending(lambda step: release.wait()))
@@ -267,11 +268,11 @@ def test_time_spent_reading_the_log_is_not_held_against_the_target(monkeypatch):
 
     def slow_items(*arguments, **options):
         hours.append(1)
-        time.sleep(3 * session._POLL_S)
+        time.sleep(3 * sending._POLL_S)
         yield from items(*arguments, **options)
 
     monkeypatch.setattr(saved_log.SavedLog, "items", slow_items)
-    for module in sender, session:
+    for module in sender, sending:
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=monotonic))
     assert replay(write_log(curve_rows(3)), Appending()).sent == 3
 

@@ -12,7 +12,7 @@ import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.cli import main
-from asynclog.delivery.replay import sender
+from asynclog.delivery.replay import sending
 from asynclog.sinks import Jsonl, MLflow, TensorBoard, Wandb
 from asynclog.sinks.urls import without_passwords
 from support import tensorboard, wandb
@@ -85,7 +85,7 @@ def test_mistakes(arguments, message, capsys):
 
 
 def test_what_an_object_store_never_got_is_sent_again(object_store, monkeypatch, capsys):
-    monkeypatch.setattr(sender, "STALL_S", 0)
+    monkeypatch.setattr(sending, "STALL_S", 0)
     object_store.set_interval(3600)
     flush = TensorBoard.flush
 

@@ -10,11 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.delivery import retries, sink_worker
+from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl, replay
+from asynclog.delivery import outbox
+from asynclog.delivery.outbox import sender
 from asynclog.engine import barriers
-from asynclog.sinks import Image, binding
-from support.faults import Faulty, hung, identity, log_in_batches, spilled_files
+from asynclog.sinks import Jsonl, binding, files
+from support.faults import Faulty, hung, identity, log_in_batches, replay_command, spilled_files
 from support.waiting import DEADLINE_S, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
@@ -22,10 +23,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE_S", 0.001)
-    monkeypatch.setattr(retries, "_LONGEST_PAUSE_S", 0.01)
-    monkeypatch.setattr(retries, "_AWAITED_PAUSE_S", 0.01)
-    monkeypatch.setattr(retries, "_PROBE_AFTER_S", 0.05)
+    monkeypatch.setattr(sender, "_FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(sender, "_LONGEST_PAUSE_S", 0.01)
+    monkeypatch.setattr(sender, "_AWAITED_PAUSE_S", 0.01)
 
 
 class HttpError(OSError):
@@ -107,16 +107,44 @@ def test_outages_use_up_no_tries(errors):
     assert log_and_close(sink, 5)[0] and seen == [0, 1, 2, 3, 4]
 
 
-def test_an_outage_of_unknown_cause_loses_nothing():
-    seen, tried = [], set()
+def test_an_outage_of_unknown_cause_leaves_a_few_rows_in_the_refused_file():
+    seen, calls = [], itertools.count()
 
     def sink(step, values):
-        if len(tried) < 20 or (step and not seen):  # it ends between two rounds
-            tried.add(step)
+        if next(calls) < 20:
             raise RuntimeError("down")
         seen.append(step)
 
-    assert log_and_close(sink, 50)[0] and seen == list(range(50))
+    complete, stats = log_and_close(sink, 50)
+    assert (complete, stats["dropped"], seen) == (False, 2, list(range(2, 50)))
+    [refused] = spilled_files()
+    replay(refused, sink, progress=False)
+    assert sorted(seen) == list(range(50))
+
+
+def test_refusing_one_row_after_another_for_no_known_cause_is_no_progress(monkeypatch):
+    monkeypatch.setattr(barriers, "STALL_S", 0.3)
+
+    def sink(step, values):
+        raise RuntimeError("down")
+
+    complete, stats = log_and_close(sink, 1_000)
+    assert not complete and stats["saved"] > 900
+    points = [point for path in spilled_files() for point in read_jsonl(path)["loss"]]
+    assert sorted(set(points)) == identity(1_000)
+
+
+def test_a_built_in_sinks_unknown_error_is_an_outage(monkeypatch):
+    errors, append = [PermissionError()] * 20, files.append
+
+    def fail_at_first(path, data):
+        if data and errors:
+            raise errors.pop()
+        append(path, data)
+
+    monkeypatch.setattr(files, "append", fail_at_first)
+    assert log_and_close(Jsonl("run.jsonl"), 5)[0]
+    assert read_jsonl("run.jsonl") == {"loss": identity(5)}
 
 
 @pytest.mark.parametrize("failing", ["error", "media_error"])
@@ -152,7 +180,7 @@ def test_a_config_does_not_wait_for_an_artifact_store():
     class NoStore(Faulty):
         def write_media(self, media):
             if media.name != "config":
-                raise PermissionError
+                raise ConnectionError
             super().write_media(media)
 
     logger = AsyncLogger(sink := NoStore())
@@ -188,7 +216,7 @@ def test_a_flush_that_fails_does_not_hold_up_later_values():
 
 
 def test_a_sink_that_hangs_gets_a_warning_while_the_loop_is_quiet(monkeypatch):
-    monkeypatch.setattr(sink_worker, "HANG_S", 1.5)
+    monkeypatch.setattr(outbox, "HANG_S", 1.5)
     with AsyncLogger(sink := hung()) as logger:
         with pytest.warns(AsyncLogWarning, match="Faulty has not answered") as caught:
             logger.log(0, 0)
@@ -214,24 +242,40 @@ def test_a_sink_that_is_shaky_after_an_outage_loses_nothing():
     seen, calls = [], itertools.count()
 
     def sink(step, values):
-        if (not seen and step < 15) or next(calls) % 3:
-            raise RuntimeError("down")
+        if (call := next(calls)) < 15 or call % 3:
+            raise ConnectionError if call < 15 else RuntimeError
         seen.append(step)
 
-    assert log_and_close(sink, 40)[0] and sorted(seen) == list(range(40))
+    assert log_and_close(sink, 40)[0] and seen == list(range(40))
 
 
-def test_trying_later_items_keeps_few_of_them_in_memory():
-    logger = AsyncLogger(sink := Faulty(RuntimeError()), backlog_bytes=2**20)
-    for step in range(40):
-        logger.image("sample", torch.zeros(3, 300, 300), step)
-    [worker] = logger._pipeline._sink_workers
-    eventually(lambda: worker.courier._retries[Image].suspect_bytes > 2**20)
-    failures = worker.courier._retries[Image].failures
-    eventually(lambda: worker.courier._retries[Image].failures > failures + 20)
-    assert len(spilled_files()) > 10
+def test_nothing_overtakes_a_restart():
+    logger = AsyncLogger(sink := Faulty())
+    log_in_batches(logger, range(3))
+    state = logger.state_dict()
+    sink.media_error = ConnectionError()
+    logger.text("note", "abandoned", 3)
+    log_in_batches(logger, range(3, 9))
+    logger.load_state_dict(state)
+    for step in (3, 4):
+        logger.log(-step, step)
+    logger.flush(0)
+    eventually(lambda: sink.history["loss"][3:] == [(3, -3), (4, -4)])
     sink.recover()
-    assert logger.close() and len(sink.media["sample"]) == 40
+    assert logger.close() and sink.history["loss"] == [*identity(3), (3, -3), (4, -4)]
+
+
+@pytest.mark.parametrize("backlog_bytes", [10**6, 3_000], ids=["in memory", "spilled"])
+def test_a_restart_is_saved_with_the_backlog(backlog_bytes):
+    logger = AsyncLogger(Faulty(ConnectionError()), backlog_bytes=backlog_bytes)
+    log_in_batches(logger, range(3))
+    state = logger.state_dict()
+    log_in_batches(logger, range(3, 9))
+    logger.load_state_dict(state)
+    log_in_batches(logger, range(3, 5))
+    with pytest.warns(AsyncLogWarning) as caught:
+        assert not logger.close(0.2)
+    assert read_jsonl(replay_command(caught)[2]) == {"loss": identity(5)}
 
 
 def test_an_error_that_cannot_be_printed():

@@ -1,5 +1,6 @@
 """A busy server says when to try again."""
 
+import math
 import re
 import signal
 import time
@@ -11,9 +12,9 @@ import pytest
 import requests
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl, replay
-from asynclog.core.flag import Flag
-from asynclog.delivery import courier, retries
-from asynclog.delivery.replay import sender
+from asynclog.delivery.outbox import sender
+from asynclog.delivery.replay import sending
+from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks import MLflow
 from asynclog.sinks.outages import asked_wait
 from support.faults import replay_command
@@ -28,7 +29,7 @@ NOON = "Sat, 01 Jan 2000 12:00:00 GMT"
 def clock(monkeypatch):
     """That of the retries. It is the real one, and `ahead` seconds more."""
     clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
-    for module in courier, retries, sender:
+    for module in sender, sending:
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -112,12 +113,11 @@ def test_sigterm_keeps_its_deadline_and_saves(server):
 
 @pytest.mark.parametrize("request_", ["runs/get", "log-batch"])
 def test_a_replay_waits_as_long_as_it_is_asked_to(server, clock, monkeypatch, request_):
-    class Skipping(Flag):
-        def wait(self, seconds):
-            clock.ahead += seconds
-            return self.is_set()
+    def skip(seconds):
+        clock.ahead += math.ceil(seconds)
 
-    monkeypatch.setattr(sender, "Flag", Skipping)
+    clock.sleep = skip
+    monkeypatch.setattr(BackgroundThread, "nap", staticmethod(skip))
     server.retry_after = 120
     server.refuse = lambda path, _: 429 if request_ in path and clock.ahead < 120 else None
     with pytest.warns(AsyncLogWarning, match=re.escape("again in 120 s, as it asks")):

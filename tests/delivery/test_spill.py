@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning, limits, read_jsonl
-from asynclog.delivery import disk
+from asynclog.delivery.outbox import disk
 from asynclog.engine import barriers
 from asynclog.engine.outcome import Ending
 from asynclog.runtime import sigterm
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
 
 
 def in_memory(logger):
-    return logger._pipeline._sink_workers[0].backlog.nbytes
+    return logger._pipeline._outboxes[0].backlog.nbytes
 
 
 def test_a_healthy_run_creates_nothing():
@@ -185,14 +185,14 @@ def test_sigterm_sets_time_aside_for_copying_what_was_spilled(monkeypatch):
         logger.flush()
     assert allowed[0] == limits.SIGTERM_LEAST_S
     sink.recover()
-    assert logger.close() and logger._pipeline._sink_workers[0].backlog.spilled_bytes == 0
+    assert logger.close() and logger._pipeline._outboxes[0].backlog.spilled_bytes == 0
 
 
 def test_strict_waits_only_once_the_disk_is_full():
     logger = AsyncLogger(sink := hung(), strict=True, backlog_bytes=5_000, spill_bytes=5_000)
     training = threading.Thread(target=log_in_batches, args=(logger, range(200)))
     training.start()
-    eventually(lambda: logger._pipeline._sink_workers[0]._spill.error)
+    eventually(lambda: logger._pipeline._outboxes[0].backlog.disk_error)
     training.join(0.3)
     assert training.is_alive() and logger.stats()["Faulty"]["pending"] > 30
     sink.recover()
@@ -234,7 +234,7 @@ def test_a_write_that_lands_late_spoils_nothing(monkeypatch):
     logger = AsyncLogger(sink := hung(), strict=True, backlog_bytes=5_000)
     training = threading.Thread(target=log_in_batches, args=(logger, range(50)))
     training.start()
-    eventually(lambda: logger._pipeline._sink_workers[0]._spill.error)
+    eventually(lambda: logger._pipeline._outboxes[0].backlog.disk_error)
     monkeypatch.setattr(disk, "_PATIENCE_S", 60)
     mounted.set()
     training.join()

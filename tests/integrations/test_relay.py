@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from asynclog import AsyncLogWarning, read_jsonl
-from asynclog.delivery.backlog import Backlog
+from asynclog.delivery.outbox.backlog import Backlog
 from asynclog.integrations.relay import Relay
 from support.faults import identity, replay_command
 from support.interrupts import each_point
@@ -177,14 +177,14 @@ def test_a_long_outage_costs_only_the_oldest_calls(monkeypatch):
 
     monkeypatch.setattr(Backlog, "full", property(lambda backlog: backlog.nbytes > 50_000))
     relay = Relay(tracker := Down(), later="log")
-    [sink_worker] = relay._pipeline._sink_workers
+    [outbox] = relay._pipeline._outboxes
     tracker.log({"loss": torch.tensor(0)}, 0)
     relay._pipeline.flush(0)
-    eventually(lambda: sink_worker.courier.is_failing)
+    eventually(lambda: outbox.sender.is_failing)
     for step in range(1, 100):
         tracker.log({"loss": torch.tensor(step)}, step)
     relay._pipeline.flush(0)
-    eventually(lambda: sum(sink_worker.backlog.counts) == 200 and not sink_worker.backlog.full)
+    eventually(lambda: sum(outbox.backlog.counts) == 200 and not outbox.backlog.full)
     tracker.is_down = False
     assert not relay.close()
     assert tracker.calls[-15:] == [({"loss": step}, step) for step in range(85, 100)]

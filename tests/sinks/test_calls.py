@@ -239,7 +239,7 @@ def test_a_wrapped_sink_shows_its_progress_and_stops_at_the_deadline():
     with pytest.warns(AsyncLogWarning, match="Tee has . values unwritten"):
         assert not logger.close(timeout=0.1)
     go_on.set()
-    logger._pipeline._sink_workers[0].thread.join(60)
+    logger._pipeline._outboxes[0].sender.thread.join(60)
     assert steps == [0, 1, 2] and logger.stats()["Tee"]["saved"] == 3
 
 

@@ -10,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.cli import main
-from asynclog.delivery.replay import sender
+from asynclog.delivery.replay import sending
 from asynclog.sinks import MLflow, TensorBoard, Tracker
 from asynclog.sinks.urls import without_passwords
 from support.faults import replay_command, spilled_files
@@ -44,7 +44,7 @@ def assert_saved_without_it(caught):
 
 def log_and_give_up(logger):
     logger.log(1, 0)
-    eventually(lambda: not logger.flush(0.05) and logger._pipeline._sink_workers[0]._last_error)
+    eventually(lambda: not logger.flush(0.05) and logger._pipeline._outboxes[0]._last_error)
     assert not logger.close(0.1)
 
 
@@ -97,7 +97,7 @@ def test_of_a_writer_inside_a_tracker(url):
 
 @pytest.mark.filterwarnings("default::asynclog.AsyncLogWarning")
 def test_in_a_replay(url, monkeypatch, capsys):
-    monkeypatch.setattr(sender, "STALL_S", 0.1)
+    monkeypatch.setattr(sending, "STALL_S", 0.1)
     break_store(monkeypatch, url)
     assert main(["replay", write_log(curve_rows(2)), url]) == 1
     out, err = capsys.readouterr()

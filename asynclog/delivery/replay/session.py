@@ -1,7 +1,6 @@
 """One replay, from checking its files to its report. All of this runs on the user's thread."""
 
 import os
-import time
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any, get_args
@@ -16,20 +15,15 @@ from asynclog.delivery.replay.held import Held
 from asynclog.delivery.replay.order import place_among_event_files, sort_jsonl
 from asynclog.delivery.replay.report import Report, how_to_go_on
 from asynclog.delivery.replay.saved_log import SavedLog
-from asynclog.delivery.replay.sender import Sender
+from asynclog.delivery.replay.sending import MEDIA, VALUES, Hung, Sending
 from asynclog.errors import AsyncLogError
-from asynclog.limits import STALL_S
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks import Jsonl, Sink, Wandb
 from asynclog.sinks.base import Loop, check_count, is_second_run
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.replaying import ReplayContext
 from asynclog.sinks.urls import without_passwords
-
-_POLL_S = 0.1
-_HUNG_S = 2 * STALL_S  # in one call of the sink's
 
 _Path = str | os.PathLike[str]
 
@@ -127,11 +121,13 @@ class _Session:
             None, self._warn_once, lambda: True, self._loop, outcome, self._prefix
         )
         self._binding = Binding(sink, context)
-        self._sender = Sender(self._binding, skip)
+        self._sending = Sending(self._binding, skip)
+        self._left_out = 0  # by the sink's `only`, or of a kind that it does not take
         self._is_resumed = targets.names_a_wandb_run(sink)
+        self._error: Exception | None = None  # of reading the log, or of a sink that hangs
         self._interrupt: KeyboardInterrupt | None = None
         self._advice: str | None = None  # the sink's, for an upload that was not waited for
-        self._done = Flag()
+        self._closed: Flag | None = None
 
     def has_work(self) -> bool:
         if all(self._held.lacking(item) is None for item in self._log.items()):
@@ -145,7 +141,7 @@ class _Session:
                 self._outcome = self._outcome or targets.keep_wandb_state(self._binding.target)
             elif isinstance(self._binding.target, Wandb):
                 self._outcome = self._outcome or "finished"
-            self._sender.open()
+            self._sending.open()
         except Exception as error:
             raise AsyncLogError(
                 f"nothing was sent, as the target failed to open with {_describe(error)}"
@@ -153,95 +149,94 @@ class _Session:
 
     def run(self, bar: Any) -> None:
         """The first Ctrl-C lets the sink close. The second does not wait for that."""
-        thread = BackgroundThread("replay")
-        thread.wake(self._send)
-        thread.stop()
-        while not self._done.is_set():
+
+        def update() -> None:
+            bar.update(self._handled() - bar.n)
+
+        def send() -> None:
+            self._sending.send(self._lacking(), update)
+
+        def flush() -> None:
+            self._sending.wait(self._sending.command("flush"), update)
+
+        def close() -> None:
+            self._sending.wait(self._close(), update)
+
+        for stage in send, flush, close, close:  # the last waits on after a first Ctrl-C
             try:
-                self._watch(bar)
-                break
+                stage()
+            except Exception as error:  # or a file has changed since it was checked
+                self._error = error
+                if isinstance(error, Hung):
+                    break
             except KeyboardInterrupt as interrupt:
                 is_second, self._interrupt = self._interrupt is not None, interrupt
-                self._sender.stop()
+                self._sending.cancel()
                 if is_second or self._binding.upload_advice:
                     break
-        if not self._done.is_set():
-            self._advice = self._binding.upload_advice
-            self._sender.stop()
-            self._sender.doubt()
-        bar.update(self._handled() - bar.n)
+        self._advice = self._binding.upload_advice
+        self._sending.finish(self._close().is_set())
+        update()
 
     def conclude(self) -> Report:
-        sender, report, arguments = self._sender, self._report(), self._target_arguments()
-        if self._interrupt is None and sender.error is None:
+        sending, report, arguments = self._sending, self._report(), self._target_arguments()
+        error = self._error or sending.error
+        if self._interrupt is None and error is None:
             return report
-        cause = "it was interrupted" if self._interrupt else _describe(sender.error)
+        cause = "it was interrupted" if self._interrupt else _describe(error)
         lines = [f"the replay is incomplete: {cause}", str(report)]
         if self._advice:
             lines.append(f"Its upload was cut short; {self._advice}")
-        elif report.unsent or sender.is_unsure:
-            if sender.is_unsure and report.unsent:
+        elif report.unsent or sending.is_unsure:
+            if sending.is_unsure and report.unsent:
                 lines.append("Some of those may have arrived without being confirmed")
             if self._outcome and arguments and "--outcome" not in arguments:
                 arguments += "--outcome", self._outcome
             if arguments and (axis := getattr(self._binding.target, "axis", None)):
                 arguments += "--axis", axis
             files = list(map(os.path.abspath, self._files))
-            done = sender.values.position, sender.media.position
+            done = sending.progress(VALUES).position, sending.progress(MEDIA).position
             lines.append(how_to_go_on(files, arguments, *((0, 0) if self._held.is_known else done)))
         if self._interrupt is not None:
             self._interrupt.add_note("\n".join(lines))
             raise self._interrupt
-        raise AsyncLogError("\n".join(lines)) from sender.error
+        raise AsyncLogError("\n".join(lines)) from error
 
-    def _send(self) -> None:
-        """On the sink's thread."""
-        sender = self._sender
-        try:
-            sender.send(self._lacking())
-        except Exception as error:  # a file has changed or gone since it was checked
-            sender.error = error
-        try:
-            sender.command("flush")
-            if sender.is_complete or self._is_resumed:
+    def _close(self) -> Flag:
+        """Have the sink closed, once."""
+        if self._closed is None:
+            if self._is_resumed or not (self._interrupt or self._error or self._sending.error):
                 self._loop.outcome = self._outcome or "finished"
             else:  # a new run that lacks something must not pass for a success
                 self._loop.outcome = "killed" if self._interrupt else "failed"
-            sender.command("close")
-        finally:
-            self._done.set()
+            self._closed = self._sending.command("close")
+        return self._closed
 
     def _lacking(self) -> Iterator[Item]:
+        """The log's items, less what the target has already or does not take."""
         for item in self._log.items(by_step=targets.refuses_late_steps(self._binding.target)):
             rest = self._held.lacking(item)
-            self._held_count += count_values(item) - (0 if rest is None else count_values(rest))
-            if rest is not None:
-                yield rest
-
-    def _watch(self, bar: Any) -> None:
-        """Until the sink is closed, or hangs. A library's last upload takes as long as it takes."""
-        while not self._done.wait(_POLL_S):
-            bar.update(self._handled() - bar.n)
-            if self._binding.upload_advice:
-                self._sender.active_at = time.monotonic()
-            elif time.monotonic() - self._sender.active_at > _HUNG_S:
-                self._sender.error = TimeoutError(f"the target did not answer for {_HUNG_S:g} s")
-                return
+            taken = rest and targets.taken_by(self._binding.target, rest)
+            sizes = [0 if each is None else count_values(each) for each in (item, rest, taken)]
+            self._held_count += sizes[0] - sizes[1]
+            self._left_out += sizes[1] - sizes[2]
+            if taken is not None:
+                yield taken
 
     def _handled(self) -> int:
-        sender = self._sender
-        return sender.values.position + sender.media.position + sender.left_out + self._held_count
+        sent = sum(self._sending.progress(part).position for part in (VALUES, MEDIA))
+        return sent + self._left_out + self._held_count
 
     def _report(self) -> Report:
-        values, media, target = self._sender.values, self._sender.media, self._target_arguments()
-        if "--outcome" in target:
+        values, media = map(self._sending.progress, (VALUES, MEDIA))
+        if "--outcome" in (target := self._target_arguments()):
             del target[target.index("--outcome") :]
         sync = targets.wandb_sync_advice(self._binding.target)
         return Report(
             " ".join(target) or type(self._binding.target).__name__,
             sent=values.written + media.written,
             skipped=values.skipped + media.skipped,
-            left_out=self._sender.left_out,
+            left_out=self._left_out,
             refused=values.refused + media.refused,
             unsent=max(self._log.size - self._handled(), 0),
             torn=tuple(self._log.torn),

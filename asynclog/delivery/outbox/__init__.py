@@ -1,25 +1,29 @@
-"""All that a logger has for one sink: its backlog and its thread, and the warnings about them."""
+"""Each sink has an outbox, which holds its items until they are written, refused or saved.
+
+The worker puts items into the `backlog`, which spills to `disk` when its memory is full. The
+`sender` takes them to the sink, and retries. At the end, `saving` writes what is left to a file.
+A replay gives that file's items to a backlog and a sender of its own.
+"""
 
 import re
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import TypedDict
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
 from asynclog.core.media import Config
 from asynclog.core.tasks import Start
-from asynclog.delivery.backlog import Backlog
-from asynclog.delivery.courier import Courier
-from asynclog.delivery.disk import Disk
-from asynclog.delivery.rescue import Rescue
-from asynclog.delivery.spill import Spill
+from asynclog.delivery.outbox.backlog import Backlog, LostSegment
+from asynclog.delivery.outbox.disk import Disk
+from asynclog.delivery.outbox.queued import Restart
+from asynclog.delivery.outbox.saving import Saver
+from asynclog.delivery.outbox.sender import Sender
 from asynclog.errors import Gone, Rejected
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.selection import Globs, globs_of, select
 from asynclog.sinks.urls import without_passwords
@@ -36,34 +40,37 @@ class SinkStats(TypedDict):
     last_error: BaseException | None
 
 
-class SinkWorker:
-    """The worker calls `select`, `put`, `command`, `restart` and `watch`; any thread the rest."""
+class Outbox:
+    """The worker calls `put`, `command`, `restart` and `watch`, and any thread the rest."""
 
     def __init__(
         self,
         label: str,
         binding: Binding,
-        backlog: Backlog,
+        max_bytes: int,
         disk: Disk,
         diagnostics: Diagnostics,
-        is_stand_in: bool,
+        is_proxy: bool,
     ) -> None:
-        """`is_stand_in`: for a writer that the loop would have called itself. Its items keep their
-        order, and a full backlog holds up the loop, as long as the sink is only slow."""
+        """`is_proxy`: the sink is a writer that the loop would have called itself. Its items keep
+        their order, and a full backlog holds up the loop, as long as the sink is only slow."""
         self.label = label
         self.binding = binding
         self.sink = binding.target
-        self.backlog = backlog
-        self.thread = BackgroundThread(label)
-        stem = re.sub(r"[^\w-]", "_", label)[-50:]
-        self.rescue = Rescue(backlog, disk, stem, binding)
-        self._spill = Spill(backlog, disk, stem, self._warn_of_lost_file)
-        self.courier = Courier(
-            binding, backlog, self._spill, self.rescue, self._report, is_stand_in
+        file_stem = re.sub(r"[^\w-]", "_", label)[-50:]
+        self.backlog = Backlog(max_bytes, disk, file_stem)
+        self._saver = Saver(self.backlog, disk, file_stem, binding)
+        self.sender = Sender(
+            label,
+            binding,
+            self.backlog,
+            on_error=self._report,
+            on_refused=self._saver.keep_refused,
+            keeps_order=is_proxy,
         )
         self._disk = disk
         self._diagnostics = diagnostics
-        self._is_stand_in = is_stand_in
+        self._is_proxy = is_proxy
         self._only = globs_of(self.sink)
         self._was_offered_names = self._took_a_name = False
         self._last_error: BaseException | None = None
@@ -71,9 +78,9 @@ class SinkWorker:
 
     @property
     def lost_something(self) -> bool:
-        counts, courier = self.backlog.counts, self.courier
+        counts, sender = self.backlog.counts, self.sender
         is_left = self.backlog.closed and counts.pending
-        has_failed = courier.command_failed or courier.is_gone
+        has_failed = sender.command_failed or sender.is_gone
         return bool(counts.dropped or counts.saved or is_left or has_failed)
 
     @property
@@ -84,15 +91,15 @@ class SinkWorker:
     @property
     def may_drop(self) -> bool:
         """Whether a backlog that has no room drops its oldest items. If not, the loop waits."""
-        return not self._waits_for_sink and (not self._diagnostics.strict or self.courier.is_gone)
+        return not self._waits_for_sink and (not self._diagnostics.strict or self.sender.is_gone)
 
     @property
     def is_down(self) -> bool:
-        return self.courier.is_failing or self.courier.is_gone or self._is_hung()
+        return self.sender.is_failing or self.sender.is_gone or self._is_hung()
 
     @property
     def _waits_for_sink(self) -> bool:
-        return self._is_stand_in and not self.is_down
+        return self._is_proxy and not self.is_down
 
     def stats(self, incomplete: int) -> SinkStats:
         written, pending, dropped, saved = self.backlog.counts
@@ -113,20 +120,21 @@ class SinkWorker:
     def put(self, items: Sequence[Item]) -> None:
         if items:
             self.backlog.put(items)
-            self._wake()
+            self.sender.wake()
         if self.backlog.full and not self.backlog.closed and not self._waits_for_sink:
             self._make_room()
 
-    def command(self, method: str, *arguments: object) -> Flag:
+    def command(self, method: str) -> Flag:
         """Call a method of the sink, if it has it, after all that was put so far."""
-        done = self.backlog.put_command(method, arguments)
-        self._wake()
+        done = self.backlog.put_command(method)
+        self.sender.wake()
         return done
 
     def restart(self, start: Start) -> None:
         binding = self.binding  # a sink beneath a wrapper may yet be opened with its context
         binding.context = replace(binding.context, resume_step=start.step, _totals=start.totals)
-        self.command("restart", binding.context)
+        self.backlog.put_restart(Restart(binding.context, time.time()))
+        self.sender.wake()
 
     def watch(self) -> bool:
         """Warn if the sink hangs. True if that may yet happen."""
@@ -137,25 +145,50 @@ class SinkWorker:
                 "and stats() has the counts"
             )
         is_busy = self.backlog.counts.pending > 0 or self.backlog.awaited
-        return is_busy and not self._has_hung and not self.courier.is_gone
+        return is_busy and not self._has_hung and not self.sender.is_gone
 
     def stop(self) -> None:
-        """Give the sink no more items, and each command one last try. Then the thread ends."""
         if self._only and self._was_offered_names and not self._took_a_name:
             self._diagnostics.warn_once(
                 (self.label, "only"),
                 f"{self.label} got nothing, as no name that was logged matches "
                 f"only={list(self._only)}",
             )
-        self.backlog.closed = True
-        self._wake()
-        self.thread.stop()
+        self.sender.stop()
 
-    def _wake(self) -> None:
-        self.thread.wake(partial(self.courier.work, self.thread.nap))
+    def save(self) -> None:
+        """Once the sender has stopped: save all that the sink lacks, or count it as dropped."""
+        self.sender.take_back()
+        self._saver.save()
+        self.backlog.drop_all()
+
+    def save_copy(self) -> None:
+        """For when the process may end at any moment, or may go on."""
+        self._saver.save_copy()
+        self._diagnostics.warn(self.with_advice(self.describe_pending()).rstrip())
+
+    def describe_pending(self) -> str:
+        if advice := self.binding.upload_advice:
+            return f"{self.label} is still uploading: {advice}"
+        error = f" (last error: {self._last_error!r})" if self._last_error else ""
+        count = self.backlog.counts.pending
+        return f"{self.label} has {count:,} values unwritten{without_passwords(error)}"
+
+    def with_advice(self, fact: str) -> str:
+        advice = self._saver.advice()
+        return f"{fact}. {advice}\n" if advice else fact
+
+    def warn_if_lacking(self) -> None:
+        """After `save`."""
+        _, _, dropped, saved = self.backlog.counts
+        if dropped or saved:
+            which = f"{dropped:,} of which" if saved else "which"
+            fact = f"{self.label} lacks {dropped + saved:,} values"
+            fact += f", {which} were dropped" if dropped else ""
+            self._diagnostics.warn_once((self.label, "lacks"), self.with_advice(fact).rstrip())
 
     def _is_hung(self) -> bool:
-        since = self.courier.silent_since
+        since = self.sender.silent_since
         return since is not None and time.monotonic() - since > HANG_S
 
     def _select(self, item: Item, only: Globs | None) -> Item | None:
@@ -168,42 +201,58 @@ class SinkWorker:
         return taken
 
     def _make_room(self) -> None:
-        behind = f"{self.label} is {self.backlog.max_bytes:,} bytes behind"
-        may_drop = self.may_drop
-        by_age_alone = getattr(type(self.sink), "_drops_by_age", False)
-        has_dropped = self._spill.move_to_disk(may_drop)
-        has_dropped |= may_drop and self._spill.drop(by_age_alone)
-        if has_dropped:
-            error = self._spill.error
+        backlog, may_drop, by_age = self.backlog, self.may_drop, self.binding.drops_by_age
+        behind = f"{self.label} is {backlog.max_bytes:,} bytes behind"
+        dropped = backlog.spill(may_drop)
+        if may_drop:
+            kinds, drop = backlog.kinds_by_value(), backlog.drop_to_fit
+            dropped += drop(*kinds) if by_age else sum(map(drop, kinds))
+        if dropped:
+            error = backlog.disk_error
             self._diagnostics.warn_once(
                 (self.label, "full"),
                 behind
                 + (f", and no more can go to disk ({error})" if error else "")
                 + ", so its oldest values are being dropped"
-                + ("" if by_age_alone else ", media first")
+                + ("" if by_age else ", media first")
                 + "; stats() counts them"
-                + ("" if self._is_stand_in else ", and strict=True would wait instead"),
+                + ("" if self._is_proxy else ", and strict=True would wait instead"),
             )
-        elif self._spill.has_spilled and self._last_error is None and not self._has_hung:
+        elif backlog.spilled_bytes and self._last_error is None and not self._has_hung:
             self._diagnostics.warn_once(
                 (self.label, "spill"), f"{behind}, so its backlog goes on in {self._disk.path}"
             )
 
-    def _warn_of_lost_file(self, error: Exception) -> None:
-        self._diagnostics.fail_once(
-            (self.label, "lost file"),
-            f"a part of {self.label}'s backlog is no longer on disk as it was ({error}), and is "
-            "dropped; stats() counts it",
-            error,
-        )
-
-    def _report(self, error: BaseException, outcome: str) -> None:
+    def _report(self, error: BaseException, is_dropped: bool) -> None:
+        if isinstance(error, LostSegment):
+            self._diagnostics.fail_once(
+                (self.label, "lost file"),
+                f"a part of {self.label}'s backlog is no longer on disk as it was ({error}), and "
+                "is dropped; stats() counts it",
+                error,
+            )
+            return
         self._last_error, text = error, "no text"
         with suppress(Exception):  # the error is the sink's, and its thread must go on
             text = without_passwords(str(error))
+        if isinstance(error, Gone):
+            outcome = "what it lacks is kept for `asynclog replay`"
+        else:
+            outcome = (
+                "what it fails on is dropped" if is_dropped else "its values are kept and retried"
+            )
         self._diagnostics.fail_once(
             (self.label, "failed", isinstance(error, Rejected), isinstance(error, Gone)),
             f"{self.label} failed with {type(error).__name__}: {text}; {outcome}, "
             "and stats() has the counts".replace("\n; ", "\n"),  # after a command on its own line
             error,
         )
+
+
+def labels_of(bindings: Sequence[Binding]) -> list[str]:
+    """Each sink's class, and a number if that repeats."""
+    seen, labels = Counter[str](), []
+    for kind in (type(each.target).__name__ for each in bindings):
+        seen[kind] += 1
+        labels.append(kind if seen[kind] == 1 else f"{kind}-{seen[kind]}")
+    return labels

@@ -1,15 +1,16 @@
-"""What waits in a backlog: items in memory, runs of items on disk, and commands."""
+"""What waits in a backlog: items and commands in memory, and segments of items on disk."""
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
-from typing import NamedTuple, Self
+from typing import Self
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
 from asynclog.core.media import Config, Histogram, Text
+from asynclog.sinks.base import SinkContext
 from asynclog.sinks.calls import SinkCall, count_values
 from asynclog.sinks.jsonl_rows import Decoder, JsonRow, to_lines
 
@@ -20,37 +21,41 @@ _MOST_VALUED = Histogram, Text, Batch, Config  # rising. Images and all else com
 Kind = type  # Batch, Command, or the class of some media's content
 
 
-class Command(NamedTuple):
-    """A method of the sink to call, such as `flush`. Unlike items, commands are never dropped."""
+@dataclass(frozen=True)
+class Command:
+    """A method of the sink to call, such as `flush`."""
 
     method: str
-    arguments: tuple[object, ...]
-    done: Flag
+    done: Flag = field(default_factory=Flag)
+
+
+@dataclass(frozen=True)
+class Restart:
+    """The sink is to discard its points from the context's `resume_step` on."""
+
+    context: SinkContext
+    time: float
 
 
 @dataclass(eq=False)
-class Parcel:
-    """An item or a command, in memory."""
+class Queued:
+    """An item, a command or a restart, in memory. Only an item has values and bytes."""
 
-    serial: int  # its place in the order of all kinds
-    content: Item | Command
-    pending: int  # values at the item's end that the sink lacks
+    number: int  # its place in the order of all kinds
+    kind: Kind
+    content: Item | Command | Restart
+    pending: int = 0  # values at the item's end that the sink lacks
     nbytes: int = 0  # what it counts towards `backlog_bytes`
-    is_taken: bool = False  # the sink's thread has it, so it stays where it is
-    call: SinkCall | None = None  # that thread's, once it has been tried
+    is_taken: bool = False  # the sender has it, so it stays where it is
+    call: SinkCall | None = None  # the sender's, once it has been tried
 
     @classmethod
-    def of(cls, serial: int, item: Item) -> Self:
-        return cls(serial, item, count_values(item), size_of(item))
-
-    @property
-    def kind(self) -> Kind:
-        content = self.content
-        return type(content if isinstance(content, Batch | Command) else content.content)
+    def of(cls, number: int, item: Item, nbytes: int = 0) -> Self:
+        return cls(number, kind_of(item), item, count_values(item), nbytes)
 
     @property
     def item(self) -> Item:
-        assert not isinstance(self.content, Command)
+        assert isinstance(self.content, Item)
         return self.content
 
     @property
@@ -63,29 +68,39 @@ class Parcel:
 class Segment:
     """Neighbouring items of one kind, in a JSON Lines file that never changes."""
 
-    serial: int  # of the first
+    number: int  # of the first
+    kind: Kind
     path: str
     pending: int
     nbytes: int  # what they took in memory
     names: list[str]  # the logger's, so that ids come back as they were
 
     @staticmethod
-    def encode(parcels: Iterable[Parcel]) -> bytes:
-        return b"".join(encode(each.item, serial=each.serial) for each in parcels)
+    def encode(items: Iterable[Queued]) -> bytes:
+        return b"".join(encode(each.item, serial=each.number) for each in items)
 
-    def read(self) -> list[Parcel]:
-        """Raises OSError or ValueError if the file is no longer whole."""
+    def read(self) -> list[Queued]:
+        """Raises OSError, ValueError or LookupError if the file is no longer whole."""
         decoder = Decoder(self.names)
         with open(self.path, "rb") as file:
-            parcels = [
-                Parcel(serial, item, count_values(item))
-                for serial, rows in groupby(map(json.loads, file), itemgetter("serial"))
+            items = [
+                Queued.of(number, item)
+                for number, rows in groupby(map(json.loads, file), itemgetter("serial"))
                 for part in _in_parts(rows)
                 for item in decoder.to_items(part)
             ]
-        if sum(each.pending for each in parcels) != self.pending:
+        if sum(each.pending for each in items) != self.pending:
             raise ValueError(f"{self.path} has been changed")
-        return parcels
+        return items
+
+
+def kind_of(item: Item) -> Kind:
+    return type(item if isinstance(item, Batch) else item.content)
+
+
+def value_of(kind: Kind) -> int:
+    """When room is short, the kinds of least value are given up first."""
+    return _MOST_VALUED.index(kind) if kind in _MOST_VALUED else -1
 
 
 def size_of(item: Item) -> int:
@@ -108,8 +123,3 @@ def _in_parts(rows: Iterable[JsonRow]) -> Iterator[list[JsonRow]]:
             yield part
             part = []
     yield part
-
-
-def value_of(kind: Kind) -> int:
-    """When room is short, the kinds of least value are given up first."""
-    return _MOST_VALUED.index(kind) if kind in _MOST_VALUED else -1

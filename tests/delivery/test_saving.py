@@ -145,8 +145,11 @@ def test_nobody_waits_for_a_destination_that_is_gone(monkeypatch):
 
         def write(self, batch):
             if batch.steps[0] >= 4:
-                raise Gone("it has died", unconfirmed=self.batches[2:])
+                raise Gone("it has died")
             self.batches.append(batch)
+
+        def _unconfirmed(self):
+            return self.batches[2:]
 
         def close(self):
             self.is_closed = True
