@@ -1,38 +1,124 @@
-"""Writing the user's names and text to a terminal, as text and beside progress bars."""
+"""Writes values and messages to a terminal or a log file, without disturbing progress bars.
+
+`Console`, the progress bar and the epoch's report all sort names with `priority`, and cut their
+line with `fit_line`. Any thread may call these functions.
+"""
 
 import os
-from collections.abc import Iterator
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import TextIO
 
 from tqdm import tqdm
+from tqdm.utils import disp_len
 
+from asynclog.core.exact import Number
+from asynclog.limits import MAX_NAMES
+
+INDENT = "  "
 _WIDTH_OF_A_FILE = 120
-_LEAST_WIDTH = 20
+_MIN_WIDTH = 20
+_ENDS_IN_LOSS = re.compile("loss(es)?(/|$)", re.IGNORECASE)  # val_loss, train/loss, Loss/train
 
 _avoiding_locks = 0
 
 
+@lru_cache(maxsize=MAX_NAMES)
+def priority(name: str, globs: tuple[str, ...] | None) -> tuple[int, ...]:
+    """Returns a sort key: the order of the user's globs, and within each glob the losses first."""
+    matching = (i for i, glob in enumerate(globs or ()) if name == glob or fnmatchcase(name, glob))
+    return (
+        next(matching, 0),
+        name.startswith("time/"),  # the logger's own names come last
+        name.startswith("epoch/"),
+        name != "loss",
+        not _ENDS_IN_LOSS.search(name),
+        "loss" not in name.lower(),
+    )
+
+
+def format_value(name: str, number: Number) -> str:
+    """Returns `name=number`. Integers of up to 64 bits are counts, so they stay exact."""
+    is_count = isinstance(number, int) and abs(number) < 2**64
+    return f"{name}={number}" if is_count else f"{name}={number:.4g}"
+
+
+def fit_line(
+    items: Iterable[str], total: int, room: int, stream: TextIO | None, separator: str = " "
+) -> str:
+    """Joins as many of the `total` items as fit `room` columns, and counts the rest: `+287 more`.
+
+    It never cuts inside an item, and always keeps the first one, even if that is too long.
+    """
+    shown: list[str] = []
+
+    def line() -> str:
+        left_out = total - len(shown)
+        return separator.join([*shown, f"+{left_out:,} more"] if left_out else shown)
+
+    used = -len(separator)
+    for item in items:
+        shown.append(escape(item, stream))
+        used += len(separator) + columns(shown[-1])
+        if used > room:
+            break
+    while len(shown) > 1 and columns(line()) > room:
+        shown.pop()
+    return line()
+
+
+def wrap(line: str, stream: TextIO | None) -> str:
+    """Breaks a long line at its spaces, for a terminal. In a file, one line is easier to search."""
+    if not is_terminal(stream):
+        return line
+    return textwrap.fill(
+        line,
+        width(stream),
+        subsequent_indent=INDENT,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def columns(text: str) -> int:
+    return len(text) if text.isascii() else disp_len(text)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    with suppress(OSError, ValueError, AttributeError):  # the stream is not a real file
+        return stream is not None and stream.isatty()
+    return False
+
+
 def width(stream: TextIO | None) -> int:
-    """The stream's terminal's, or `COLUMNS` if that is less: it may date from before a resize."""
+    """Returns the smaller of the terminal's width and `COLUMNS`, which a resize may outdate."""
     widths = []
     with suppress(KeyError, ValueError):
         widths.append(int(os.environ["COLUMNS"]))
-    with suppress(OSError, ValueError, AttributeError):  # it is no real file
-        if stream is not None and stream.isatty():  # a notebook's has its server's descriptor
+    if stream is not None and is_terminal(stream):  # a notebook has its server's descriptor
+        with suppress(OSError, ValueError, AttributeError):
             widths.append(os.get_terminal_size(stream.fileno()).columns)
-    return max(min((x for x in widths if x > 0), default=_WIDTH_OF_A_FILE), _LEAST_WIDTH)
+    return max(min((x for x in widths if x > 0), default=_WIDTH_OF_A_FILE), _MIN_WIDTH)
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which could otherwise move the cursor or forge a line."""
+    """Spells out control characters, which could otherwise move the cursor or forge a line."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def encodable(text: str, stream: TextIO | None) -> str:
-    """Spell out the characters that the stream's encoding lacks."""
+def escape(text: str, stream: TextIO | None) -> str:
+    """Returns the user's text as it will be written to the stream, so that it can be measured."""
+    return _encodable(printable(text), stream)
+
+
+def _encodable(text: str, stream: TextIO | None) -> str:
+    """Spells out the characters that the stream's encoding lacks."""
     return text.encode(_encoding(stream), "backslashreplace").decode(_encoding(stream))
 
 
@@ -43,9 +129,9 @@ def _encoding(stream: TextIO | None) -> str:
 def write(line: str, stream: TextIO | None) -> None:
     if stream is None:
         return
-    line = encodable(line, stream)
+    line = _encodable(line, stream)
     if _avoiding_locks:
-        with suppress(OSError, ValueError, AttributeError):  # it is no real file
+        with suppress(OSError, ValueError, AttributeError):  # the stream is not a real file
             os.write(stream.fileno(), line.encode(_encoding(stream)) + b"\n")
             return
     tqdm.write(line, file=stream)
@@ -58,7 +144,10 @@ def must_avoid_locks() -> bool:
 
 @contextmanager
 def avoiding_locks() -> Iterator[None]:
-    """For a signal handler that waits for other threads: it may have interrupted a `print`."""
+    """Makes `write` bypass the locks of the stream and of tqdm, on every thread.
+
+    A signal handler needs this while it waits for other threads: it may have interrupted a `print`.
+    """
     global _avoiding_locks
     _avoiding_locks += 1
     try:

@@ -1,7 +1,6 @@
-"""What a tracked epoch shows: its bar, and the line that says where the time went."""
+"""Shows a tracked epoch: its progress bar, and the report that says where the time went."""
 
 import sys
-import textwrap
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self, TextIO
@@ -13,45 +12,47 @@ from asynclog.core.entries import Entries, Indices, as_dict
 from asynclog.core.names import Names
 from asynclog.core.spans import Span
 from asynclog.runtime import terminal
-from asynclog.runtime.layout import INDENT, Layout, Value, columns, priority
+from asynclog.runtime.terminal import INDENT, priority
 from asynclog.sinks.selection import Globs, matches
 
 _REDRAW_S = 0.25
-# From the fullest to the barest: in a narrow terminal, the rest makes way for the values.
+# A bar moves on to the next, shorter format when its first value, or any in `only`, does not fit.
 _FORMATS = (
     "{desc} {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]",
     "{desc} {bar} {n_fmt}/{total_fmt} [{remaining} left{postfix}]",
     "{desc} {n_fmt}/{total_fmt}{postfix}",
-    "{n_fmt}/{total_fmt}{postfix}",
 )
-_FORMATS_WITHOUT_TOTAL = None, "{desc}: {n_fmt}{postfix}", "{n_fmt}{postfix}"
-_BAR_SHARE = 0.08  # of the width, that the values leave to the bar itself
-# The format makes way for so many of the names in `only`, or else for one, up to so many columns.
-_NEEDED_NAMES = 3
-_MOST_NEEDED_ROOM = 60
+_FORMATS_WITHOUT_TOTAL = (
+    "{desc}: {n_fmt}{unit} [{elapsed}, {rate_fmt}{postfix}]",
+    "{desc}: {n_fmt}{postfix}",
+)
+_MIN_BAR = " " * 6
+_MIN_VALUE_COLUMNS = len(", a=1")
 _IDLE_SHARE_FOR_ADVICE = 0.2
 _ADVICE = "To wait less for data: give the DataLoader more num_workers, or fetch whole batches"
 _ADVICE_FOR_A_GPU = ", or keep small data on the GPU"
 
 
 class RunningValues:
-    """An epoch's values so far, in the order to show them. Any thread may read them."""
+    """Formats an epoch's values so far. Any thread may use it."""
 
     def __init__(self, span: Span, names: Names, only: Globs | None) -> None:
         self.only = only
         self._span = span
         self._names = names
-        self._sorted: tuple[int, Indices] = 0, np.zeros(0, np.intp)  # so many entries; their order
+        self._sorted: tuple[int, Indices] = 0, np.zeros(0, np.intp)  # count of entries; their order
 
-    def first(self, count: int | None, heading: str = "") -> tuple[list[Value], int]:
-        """And how many there are in all. Only new names make this go through all of them."""
+    def line(self, room: int) -> str:
+        """Returns the values that fit. It goes through all names only when there are new ones."""
         entries = self._span.entries
         known, order = self._sorted
         if known != len(entries):  # a span has one entry for each name, by id, and never loses one
             order = self._order(entries)
             self._sorted = len(entries), order
-        numbers = as_dict(entries[order[:count]], self._names)
-        return [Value(name, number, heading) for name, number in numbers.items()], len(order)
+        candidates = order[: max(room, 0) // _MIN_VALUE_COLUMNS + 1]
+        numbers = as_dict(entries[candidates], self._names)
+        items = map(terminal.format_value, numbers, numbers.values())
+        return terminal.fit_line(items, len(order), room, sys.stderr, ", ")
 
     def _order(self, entries: Entries) -> Indices:
         names = [self._names.table[id] for id in entries["name"].tolist()]
@@ -63,19 +64,18 @@ class RunningValues:
 
 
 class Bar:
-    """A tqdm bar in a terminal or a notebook, and nothing where the output is a file."""
+    """Draws a tqdm bar in a terminal or a notebook, but not in a file, on the loop's thread."""
 
     def __init__(self, title: str, total: int | None, shown: bool, values: RunningValues) -> None:
         self._values = values
-        self._formats = _FORMATS if total else _FORMATS_WITHOUT_TOTAL
-        self._width = 0
+        self._formats = list(_FORMATS if total else _FORMATS_WITHOUT_TOTAL)
         self._tqdm: Any = None
-        is_terminal = shown and _is_terminal()
+        is_terminal = shown and terminal.is_terminal(sys.stderr)
         if is_terminal or (shown and "ipykernel" in sys.modules):
             from tqdm import auto
 
             self._tqdm = auto.tqdm(
-                desc=Layout(sys.stderr).escape(title),
+                desc=terminal.escape(title, sys.stderr),
                 total=total,
                 unit="step",
                 leave=False,
@@ -84,31 +84,29 @@ class Bar:
                 bar_format=self._formats[0],
             )
             if is_terminal:
-                self._tqdm.dynamic_ncols = _shape  # tqdm's own pays no heed to COLUMNS
+                self._tqdm.dynamic_ncols = _shape  # tqdm's own function ignores COLUMNS
 
     def advance(self) -> None:
         if self._tqdm is not None and self._tqdm.update():  # true only when it is time to redraw
             self._redraw()
 
     def _redraw(self) -> None:
-        bar, layout = self._tqdm, Layout(sys.stderr, ", ")
-        values, total = self._values.first(layout.most_values)
-        needed = values[: 1 if self._values.only is None else _NEEDED_NAMES]
-        needed_room = min(columns(layout.join(needed, total)), _MOST_NEEDED_ROOM)
-        # At one width it never goes back to a fuller format, or it would flicker with the digits.
-        fullest = self._formats.index(bar.bar_format) if layout.width == self._width else 0
-        self._width = layout.width
-        for bar_format in self._formats[fullest:]:
-            if (room := self._room_in(bar_format)) >= needed_room:
-                break
-        bar.bar_format = bar_format
-        bar.set_postfix_str(layout.fit(values, total, room))
+        room = self._room_for_values()
+        line = self._values.line(room)
+        fits = terminal.columns(line) <= max(room, 0)
+        hides_chosen_names = self._values.only is not None and line.endswith(" more")
+        if len(self._formats) > 1 and (not fits or hides_chosen_names):
+            del self._formats[0]  # for good, or the bar would flicker as the digits change
+            self._tqdm.bar_format = self._formats[0]
+            self._redraw()
+        else:
+            self._tqdm.set_postfix_str(line if fits else "")  # tqdm might cut inside a number
 
-    def _room_in(self, bar_format: str | None) -> int:
-        bar = " " * round(self._width * _BAR_SHARE)
-        empty = {"bar_format": bar_format and bar_format.replace("{bar}", bar), "postfix": None}
-        frame = self._tqdm.format_meter(**self._tqdm.format_dict | empty | {"ncols": None})
-        return self._width - 1 - columns(frame + ", ")
+    def _room_for_values(self) -> int:
+        bar_format = self._formats[0].replace("{bar}", _MIN_BAR)
+        without_values = {"bar_format": bar_format, "postfix": None, "ncols": None}
+        frame = self._tqdm.format_meter(**self._tqdm.format_dict | without_values)
+        return terminal.width(sys.stderr) - 1 - terminal.columns(frame + ", ")
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +121,7 @@ def _shape(stream: TextIO) -> tuple[int, None]:
 
 
 def release_locks() -> None:
-    """tqdm keeps its locks if Ctrl-C comes while it draws, and the worker needs them to print."""
+    """Frees the locks that tqdm keeps if Ctrl-C comes while it draws, or the worker would hang."""
     for lock in getattr(tqdm.tqdm.get_lock(), "locks", ()):
         with suppress(RuntimeError, AssertionError):  # this thread does not hold it, or no longer
             while True:
@@ -147,29 +145,19 @@ class Totals:
 
 
 def print_report(title: str, totals: Totals, running: RunningValues) -> None:
+    stream = sys.stderr
     seconds, idle = totals.ms / 1e3, totals.idle_ms / totals.ms
+    steps = f"{totals.steps:,} steps in {seconds:,.2f} s ({totals.steps / seconds:,.1f}/s)"
     wait = f"data wait {totals.wait_ms / totals.steps:.2f} ms a step"
     share = f"GPU idle for data {idle:.0%}" if totals.on_device else f"{idle:.0%} of the time"
-    steps = f"{totals.steps:,} steps in {seconds:,.2f} s ({totals.steps / seconds:,.1f}/s)"
-    timings = [f"{steps};", f"{wait},", share]
-    layout = Layout(sys.stderr, ", ")
-    values, total = running.first(None, f"{title}: ")
-    if not values:
-        lines, timings = [f"{layout.escape(title)}: {timings[0]}"], timings[1:]
-    elif running.only is None:
-        lines = [layout.fit(values, total, layout.width)]
-    else:
-        lines = layout.wrap(values)
-    width = layout.width if _is_terminal() else sys.maxsize  # in a file, one line suits grep
-    if columns(joined := f"{lines[-1]}{';' if values else ''} {' '.join(timings)}") <= width:
-        lines[-1] = joined
-    else:
-        lines += layout.fill(INDENT + timings[0], timings[1:])
+    timings = f"{steps}; {wait}, {share}"
+
+    heading, width = terminal.escape(f"{title}: ", stream), terminal.width(stream)
+    room = width - terminal.columns(heading) if running.only is None else sys.maxsize
+    values = running.line(room)
+    lines = [f"{heading}{values}; {timings}" if values else heading + timings]
+    if values and terminal.is_terminal(stream) and terminal.columns(lines[0]) > width:
+        lines = [heading + values, INDENT + timings]
     if idle >= _IDLE_SHARE_FOR_ADVICE:
-        advice = f"{_ADVICE}{_ADVICE_FOR_A_GPU if totals.on_device else ''}."
-        lines += textwrap.wrap(advice, width, initial_indent=INDENT, subsequent_indent=INDENT)
-    terminal.write("\n".join(lines), sys.stderr)
-
-
-def _is_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
+        lines.append(f"{INDENT}{_ADVICE}{_ADVICE_FOR_A_GPU if totals.on_device else ''}.")
+    terminal.write("\n".join(terminal.wrap(line, stream) for line in lines), stream)

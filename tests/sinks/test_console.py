@@ -5,7 +5,6 @@ import pickle
 import re
 
 import pytest
-from tqdm.utils import disp_len
 
 from asynclog import AsyncLogger
 from asynclog.sinks import Console
@@ -19,11 +18,16 @@ def no_columns(monkeypatch):
     monkeypatch.delenv("COLUMNS", raising=False)
 
 
-def printed(*calls, **options):
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def printed(*calls, first=None, stream_class=io.StringIO, **options):
     """The lines for these calls of `log`, which all fall into one interval."""
-    stream = io.StringIO()
+    stream = stream_class()
     with AsyncLogger(Console(3600, stream=stream, **options)) as logger:
-        logger.log(1, 0, name="lr")  # the first write is printed at once
+        logger.log(first or {"lr": 1}, 0)  # the first write is printed at once
         logger.flush()
         start = stream.tell()
         for values, step in calls:
@@ -73,7 +77,7 @@ def test_a_rare_name_is_not_hidden_by_those_of_every_step(monkeypatch, step):
     monkeypatch.setenv("COLUMNS", "40")
     calls = [(MANY | {"loss": 0.5}, each) for each in range(1, 10)]
     calls.insert(step, ({"val/accuracy": 0.9}, step))
-    usual, rare = printed(*calls)
+    usual, rare = printed(*calls, first=calls[0][0])
     assert usual.startswith("step 9: loss=0.5 ") and rare == f"step {step}: val/accuracy=0.9"
 
 
@@ -91,20 +95,22 @@ def test_only_gives_the_order():
 
 def test_nothing_that_only_asks_for_is_left_out(monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
-    lines = printed((MANY | {"損" * 100: 0.125}, 1), only="*")
-    assert max(map(disp_len, lines)) <= 40
-    text = "\n".join(lines)
-    assert re.findall(r"(m\d+)=", text) == list(MANY)
-    assert text.count("損") == 100 and text.endswith("=0.125")
+    call = MANY | {"損" * 100: 0.125}, 1
+    *lines, last = printed(call, only="*", stream_class=Terminal)
+    assert max(map(len, lines)) <= 40
+    assert re.findall(r"(m\d+)=", "\n".join(lines)) == list(MANY)
+    assert last == "  " + "損" * 100 + "=0.125"
+    [line_in_a_file] = printed(call, only="*")
+    assert line_in_a_file.split() == " ".join([*lines, last]).split()
 
 
-def test_a_config_is_wrapped_and_no_text_is_lost(monkeypatch, capsys):
+def test_a_config_is_wrapped_and_no_text_is_lost(monkeypatch):
     monkeypatch.setenv("COLUMNS", "30")
-    with AsyncLogger(Console()) as logger:
+    with AsyncLogger(Console(stream=(stream := Terminal()))) as logger:
         logger.config({"lr": 0.1, "model": "resnet", "batch": 128, "data": "/long" * 20})
         logger.flush()
         logger.text("note", "word  " * 50)
-    assert capsys.readouterr().out.splitlines() == [
+    assert stream.getvalue().splitlines() == [
         "config: lr=0.1 model=resnet",
         "  batch=128",
         "  data=" + "/long" * 20,

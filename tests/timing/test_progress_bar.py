@@ -55,19 +55,24 @@ def show(logger, monkeypatch):
 
 @pytest.mark.parametrize("sized", [True, False])
 def test_the_bar_has_the_loss_first_at_any_width(show, sized):
-    widths = 80, 40, 200
+    widths = 200, 80, 40
     frames, _ = show(*widths, sized=sized)
     for frame, width in zip(frames, widths, strict=True):
         assert disp_len(frame) < width
         assert re.findall(r"(\S+=[\d.]+)", frame)[0] == "loss=0.25"
         assert f"+{len(VALUES) - frame.count('=')} more" in frame
-    assert frames[-1].count("=") > 10 and "step/s" in frames[-1]
+    assert frames[0].count("=") > 10 and "step/s" in frames[0]
 
 
 def test_the_bar_heeds_columns(show, monkeypatch):
     monkeypatch.setenv("COLUMNS", "70")
     [frame], _ = show(200, only="loss")
     assert disp_len(frame) == 69 and frame.endswith("loss=0.25]")
+
+
+def test_the_bar_never_shows_part_of_a_number(show):
+    [frame], _ = show(20)
+    assert frame == "epoch 0 1/1"
 
 
 def test_the_report_fits(show):
