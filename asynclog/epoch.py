@@ -1,4 +1,4 @@
-"""An epoch: any span of work that has a summary."""
+"""Defines an epoch: any span of work that has a summary."""
 
 import itertools
 import time
@@ -14,7 +14,6 @@ from torch.compiler import is_dynamo_compiling
 
 from asynclog.capture import torch_compile
 from asynclog.capture.open_spans import outside_epoch
-from asynclog.capture.recorder import UNQUEUED
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.copies import Device, check_device, to_device
 from asynclog.core.entries import as_dict
@@ -23,7 +22,6 @@ from asynclog.core.spans import NO_SPAN, Span
 from asynclog.core.tasks import SummaryRequest
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError
-from asynclog.runtime.interrupts import watched_exit
 from asynclog.sinks.selection import Only, check_only
 from asynclog.timing.progress_bar import RunningValues
 from asynclog.timing.throughput import Throughput
@@ -32,7 +30,7 @@ T = TypeVar("T")
 
 
 class Epochs:
-    """What the epochs of one logger share. Changed under the queue's lock."""
+    """Holds what the epochs of one logger share. Threads change it under the queue's lock."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -59,8 +57,7 @@ class Epoch:
         # Its id, for compiled code: there an int would be a constant, new in every epoch.
         self._id_tensor = torch.tensor(self._span.id, device="cpu")
         self._was_entered = self._is_open = False
-        self._statement: object = None  # a weak reference, which lasts as long as the `with`
-        self._serial = 0  # counts the shared epochs of this name, alike on all ranks
+        self._number = 0  # among the shared epochs of this name; all ranks count the same
         self._reads = 0  # of the summary, inside the block
         self._final: SummaryRequest | None = None
         self._tracked: list[Generator[Any, None, None]] = []
@@ -70,19 +67,14 @@ class Epoch:
         if self._was_entered:
             raise AsyncLogError("an epoch is entered once: call logger.epoch() again for the next")
         recorder, shared = self._pipeline.recorder, self._epochs.shared
-        try:
-            with recorder.queue.lock:
-                recorder.collect()
-                self._serial = shared[self.name] = shared[self.name] + (not self._local)
-                self._was_entered = self._is_open = True
-                self._pipeline.summaries.open(self._span)
-                recorder.spans.enter(self._span)
-        except BaseException:
-            self._abandon()
-            raise
+        with recorder.queue.lock:
+            recorder.collect()
+            self._number = shared[self.name] = shared[self.name] + (not self._local)
+            self._was_entered = self._is_open = True
+            self._pipeline.summaries.open(self._span)
+            recorder.spans.enter(self._span)
         return self
 
-    @watched_exit
     @uncompiled
     def __exit__(
         self,
@@ -93,10 +85,11 @@ class Epoch:
         if not self._was_entered:
             raise outside_epoch("__exit__")
         try:
+            for batches in self._tracked:
+                with suppress(ValueError):  # it is running, on a thread that prefetches
+                    batches.close()
+        finally:
             self._leave(writes=kind is None)
-        except BaseException:
-            self._abandon()
-            raise
 
     def add(
         self,
@@ -105,7 +98,7 @@ class Epoch:
         name: str | list[str] | None = None,
         weight: float | torch.Tensor = 1,
     ) -> None:
-        """As `AsyncLogger.log`, but into this epoch's summary only: it writes no point."""
+        """Works as `AsyncLogger.log`, but feeds only this epoch's summary and writes no point."""
         if misplaced:
             rest = f"name={value!r:.80}" if isinstance(value, str) else "name=..., weight=..."
             raise TypeError(f"add() takes only the value first: write epoch.add(value, {rest})")
@@ -145,17 +138,16 @@ class Epoch:
     @property
     @uncompiled
     def running(self) -> dict[str, Number]:
-        """As `summary`, but only of this rank's values that have arrived. Never waits."""
+        """Works as `summary`, but covers only this rank's values that have arrived. Never waits."""
         return as_dict(self._span.entries, self._pipeline.names)
 
     @uncompiled
     def summary(self) -> dict[str, Number]:
-        """Each metric, reduced over the epoch (so far). Waits for the device, but not for sinks."""
+        """Return each metric, reduced over the epoch so far. Waits for the device, not sinks."""
         if not self._was_entered:
             raise outside_epoch("summary")
         self._pipeline.recorder.collect()
-        request = self._final or self._request(final=False, step=None)
-        self._pipeline.recorder.submit_once(request)
+        request = self._final or self._request_summary(final=False, step=None)
         self._pipeline.wait_for(request)
         return as_dict(request.entries, self._pipeline.names)
 
@@ -168,41 +160,26 @@ class Epoch:
 
     __iter__ = None  # or `in` and `for` would try __getitem__(0)
 
-    def _watch(self, statement: object) -> None:
-        if not self._was_entered:  # else it is no `with` statement that asks
-            self._statement = statement
-
-    def _abandon(self) -> None:
-        """Ctrl-C has stopped the entering or the leaving. Left open, it would take later values."""
-        if self._was_entered:
-            self._leave(writes=False)
-
     def _leave(self, writes: bool) -> None:
-        """If this is interrupted, running it again does the rest."""
         recorder = self._pipeline.recorder
-        for batches in self._tracked:
-            with suppress(ValueError):  # it is running, on a thread that prefetches
-                batches.close()
         with recorder.queue.lock:
             recorder.collect()
             self._is_open = False
             recorder.spans.leave(self._span)
-            if not recorder.queue.closed:
+            if self._final is None and not recorder.queue.closed:
                 recorder.stop_waiting_for_steps(self._span.id)
-                if self._final is None:
-                    curve = "summary", self.name
-                    step = recorder.steps.place(curve, self._step, self.index) if writes else None
-                    self._final = self._request(final=True, step=step)
-                recorder.submit_once(self._final)
-        self._owner = self._statement = None
+                curve = "summary", self.name
+                step = recorder.steps.place(curve, self._step, self.index) if writes else None
+                self._final = self._request_summary(final=True, step=step)
+        self._owner = None
 
-    def _request(self, final: bool, step: int | None) -> SummaryRequest:
+    def _request_summary(self, final: bool, step: int | None) -> SummaryRequest:
         left_by_exception = final and step is None
         alone = self._local or left_by_exception
         # The ranks match their requests by this key, without talking to each other.
-        key = None if alone else (self.name, self._serial, 0 if final else self._reads + 1)
+        key = None if alone else (self.name, self._number, 0 if final else self._reads + 1)
         order = self._epochs.shared[self.name]
         request = SummaryRequest(self._span, key, final, step, time.time(), order)
-        request.position = UNQUEUED
         self._reads += not final
+        self._pipeline.recorder.queue.submit(request)
         return request

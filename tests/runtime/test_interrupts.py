@@ -1,4 +1,7 @@
-"""Ctrl-C, or a signal whose handler flushes, at each point in turn: the logger stays usable."""
+"""Ctrl-C, or a signal whose handler flushes, at each point in turn.
+
+`log` and `close` are safe at any point. The other calls must cause no hang and no wrong value.
+"""
 
 import operator
 import threading
@@ -122,13 +125,16 @@ def test_ctrl_c_in_a_call_with_values_on_a_device(device, elsewhere):
             check_usable(logger, memory, elsewhere)
 
 
-def test_an_epoch_that_was_interrupted_leaves_the_outer_one_whole(elsewhere):
+def test_ctrl_c_in_an_epochs_block_closes_it_and_leaves_the_outer_one_whole():
     for point in each_point():
-        with naming(point), AsyncLogger(Memory()) as logger:
+        with naming(point), AsyncLogger(memory := Memory()) as logger:
             with logger.epoch(0) as outer:
-                point.run(lambda: epoch(logger))
+                with suppress(KeyboardInterrupt), logger.epoch(0, "inner") as inner:
+                    point.run(lambda: [log(logger) for _ in inner.track([0], quiet=True)])
+                    raise KeyboardInterrupt
                 logger.log(7, 6, name="after")
-            assert outer["after"] == 7
+            assert outer["after"] == 7 and logger.flush()
+            assert not any(name.startswith("inner/") for name in memory.history)
 
 
 def test_ctrl_c_loses_no_deferred_error():
