@@ -1,4 +1,4 @@
-"""The sync finder: which lines of a program make it wait for the GPU."""
+"""The sync finder tells which lines of a program make it wait for the GPU."""
 
 from asynclog.syncs.finder import find_syncs
 

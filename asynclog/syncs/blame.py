@@ -1,4 +1,4 @@
-"""Reading the call stack: which of the user's lines a wait is charged to, if any."""
+"""Reads the call stack to find the user's line that caused a wait."""
 
 from dataclasses import dataclass
 from itertools import dropwhile, takewhile
@@ -10,7 +10,7 @@ from asynclog.runtime.frames import belongs_to, module_of
 from asynclog.syncs.kinds import Kind
 
 # Modules that only pass a call on, from the code that made it to the finder.
-_GO_BETWEENS = (
+_FORWARDERS = (
     "asynclog.syncs",
     "torch._jit_internal",
     "torch._tensor",
@@ -23,7 +23,7 @@ _COMPILER = (
     "torch._inductor.runtime.benchmarking",
     "torch._inductor.runtime.triton_heuristics",
 )
-# Any wait inside one of these functions has the same cure.
+# Any wait inside one of these functions has the same fix.
 _KINDS_INSIDE = {
     ("torch.nn.modules.module", "_apply"): Kind.SETUP,
     ("torch.nn.modules.module", "load_state_dict"): Kind.SETUP,
@@ -57,7 +57,7 @@ class Site:
 
 
 class Stack:
-    """The calling thread's frames, innermost first, from the call into torch up to the script."""
+    """Holds the calling thread's frames, from the call into torch outwards to the script."""
 
     def __init__(self, stack: list[FrameType]) -> None:
         self._frames = stack
@@ -66,23 +66,23 @@ class Stack:
     def here(cls) -> Self:
         outwards = frames.calling_frames()
         in_script = takewhile(lambda f: not belongs_to(f, "asynclog.syncs.script"), outwards)
-        return cls(list(dropwhile(_is_go_between, in_script)))
+        return cls(list(dropwhile(_only_forwards, in_script)))
 
     def site(self, kind: Kind) -> Site | None:
-        """The innermost line of the user's own, or failing that, of any library but torch."""
+        """Returns the user's innermost line, or else the innermost of any library but torch."""
         if any(belongs_to(frame, *_COMPILER) for frame in self._frames):
             return None
         callers = frames.callers(self._frames)
-        if (charged := frames.users_frame(callers)) is None:
+        if (blamed := frames.users_frame(callers)) is None:
             return None
-        below = self._frames[: self._frames.index(charged)]
+        below = self._frames[: self._frames.index(blamed)]
         for frame in below:
             kind = _KINDS_INSIDE.get(_function_of(frame), kind)
-        inside = None if charged is callers[0] else f"{module_of(callers[0])}:{callers[0].f_lineno}"
-        return Site(charged.f_code.co_filename, charged.f_lineno, kind, inside)
+        inside = None if blamed is callers[0] else f"{module_of(callers[0])}:{callers[0].f_lineno}"
+        return Site(blamed.f_code.co_filename, blamed.f_lineno, kind, inside)
 
     def is_host_work(self, kind: Kind) -> bool:
-        """Whether the call would stay on the host even in a run that had a GPU."""
+        """Tells whether the call would stay on the host even in a run that had a GPU."""
         if not self._frames or any(belongs_to(f, "torch.utils.data") for f in self._frames):
             return True
         if kind is Kind.UPLOAD and not _UPLOADERS.isdisjoint(map(_function_of, self._frames)):
@@ -100,5 +100,5 @@ def _function_of(frame: FrameType) -> tuple[str, str]:
     return module_of(frame), frame.f_code.co_name
 
 
-def _is_go_between(frame: FrameType) -> bool:
-    return belongs_to(frame, *_GO_BETWEENS) or frame.f_code.co_name == "__torch_function__"
+def _only_forwards(frame: FrameType) -> bool:
+    return belongs_to(frame, *_FORWARDERS) or frame.f_code.co_name == "__torch_function__"

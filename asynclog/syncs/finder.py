@@ -1,9 +1,10 @@
-"""Watching a block of code, and counting its waits.
+"""Watches a block of code, and counts its waits for the GPU.
 
 Once the program has started CUDA, torch says which calls waited, and the finder times them. Until
 then it predicts from the kind of call, and the predictions are reported if CUDA never starts.
 """
 
+import inspect
 import os
 import sys
 import threading
@@ -12,23 +13,33 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 
 from asynclog.epoch import Epoch
 from asynclog.logger import AsyncLogger
 from asynclog.runtime import terminal
 from asynclog.runtime.diagnostics import warn
 from asynclog.syncs.blame import Site, Stack
-from asynclog.syncs.debug_mode import DebugMode
-from asynclog.syncs.intercept import TensorCalls, calls_of
+from asynclog.syncs.hooks import (
+    DebugMode,
+    TensorCalls,
+    checks_overflow_itself,
+    intercept,
+    unwatched_compilations,
+)
 from asynclog.syncs.kinds import Kind, kind_of
-from asynclog.syncs.prediction import Predictor
-from asynclog.syncs.private import unwatched_compilations
 from asynclog.syncs.report import Report, Tally
 
 _SYNCHRONIZERS = (torch.accelerator, torch.cpu, torch.cuda, torch.cuda.Event, torch.cuda.Stream)
 _OWN_WAITS = {"__getitem__": Epoch, "summary": Epoch, "total": AsyncLogger, "flush": AsyncLogger}
+
+# While the finder predicts, `y.device` returns this object. Its identity tells `x.to(y.device)`,
+# which would move nothing, from `x.to(device)`. A parameter's `device` is left alone, because
+# programs send their batches there.
+_A_TENSORS_DEVICE = torch.device("cpu")
 
 
 @contextmanager
@@ -55,8 +66,8 @@ def find_syncs(*, quiet: bool = False) -> Iterator[Report]:
                 )
 
 
-class _Call(threading.local):
-    """The call that each thread is timing, if any."""
+class _TimedCall(threading.local):
+    """Holds the state of the call that each thread is timing."""
 
     is_running = False
     has_waited = False
@@ -67,21 +78,22 @@ class _Finder:
 
     def __init__(self) -> None:
         self._debug_mode = DebugMode(self._on_warning)
-        self._call = _Call()
+        self._call = _TimedCall()
         self._lock = threading.Lock()
         self._measured: defaultdict[Site, Tally] = defaultdict(Tally)
         self._predicted: defaultdict[Site, Tally] = defaultdict(Tally)
-        self._predictor = Predictor(self._count_prediction)
+        self._predictor = _Predictor(self._count_prediction)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with self._debug_mode, ExitStack() as stack:
-            stack.enter_context(calls_of(self._handle, "synchronize", *_SYNCHRONIZERS))
+            for module_or_class in _SYNCHRONIZERS:
+                stack.enter_context(intercept(module_or_class, "synchronize", self._handle))
             for name, owner in _OWN_WAITS.items():
-                stack.enter_context(calls_of(self._handle_own_wait, name, owner))
+                stack.enter_context(intercept(owner, name, self._handle_own_wait))
             stack.enter_context(self._predictor.watching_scalers())
             stack.enter_context(TensorCalls(self._handle))
-            self._debug_mode.listen()
+            self._debug_mode.enable()
             yield
 
     def fill(self, report: Report, seconds: float) -> None:
@@ -95,7 +107,7 @@ class _Finder:
         call = self._call
         if call.is_running:  # part of a call that is being timed already
             return function(*args, **kwargs)
-        if not self._debug_mode.listen():
+        if not self._debug_mode.enable():
             return self._predictor.call(function, args, kwargs)
         name = getattr(function, "__name__", "")
         # The debug mode misses most of these.
@@ -113,7 +125,7 @@ class _Finder:
     def _handle_own_wait(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """Reading a summary after its epoch is the cure for other waits, and so is not listed."""
+        """Reading a summary after its epoch is the fix for other waits, and so is not listed."""
         is_after_epoch = isinstance(args[0], Epoch) and not args[0]._is_open
         began = time.perf_counter()
         result = function(*args, **kwargs)
@@ -138,3 +150,58 @@ class _Finder:
         if site:
             with self._lock:
                 self._predicted[site].add(None)
+
+
+class _Predictor:
+    """Predicts, in a run on the CPU, which calls would wait on a GPU, and tells `count`."""
+
+    def __init__(self, count: Callable[[Site | None], None]) -> None:
+        self._count = count
+        self._just_copied: Site | None = None
+        self._wanted_scalers: WeakSet[GradScaler] = WeakSet()
+
+    def call(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if not (name == "to" and any(x is _A_TENSORS_DEVICE for x in (*args, *kwargs.values()))):
+            self._predict(name, kind_of(name, args, kwargs))
+        result = function(*args, **kwargs)
+        is_cpu = name == "__get__" and type(result) is torch.device and result == _A_TENSORS_DEVICE
+        return _A_TENSORS_DEVICE if is_cpu and type(args[0]) is torch.Tensor else result
+
+    @contextmanager
+    def watching_scalers(self) -> Iterator[None]:
+        """Without a GPU, a GradScaler turns itself off, and forgets whether it was asked to."""
+        with (
+            intercept(GradScaler, "__init__", self._make_scaler),
+            intercept(GradScaler, "step", self._step_scaler),
+        ):
+            yield
+
+    def _make_scaler(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        function(*args, **kwargs)
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        if given.get("enabled", True):
+            self._wanted_scalers.add(args[0])
+
+    def _step_scaler(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs.get("optimizer")
+        is_on = scaler.is_enabled() or scaler in self._wanted_scalers
+        if is_on and not checks_overflow_itself(optimizer):
+            self._count(Stack.here().site(Kind.SCALER))
+        return function(*args, **kwargs)
+
+    def _predict(self, name: str, kind: Kind | None) -> None:
+        if kind is None or (stack := Stack.here()).is_host_work(kind):
+            return
+        site = stack.site(kind)
+        # In `x.cpu().numpy()`, only the first call would wait.
+        is_on_host = site == self._just_copied and name != "cpu"
+        self._just_copied = site if name == "cpu" else None
+        if not is_on_host:
+            self._count(site)

@@ -1,4 +1,4 @@
-"""The kinds of call that wait for a GPU: how to know each, and its cure."""
+"""Lists the kinds of call that wait for a GPU, how to recognize each, and its fix."""
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
@@ -9,7 +9,7 @@ import torch
 
 
 class Kind(Enum):
-    """The value names the kind in its first sentence, and then gives the cure."""
+    """The value names the kind in its first sentence, and then gives the fix."""
 
     READ = (
         "Reads a value back. To log it, give the tensor to logger.log() or epoch.add() on that "
@@ -75,7 +75,7 @@ _ALWAYS = {
 
 
 def kind_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind | None:
-    """Why this call to torch would wait if its tensors were on a GPU. None if it would not."""
+    """Returns why this call would wait if its tensors were on a GPU, or None if it would not."""
     match name, args:
         case "to" | "cuda", [tensor, *rest] if _is_blocking_move(name, rest, kwargs):
             return Kind.READ if tensor.is_cuda else Kind.UPLOAD

@@ -1,4 +1,4 @@
-"""What the finder found, as data and as a table."""
+"""Presents what the finder found, as data and as a table."""
 
 import linecache
 import os
@@ -11,7 +11,7 @@ from asynclog.syncs.blame import Site
 from asynclog.syncs.kinds import Kind
 
 _WIDTH = 79
-_MAX_PLACE = 48
+_MAX_LOCATION = 48
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Wait:
-    """One line's waits of one kind."""
+    """Describes one line's waits of one kind."""
 
     file: str
     line: int
@@ -40,7 +40,7 @@ class Wait:
 
 
 class Report:
-    """Empty until the block ends. As a string, it is the table."""
+    """A report is empty until the block ends. As a string, it is the table."""
 
     def __init__(self) -> None:
         self.waits: list[Wait] = []  # worst first
@@ -54,7 +54,7 @@ class Report:
         self._seconds = seconds
 
     def over(self, count: int) -> list[Wait]:
-        """The lines that waited more than `count` times, but for moving or saving a model."""
+        """Returns the lines that waited more than `count` times, except to move or save a model."""
         return [wait for wait in self.waits if wait.count > count and not wait.is_setup]
 
     def __str__(self) -> str:
@@ -72,25 +72,27 @@ class Report:
         return (
             f"{lines} waited for the GPU, for {_duration(waited)} of {_duration(self._seconds)}. "
             "The time is spent waiting for earlier GPU work, not on the line itself: "
-            "cure one line, and its time moves to the next that waits."
+            "fix one line, and its time moves to the next that waits."
         )
 
     def _table(self) -> Iterator[str]:
         header = self._figures("time", "count")
         indent = " " * len(header)
         yield f"{header}line"
-        told: set[str] = set()
+        explained: set[str] = set()
         for wait in self.waits:
-            figures, place = self._figures(_duration(wait.seconds), f"{wait.count:,}"), _place(wait)
+            figures = self._figures(_duration(wait.seconds), f"{wait.count:,}")
+            location = _location(wait)
             source = terminal.printable(wait.source)
-            if len(row := f"{figures}{place}  {source}".rstrip()) <= _WIDTH:
+            if len(row := f"{figures}{location}  {source}".rstrip()) <= _WIDTH:
                 yield row
             else:
-                yield f"{figures}{place}"
+                yield f"{figures}{location}"
                 yield _clip(f"{indent}{source}")
-            cure = f"{wait.cure.partition('.')[0]}: see above." if wait.cure in told else wait.cure
-            told.add(wait.cure)
-            note = f"In {wait.inside}. {cure}" if wait.inside else cure
+            first_sentence = wait.cure.partition(".")[0]
+            fix = f"{first_sentence}: see above." if wait.cure in explained else wait.cure
+            explained.add(wait.cure)
+            note = f"In {wait.inside}. {fix}" if wait.inside else fix
             yield textwrap.fill(
                 note, _WIDTH, initial_indent=f"{indent}-> ", subsequent_indent=f"{indent}   "
             )
@@ -112,10 +114,10 @@ def _wait(site: Site, tally: Tally) -> Wait:
     )
 
 
-def _place(wait: Wait) -> str:
+def _location(wait: Wait) -> str:
     file = wait.file.removeprefix(os.getcwd() + os.sep)
-    place = terminal.printable(f"{file}:{wait.line}")
-    return place if len(place) <= _MAX_PLACE else f"...{place[3 - _MAX_PLACE :]}"
+    location = terminal.printable(f"{file}:{wait.line}")
+    return location if len(location) <= _MAX_LOCATION else f"...{location[3 - _MAX_LOCATION :]}"
 
 
 def _clip(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Running a script in this process, as `python script.py arguments` would."""
+"""Runs a script in this process, as `python script.py arguments` would."""
 
 import builtins
 import os
@@ -16,11 +16,11 @@ _STOP_AGAIN_S = 10  # a bare `except:` or a `__del__` may swallow the exception
 
 
 class _TimeIsUp(BaseException):
-    """Not a KeyboardInterrupt, which many scripts answer by overwriting their checkpoint."""
+    """Stops the script. On a KeyboardInterrupt, many scripts would overwrite their checkpoint."""
 
 
 def run_script(path: str, arguments: list[str], seconds: float | None) -> int:
-    """Gives the script's exit status, or 0 if it was stopped after `seconds`."""
+    """Returns the script's exit status, or 0 if it was stopped after `seconds`."""
     try:
         with _time_limit(seconds):
             _run_as_main(path, arguments)

@@ -23,9 +23,9 @@ from tqdm import tqdm
 import asynclog
 from asynclog import find_syncs
 from asynclog.cli import main
-from asynclog.syncs import private
+from asynclog.syncs import hooks
 from asynclog.syncs.blame import Site
-from asynclog.syncs.debug_mode import DebugMode
+from asynclog.syncs.hooks import DebugMode
 from asynclog.syncs.kinds import Kind
 from asynclog.syncs.report import Report, Tally
 from support.waiting import run_python, start_python, wait_for, write_script
@@ -236,13 +236,13 @@ class TestWithoutGpu:
         assert found(report) == [('writer.add_scalar("loss", torch.ones(()), 0)', 1)]
 
     def test_reports_and_restores_after_an_exception(self, capsys):
-        synchronize, hook = torch.cuda.synchronize, getattr(warnings, private.WARNING_HOOK)
+        synchronize, hook = torch.cuda.synchronize, getattr(warnings, hooks.WARNING_HOOK)
         with pytest.raises(KeyboardInterrupt), find_syncs():
             torch.ones(()).item()
             raise KeyboardInterrupt
         assert "torch.ones(()).item()" in capsys.readouterr().err
         assert torch.cuda.synchronize is synchronize
-        assert getattr(warnings, private.WARNING_HOOK) is hook
+        assert getattr(warnings, hooks.WARNING_HOOK) is hook
         assert not torch.overrides.has_torch_function([torch.ones(())])
 
     def test_nests_and_allows_a_default_device(self):
@@ -401,11 +401,11 @@ class TestWithSimulatedGpu:
 
 
 def test_the_private_names_exist_and_can_be_done_without(monkeypatch):
-    assert private.WARNING_HOOK == "_showwarnmsg"
+    assert callable(getattr(warnings, hooks.WARNING_HOOK))
     monkeypatch.delattr(
         torch._C._dynamo.eval_frame, "set_code_exec_strategy", raising=torch.__version__ >= "2.7"
     )
-    assert private.never_compiled_alone(lambda: 1)() == 1
+    assert hooks.never_compiled_alone(lambda: 1)() == 1
 
 
 def test_the_table_fits_a_terminal_and_holds_no_control_characters():
