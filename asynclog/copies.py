@@ -1,4 +1,4 @@
-"""`to_device` and `to_host`: a loop's own copies, without a wait for the GPU's other work."""
+"""`to_device` and `to_host` make a loop's own copies, without waiting for the GPU's other work."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @uncompiled
 def to_device(batch: T, device: Device) -> T:
-    """The batch with each tensor on the device, ready for work on the current stream.
+    """Return the batch with each tensor on the device, ready for work on the current stream.
 
     Mappings, sequences, named tuples and dataclasses keep their types, and other things pass
     through. The source is read during the call, and may be changed afterwards. The call waits for
@@ -54,16 +54,16 @@ class Pending:
 
     @uncompiled
     def done(self) -> bool:
-        """Whether `item` and `result` would return without a wait."""
+        """Tell whether `item` and `result` would return without a wait."""
         return all(map(Download.has_arrived, self._downloads))
 
     @uncompiled
     def result(self) -> Any:
-        """The same structure, with numbers for one-element tensors and CPU tensors for others."""
+        """Return the same structure: one-element tensors as numbers, and others as CPU tensors."""
         return map_leaves(self._structure, Download.value, Download)
 
     def item(self) -> int | float:
-        """The number that the tensor's own `item()` would have given at the call."""
+        """Return the number that the tensor's own `item()` would have given at the call."""
         result = self.result()
         if isinstance(result, Tensor):
             what = f"a tensor of shape {tuple(result.shape)}"

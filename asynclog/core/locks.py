@@ -1,4 +1,4 @@
-"""Taking a lock on the user's thread, so that Ctrl-C cannot leave it held.
+"""Takes locks so that Ctrl-C cannot leave them held, as `log` and `close` require.
 
 A KeyboardInterrupt can come right after any call into C, and so before the result of `acquire` is
 stored. Here, one call both takes the lock and notes that: `held.extend(map(acquire, ...))`.
@@ -13,11 +13,11 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def run_with_lock(lock: "threading.RLock", patience_s: float, work: Callable[[bool], T]) -> T:
-    """Run `work` even if the lock cannot be had in time, and tell it which."""
+def run_with_lock(lock: "threading.RLock", timeout_s: float, work: Callable[[bool], T]) -> T:
+    """Run `work` even if the wait for the lock times out, and tell it whether it has the lock."""
     held: list[bool] = []
     try:
-        held.extend(map(lock.acquire, [True], [patience_s]))
+        held.extend(map(lock.acquire, [True], [timeout_s]))
         return work(held[0])
     finally:
         if held and held[0]:
@@ -37,5 +37,8 @@ class _GuardedRLock(_thread.RLock):  # type: ignore[misc]
 
 
 def reentrant_lock() -> "threading.RLock":
-    """For `with`. Python 3.14 runs signal handlers between a built-in `__enter__` and the block."""
+    """Returns an `RLock` that is safe in a `with` statement.
+
+    Python 3.14 runs signal handlers between a built-in `__enter__` and the block.
+    """
     return _GuardedRLock() if sys.version_info >= (3, 14) else threading.RLock()

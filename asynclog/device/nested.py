@@ -1,4 +1,4 @@
-"""Rebuilding a batch, or any nest of containers, with other values in place of its tensors."""
+"""Rebuilds a batch, or any nested containers, with other values in place of its tensors."""
 
 import copy
 import dataclasses
@@ -19,14 +19,14 @@ _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array, UserString)
 
 
 def map_leaves(value: Any, function: Function, leaf: type = Tensor) -> Any:
-    """The same structure and types, with `function(x)` in place of each x that is a `leaf`."""
+    """Returns the same structure and types, with `function(x)` in place of each `leaf` x."""
     if isinstance(value, leaf):
         return function(value)
     return map_parts(value, lambda part: map_leaves(part, function, leaf))
 
 
 def map_parts(value: Any, function: Function) -> Any:
-    """One level of that. The container is never changed, and what is no container is returned."""
+    """Maps a container's direct children without changing it. Other values pass through."""
     kind: type = type(value)
     mapper = _mapper_for(kind)
     return value if mapper is None else mapper(value, function)
@@ -58,14 +58,14 @@ def _map_mapping(mapping: Any, function: Function) -> Any:
     new = {key: function(part) for key, part in old.items()}
     if all(map(is_, old.values(), new.values())):
         return mapping
-    return _copy_with(mapping, new) if _copies_apart(mapping) else type(mapping)(new)
+    return _copy_with(mapping, new) if _has_independent_copy(mapping) else type(mapping)(new)
 
 
 def _map_sequence(sequence: Any, function: Function) -> Any:
     new = list(map(function, sequence))
     if all(map(is_, sequence, new)):
         return sequence
-    if _copies_apart(sequence):
+    if _has_independent_copy(sequence):
         return _copy_with(sequence, dict(enumerate(new)))
     return getattr(sequence, "_make", type(sequence))(new)  # a named tuple has `_make`
 
@@ -86,8 +86,8 @@ def _map_packed(packed: Any, function: Function) -> Any:
     return packed._make([function(data), batch_sizes, *map(function, indices)])
 
 
-def _copies_apart(container: object) -> bool:
-    """Whether a shallow copy can be changed alone. Such a copy keeps the container's attributes."""
+def _has_independent_copy(container: object) -> bool:
+    """Tells whether a shallow copy, which keeps the attributes, can be changed on its own."""
     is_mutable = isinstance(container, MutableMapping | MutableSequence)
     return is_mutable and (isinstance(container, dict | list) or hasattr(container, "__copy__"))
 

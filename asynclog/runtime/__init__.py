@@ -1,1 +1,1 @@
-"""The process around a logger: threads, warnings, the terminal, exit and fork."""
+"""Deals with the process around a logger: threads, warnings, the terminal, exit and fork."""

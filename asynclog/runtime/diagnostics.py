@@ -1,4 +1,4 @@
-"""Telling the user that something is wrong, from any thread."""
+"""Tells the user that something is wrong, from any thread."""
 
 import sys
 import warnings
@@ -38,7 +38,7 @@ def _users_line() -> _Line | None:
 
 
 class Diagnostics:
-    """One logger's warnings, and the errors and callbacks that wait for the user's next call.
+    """Gives one logger's warnings, and defers errors and callbacks to the user's next call.
 
     Any thread may report. Only the user's threads run what is deferred.
     """
@@ -68,7 +68,7 @@ class Diagnostics:
             self.warn_once(key, message)
 
     def fail_once(self, key: Hashable, message: str, cause: BaseException | None = None) -> None:
-        """A warning now, or under `strict` an error at the user's next call."""
+        """Warns now or, under `strict`, raises an error at the user's next call."""
         if not self.strict:
             self.warn_once(key, message)
         elif self._is_new(key):
@@ -89,7 +89,8 @@ class Diagnostics:
                 error, action = self.deferred[0]
             except IndexError:
                 return
-            # No call comes between the look and the `raise`, so neither can Ctrl-C nor a thread.
+            # `log` runs this. No function is called between the read above and the `raise`, so
+            # neither Ctrl-C nor another thread can lose the error.
             del self.deferred[0]
             if error is not None:
                 raise error
@@ -97,7 +98,7 @@ class Diagnostics:
                 action()
 
     def run_deferred_as_warnings(self) -> None:
-        """For when raising would hide the user's own exception, or nobody is left to catch it."""
+        """Use this when raising would hide the user's exception, or nobody is left to catch it."""
         while self.deferred:
             try:
                 self.run_deferred()
@@ -105,7 +106,7 @@ class Diagnostics:
                 self.warn(str(error))
 
     def set_deferred_aside(self) -> None:
-        """In a forked child. It must not free them, as a traceback may hold the device's events."""
+        """A forked child must not free deferred errors: a traceback may hold a device's events."""
         self._set_aside = self.deferred.copy()
         self.deferred.clear()
 

@@ -1,4 +1,4 @@
-"""Reading the call stack: which of its frames are the user's."""
+"""Reads the call stack, to tell which of its frames are the user's."""
 
 import inspect
 import os
@@ -12,19 +12,19 @@ _INSTALLED = ("site-packages", "dist-packages")
 
 
 def calling_frames() -> Iterator[FrameType]:
-    """This thread's frames, from the one that iterates outwards."""
+    """Yields this thread's frames, from the caller outwards."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         yield frame
 
 
 def callers(frames: Iterable[FrameType]) -> list[FrameType]:
-    """Those that belong to neither Python, torch nor asynclog."""
-    return [frame for frame in frames if not _is_machinery(frame)]
+    """Returns the frames that belong to neither Python, torch nor asynclog."""
+    return [frame for frame in frames if not _is_internal(frame)]
 
 
 def users_frame(frames: Iterable[FrameType]) -> FrameType | None:
-    """The innermost frame of the user's own code, or failing that, of a library that called us."""
+    """Returns the innermost frame of the user's code, or else of a library that called us."""
     found = callers(frames)
     return next((frame for frame in found if not _is_installed(frame)), found[0] if found else None)
 
@@ -42,7 +42,7 @@ def _is_installed(frame: FrameType) -> bool:
     return any(part in _INSTALLED for part in frame.f_code.co_filename.split(os.sep))
 
 
-def _is_machinery(frame: FrameType) -> bool:
+def _is_internal(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     return (
         belongs_to(frame, "torch", "asynclog")

@@ -1,4 +1,4 @@
-"""The process around the loggers: its exit, its forks, and SIGTERM."""
+"""Tracks the open loggers, and acts on them at exit, at a fork and on SIGTERM."""
 
 import atexit
 import ctypes
@@ -36,7 +36,7 @@ _finalizer_pid = 0
 
 
 def register(pipeline: Managed, token: str | None = None) -> str:
-    """Have the pipeline closed at exit. Gives its token, for pickles and compiled code."""
+    """Have the pipeline closed at exit. Returns its token, for pickles and compiled code."""
     global _finalizer_pid
     if token is not None:
         _open[token] = pipeline
@@ -52,7 +52,7 @@ def register(pipeline: Managed, token: str | None = None) -> str:
 
 def unregister(token: str) -> None:
     _open.pop(token, None)
-    _SETTLE_SIGTERM.on_main_thread()
+    _UPDATE_SIGTERM.on_main_thread()
 
 
 def find(token: str) -> Any:
@@ -60,22 +60,22 @@ def find(token: str) -> Any:
 
 
 def catch_sigterm(pipeline: Managed, was_asked: bool) -> None:
-    """On Windows, no other process can send it."""
+    """Catches SIGTERM for the pipeline, except on Windows, where no other process can send it."""
     if sys.platform != "win32":
         _catching[pipeline] = was_asked
-        _SETTLE_SIGTERM.on_main_thread()
+        _UPDATE_SIGTERM.on_main_thread()
     if was_asked and threading.current_thread() is not threading.main_thread():
         warn("catch_sigterm=True may take no effect: only the main thread may handle signals")
 
 
-class _SettleSigterm:
-    """Catches the signal for as long as an open pipeline wants that. Only the main thread can."""
+class _UpdateSigterm:
+    """Installs the handler while an open pipeline wants it. Only the main thread can do that."""
 
     def on_main_thread(self) -> None:
-        """At once or, from another thread, as soon as the main one runs Python again.
+        """Runs the update at once or, from another thread, when the main one next runs Python.
 
-        Python makes such calls one at a time, and takes only a function in C. This one calls
-        `__bool__`, and passes on an exception such as Ctrl-C.
+        Python runs pending calls one at a time, and accepts only a C function. `PyObject_IsTrue`
+        is one that calls our `__bool__`, and passes on an exception such as Ctrl-C.
         """
         ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(self))
 
@@ -87,9 +87,9 @@ class _SettleSigterm:
         return False
 
 
-_SETTLE_SIGTERM = _SettleSigterm()
+_UPDATE_SIGTERM = _UpdateSigterm()
 # The methods that Python calls in the middle of whatever the main thread runs.
-INTERRUPTIONS = (sigterm._Handler, "__call__"), (_SettleSigterm, "__bool__")
+INTERRUPTIONS = (sigterm._Handler, "__call__"), (_UpdateSigterm, "__bool__")
 
 
 def _on_sigterm(process_ends: bool) -> None:

@@ -1,4 +1,4 @@
-"""Quoting the commands that we print, so that the user's shell reads each word as it is."""
+"""Quotes the commands that we print, so that the user's shell reads each word as it is."""
 
 import re
 import shlex

@@ -1,11 +1,11 @@
-"""A daemon thread that refers to its owner only while there is work."""
+"""Provides a daemon thread that refers to its owner only while there is work."""
 
 import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from asynclog.core.flag import Bell, Flag
+from asynclog.core.flag import Flag, Wakeup
 
 Work = Callable[[], object]
 
@@ -19,7 +19,7 @@ class BackgroundThread:
 
     def __init__(self, name: str) -> None:
         self._inbox: SimpleQueue[Work | None] = SimpleQueue()
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._is_napping = False
         # Ctrl-C inside `Thread.is_alive` or `join` can mark a living thread as ended.
         self._ended = Flag()
@@ -35,18 +35,18 @@ class BackgroundThread:
         if self._inbox.qsize() < 2:
             self._inbox.put(work)
         if self._is_napping:
-            self._bell.ring()
+            self._wakeup.notify()
 
     def submit(self, work: Work) -> None:
-        """Run `work` in its turn. For a thread that never naps."""
+        """Queue `work` behind all earlier work. Use this only for a thread that never naps."""
         self._inbox.put(work)
 
     def nap(self, seconds: float) -> None:
-        """From the thread itself: sleep, at most until the next `wake`."""
+        """Sleep until the time is up or `wake` is called. Only the thread itself calls this."""
         until = time.monotonic() + seconds
         self._is_napping = True  # first: `wake` either sees this, or has filled the inbox
         while self._inbox.empty() and (left := until - time.monotonic()) > 0:
-            self._bell.wait(left)
+            self._wakeup.wait(left)
         self._is_napping = False
         if not self._inbox.empty() and self._inbox.get() is None:
             self._inbox.put(None)
@@ -54,7 +54,7 @@ class BackgroundThread:
     def stop(self) -> None:
         """Let the thread end after the work that it has."""
         self._inbox.put(None)
-        self._bell.ring()
+        self._wakeup.notify()
 
     def join(self, seconds: float) -> None:
         if not self.is_current() and self._ended.wait(seconds):
