@@ -49,7 +49,7 @@ class OpenSpans:
 
     def leave(self, span: Span) -> None:
         """From any thread, and in any order. Idempotent."""
-        self._replace(tuple([each for each in self._open if each.id != span.id]))
+        self._replace(tuple(each for each in self._open if each.id != span.id))
 
     def note_caller(self) -> "weakref.ref[_Thread]":
         thread = self._this_thread()
@@ -77,7 +77,7 @@ class OpenSpans:
         return best.thread if best and any(claim(best)) else None
 
     def _replace(self, spans: tuple[_Open, ...]) -> None:
-        is_simple = not [each for each in spans if each.thread is not self._home]
+        is_simple = all(each.thread is self._home for each in spans)
         self._open = spans
         self.innermost = NO_SPAN if not spans else spans[-1].id if is_simple else BY_THREAD
 

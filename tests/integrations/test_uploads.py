@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from asynclog import AsyncLogger, find_syncs
 from asynclog.integrations import uploading
-from asynclog.syncs.debug_mode import DebugMode
+from asynclog.syncs.hooks import DebugMode
 from support.gpu import slow_kernel
 from support.waits import Waits
 
