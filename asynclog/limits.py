@@ -3,8 +3,9 @@
 A bound that matters to one module alone stands in that module.
 """
 
-MAX_NAMES = 20_000
-MAX_LAYER_NAMES = 45_000  # of `watch`, which takes one for each statistic of each layer
+# For one logger, of all kinds together: core/names.py counts them. Each needs an id of 16 bits.
+# NumPy sorts those in linear time, and wider ids would not fit the 64 bytes of a queued value.
+MAX_NAMES = 2**16 - 1
 MAX_NAME_LENGTH = 1_000
 MAX_NESTING = 16
 MAX_VALUES_PER_CALL = 10_000

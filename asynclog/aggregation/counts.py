@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from asynclog.core.derived import count_of, rate_of, total_of
 from asynclog.core.entries import (
     ENTRY,
     NO_ENTRIES,
@@ -25,6 +24,7 @@ from asynclog.core.entries import (
     sort_by,
 )
 from asynclog.core.exact import Number, split_any, to_python
+from asynclog.core.metrics import Kind, count_of, rate_of, total_of
 from asynclog.core.names import Names, check_name
 from asynclog.core.spans import NO_SPAN
 from asynclog.core.tables import names_in
@@ -35,7 +35,7 @@ _SHORTEST_MS = 1e-6
 
 
 class Counts:
-    """Of this rank. Owned by the worker."""
+    """The worker owns this, and keeps this rank's counts in it."""
 
     def __init__(self, names: Names, diagnostics: Diagnostics) -> None:
         self.sums = NO_ENTRIES  # an entry for each counter
@@ -58,24 +58,18 @@ class Counts:
         if not self._calls:
             return entries
         calls, self._calls = self._calls, []
-        ids = {name: self._ids_of(name) for name in dict.fromkeys(x.counter for x in calls)}
+        counters = dict.fromkeys(call.counter for call in calls)
+        ids = {name: self._names.register([count_of(name), rate_of(name)]) for name in counters}
         new = np.array([row for x in calls for row in self._rows(x, ids[x.counter])], ENTRY)
         counts = select(new, self._names.is_count[new["name"]])
         self.sums = combine_by_name((self.sums, counts), self._names)
         return sort_by(join((entries, new)), "order")
 
-    def _ids_of(self, name: str) -> list[int]:
-        try:
-            return self._names.derived_ids([count_of(name), rate_of(name), total_of(name)])
-        except ValueError as error:
-            self._diagnostics.fail_once("derived names", str(error))
-            return []
-
     def _rows(self, call: Count, ids: list[int]) -> list[tuple[float, ...]]:
         amount = self._amounts.pop(call.tag, None)  # a call that raised has none
-        if amount is None or not ids or not self._is_valid(call.counter, amount[0]):
+        if amount is None or not self._is_valid(call.counter, amount[0]):
             return []
-        first, step = self._place(call.counter, call.step)
+        first, step = self._steps_for(call.counter, call.step)
         where = 0, 0, step, call.time
         rows: list[tuple[float, ...]] = [(ids[0], *where, *amount, 1, call.position, call.span_id)]
         if call.ms is not None and step > first:  # the first step's beginning has no mark
@@ -93,7 +87,7 @@ class Counts:
             )
         return is_valid
 
-    def _place(self, name: str, step: int) -> tuple[int, int]:
+    def _steps_for(self, name: str, step: int) -> tuple[int, int]:
         """Gives the counter's first step, and this count's."""
         first, last = self._steps.get(name, (step, step))
         if step < last:
@@ -107,7 +101,7 @@ class Counts:
 
 
 class Totals:
-    """Of all ranks, on the one that writes. Owned by the worker. Any thread may read `latest`."""
+    """The writing rank's worker keeps all ranks' totals here. Any thread may read `latest`."""
 
     def __init__(self, names: Names, resumed: Mapping[str, Number]) -> None:
         self._names = names
@@ -118,19 +112,19 @@ class Totals:
         self._last_steps: dict[str, int] = {}
 
     def replace_counts(self, entries: Entries) -> Entries:
-        """Each count gives way to its running total, in place. Gives those totals."""
-        if not self._names.derived:
+        """Replace each count with its running total, in place, and give those totals."""
+        if Kind.COUNT not in self._names.kinds:
             return NO_ENTRIES
         is_count = self._names.is_count[entries["name"]]
         for id in names_in(entries["name"][is_count]):
-            name, (at,) = self._names.derived[id].source, (entries["name"] == id).nonzero()
+            name, (at,) = self._names.metrics[id].source, (entries["name"] == id).nonzero()
             amounts = to_python(entries["value"][at], entries["rest"][at])
             _, *totals = accumulate(amounts, initial=self.latest.get(name, 0))
             # A rank that was late may have counts for steps that are written already.
             steps = np.maximum(entries["step"][at], self._last_steps.get(name, NO_STEP))
             entries["step"][at] = steps = np.maximum.accumulate(steps)
             entries["value"][at], entries["rest"][at] = zip(*map(split_any, totals), strict=True)
-            entries["name"][at] = self._names.derived_ids([total_of(name)])
+            entries["name"][at] = self._names.register([total_of(name)])
             self.latest[name], self._last_steps[name] = totals[-1], steps.item(-1)
         return entries.compress(is_count)
 

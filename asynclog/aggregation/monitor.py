@@ -27,7 +27,7 @@ def check_on_nonfinite(policy: object) -> None:
 
 
 class Monitor:
-    """Owned by the worker. Any thread may copy `latest`, and read `fault`."""
+    """The worker owns this. Any thread may copy `latest`, and read `fault`."""
 
     def __init__(
         self, names: Names, diagnostics: Diagnostics, policy: OnNonFinite, rank: int | None

@@ -14,6 +14,7 @@ from asynclog.core.entries import (
     select,
     sort_by,
 )
+from asynclog.core.metrics import Kind
 from asynclog.core.names import Names
 from asynclog.core.spans import Span
 from asynclog.core.tables import names_in
@@ -21,7 +22,7 @@ from asynclog.runtime.diagnostics import Diagnostics
 
 
 class Summaries:
-    """Owned by the worker, but for `open`."""
+    """The worker owns this. Any thread may call `open`."""
 
     def __init__(self, names: Names, diagnostics: Diagnostics) -> None:
         self._names = names
@@ -58,7 +59,7 @@ class Summaries:
     def _check_epoch_names(self, span: Span, entries: Entries) -> None:
         for name in names_in(select(entries, entries["step"] != NO_STEP)["name"]):
             first = self._logged_under.setdefault(name, span.name)
-            if first != span.name and name not in self._names.derived:
+            if first != span.name and self._names.metrics[name].kind == Kind.LOGGED:
                 self._diagnostics.warn_once(
                     "two epoch names",
                     f"{self._names.table[name]!r} is logged in both {first!r} and {span.name!r} "

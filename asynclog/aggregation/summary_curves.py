@@ -1,7 +1,7 @@
-"""The names that epoch summaries are written under, and keeping other values out of them."""
+"""Epoch summaries get their output names here, and other values are kept out of those curves."""
 
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from asynclog.core.batch import Batch
 from asynclog.core.entries import Entries
 from asynclog.core.media import Config, Histogram, Image, Media, Text
-from asynclog.core.names import Names
+from asynclog.core.names import Names, free_name
 from asynclog.core.spans import Summary
 from asynclog.core.tables import names_in
 from asynclog.runtime.diagnostics import Diagnostics
@@ -20,11 +20,11 @@ _KINDS: dict[type, str] = {Histogram: "histogram", Image: "image", Text: "text"}
 
 
 class SummaryCurves:
-    """Owned by the worker. A *title* is the name of a summary's curve.
+    """The worker owns this.
 
-    A summary makes way for whatever has its name. If it is written already when `log` takes that
-    name, it is written again under the new one, since the new points may replace the old. Media
-    that come too late make way instead: TensorBoard shows only the first kind under a name.
+    A summary is renamed if other values have its name. If it is written already when `log` takes
+    that name, it is written again under the new one, since the new points may replace the old.
+    Media that come later are renamed instead: TensorBoard shows only the first kind under a name.
     """
 
     def __init__(self, names: Names, diagnostics: Diagnostics, summed_up: Container[int]) -> None:
@@ -34,8 +34,8 @@ class SummaryCurves:
         self._summed_up = summed_up
         self._stepwise: set[int] = set()  # the ids of names that have per-step points
         self._media_names: set[str] = set()  # also those that `names` has no claim for
-        self._written_at: dict[str, int] = {}  # a title -> its last step
-        self._moved: dict[str, str] = {}  # a title that `log` has taken -> the new one
+        self._written_at: dict[str, int] = {}  # an output name -> its last step
+        self._moved: dict[str, str] = {}  # an output name that `log` has taken -> the new one
         self._recent: deque[Batch] = deque()
         self._recent_bytes = 0
 
@@ -43,17 +43,17 @@ class SummaryCurves:
         points = summary.entries.copy()
         points["step"], points["time"] = summary.step, summary.time
         metrics = [self._names.table[name] for name in points["name"].tolist()]
-        titles = self.titles(summary.epoch_name, metrics)
-        for title in titles:
-            if self._written_at.get(title) == summary.step and not summary.corrects:
+        outputs = self.output_names(summary.epoch_name, metrics)
+        for output in outputs:
+            if self._written_at.get(output) == summary.step and not summary.corrects:
                 self._diagnostics.warn_once(
                     "two summaries",
-                    f"two summaries of {title!r} stand at step {summary.step}, "
+                    f"two summaries of {output!r} stand at step {summary.step}, "
                     "where dashboards show only the later: pass step= to epoch(), or another name",
                 )
-        return self._write(Batch._of(points, self._names.table), titles)
+        return self._write(Batch._of(points, self._names.table), outputs)
 
-    def make_way_for(self, points: Entries) -> list[Batch]:
+    def rename_for(self, points: Entries) -> list[Batch]:
         """Note names that have per-step points. Gives the summaries that had them, renamed."""
         present = names_in(points["name"])
         if self._stepwise.issuperset(present):
@@ -61,18 +61,18 @@ class SummaryCurves:
         new = [name for name in present if name not in self._stepwise]
         self._stepwise.update(new)
         taken = [x for name in new if (x := self._names.table[name]) in self._written_at]
-        for title in taken:
-            self._moved[title] = self._unused(title, "_epoch")
-            self._written_at[self._moved[title]] = self._written_at[title]
+        for output in taken:
+            self._moved[output] = self._unused(output, "_epoch")
+            self._written_at[self._moved[output]] = self._written_at[output]
             self._diagnostics.warn_once(
                 "summary moved",
-                f"{title!r} was an epoch summary and is now given to log() too, so its summaries, "
-                f"also those so far, go to {self._moved[title]!r}",
+                f"{output!r} was an epoch summary and is now given to log() too, so its summaries, "
+                f"also those so far, go to {self._moved[output]!r}",
             )
         return self._write_again(set(taken)) if taken else []
 
     def keep_apart(self, media: Media) -> Media:
-        """The media, under another name if a summary has been written under its own."""
+        """Give the media another name if a summary has been written under its own."""
         if isinstance(media.content, Config):
             return media
         if media.name in self._written_at:
@@ -86,59 +86,59 @@ class SummaryCurves:
         self._media_names.add(media.name)
         return media
 
-    def titles(self, epoch_name: str, metrics: list[str]) -> list[str]:
-        """`<epoch name>/<metric>` for each, with `_epoch` added until that name is free."""
+    def output_names(self, epoch_name: str, metrics: list[str]) -> list[str]:
+        """Each is `<epoch name>/<metric>`, with `_epoch` added until that name is free."""
         prefix = f"{epoch_name}/"
-        titles: dict[str, str] = {}
+        outputs: dict[str, str] = {}
         used: set[str] = set()
         # Of "f1" and "val/f1", which both want "val/f1", the first gets it.
         for metric in sorted(metrics, key=lambda metric: metric.startswith(prefix)):
-            title = wanted = metric if metric.startswith(prefix) else prefix + metric
-            while title in used or self._is_taken(title):
-                title = self._moved.get(title) or f"{title}_epoch"
-            if title != self._moved.get(wanted, wanted) and not self._is_usual(metric, title):
+            output = wanted = metric if metric.startswith(prefix) else prefix + metric
+            while output in used or self._is_taken(output):
+                output = self._moved.get(output) or f"{output}_epoch"
+            if output != self._moved.get(wanted, wanted) and not self._is_usual(metric, output):
                 self._diagnostics.warn_once(
                     "summary renamed",
-                    f"the summary of {metric!r} is written as {title!r}, since {wanted!r} names "
+                    f"the summary of {metric!r} is written as {output!r}, since {wanted!r} names "
                     "other values. Any other summary whose name is taken gets that suffix too",
                 )
-            used.add(titles.setdefault(metric, title))
-        return [titles[metric] for metric in metrics]
+            used.add(outputs.setdefault(metric, output))
+        return [outputs[metric] for metric in metrics]
 
-    def _is_taken(self, title: str, by_media_too: bool = True) -> bool:
-        if not self._stepwise.isdisjoint(self._names.find_all(title)):
+    def _is_taken(self, output: str, by_media_too: bool = True) -> bool:
+        if not self._stepwise.isdisjoint(self._names.find_all(output)):
             return True
-        is_media = title in self._media_names or self._names.is_media(title)
-        return is_media and by_media_too and title not in self._written_at
+        is_media = output in self._media_names or self._names.is_media(output)
+        return is_media and by_media_too and output not in self._written_at
 
     def _unused(self, name: str, suffix: str, for_media: bool = False) -> str:
-        while name in self._written_at or self._is_taken(name, by_media_too=not for_media):
-            name += suffix
-        return name
+        def is_taken(name: str) -> bool:
+            return name in self._written_at or self._is_taken(name, by_media_too=not for_media)
 
-    def _is_usual(self, metric: str, title: str) -> bool:
+        return free_name(name, suffix, is_taken)
+
+    def _is_usual(self, metric: str, output: str) -> bool:
         """`train/loss_epoch` beside the `train/loss` that it sums up is ordinary use.
 
         The user's curve has its name, and nothing else could be meant by either.
         """
         is_summed_up = any(id in self._summed_up for id in self._names.find_all(metric))
-        return title == f"{metric}_epoch" and is_summed_up
+        return output == f"{metric}_epoch" and is_summed_up
 
-    def _write_again(self, titles: set[str]) -> list[Batch]:
+    def _write_again(self, outputs: set[str]) -> list[Batch]:
         copies = []
         for batch in list(self._recent):
             old = [batch.names[name] for name in batch.ids.tolist()]
-            if new := [self._moved[title] for title in old if title in titles]:
-                part = batch._where(np.array([title in titles for title in old]))
+            if new := [self._moved[output] for output in old if output in outputs]:
+                part = batch._where(np.array([output in outputs for output in old]))
                 copies.append(self._write(part, new))
         return copies
 
-    def _write(self, batch: Batch, titles: list[str]) -> Batch:
-        """The batch under these titles. If ids have run out, it brings names of its own."""
-        ids = self._names.summary_ids(titles)
-        names: Sequence[str] = titles if ids is None else self._names.table
-        batch = replace(batch, names=names, ids=np.array(ids or range(len(titles)), np.uint16))
-        self._written_at.update(dict.fromkeys(titles, int(batch.steps[0])))
+    def _write(self, batch: Batch, outputs: list[str]) -> Batch:
+        """Give the batch with these names, one for each point. So summaries use up no ids."""
+        self._names.note_summaries(outputs)
+        batch = replace(batch, names=outputs, ids=np.arange(len(outputs), dtype=np.uint16))
+        self._written_at.update(dict.fromkeys(outputs, int(batch.steps[0])))
         self._recent.append(batch)
         self._recent_bytes += batch._nbytes + _BATCH_OVERHEAD_BYTES
         while self._recent_bytes > _REMEMBERED_BYTES:

@@ -24,12 +24,13 @@ from typing import Any
 
 from torch import Tensor
 
-from asynclog.capture.counters import Counters, label_of
+from asynclog.capture.counters import Counters
 from asynclog.capture.flattening import flatten
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.records import Record
 from asynclog.core.entries import NO_STEP
 from asynclog.core.exact import Number
+from asynclog.core.metrics import amount_of, count_of
 from asynclog.core.state import State
 from asynclog.core.tasks import Count, Task, TaskHandler
 from asynclog.errors import AsyncLogError
@@ -105,7 +106,7 @@ class Channel:
             self._send(call.names, numbers, step, weight, when)
 
     def _send_count(self, name: str, n: Any, step: int | None) -> None:
-        [leaf] = flatten(n, label_of(name)).leaves
+        [leaf] = flatten(n, amount_of(name).source).leaves
         if isinstance(leaf, Tensor) and not leaf.is_cpu:
             self._queue.refuse_in_copy()
         else:
@@ -164,13 +165,14 @@ class Channel:
         span_id = recorder.spans.of_training()
         if weight is None:
             [name], tag, ms = names, next(self._counters.tags), None
+            recorder.names.register([count_of(name)])
             if (own_step := self._counters.last_step(name)) is not None:  # the loop has the rate
                 step = max(step, own_step) if is_current else step
             elif (before := self._counted_at.get(name)) is not None:
                 ms = (when - before) * 1e3
             self._counted_at[name] = max(when, self._counted_at.get(name, when))
             count = Count(name, tag, step, when, 0, span_id, ms)
-            names, step, weight, span_id = [label_of(name)], NO_STEP, 1, tag
+            names, step, weight, span_id = [amount_of(name).source], NO_STEP, 1, tag
         columns = recorder.columns_for(names, tuple(numbers))
         self._queue.submit(_Call((columns, 0, 0, step, when, weight, span_id, (*numbers,)), count))
 

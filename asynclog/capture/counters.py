@@ -20,6 +20,7 @@ from asynclog.capture.open_spans import BY_THREAD
 from asynclog.capture.recorder import UNQUEUED, Recorder
 from asynclog.capture.steps import NameIds
 from asynclog.core.entries import NO_STEP
+from asynclog.core.metrics import amount_of, count_of
 from asynclog.core.names import check_name
 from asynclog.core.tasks import Count, Task, TaskHandler
 from asynclog.device import devices
@@ -50,6 +51,8 @@ class Counters:
             if not isinstance(name, str):
                 raise TypeError(f"count takes a name and then an amount, not {name!r:.60} first")
             name = check_name(name)
+            if self.forward is None:
+                self._recorder.names.register([count_of(name)])
             self._by_name.setdefault(name, self._new_counter(name))
             self.warn_unless_among(self.resumed, name)
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
@@ -93,11 +96,6 @@ class Counters:
                 counter.stop_waiting(None)
 
 
-def label_of(counter: str) -> str:
-    """The name of its amounts, as errors quote it."""
-    return f"count({counter:.100})"
-
-
 class _Counter:
     """Finds the step of each call. Its state changes under the queue's lock.
 
@@ -109,7 +107,7 @@ class _Counter:
     def __init__(
         self, recorder: Recorder, diagnostics: Diagnostics, has_ranks: bool, name: str
     ) -> None:
-        self.label = label_of(name)
+        self.label = amount_of(name).source
         self._name = name
         self._recorder = recorder
         self._diagnostics = diagnostics

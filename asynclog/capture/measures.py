@@ -4,6 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 
 from asynclog.capture.plan_cache import PlanCache
+from asynclog.core.names import MEASURED, free_name
 from asynclog.runtime.diagnostics import Diagnostics
 
 
@@ -44,13 +45,15 @@ class Measures:
             self._users_ids |= name_ids
 
     def _place(self, measure: Measure, users_ids: Set[int]) -> Measure:
-        title = measure.name
-        while True:
-            plan, *_ = self._plans.prepare([title], (0.0,))
-            [name_id] = plan.name_ids
-            if name_id not in users_ids and self._by_id.get(name_id, measure) == measure:
-                break
-            title += "_measured"
+        def is_taken(name: str) -> bool:
+            name_id = self._plans.names.find(name)
+            if name_id is None:
+                return False
+            return name_id in users_ids or self._by_id.get(name_id, measure) != measure
+
+        title = free_name(measure.name, MEASURED, is_taken)
+        plan, *_ = self._plans.prepare([title], (0.0,))
+        [name_id] = plan.name_ids
         self._by_id[name_id], measure.columns = measure, plan.columns
         if title != measure.name:
             self._diagnostics.warn_once(

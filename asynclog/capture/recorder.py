@@ -62,6 +62,7 @@ class Recorder:
         self.collect: Callable[[], None] = lambda: None
         self.forward: Callable[[Any, int | None, Any, Any, float | None], None] | None = None
         self._backpressure = backpressure
+        self.names = plans.names
         self._plans = plans
         self._diagnostics = diagnostics
         self._extras = Extras(plans.names, diagnostics, takes_wandb_objects)

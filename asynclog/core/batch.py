@@ -33,7 +33,7 @@ class Batch:
     name's previous point is a correction, and replaces it.
     """
 
-    names: Sequence[str]  # by id: the logger's so far, or past 20,000 summaries' names, its own
+    names: Sequence[str]  # by id. Another batch may have other ids for the same names
     ids: NDArray[np.uint16]
     steps: NDArray[np.int64]
     times: Floats

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.core.exact import EXACT_BELOW, Number, split, to_python
+from asynclog.core.metrics import Kind
 from asynclog.core.names import Names
 from asynclog.core.rules import Rule
 
@@ -24,16 +25,29 @@ ENTRY = np.dtype(
         ("value", np.float64),  # with `rest`, as in asynclog.core.exact
         ("rest", np.float64),
         ("weight", np.float64),
-        ("order", np.int64),  # rises in the order of the calls
+        ("order", np.int64),  # see below
         ("tag", np.int64),  # see below
     ],
     align=True,
 )
-# Each stage needs one more number for an entry, and none needs an earlier stage's. So they share a
-# column, which keeps an entry at 64 bytes. A stage fills it, and reads it, under its own name:
-SPAN = "tag"  # capture and aggregation: the id of the epoch that the value was logged in
-WATERMARK = "tag"  # distributed: how far all ranks must be before the entry is written
-WINDOW = "tag"  # delivery: the number of its window of `every` steps
+# Two columns change their meaning on the way, which keeps an entry at 64 bytes. No stage needs the
+# meaning of an earlier one. This is the full list.
+#
+# `order` rises in the order of the calls, which says nothing across ranks. So in distributed/:
+# - in a message it is MEMBERS, with a bit for each rank of a group whose values are in the entry;
+# - while a point waits for a quorum of ranks, it is that point's deadline;
+# - when the ranks' points are released, they are numbered again in rising order.
+# In delivery/, a negative `order` and `tag` mark a window's point that is already written.
+#
+# `tag` is filled and read by each stage under its own name:
+# - capture and aggregation: the id of the epoch that the value was logged in. Below NO_SPAN, the
+#   value is a counter's amount, and the number pairs it with its `Count` task.
+SPAN = "tag"
+# - distributed: how far all ranks must be before the entry is written. A negative number marks a
+#   late entry, and counts how often its name has gone back to a lower step.
+WATERMARK = "tag"
+# - delivery: the number of the entry's window of `every` steps. In a watch's table, of its row.
+WINDOW = "tag"
 
 Entries = NDArray[np.void]
 Indices = NDArray[np.intp]
@@ -43,19 +57,19 @@ NO_STEP = -1  # the step of a value that goes into a summary only
 
 
 def join(parts: Iterable[Entries]) -> Entries:
-    """A new array. It is joined as bytes, since NumPy would copy it field by field."""
+    """Give a new array. It is joined as bytes, since NumPy would copy it field by field."""
     buffers: Iterable[Any] = map(np.ascontiguousarray, parts)
     return np.frombuffer(bytearray().join(buffers), ENTRY)
 
 
 def select(entries: Entries, mask: NDArray[np.bool_]) -> Entries:
-    """The entries where `mask` is true; `entries` itself if that is all of them."""
+    """Give the entries where `mask` is true, or `entries` itself if that is all of them."""
     return entries if mask.all() else entries.compress(mask)
 
 
 def separate_layers(entries: Entries, names: Names) -> tuple[Entries, Entries]:
-    """The user's values, and the watches'."""
-    if not names.layers:
+    """Give the user's values, and then those of the watches."""
+    if Kind.WATCH_TOTAL not in names.kinds:
         return entries, NO_ENTRIES
     is_layer = names.is_layer[entries["name"]]
     return select(entries, ~is_layer), select(entries, is_layer)
@@ -85,7 +99,7 @@ def as_dict(entries: Entries, names: Names) -> dict[str, Number]:
 
 
 def combine_by_name(parts: Iterable[Entries], names: Names) -> Entries:
-    """One entry for each name."""
+    """Give one entry for each name."""
     return combine(sort_by(join(parts), "name"), names)
 
 

@@ -18,7 +18,7 @@ LAST_PLACE = math.nextafter(2.0**63, 0)  # the highest float that fits an int64
 
 
 def split(integer: int) -> tuple[float, float]:
-    """The value and rest of an integer. One beyond float64's range becomes an infinity."""
+    """Give the value and rest of an integer. One beyond float64's range becomes an infinity."""
     try:
         value = float(integer)
     except OverflowError:
@@ -31,12 +31,12 @@ def split_any(number: Number) -> tuple[float, float]:
 
 
 def as_places(totals: ArrayLike) -> NDArray[np.int64]:
-    """A counter's totals as steps, rounded down."""
+    """Give a counter's totals as whole x values, rounded down."""
     return np.minimum(totals, LAST_PLACE).astype(np.int64)
 
 
 def plain_total(total: float) -> Number:
-    """As an integer, if it is sure to be one."""
+    """Give it as an integer, if it is sure to be one."""
     return int(total) if total < EXACT_BELOW and total == int(total) else total
 
 

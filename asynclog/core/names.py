@@ -1,36 +1,70 @@
-"""Metric names: checked once, then known by a small number that arrays can carry."""
+"""The register of a logger's metrics gives each one an id for arrays, and a name for sinks."""
 
-import sys
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
-from asynclog.core.derived import Derived
 from asynclog.core.locks import reentrant_lock, run_with_lock
+from asynclog.core.metrics import (
+    Kind,
+    Metric,
+    amount_of,
+    extra_reduction,
+    logged,
+    rate_of,
+    total_of,
+    watch_total,
+)
 from asynclog.core.rules import Reduce, Rule, Rules, find_rules, parse_rules
-from asynclog.limits import MAX_LAYER_NAMES, MAX_NAME_LENGTH, MAX_NAMES
+from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES
 
-ID_COUNT = 2**16 - 1  # ids fit 16 bits, which NumPy sorts in linear time
-WEIGHT_ID = ID_COUNT  # stands for a call's weight, when that is a tensor
-_MAX_SUMMARY_IDS = MAX_NAMES  # which leaves as many again for names that only other ranks have
+ID_COUNT = MAX_NAMES  # the length of an array that is indexed by id
+WEIGHT_ID = 2**16 - 1  # marks a call's weight, when that is a tensor
+MEASURED = "_measured"  # the suffix for values that the logger makes, if their name is taken
 
 _LOCK_PATIENCE_S = 0.2
+# After the user's own values, these groups choose their output names in turn.
+_PRECEDENCE = (Kind.EXTRA, Kind.TOTAL, Kind.RATE), (Kind.WATCH_TOTAL,), (Kind.STATISTIC,)
+# What to do at the limit, for the kinds that may take many names.
+_ADVICE = {
+    Kind.EXTRA: "give several rules to fewer names (further rules need {:,})",
+    Kind.STATISTIC: (
+        "ask for fewer stats or outputs, or watch a part of the model (watches need {:,})"
+    ),
+}
 
-_Name = TypeVar("_Name")
+
+class Rename(NamedTuple):
+    old: str
+    new: str
+    is_from_watch: bool
+
+    @property
+    def warning(self) -> tuple[object, str]:
+        """These are the arguments for `warn_once`."""
+        start = f"{self.old!r} also names other values, so what"
+        if self.is_from_watch:
+            return "watch renamed", (
+                f"{start} watch() measures is written as {self.new!r}. Any other statistic whose "
+                "name is taken gets that suffix too"
+            )
+        return ("renamed", self.old), (
+            f"{start} count() or reduce= makes under that name is now written as {self.new!r}"
+        )
 
 
-class LayerName(NamedTuple):
-    """Names one statistic of one layer. It is never taken for a name of the user's."""
-
-    statistic: str
-    scope: str  # tells a logger's watches apart
-    layer: str
-    rule: Rule
+def free_name(name: str, suffix: str, is_taken: Callable[[str], object]) -> str:
+    """Values that lose a clash get their suffix added, until the name is free."""
+    while is_taken(name):
+        name += suffix
+    return name
 
 
 def check_name(name: object) -> str:
-    """The name as a plain string, or an error that says what is wrong with it."""
+    """Give the name as a plain string, or raise an error that says what is wrong with it."""
     if not isinstance(name, str):
         raise TypeError(
             f"a name must be a string, not {type(name).__name__} ({name!r:.60}): pass str(name)"
@@ -49,208 +83,207 @@ def check_name(name: object) -> str:
 
 
 class Names:
-    """The names of one logger, with the rule of each. Append-only, and shared by all threads.
+    """All threads share one logger's register, which only grows.
 
-    The names of epoch summaries, of layers and of derived curves have ids too, but do not count
-    towards the limit.
+    A metric is registered together with those that the worker will make from it. So the user's call
+    meets the limit, and the worker never does. Media count towards the limit, but need no id. Epoch
+    summaries need neither, as their batches bring their own names.
     """
 
     def __init__(self, reduce: Reduce | None = None) -> None:
-        self.table: list[str] = []  # by id. `retitle` replaces it
-        self.rules = np.zeros(ID_COUNT, np.uint8)  # by id
-        self.unwindowed = np.zeros(ID_COUNT, bool)  # by id: `every` does not apply to it
-        self.layers: dict[int, LayerName] = {}  # by id. In `table`, each has only a stand-in
-        self.is_layer = np.zeros(ID_COUNT, bool)  # by id
-        self.derived: dict[int, Derived] = {}  # by id. In `table`, each has its title
-        self.is_count = np.zeros(ID_COUNT, bool)  # by id
-        self._layer_ids: dict[LayerName, int] = {}
-        self._derived_ids: dict[Derived, int] = {}
-        self._title_ids: dict[str, list[int]] = {}  # a counter's counts and totals share a title
-        self._retitled_at = 0
+        # By id:
+        self.metrics: list[Metric] = []
+        self.table: list[str] = []  # the output names. `resolve_clashes` may replace this list
+        self.rules = np.zeros(ID_COUNT, np.uint8)
+        self.unwindowed = np.zeros(ID_COUNT, bool)  # `every` does not apply to it
+        self.is_count = np.zeros(ID_COUNT, bool)
+        self.is_layer = np.zeros(ID_COUNT, bool)  # it comes from a watch
+
+        self.kinds: set[Kind] = set()  # those that have a metric
+        self.summary_names: set[str] = set()  # only the worker adds to them
         patterns = parse_rules({} if reduce is None else reduce)
         self._patterns = {check_name(pattern): rules for pattern, rules in patterns.items()}
         self.given_patterns = list(self._patterns)  # the keys of `reduce`
-        self._ids: dict[str, int] = {}
-        self._summary_ids: dict[str, int] = {}
-        self._next_id = 0
+        # Whether some values need more than their name's one rule, as "max_rank" does too.
+        self.has_extra_reductions = any(len(x) > 1 or Rule.MAX_RANK in x for x in patterns.values())
+        self._ids: dict[Metric, int] = {}
+        self._logged_ids: dict[str, int] = {}  # a part of those, by name
         self._media_kinds: dict[str, str] = {}
+        self._count = 0  # of metrics and media
+        self._resolved_at = 0  # that count, when clashes were last resolved
+        self._ids_by_output_name: dict[str, list[int]] = {}  # as of then, without logged names
         self._lock = reentrant_lock()
 
-    def ids(self, names: Sequence[str], limit: int = MAX_NAMES) -> list[int]:
-        """The id of each name. Takes all the new ones or, with an error, none."""
+    # Registering.
+
+    def register(self, metrics: Sequence[Metric]) -> list[int]:
+        """Give each metric's id. This adds all the new metrics, or raises and adds none."""
+        with suppress(KeyError):  # known metrics need no lock
+            return list(map(self._ids.__getitem__, metrics))
         with self._lock:
-            new = _absent(names, self._ids)
-            for name in new:
-                self.check_kind(name, "scalar")
-            self._check_room(new, limit)
-            self._add(new, self._ids)
-            return [self._ids[name] for name in names]
+            self._add(metrics)
+        return list(map(self._ids.__getitem__, metrics))
 
-    def summary_ids(self, names: Sequence[str]) -> list[int] | None:
-        """Like `ids`, for summaries. None if there are too few left."""
-        with self._lock:
-            new = _absent(names, self._summary_ids)
-            room = min(_MAX_SUMMARY_IDS - len(self._summary_ids), ID_COUNT - self._next_id)
-            if len(new) > room:
-                return None
-            self._add(new, self._summary_ids)
-            return [self._summary_ids[name] for name in names]
-
-    def layer_ids(self, names: Sequence[LayerName]) -> list[int]:
-        """Like `ids`, for a watch."""
-        with self._lock:
-            while new := _absent(names, self._layer_ids):
-                first, end = self._next_id, self._next_id + len(new)
-                if len(self.layers) + len(new) > MAX_LAYER_NAMES or end > ID_COUNT:
-                    raise ValueError(
-                        f"a logger's watches can have {MAX_LAYER_NAMES:,} statistics of layers: "
-                        "ask for fewer stats or outputs, or watch a part of the model"
-                    )
-                ids = dict(zip(new, range(first, end), strict=True))
-                layers = {id: name for name, id in ids.items()}
-                stand_ins = [sys.intern(f"{name.statistic}/*") for name in new]
-                rules = [name.rule for name in new]
-                if self._next_id == first:  # as in `_add`
-                    self.rules[first:end] = rules
-                    self.is_layer[first:end] = True
-                    self.table += stand_ins
-                    self._next_id = end
-                    self.layers |= layers
-                    self._layer_ids |= ids
-            return [self._layer_ids[name] for name in names]
-
-    def derived_ids(self, names: Sequence[Derived]) -> list[int]:
-        """Like `ids`. Only the logger's own threads call it, where no signal handler runs."""
-        if not _absent(names, self._derived_ids):
-            return [self._derived_ids[name] for name in names]
-        with self._lock:
-            new = _absent(names, self._derived_ids)
-            if len(new) > min(MAX_NAMES - len(self.derived), ID_COUNT - self._next_id):
-                raise ValueError(
-                    f"{new[-1].source + new[-1].suffix!r} is past the limit of {MAX_NAMES:,} names "
-                    "for counters and further rules: give several rules to fewer names"
-                )
-            for id, name in enumerate(new, self._next_id):
-                self.rules[id], self.is_count[id] = name.rule, name.is_count
-                self.table.append(name.source + name.suffix)
-                self.derived[id], self._derived_ids[name] = name, id
-            self._next_id += len(new)
-            return [self._derived_ids[name] for name in names]
-
-    def retitle(self) -> dict[str, str]:
-        """Move the derived curves whose title is taken. Gives the old titles with the new ones.
-
-        The user's own values keep their name, whichever came first. Only the worker calls this.
-        """
-        if not self.derived or self._retitled_at == self.count:
-            return {}
-        # A signal handler that flushes may have stopped the lock's holder, and wait for the worker.
-        return run_with_lock(self._lock, _LOCK_PATIENCE_S, self._retitle)
-
-    def _retitle(self, is_locked: bool) -> dict[str, str]:
-        if not is_locked:
-            return {}
-        table, moved, self._retitled_at = self.table[:], {}, self.count
-        title_ids: dict[str, list[int]] = {}
-        owners: dict[str, object] = dict.fromkeys([*self._ids, *self._media_kinds])
-        for id, (source, suffix, _) in self.derived.items():
-            while owners.setdefault(table[id], (source, suffix)) != (source, suffix):
-                table[id] += "_measured"
-                moved[self.table[id]] = table[id]
-            title_ids.setdefault(table[id], []).append(id)
-        self._title_ids = title_ids
-        if moved:  # a new list, as batches and the sinks' caches count on the old one
-            self.table = table
-        return moved
-
-    @property
-    def has_further_rules(self) -> bool:
-        """Whether some values need more than their name's rule."""
-        return any(len(rules) > 1 or Rule.MAX_RANK in rules for rules in self._patterns.values())
-
-    @property
-    def logged(self) -> list[str]:
-        """The names that `reduce` applies to."""
-        return list(self._ids)
-
-    @property
-    def count(self) -> int:
-        """It rises with each new name of any kind."""
-        return self._next_id + len(self._media_kinds)
-
-    def find(self, name: str) -> int | None:
-        return self._ids.get(name, self._summary_ids.get(name))
-
-    def find_derived(self, name: Derived) -> int | None:
-        return self._derived_ids.get(name)
-
-    def find_all(self, name: str) -> list[int]:
-        """Also the derived curves that have this title."""
-        known = self.find(name)
-        return [*([] if known is None else [known]), *self._title_ids.get(name, ())]
-
-    def keep_out_of_windows(self, names: Sequence[str]) -> None:
-        """For results that are already reduced, such as a validation's."""
-        self.unwindowed[self.ids(names)] = True
-
-    def default_to_last(self, names: Sequence[str]) -> None:
-        """Unless the user has given a rule for exactly that name."""
-        for name in names:
-            with self._lock:
-                rule, *_ = self._patterns.setdefault(name, (Rule.LAST,))
-                if (known := self.find(name)) is not None:
-                    self.rules[known] = rule
-
-    def is_media(self, name: str) -> bool:
-        return name in self._media_kinds
+    def ids(self, names: Sequence[str]) -> list[int]:
+        """Register names that are logged."""
+        return self.register(list(map(logged, names)))
 
     def claim_for_media(self, name: str, kind: str) -> None:
         if self._media_kinds.get(name) == kind:
             return
         with self._lock:
             self.check_kind(name, kind)
+            if self._count >= MAX_NAMES and name not in self._media_kinds:
+                raise self._past_the_limit(name, [])
             if name not in self._media_kinds:
-                self._check_room([name], MAX_NAMES)
                 self._media_kinds[name] = kind
+                self._count += 1
 
-    def _add(self, names: Sequence[str], register: dict[str, int]) -> None:
-        while names:
-            first = self._next_id
-            ids = {name: known for name in names if (known := self.find(name)) is not None}
-            new = [name for name in names if name not in ids]
-            end = first + len(new)
-            ids.update(zip(new, range(first, end), strict=True))
-            rules = [self.rules_for(name)[0] for name in new]
-            # Python runs signal handlers only at calls and loops, and from here on there are none.
-            # So Ctrl-C cannot part these lines. If a handler has logged new names, start again.
-            if self._next_id == first:
-                self.rules[first:end] = rules
-                self.table += new
-                self._next_id = end
-                register |= ids
-                return
+    def note_summaries(self, names: Sequence[str]) -> None:
+        """The worker writes epoch summaries under these names."""
+        if not self.summary_names.issuperset(names):
+            self.summary_names.update(names)
+            self._resolved_at = -1
 
     def check_kind(self, name: str, kind: str) -> None:
-        known = "scalar" if name in self._ids else self._media_kinds.get(name, kind)
+        known = "scalar" if name in self._logged_ids else self._media_kinds.get(name, kind)
         if known != kind:
             raise ValueError(
                 f"{name!r} is already logged as {known}, and TensorBoard cannot show one name as "
                 f"two kinds: give the {kind} another name"
             )
 
-    def _check_room(self, new: Sequence[str], limit: int) -> None:
-        room = min(limit - len(self._ids) - len(self._media_kinds), ID_COUNT - self._next_id)
-        if new and len(new) > room:
-            raise ValueError(
-                f"{new[-1]!r} is past the limit of {limit:,} names for one logger: keep the step "
-                "and other changing parts out of names"
-            )
+    def _add(self, metrics: Sequence[Metric]) -> None:
+        while True:
+            count, first = self._count, len(self.metrics)
+            asked = _absent(metrics, self._ids)
+            derived = [each for metric in asked for each in self._made_from(metric)]
+            new = _absent(asked + derived, self._ids)
+            end = first + len(new)
+            ids = dict(zip(new, range(first, end), strict=True))
+            logged_ids = {x.source: id for x, id in ids.items() if x.kind == Kind.LOGGED}
+            for name in logged_ids:
+                self.check_kind(name, "scalar")
+            if new and count + len(new) > MAX_NAMES:
+                raise self._past_the_limit(asked[-1].name, new)
+            names, kinds = [x.name for x in new], {x.kind for x in new}
+            rules = [self.rules_for(x.source)[0] if x.rule is None else x.rule for x in new]
+            is_count, is_layer = [x.kind == Kind.COUNT for x in new], [x.is_from_watch for x in new]
+            # Python runs signal handlers only at calls and loops, and from here on there are none.
+            # So Ctrl-C cannot part these lines. If a handler has logged new names, start again.
+            if self._count == count:
+                self.rules[first:end] = rules
+                self.is_count[first:end] = is_count
+                self.is_layer[first:end] = is_layer
+                self.table += names
+                self.metrics += new
+                self.kinds |= kinds
+                self._count += end - first
+                self._logged_ids |= logged_ids
+                self._ids |= ids  # last, as other threads read it without the lock
+                return
+
+    def _made_from(self, metric: Metric) -> list[Metric]:
+        if metric.kind == Kind.COUNT:
+            return [make(metric.source) for make in (rate_of, total_of, amount_of)]
+        if metric.is_from_watch:
+            return [watch_total(metric.scope)]
+        return self.extra_reductions(metric)
+
+    def _past_the_limit(self, name: str, new: list[Metric]) -> ValueError:
+        counts = Counter(metric.kind for metric in self.metrics + new)
+        advice = ["keep the step and other changing parts out of names"]
+        advice += [text.format(counts[kind]) for kind, text in _ADVICE.items() if counts[kind]]
+        return ValueError(
+            f"{name!r} is past the limit of {MAX_NAMES:,} names for one logger: "
+            + "; or ".join(advice)
+        )
+
+    # Output names.
+
+    def resolve_clashes(self) -> list[Rename]:
+        """Rename the metrics whose output name is taken. Only the worker calls this.
+
+        The user's own values and media keep their names, whichever came first. Extra reductions
+        and counters choose next, oldest first. Watches come last, and also avoid epoch summaries.
+        """
+        if self._resolved_at == self._count or self.kinds <= {Kind.LOGGED}:
+            return []
+        # A signal handler that flushes may have stopped the lock's holder, and wait for the worker.
+        return run_with_lock(self._lock, _LOCK_PATIENCE_S, self._resolve_clashes)
+
+    def _resolve_clashes(self, is_locked: bool) -> list[Rename]:
+        if not is_locked:
+            return []
+        self._resolved_at = self._count
+        table, renames = self.table[:], []
+        ids_by_name: dict[str, list[int]] = {}
+        taken = {*self._logged_ids, *self._media_kinds}
+        derived = [(id, x) for id, x in enumerate(self.metrics) if x.rule is not None]
+        for kinds in _PRECEDENCE:
+            for id, metric in [each for each in derived if each[1].kind in kinds]:
+                name = free_name(table[id], MEASURED, taken.__contains__)
+                if name != table[id]:
+                    renames.append(Rename(table[id], name, metric.is_from_watch))
+                table[id], ids_by_name[name] = name, [id]
+                taken.add(name)
+            taken |= self.summary_names
+        for id, metric in derived:
+            if metric.kind == Kind.COUNT:  # an epoch's sum of counts has the name of the total
+                table[id] = table[self._ids[total_of(metric.source)]]
+                ids_by_name[table[id]].append(id)
+        self._ids_by_output_name = ids_by_name
+        if table != self.table:  # a new list, as batches and the sinks' caches rely on the old one
+            self.table = table
+        return renames
+
+    def is_taken(self, name: str) -> bool:
+        return bool(self.find_all(name)) or self.is_media(name) or name in self.summary_names
+
+    # Looking up.
+
+    def id_of(self, metric: Metric) -> int | None:
+        return self._ids.get(metric)
+
+    def find(self, name: str) -> int | None:
+        """Give the id of a logged name."""
+        return self._logged_ids.get(name)
+
+    def find_all(self, name: str) -> list[int]:
+        """Give the ids of all metrics that have this output name."""
+        known = self.find(name)
+        return [*([] if known is None else [known]), *self._ids_by_output_name.get(name, ())]
+
+    def is_media(self, name: str) -> bool:
+        return name in self._media_kinds
+
+    def sources(self, kind: Kind) -> list[str]:
+        return [metric.source for metric in self.metrics if metric.kind == kind]
+
+    # Rules.
 
     def rules_for(self, name: str) -> Rules:
-        """The first is the name's own."""
+        """The first rule is for the name itself. Each other rule makes an extra reduction."""
         return find_rules(name, self._patterns)
 
+    def extra_reductions(self, metric: Metric) -> list[Metric]:
+        if metric.kind != Kind.LOGGED or not self.has_extra_reductions:
+            return []
+        return [extra_reduction(metric.source, rule) for rule in self.rules_for(metric.source)[1:]]
 
-def _absent(names: Sequence[_Name], register: Mapping[_Name, int]) -> list[_Name]:
+    def keep_out_of_windows(self, names: Sequence[str]) -> None:
+        """`every` must not apply to results that are already reduced, such as a validation's."""
+        self.unwindowed[self.ids(names)] = True
+
+    def default_to_last(self, names: Sequence[str]) -> None:
+        """Give these the rule "last", unless the user has given a rule for exactly that name."""
+        for name in names:
+            with self._lock:
+                rule, *_ = self._patterns.setdefault(name, (Rule.LAST,))
+                if (known := self.find(name)) is not None:
+                    self.rules[known] = rule
+
+
+def _absent(metrics: Iterable[Metric], ids: Mapping[Metric, int]) -> list[Metric]:
     """Not inline: from Python 3.13, Ctrl-C at a loop's `if` skips the end of a `with` around it."""
-    return [name for name in dict.fromkeys(names) if name not in register]
+    return [metric for metric in dict.fromkeys(metrics) if metric not in ids]

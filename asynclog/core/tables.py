@@ -31,18 +31,18 @@ def table_width(entries: Entries) -> int:
 
 
 def last_of_each(entries: Entries) -> Entries:
-    """The last entry of each name, by rising id."""
+    """Give the last entry of each name, by rising id."""
     if width := row_width(entries["name"]):
         row = entries[-width:]
         ids = row["name"].tolist()
         return row if ids == sorted(ids) else sort_by(row, "name")
-    places = np.full(int(entries["name"].max(initial=0)) + 1, -1)
-    places[entries["name"]] = np.arange(len(entries))  # of repeated indices, the last wins
-    return entries.take(places[places >= 0])
+    last = np.full(int(entries["name"].max(initial=0)) + 1, -1)
+    last[entries["name"]] = np.arange(len(entries))  # of repeated indices, the last wins
+    return entries.take(last[last >= 0])
 
 
 def names_in(ids: NDArray[np.uint16]) -> list[int]:
-    """Each id once, in rising order."""
+    """Give each id once, in rising order."""
     if width := row_width(ids):
         return sorted(ids[:width].tolist())
     return np.flatnonzero(np.bincount(ids)).tolist()

@@ -6,8 +6,8 @@ import numpy as np
 
 from asynclog.core.axis import TotalsByStep, has_steps, on_axis, steps_of
 from asynclog.core.batch import Batch, Item
-from asynclog.core.derived import total_of
 from asynclog.core.entries import NO_STEP, select
+from asynclog.core.metrics import total_of
 from asynclog.core.names import Names
 from asynclog.core.tasks import Start
 from asynclog.delivery.outbox.queued import size_of
@@ -50,7 +50,7 @@ class Axis:
         if turn.own is not None:
             self._ends.note_own(turn.own)
         self._ends.note(turn.entries, turn.now)
-        if (id := self._names.find_derived(total_of(self.counter))) is None:
+        if (id := self._names.id_of(total_of(self.counter))) is None:
             return
         self._id = id
         if len(new := select(turn.entries, turn.entries["name"] == id)):

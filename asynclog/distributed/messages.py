@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.core.derived import Derived
 from asynclog.core.entries import (
     ENTRY,
     NO_ENTRIES,
@@ -19,11 +18,11 @@ from asynclog.core.entries import (
     join,
     run_starts,
 )
-from asynclog.core.names import ID_COUNT, LayerName, Names
+from asynclog.core.metrics import Metric
+from asynclog.core.names import Names
 from asynclog.distributed.tree import MEMBERS
 
 Key = tuple[Any, ...]
-Spelled = str | LayerName | Derived
 
 # Begins the key of a request for totals, before its number; and of the answer, before the number of
 # each rank's last request that it is for.
@@ -39,10 +38,14 @@ LATE = -1  # the WATERMARK of an entry whose rank had already logged at a higher
 
 
 class Packed(NamedTuple):
-    """Entries with their names spelled out, since ids differ between ranks."""
+    """Entries travel with their metrics, since ids differ between ranks."""
 
-    names: list[Spelled]
-    entries: bytes  # their ids are indices into `names`
+    metrics: list[tuple[Any, ...]]  # a column for each field of `Metric`, which pickles faster
+    entries: bytes  # their ids are indices into those columns
+
+    @property
+    def size(self) -> int:
+        return len(self.entries) // ENTRY.itemsize
 
 
 class Status(NamedTuple):
@@ -198,35 +201,28 @@ def pack(entries: Entries, names: Names) -> Packed:
     used = np.flatnonzero(np.bincount(entries["name"]))
     packed = join([entries])
     packed["name"] = np.searchsorted(used, entries["name"])
-    spelled = [names.layers.get(x) or names.derived.get(x) or names.table[x] for x in used.tolist()]
-    return Packed(spelled, packed.tobytes())
+    metrics = map(names.metrics.__getitem__, used.tolist())
+    return Packed(list(zip(*metrics, strict=True)), packed.tobytes())
 
 
 def unpack(packed: Packed, names: Names, refusals: list[Refusal]) -> Entries:
-    """Entries under a name that cannot be taken here go to `refusals` instead."""
-    spelled, data = packed
+    """Entries of a metric that cannot be registered here go to `refusals` instead."""
+    columns, data = packed
     if not data:
         return NO_ENTRIES
     entries = np.frombuffer(bytearray(data), ENTRY)
+    metrics: list[Any] = list(zip(*columns, strict=True))  # a plain tuple equals its `Metric`
+    ids = list(map(names.id_of, metrics))
     try:
-        ids = _ids(spelled, names)
+        if None in ids:
+            ids = [*names.register(list(map(Metric._make, metrics)))]
     except ValueError:
-        ids = [0] * len(spelled)
-        for index, name in enumerate(spelled):
+        for index, metric in enumerate(map(Metric._make, metrics)):
             try:
-                (ids[index],) = _ids([name], names)
+                (ids[index],) = names.register([metric])
             except ValueError as error:
-                refused = entries["name"] == index
-                refusals.append(Refusal(str(name), str(error), entries[refused]))
+                ids[index], refused = 0, entries["name"] == index
+                refusals.append(Refusal(metric.name, str(error), entries[refused]))
                 entries = entries[~refused]
     entries["name"] = np.array(ids, np.uint16)[entries["name"]]
     return entries
-
-
-def _ids(spelled: list[Spelled], names: Names) -> list[int]:
-    ids = {
-        str: iter(names.ids([name for name in spelled if isinstance(name, str)], ID_COUNT)),
-        LayerName: iter(names.layer_ids([name for name in spelled if isinstance(name, LayerName)])),
-        Derived: iter(names.derived_ids([name for name in spelled if isinstance(name, Derived)])),
-    }
-    return [next(ids[type(name)]) for name in spelled]

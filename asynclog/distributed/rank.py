@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 from asynclog.core.entries import NO_STEP, Entries, join, separate_layers
+from asynclog.core.metrics import Kind
 from asynclog.core.names import Names
 from asynclog.core.tables import names_in
 from asynclog.core.tasks import Barrier, Request, SummaryRequest, TotalsRequest
@@ -151,11 +152,11 @@ class Rank(ABC):
     def _with_counts(self, status: Status, entries: Entries) -> Status:
         if status.first_step == NO_STEP:
             status = status._replace(first_step=entries["step"].item(0))
-        if not self._names.derived:
+        if Kind.COUNT not in self._names.kinds:
             return status
         counted = dict(status.counted)
         for id in names_in(entries["name"][self._names.is_count[entries["name"]]]):
-            name, steps = self._names.derived[id].source, entries["step"][entries["name"] == id]
+            name, steps = self._names.metrics[id].source, entries["step"][entries["name"] == id]
             last, (before, calls) = steps.item(-1), counted.get(name, (NO_STEP, 0))
             counted[name] = last, int((steps == last).sum()) + (calls if last == before else 0)
         return status._replace(counted=counted)

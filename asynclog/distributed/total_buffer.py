@@ -8,8 +8,8 @@ then gets the sum up to the step of its own last count, once the others have cou
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.core.derived import count_of
 from asynclog.core.entries import NO_ENTRIES, Entries, combine_by_name, join, select, sort_by
+from asynclog.core.metrics import Kind, count_of
 from asynclog.core.names import Names
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import TOTALS, Status, SummaryResult
@@ -38,7 +38,8 @@ class TotalBuffer:
         self._recent_size = 0
 
     def add(self, entries: Entries) -> None:
-        if self._names.derived and (is_count := self._names.is_count[entries["name"]]).any():
+        has_counters = Kind.COUNT in self._names.kinds
+        if has_counters and (is_count := self._names.is_count[entries["name"]]).any():
             self._recent.append(entries.compress(is_count))
             self._recent_size += len(self._recent[-1])
             if self._recent_size > 2 * _KEPT_ENTRIES:
@@ -93,7 +94,7 @@ class TotalBuffer:
             )
         if (self._old["step"] > step).any():
             self._warn(counter, f"other ranks were too far past step {step}")
-        recent, id = join(self._recent), self._names.find_derived(count_of(counter))
+        recent, id = join(self._recent), self._names.id_of(count_of(counter))
         return select(recent, (recent["name"] == id) & (recent["step"] <= step))
 
     def _warn(self, counter: str, why: str) -> None:

@@ -269,7 +269,7 @@ class CoordinatorTransport(_Transport):
         posted: list[_Posted] = []
         room = _MAX_BOARD_ENTRIES
         for result in self._results:
-            room -= len(result.entries.names) + 1
+            room -= result.entries.size + 1
             if room < 0 and posted:
                 break
             posted.append(result)

@@ -39,8 +39,9 @@ class RecordedLoop(Loop):
     def catch_up(self, names: Sequence[str] | None = None) -> None:
         wanted = self._names.table if names is None else names
         ids = [id for name in wanted for id in self._names.find_all(name)]
+        has_summary = not self._names.summary_names.isdisjoint(wanted)
         # With ranks, it would wait for those that are waiting for this one.
-        if (ids or names is None) and not self.has_ranks:
+        if (ids or has_summary or names is None) and not self.has_ranks:
             self._catch_up(ids)
 
     def at_next_log(self, action: Callable[[int], None]) -> None:

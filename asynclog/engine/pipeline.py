@@ -298,7 +298,7 @@ class Pipeline:
         totals, sums = dict(self._start.totals), request.entries
         amounts = to_python(sums["value"], sums["rest"])
         for id, amount in zip(sums["name"].tolist(), amounts, strict=True):
-            name = self.names.derived[id].source
+            name = self.names.metrics[id].source
             totals[name] = totals.get(name, 0) + amount
         return totals, request.highest_step
 

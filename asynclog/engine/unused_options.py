@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
+from asynclog.core.metrics import Kind, amount_of
 from asynclog.core.names import Names
 from asynclog.delivery.outbox import Outbox
 from asynclog.runtime.diagnostics import Diagnostics
@@ -14,7 +15,7 @@ class UnusedOptions:
 
     def __init__(self, names: Names, totals: Iterable[str], diagnostics: Diagnostics) -> None:
         self.shown: dict[str, None] = {}  # all that `track` was given as `only`
-        self.other_names: set[str] = set()  # those of media and of layers, as sinks get them
+        self.other_names: set[str] = set()  # those of media, as sinks get them
         self._names = names
         self._totals = list(totals)
         self._diagnostics = diagnostics
@@ -22,10 +23,13 @@ class UnusedOptions:
     def warn(self, sinks: Sequence[Outbox]) -> None:
         """A sink that got nothing at all has a warning of its own."""
         names = self._names
-        if written := {*names.table, *self.other_names}:
-            counters = {each.source for each in names.derived.values() if each.is_count}
+        counters = names.sources(Kind.COUNT)
+        amounts = {amount_of(counter).source for counter in counters}
+        outputs = zip(names.table, names.metrics, strict=False)  # another thread may be adding one
+        scalars = {name for name, metric in outputs if metric.kind != Kind.SIGNAL} - amounts
+        if written := {*scalars, *names.summary_names, *self.other_names}:
             self._warn("totals", self._totals, counters, "counter that was counted")
-            self._warn("reduce", names.given_patterns, names.logged)
+            self._warn("reduce", names.given_patterns, set(names.sources(Kind.LOGGED)) - amounts)
             self._warn("track's only", self.shown, written)
             for sink in sinks:
                 self._warn(f"{sink.label}'s only", sink.globs_in_use, written)
@@ -44,6 +48,6 @@ class UnusedOptions:
 
 
 def _guess(glob: str, names: Collection[str]) -> str:
-    names = sorted(name for name in names if not name.startswith("count("))  # a counter's amounts
+    names = sorted(names)
     near = [name for name in names if name.endswith(f"/{glob}")] or get_close_matches(glob, names)
     return f": did you mean {near[0]!r}?" if near else ""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 from asynclog.aggregation.counts import Counts, Totals
-from asynclog.aggregation.further_rules import FurtherRules
+from asynclog.aggregation.extra_reductions import ExtraReductions
 from asynclog.aggregation.monitor import Case, Monitor
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.queue import CallQueue
@@ -64,14 +64,14 @@ class Worker:
         self._reader = reader
         self._names = names
         self._counts = Counts(names, diagnostics)
-        self._further_rules = FurtherRules(names, diagnostics, ranks.rank or 0)
+        self._extra_reductions = ExtraReductions(names, ranks.rank or 0)
         self._totals = totals
         self._monitor = monitor
         self._summaries = summaries
         self._ranks = ranks
         self._tables = tables
         self._dispatcher = dispatcher
-        self._other_names = other_names  # it notes those of media and of layers there
+        self._other_names = other_names  # it notes those of media there
         self._diagnostics = diagnostics
         self._media: list[tuple[int, Media]] = []  # of this turn, with their positions
         self._nonfinite_media: list[tuple[str, int, float]] = []  # of those: name, step, element
@@ -198,20 +198,16 @@ class Worker:
         """Update this rank's summaries and monitor, and give the entries that become points."""
         logged = self._monitor.drop_weightless(entries)
         self._monitor.check_finite(logged)
-        with_copies = self._further_rules.apply(entries)  # a value of no weight may be the maximum
+        with_copies = self._extra_reductions.apply(entries)  # a weightless value may be the maximum
         entries = logged if with_copies is entries else self._monitor.drop_weightless(with_copies)
-        self._retitle()
+        self._resolve_clashes()
         self._summaries.add(entries)
         self._monitor.note_latest(logged)
         return select(entries, entries["step"] != NO_STEP)
 
-    def _retitle(self) -> None:
-        for old, new in self._names.retitle().items():
-            self._diagnostics.warn_once(
-                ("retitled", old),
-                f"{old!r} also names other values, so what count() or reduce= makes under that "
-                f"name is now written as {new!r}",
-            )
+    def _resolve_clashes(self) -> None:
+        for rename in self._names.resolve_clashes():
+            self._diagnostics.warn_once(*rename.warning)
 
     def _send(self, own: Entries) -> bool:
         """Through the ranks to the sinks. True unless a barrier still waits for other ranks."""
@@ -229,12 +225,12 @@ class Worker:
             points, layers = separate_layers(points, self._names)
             self._monitor.check_all_ranks(points)
         totals = self._totals.replace_counts(points)
-        self._retitle()
+        self._resolve_clashes()
         if len(totals):
             self._monitor.note_latest(totals)
 
         curves = self._summaries.curves
-        renamed = curves.make_way_for(own) + ([] if alone else curves.make_way_for(points))
+        renamed = curves.rename_for(own) + ([] if alone else curves.rename_for(points))
         extras: list[Extra] = [(_BEFORE_ALL, batch) for batch in renamed]
         extras += [(at, curves.keep_apart(item)) for at, item in media]
         extras += [(at, curves.to_batch(each)) for at, each in summaries if len(each.entries)]
@@ -245,7 +241,6 @@ class Worker:
         for item in (*blocks, *(item for _, item in extras)):
             if isinstance(item, Block):
                 self._reach(int(item.steps.max()))
-                self._other_names.update(item.names)
             elif isinstance(item, Media):
                 self._other_names.add(item.name)
         self._dispatcher.push(points, extras, blocks, barriers, None if alone else own)
@@ -256,7 +251,7 @@ class Worker:
         for request in [each for each in self._ended if each.done.is_set()]:
             self._ended.remove(request)
             values = as_dict(request.entries, self._names)
-            titles = self._summaries.curves.titles(request.span.name, list(values))
+            titles = self._summaries.curves.output_names(request.span.name, list(values))
             self._monitor.latest.update(zip(titles, values.values(), strict=True))
 
     def _through_tables(self, layers: Entries, barriers: Sequence[Barrier]) -> list[LayerItem]:

@@ -1,4 +1,4 @@
-"""Names for destinations that forbid some, mapped so that no two names become one."""
+"""Some destinations forbid some names. These are escaped, so that no two names become one."""
 
 import hashlib
 import itertools
@@ -13,7 +13,7 @@ _HASHED_START = 50  # characters: with the digest, a file name holds them howeve
 
 
 def escaper(forbidden: str, max_length: int | None = None) -> Callable[[str], str]:
-    """A function that writes each match of `forbidden` as `_x<its UTF-8 in hex>_`.
+    """Give a function that writes each match of `forbidden` as `_x<its UTF-8 in hex>_`.
 
     Whatever could be taken for such an escape is escaped too. A name that is then too long is
     cut, and ends in a hash of the whole.
@@ -31,9 +31,9 @@ def escaper(forbidden: str, max_length: int | None = None) -> Callable[[str], st
 
 
 class Spellings:
-    """The key of each name in one run: the name itself if the destination takes it, else escaped.
+    """This gives each name its key in one run: the name itself if that is allowed, else escaped.
 
-    `has` tells whether the run already holds a key. A resumed run's curves go on under the spelling
+    `has` tells whether the run already holds a key. A resumed run's curves go on under the keys
     that they have. `renamed` is called with each name that does not stay as it is, and its key.
     """
 
@@ -87,7 +87,7 @@ class Spellings:
             yield from filter(self._has, (hashed, escaped))
         yield from filter(self._accepts, (name, escaped))
         yield hashed
-        yield from (f"{hashed}-{serial}" for serial in itertools.count(2))
+        yield from (f"{hashed}-{number}" for number in itertools.count(2))
 
     def _is_free(self, key: str) -> bool:
         return key not in self._taken

@@ -15,6 +15,7 @@ from asynclog.core.batch import Batch, Item
 from asynclog.core.entries import run_bounds
 from asynclog.core.exact import Number, plain_total, split_any, to_python
 from asynclog.core.media import Config, Histogram, Image, Media, Text
+from asynclog.core.names import ID_COUNT
 
 JsonRow = Mapping[str, Any]
 
@@ -50,7 +51,10 @@ def to_lines(item: Item, **extra: object) -> str:
 
 
 class Decoder:
-    """Gives each name its index in `names`, to which it appends those that are new."""
+    """Gives each name its index in `names`, to which it appends those that are new.
+
+    A log may have more names than there are ids. Before they can run out, it begins a new list.
+    """
 
     def __init__(self, names: list[str]) -> None:
         self._names = names
@@ -59,7 +63,9 @@ class Decoder:
     def to_items(self, rows: Iterable[JsonRow]) -> Iterator[Item]:
         """Of rows that are known to be valid. Neighbouring scalars make one batch."""
         for (only_scalars, axis), run in groupby(rows, _kind_of):
-            for part in [list(run)] if only_scalars else ([row] for row in run):
+            alike = list(run)
+            is_one = only_scalars and sum(len(row["values"]) for row in alike) <= ID_COUNT
+            for part in [alike] if is_one else ([row] for row in alike):
                 totals = np.array([row["axis"][axis] for row in part if axis], np.float64)
                 if len(batch := self._to_batch(part)):
                     sizes = [len(row["values"]) for row in part if axis]
@@ -69,6 +75,8 @@ class Decoder:
 
     def _to_batch(self, rows: list[JsonRow]) -> Batch:
         sizes = [len(row["values"]) for row in rows]
+        if len(self._names) + sum(sizes) > ID_COUNT:
+            self._names, self._ids = [], {}
         ids = [self._id_of(name) for row in rows for name in row["values"]]
         numbers = [split_any(number) for row in rows for number in row["values"].values()]
         values, rests = np.array(numbers, np.float64).reshape(-1, 2).T.copy()

@@ -47,7 +47,7 @@ class Alarm:
     def sound(self, origin: Origin, step: int, worker: TaskHandler) -> None:
         """A callable `on_nonfinite` gets the name of a curve that shows the layer."""
         ours = (each for each in self._statistics if source_of(each) == origin.source)
-        name = self._table.title(next(ours, "update_ratio"), origin.layer)
+        name = self._table.name_for(next(ours, "update_ratio"), origin.layer)
         what = f"{origin.place()} contains {origin.value} at step {step}"
         why = f", which is where it began ({origin.detail})"
         worker.report_origin((name, step, origin.value), what, why)

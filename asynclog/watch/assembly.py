@@ -14,7 +14,8 @@ import numpy as np
 
 from asynclog.core.entries import ENTRY, NO_ENTRIES, Entries, join, select, sort_by
 from asynclog.core.exact import split, to_python
-from asynclog.core.names import LayerName, Names
+from asynclog.core.metrics import Kind, Metric
+from asynclog.core.names import Names
 from asynclog.core.rules import Rule
 from asynclog.limits import MAX_STEP
 
@@ -36,7 +37,7 @@ class Signals(NamedTuple):
     @classmethod
     def of(cls, scope: str, names: Names) -> "Signals":
         rules = zip(cls._fields, (Rule.SUM, Rule.MAX, Rule.MIN, Rule.MAX), strict=True)
-        return cls(*names.layer_ids([LayerName(field, scope, "", rule) for field, rule in rules]))
+        return cls(*names.register([Metric(Kind.SIGNAL, "", rule, x, scope) for x, rule in rules]))
 
     def all_is_sent(self, serial: int) -> Entries:
         return _signal([self.passed], serial + 1, 1)

@@ -90,5 +90,5 @@ class Parameters:
 
     def measure(self, what: str, tensors: Iterable[tuple[int, Tensor]]) -> Sums:
         sums = Sums(self._context.allows_kernel)
-        sums.add(self._context.pieces(what, tensors, self.layers.titles))
+        sums.add(self._context.pieces(what, tensors, self.layers.layer_names))
         return sums

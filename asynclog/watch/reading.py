@@ -131,7 +131,7 @@ class _Reading(Task):
         taken = {of: x for of, x in totals.items() if not is_skipped or of in ("weight", "output")}
 
         suspects = totals if scalars.get("scale", 1) < _LEAST_USEFUL_SCALE else taken
-        titles = self._parameters.titles, self._modules.titles
+        titles = self._parameters.layer_names, self._modules.layer_names
         self.origin = self._route.alarm.search(suspects, *titles, self._forward_order)
         if self.serial is not None:
             with np.errstate(all="ignore"):

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from asynclog.core.entries import ENTRY, Entries
 from asynclog.core.exact import Floats
-from asynclog.core.names import LayerName, Names
+from asynclog.core.metrics import Kind, Metric
+from asynclog.core.names import Names
 from asynclog.core.rules import Rule
 from asynclog.watch.sums import Totals
 
@@ -55,24 +56,29 @@ def check_statistics(stats: Any, has_outputs: bool) -> list[str]:
 
 
 class Layers:
-    """Parameters or modules, with the id of each one's name under each statistic. Immutable."""
+    """This holds the id of each statistic of some parameters or modules. It never changes."""
 
     def __init__(
         self,
-        titles: Sequence[str],
+        layer_names: Sequence[str],
         shards: Sequence[int],
         statistics: Sequence[str],
         scope: str,
         names: Names,
     ) -> None:
-        self.titles = titles
+        self.layer_names = layer_names
         self.statistics = statistics
         self._roots = np.sqrt(shards)
-        self._ids: dict[str, NDArray[np.uint16]] = {}
-        for statistic in statistics:
-            rule = RULES[statistic]
-            ids = names.layer_ids([LayerName(statistic, scope, title, rule) for title in titles])
-            self._ids[statistic] = np.array(ids, np.uint16)
+        # In one call, so that a model that is past the limit uses up no names.
+        ids = names.register(
+            [
+                Metric(Kind.STATISTIC, layer, RULES[statistic], statistic, scope)
+                for statistic in statistics
+                for layer in layer_names
+            ]
+        )
+        by_statistic = np.array(ids, np.uint16).reshape(len(statistics), len(layer_names))
+        self._ids = dict(zip(statistics, by_statistic, strict=True))
 
     def entries(self, source: Source, totals: Totals) -> Iterator[Entries]:
         """All but `update_ratio`. They lack their step, time and order."""
@@ -91,7 +97,7 @@ class Layers:
                     yield self._entries(statistic, layer, rms, size)
 
     def update_ratios(self, updates: Totals, weights: Totals) -> Entries:
-        norms = np.zeros(len(self.titles))
+        norms = np.zeros(len(self.layer_names))
         norms[weights.layer] = weights.norm
         norms = np.maximum(norms[updates.layer], WEIGHTLESS**0.5)
         squares = np.where(np.isfinite(updates.norm), np.fmin(norms, 1e150) ** 2, 1)

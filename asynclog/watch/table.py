@@ -14,8 +14,8 @@ from asynclog.core.entries import NO_ENTRIES, WINDOW, Entries, combine, join, ru
 from asynclog.core.exact import Floats
 from asynclog.core.layers import NO_POINT, Block, LayerItem, widened
 from asynclog.core.media import Image, Media, Text
-from asynclog.core.names import ID_COUNT, LayerName, Names
-from asynclog.core.rules import Rule
+from asynclog.core.metrics import watch_name, watch_total
+from asynclog.core.names import ID_COUNT, MEASURED, Names, Rename, free_name
 from asynclog.limits import HOLD_S
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.watch import heatmap
@@ -30,7 +30,7 @@ _TOTAL = 0  # its column
 
 
 class Table:
-    """Owned by the worker. Any thread may copy `spikes`, and call `picture`."""
+    """The worker owns this. Any thread may copy `spikes`, and call `picture`."""
 
     def __init__(self, scope: str, names: Names, diagnostics: Diagnostics) -> None:
         self.spikes: list[Spike] = []
@@ -38,13 +38,12 @@ class Table:
         self._scope = scope
         self._names = names
         self._diagnostics = diagnostics
-        # By column, in the order in which they first had a value: the name, and its id.
-        self._columns = [(LayerName("grad_norm", scope, "total", Rule.RMS), ID_COUNT)]
+        self._columns = [watch_total(scope)]  # in the order in which they first had a value
         self._column_of = np.zeros(ID_COUNT, np.intp)  # by id
-        self._titles: list[str] = []  # by column
+        self._output_names: list[str] = []  # by column
+        self._named_from: list[str] | None = None  # the `Names.table` that those were read from
         self._norms = np.empty(0, np.intp)  # the columns that make up the total
         self._norm_layers: list[str] = []
-        self._titled_at = -1  # the count of the logger's names by then
         # The newest step's entries. More may come for it, from another optimizer or rank.
         self._newest = NO_ENTRIES
         self._held_since: float | None = None  # None once it has gone out
@@ -59,8 +58,8 @@ class Table:
     def waits_for_time(self) -> bool:
         return self._held_since is not None
 
-    def title(self, group: str, layer: str) -> str:
-        return "/".join(filter(None, (group, self._scope, layer)))
+    def name_for(self, group: str, layer: str) -> str:
+        return watch_name(group, self._scope, layer)
 
     def note_origin(self, origin: Origin, step: int, text: str) -> None:
         self._origin = origin, step
@@ -72,7 +71,7 @@ class Table:
     def push(self, entries: Entries, now: float, hurry: bool, closes: bool) -> list[LayerItem]:
         """Take entries in the order of their steps, and give what is due."""
         is_overdue = self._held_since is not None and now - self._held_since >= HOLD_S
-        rows = self._whole_rows(entries, now, hurry or (is_overdue and not len(entries)))
+        rows = self._final_rows(entries, now, hurry or (is_overdue and not len(entries)))
         items: list[LayerItem] = [self._to_block(rows)] if len(rows) else []
         if items and not self._is_undrawn:
             self._is_undrawn = True
@@ -89,17 +88,17 @@ class Table:
     def picture(self, statistic: str) -> Any:
         bins = self._history.bins.copy()  # first, so that none is wider than the columns
         columns = self._columns.copy()
-        ours = sorted((id, at) for at, (x, id) in enumerate(columns) if x.statistic == statistic)
-        shown = [at for _, at in ours if at != _TOTAL and bins]
-        layers = [columns[at][0].layer for at in shown]
+        ours = [at for at, x in enumerate(columns) if at != _TOTAL and x.statistic == statistic]
+        shown = sorted(ours, key=lambda at: self._names.id_of(columns[at]) or 0) if bins else []
+        layers = [columns[at].source for at in shown]
         peaks = np.array([widened(each.peaks, len(columns), np.nan) for each in bins], np.float32)
         peaks = peaks.reshape(len(bins), len(columns)).T
         steps = [(each.first_step, each.last_step) for each in bins]
         cells = heatmap.Cells(layers, steps, peaks[shown])
         base = 2 if source_of(statistic) == "weight" else 10  # weights change far less
-        return heatmap.draw(self.title(statistic, ""), cells, self._mark(layers), base)
+        return heatmap.draw(self.name_for(statistic, ""), cells, self._mark(layers), base)
 
-    def _whole_rows(self, entries: Entries, now: float, is_due: bool) -> Entries:
+    def _final_rows(self, entries: Entries, now: float, is_due: bool) -> Entries:
         """One entry for each name and row that is due. WINDOW has the number of its row."""
         if not len(entries) and not (is_due and self._held_since is not None):
             return NO_ENTRIES
@@ -124,17 +123,16 @@ class Table:
         values[entries[WINDOW], self._column_of[entries["name"]]] = entries["value"]
         self._add_totals(steps.tolist(), values)
         self._history.add(steps.tolist(), values)
-        return Block(self._scope, self._current_titles(), steps, times, values)
+        return Block(self._scope, self._current_names(), steps, times, values)
 
     def _add_columns(self, ids: Any) -> None:
         new = np.unique(ids[self._column_of[ids] == _TOTAL])
         if len(new):
             self._column_of[new] = np.arange(len(new)) + len(self._columns)
-            self._columns += [(self._names.layers[id], id) for id in new.tolist()]
-            names = [name for name, _ in self._columns]
-            self._norms = np.flatnonzero([name.statistic == "grad_norm" for name in names])[1:]
-            self._norm_layers = [names[at].layer for at in self._norms.tolist()]
-            self._titled_at = -1
+            self._columns += [self._names.metrics[id] for id in new.tolist()]
+            self._norms = np.flatnonzero([x.statistic == "grad_norm" for x in self._columns])[1:]
+            self._norm_layers = [self._columns[at].source for at in self._norms.tolist()]
+            self._named_from = None
 
     def _add_totals(self, steps: list[int], values: Floats) -> None:
         largest = values[:, self._norms].max(axis=1, initial=NO_POINT)
@@ -147,44 +145,33 @@ class Table:
                 self.spikes.append(spike)
                 self._write_text("spikes", step, str(spike))
 
-    def _current_titles(self) -> list[str]:
-        """The user's own values keep their names, whichever came first."""
-        if self._titled_at != (count := self._names.count):
-            titles: dict[str, None] = {}
-            for name, _ in self._columns:
-                titles[self._unused(self.title(name.statistic, name.layer), titles)] = None
-            if list(titles) != self._titles:
-                self._titles = list(titles)
-            self._titled_at = count
-        return self._titles
-
-    def _unused(self, wanted: str, ours: Any = ()) -> str:
-        title = wanted
-        while title in ours or self._names.find_all(title) or self._names.is_media(title):
-            title += "_measured"
-        if title != wanted:
-            self._diagnostics.warn_once(
-                "watch renamed",
-                f"{wanted!r} also names other values, so what watch() measures is written as "
-                f"{title!r}. Any other statistic whose name is taken gets that suffix too",
-            )
-        return title
+    def _current_names(self) -> list[str]:
+        """Delivery keeps what it has worked out for a list, so only a change makes a new one."""
+        if self._named_from is not (table := self._names.table):
+            self._named_from = table
+            outputs = [table[id] for id in self._names.register(self._columns)]
+            if outputs != self._output_names:
+                self._output_names = outputs
+        return self._output_names
 
     def _write_text(self, kind: str, step: int, text: str) -> None:
-        self._texts.append(self._media(self.title("watch", kind), step, Text(text), len(text)))
+        self._texts.append(self._media(self.name_for("watch", kind), step, Text(text), len(text)))
 
-    def _media(self, title: str, step: int, content: object, nbytes: int) -> Media:
-        return Media(self._unused(title), step, time.time(), content, nbytes, _is_automatic=True)
+    def _media(self, wanted: str, step: int, content: object, nbytes: int) -> Media:
+        name = free_name(wanted, MEASURED, self._names.is_taken)
+        if name != wanted:
+            self._diagnostics.warn_once(*Rename(wanted, name, is_from_watch=True).warning)
+        return Media(name, step, time.time(), content, nbytes, _is_automatic=True)
 
     def _pictures(self) -> list[Media]:
         """One each for the gradients, the weights, the updates and the outputs."""
-        in_use = {name.statistic for name, _ in self._columns[1:]}
+        in_use = {metric.statistic for metric in self._columns[1:]}
         firsts = {source_of(x): x for x in reversed(RULES) if x in in_use}
         step, pictures = self._history.bins[-1].last_step, []
         for statistic in firsts.values():
             pixels = np.asarray(self.picture(statistic))
-            title = self.title("heatmap", statistic)
-            pictures.append(self._media(title, step, Image(pixels), pixels.nbytes))
+            name = self.name_for("heatmap", statistic)
+            pictures.append(self._media(name, step, Image(pixels), pixels.nbytes))
         return pictures
 
     def _mark(self, layers: list[str]) -> heatmap.Mark | None:

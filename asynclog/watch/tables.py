@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from asynclog.core.entries import Entries, select
 from asynclog.core.layers import LayerItem
+from asynclog.core.metrics import Kind
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.watch.assembly import Assembly, Quorum, Signals
@@ -12,7 +13,7 @@ from asynclog.watch.table import Table
 
 
 class Tables:
-    """Owned by the worker. Any thread may call `table`."""
+    """The worker owns this. Any thread may call `table`."""
 
     def __init__(self, names: Names, diagnostics: Diagnostics, quorum: Quorum) -> None:
         self._names = names
@@ -22,7 +23,7 @@ class Tables:
         self._tables: dict[str, Table] = {}  # by scope
         self._scopes: dict[str, int] = {}  # each has a number, from 1
         self._scope_of = np.zeros(ID_COUNT, np.uint16)  # by id
-        self._known = 0  # how many of the layers' names that covers
+        self._known = 0  # how many ids that covers
 
     @property
     def waits_for_time(self) -> bool:
@@ -35,7 +36,7 @@ class Tables:
 
     def push(self, entries: Entries, now: float, hurry: bool, closes: bool) -> list[LayerItem]:
         items: list[LayerItem] = []
-        if self._names.layers:
+        if Kind.WATCH_TOTAL in self._names.kinds:
             numbers = self._scopes_of(entries)
             for scope, number in self._scopes.items():
                 if scope not in self._assemblies:
@@ -46,9 +47,9 @@ class Tables:
         return items
 
     def _scopes_of(self, entries: Entries) -> NDArray[np.uint16]:
-        if self._known != len(self._names.layers):
-            layers = self._names.layers.copy()
-            for id, name in layers.items():
-                self._scope_of[id] = self._scopes.setdefault(name.scope, len(self._scopes) + 1)
-            self._known = len(layers)
+        new = self._names.metrics[self._known :]
+        for id, metric in enumerate(new, self._known):
+            if metric.is_from_watch:
+                self._scope_of[id] = self._scopes.setdefault(metric.scope, len(self._scopes) + 1)
+        self._known += len(new)
         return self._scope_of[entries["name"]]

@@ -5,7 +5,6 @@ import math
 import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.core import names
 from support.ranks import loggers_in_one_process
 from support.tensorboard import scalars
 
@@ -70,16 +69,6 @@ def test_the_users_values_keep_their_name(users_first_step):
     assert len(caught) == 1
     assert curves["loss_max"] == before + [(step, 7) for step in range(users_first_step, 4)]
     assert before + curves["loss_max_measured"] == curves["loss"]
-
-
-def test_past_the_limit_a_name_keeps_its_first_rule(memory, monkeypatch):
-    monkeypatch.setattr(names, "MAX_NAMES", 3)
-    with (
-        pytest.warns(AsyncLogWarning, match="'b_min' is past the limit"),
-        AsyncLogger(memory, reduce={"*": ("mean", "max", "min")}) as logger,
-    ):
-        logger.log({"a": 1, "b": 2}, 0)
-    assert sorted(memory.history) == ["a", "a_max", "a_min", "b"]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning
-from asynclog.core import names
 from asynclog.limits import MAX_NAMES
 from support.destinations import InDirectory, InJsonl, InMemory, InMLflow, InWandb
 from support.faults import hung, spilled_files
@@ -156,7 +155,7 @@ def test_a_summary_makes_way_for_media(fake_device, logger, memory, history, kin
 
 
 def test_summaries_use_up_no_names_and_never_run_out_of_them(memory):
-    halves = [{f"{half}{index}": index for index in range(MAX_NAMES // 2)} for half in "ab"]
+    halves = [{f"{half}{index}": index for index in range(10_000)} for half in "ab"]
     with AsyncLogger(memory) as logger:
         for name in "cdefg":
             with logger.epoch(0, name) as epoch:
@@ -164,17 +163,15 @@ def test_summaries_use_up_no_names_and_never_run_out_of_them(memory):
                 if name != "c":
                     epoch.add(halves[1])
             assert logger.flush()
-        with pytest.raises(ValueError, match="limit of 20,000 names"):
-            logger.log(1, 0, name="c/a0")
+        logger.log(1, 0, name="new")
         logger.log(5, 0, name="b7")
-    assert len(memory.history) == 9 * MAX_NAMES // 2 + 1
+    assert len(memory.history) == 90_002 > MAX_NAMES
     assert memory.history["c/a7"] == memory.history["g/b7"] == [(0, 7)]
     assert memory.history["b7"] == [(0, 5)]
 
 
 @pytest.mark.filterwarnings("ignore::asynclog.AsyncLogWarning")
-def test_summaries_that_got_no_ids_come_back_from_the_disk(monkeypatch):
-    monkeypatch.setattr(names, "_MAX_SUMMARY_IDS", 0)
+def test_summaries_come_back_from_the_disk():
     with AsyncLogger(sink := hung(), backlog_bytes=10_000) as logger:
         for step in range(30):
             logger.log(step, step)

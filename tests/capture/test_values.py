@@ -303,9 +303,9 @@ def test_other_mistakes(logger, history, arguments, message):
 
 
 def test_a_new_name_at_every_step_meets_a_limit(logger, history):
-    for step in range(limits.MAX_NAMES):
-        logger.log(1, step, name=f"loss_{step}")
-    with pytest.raises(ValueError, match="limit of 20,000 names"):
+    for step in range(0, limits.MAX_NAMES, 255):
+        logger.log({f"loss_{step + index}": 1 for index in range(255)}, step)
+    with pytest.raises(ValueError, match="limit of 65,535 names"):
         logger.log({"loss_0": 5, "another": 1}, limits.MAX_NAMES)
     logger.log(2, limits.MAX_NAMES, name="loss_0")
     assert history()["loss_0"] == [(0, 1), (limits.MAX_NAMES, 2)]

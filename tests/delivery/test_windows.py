@@ -11,9 +11,9 @@ from torch.distributed import HashStore
 
 from asynclog import AsyncLogger, sinks
 from asynclog.core.batch import Batch
-from asynclog.core.derived import total_of
 from asynclog.core.entries import ENTRY, NO_ENTRIES, join
 from asynclog.core.media import Media, Text
+from asynclog.core.metrics import total_of
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
@@ -84,7 +84,7 @@ class Loop:
 
     def count(self, counter, step, total):
         self.log(counter, step, total)
-        self.entries[-1]["name"] = self.names.derived_ids([total_of(counter)])
+        self.entries[-1]["name"] = self.names.register([total_of(counter)])
 
     def media(self, step):
         self.extras.append((self.position, Media("note", step, 0, Text(""), 0)))

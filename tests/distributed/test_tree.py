@@ -183,7 +183,7 @@ def test_an_image_in_a_mapping_makes_way_for_another_ranks_scalar(ranks, memory,
 def test_a_name_that_cannot_be_taken_is_refused_alone(ranks, memory, reader, why):
     log(ranks, [0])
     if why == "past the limit":
-        ranks[reader].names.ids([str(index) for index in range(ID_COUNT - 1)], ID_COUNT)
+        ranks[reader].names.ids([str(index) for index in range(ID_COUNT - 1)])
     else:
         ranks[reader].names.claim_for_media("sample", "image")
     sender = LEADER + 1

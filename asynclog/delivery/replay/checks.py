@@ -30,8 +30,8 @@ class RowCheck:
             raise ValueError(f"the time is {when!r:.60}, which is not in seconds since 1970")
         if not self._names.issuperset(row["values"]):
             self._names.update(map(check_name, row["values"]))
-            if len(self._names) > ID_COUNT:
-                raise ValueError(f"the log has more than {ID_COUNT:,} names")
+        if len(row["values"]) > ID_COUNT:
+            raise ValueError(f"the row has more than {ID_COUNT:,} names")
         if "axis" in row:
             _check_axis(_object(row, "axis"))
         if "config" in row:

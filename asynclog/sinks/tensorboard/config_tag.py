@@ -1,4 +1,4 @@
-"""The tag that a config is shown under, which the user may want for something else."""
+"""A config is shown under a tag, which the user may want for something else."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ CONFIG_TAGS = (_USUAL, _SPARE)
 
 
 class ConfigTag:
-    """Of one logger's run. The user's values keep their name, and the config makes way."""
+    """Each logger's run has one. The user's values keep their name, and the config is renamed."""
 
     def __init__(self, warn_once: WarnOnce) -> None:
         self._warn_once = warn_once
@@ -24,7 +24,7 @@ class ConfigTag:
             self._give_up()
 
     def tagged(self, media: Media) -> Media:
-        """The media, with its tag as its name."""
+        """Give the media its tag as its name."""
         if not isinstance(media.content, Config):
             if media.name == _USUAL:
                 self._give_up()

@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from asynclog.core.batch import Batch
+from asynclog.core.tables import names_in
 from asynclog.sinks.wandb.rows import log_row, rows_of
 from asynclog.sinks.wandb.service import wait_for_service
 
@@ -87,7 +88,8 @@ class Helper:
         # As bytes, which pickle in a fraction of the time that arrays take.
         arrays = *batch._columns(), batch.totals
         columns = [None if x is None else (x.tobytes(), x.dtype.str) for x in arrays]
-        self._unsent = memoryview(pickle.dumps((batch.names, columns, batch.axis, axes)))
+        names = {id: batch.names[id] for id in names_in(batch.ids)}  # a logger may have many more
+        self._unsent = memoryview(pickle.dumps((names, columns, batch.axis, axes)))
         counted, heard_at = self._rows_done[0], time.monotonic()
         answered, failure = False, None
         while not answered and failure is None:
