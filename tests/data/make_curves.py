@@ -14,7 +14,7 @@ from support.released import curves
 from support.released.programs import FOR_TRACKERS, PROGRAMS
 
 blocks = [
-    "What support/released/programs.py wrote under release 0.2: name | step=value ... | sinks"
+    "What the seeded programs wrote under release 0.2: name | step=value ... | sinks"
 ]
 with TemporaryDirectory() as store:
     mlflow.set_tracking_uri(f"sqlite:///{store}/store.db")
