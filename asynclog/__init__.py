@@ -3,19 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from asynclog._moved import register_old_modules
+from asynclog._migration import install_import_hook
 from asynclog.errors import AsyncLogError, AsyncLogWarning, NonFiniteError
 
 if TYPE_CHECKING:
     from asynclog.copies import Pending, to_device, to_host
     from asynclog.delivery.replay import replay
+    from asynclog.delivery.replay.report import Report as ReplayReport
     from asynclog.epoch import Epoch
     from asynclog.graphs import Captured
-    from asynclog.logger import AsyncLogger
+    from asynclog.logger import AsyncLogger, restore_logger
     from asynclog.sinks.reading import read_config, read_jsonl, read_table
     from asynclog.summary_writer import SummaryWriter
     from asynclog.syncs import find_syncs
+    from asynclog.syncs.report import Report as SyncReport
+    from asynclog.syncs.report import Wait
     from asynclog.watch.handle import Watch
+    from asynclog.watch.spikes import Spike
 
 __version__ = "0.2.0"
 
@@ -27,18 +31,26 @@ __all__ = [
     "Epoch",
     "NonFiniteError",
     "Pending",
+    "ReplayReport",
+    "Spike",
     "SummaryWriter",
+    "SyncReport",
+    "Wait",
     "Watch",
     "find_syncs",
     "read_config",
     "read_jsonl",
     "read_table",
     "replay",
+    "restore_logger",
     "to_device",
     "to_host",
 ]
 
-register_old_modules()
+install_import_hook()
+
+for _error in (AsyncLogError, AsyncLogWarning, NonFiniteError):
+    _error.__module__ = __name__  # pickles hold public names only
 
 # Imported on first use, so that reading a log file and wandb's helper process do without torch.
 _HOMES = {
@@ -46,13 +58,18 @@ _HOMES = {
     "Captured": "graphs",
     "Epoch": "epoch",
     "Pending": "copies",
+    "ReplayReport": "delivery.replay.report:Report",
+    "Spike": "watch.spikes",
     "SummaryWriter": "summary_writer",
+    "SyncReport": "syncs.report:Report",
+    "Wait": "syncs.report",
     "Watch": "watch.handle",
     "find_syncs": "syncs",
     "read_config": "sinks.reading",
     "read_jsonl": "sinks.reading",
     "read_table": "sinks.reading",
     "replay": "delivery.replay",
+    "restore_logger": "logger",
     "to_device": "copies",
     "to_host": "copies",
 }
@@ -64,7 +81,8 @@ if not TYPE_CHECKING:
             return import_module("asynclog.sinks")
         if name not in _HOMES:
             raise AttributeError(f"module 'asynclog' has no attribute {name!r}")
-        return getattr(import_module(f"asynclog.{_HOMES[name]}"), name)
+        module, _, name_there = _HOMES[name].partition(":")
+        return getattr(import_module(f"asynclog.{module}"), name_there or name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__", "sinks"]

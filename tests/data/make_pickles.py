@@ -1,54 +1,20 @@
-"""Writes pickles-0.1.pickle into the working directory. Run it with release 0.1 on the path."""
+"""Writes pickles-<release>.pickle. Run it with that release and then today's tests/ on the path.
 
+Epochs, captures and a sink's context are missing because no release can pickle them.
+"""
+
+import os
 import pickle
+from contextlib import chdir
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import torch
+from support.offline import OFFLINE
+from support.released import objects
 
-import asynclog
-from asynclog import AsyncLogger
-from asynclog.integrations.accelerate import AsyncLogTracker
-from asynclog.integrations.lightning import AsyncLogCallback
-from asynclog.sinks import Console, Jsonl, Memory, MLflow, Rejected, TensorBoard, Wandb
-
-
-class Keeper:
-    def write(self, batch):
-        self.batch, self.rows = batch, list(batch.rows())
-
-    def write_media(self, media):
-        self.media = media
-
-
-memory, keeper = Memory(), Keeper()
-used = [TensorBoard("run"), Jsonl("run.jsonl"), Console()]
-with AsyncLogger(memory, keeper, *used, strict=True) as logger:
-    logger.config({"lr": 0.1})
-    logger.histogram("weights", torch.tensor([0.0, 1, 4]), 0, bins=2)
-    logger.image("sample", torch.ones(2, 3), 0)
-    logger.text("note", "hello", 0)
-    logger.flush()
-    logger.log({"loss": 2.5, "tokens": 2**60 + 1}, 0)
-    logger.log(1.25, 1)
-with asynclog.find_syncs(quiet=True) as report:
-    torch.ones(()).item()
-with asynclog.SummaryWriter("written") as writer:
-    writer.add_scalar("loss", 2.5, 0)
-
-objects = {
-    "logger": logger,
-    "memory": memory,
-    "media": memory.media,
-    "envelope": keeper.media,
-    "batch": keeper.batch,
-    "rows": keeper.rows,
-    "new sinks": [TensorBoard("run"), Jsonl("run.jsonl"), Console(), MLflow(), Wandb(), Memory()],
-    "used sinks": used,
-    "closed writer": writer,
-    "callback": AsyncLogCallback(logger),
-    "tracker": AsyncLogTracker(logger),
-    "report": report,
-    "errors": [asynclog.NonFiniteError("nan"), Rejected("no")],
-}
-each = {name: pickle.dumps(value) for name, value in objects.items()}
-Path("pickles-0.1.pickle").write_bytes(pickle.dumps(each))
+os.environ.update(OFFLINE)
+with TemporaryDirectory() as directory, chdir(directory):
+    each = objects.pickles_of_values() | objects.pickles_of_integrations()
+    each |= objects.pickles_of_sinks()
+release = "0.1" if objects.IS_FIRST_RELEASE else "0.2"
+Path(__file__).with_name(f"pickles-{release}.pickle").write_bytes(pickle.dumps(each))
