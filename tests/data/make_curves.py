@@ -13,9 +13,7 @@ import mlflow
 from support.released import curves
 from support.released.programs import FOR_TRACKERS, PROGRAMS
 
-blocks = [
-    "What the seeded programs wrote under release 0.2: name | step=value ... | sinks"
-]
+blocks = ["What the seeded programs wrote under release 0.2: name | step=value ... | sinks"]
 with TemporaryDirectory() as store:
     mlflow.set_tracking_uri(f"sqlite:///{store}/store.db")
     experiment = mlflow.create_experiment("tests", artifact_location=f"{store}/artifacts")
