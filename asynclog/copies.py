@@ -48,6 +48,8 @@ class Pending:
     Reading it waits for the work that was queued before `to_host`, and for none queued since.
     """
 
+    __module__ = "asynclog"  # for pickles
+
     def __init__(self, value: Any) -> None:
         self._downloads: list[Download] = []
         self._structure = map_leaves(value, self._start)
@@ -77,7 +79,7 @@ class Pending:
         raise TypeError("a Pending is neither true nor false: test its item(), or done()")
 
     def __reduce__(self) -> tuple[Callable[[Any], "Pending"], tuple[Any]]:
-        return to_host, (self.result(),)
+        return Pending, (self.result(),)
 
     def _start(self, tensor: Tensor) -> Download:
         is_plain = type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided

@@ -356,16 +356,16 @@ class AsyncLogger:
     def __reduce__(self) -> tuple[Callable[..., "AsyncLogger"], tuple[object, ...]]:
         """A model or a dataset that holds a logger can be copied, saved and sent to workers."""
         ticket = self._pipeline.channel.ticket()
-        return _restore, (self._token, self._pipeline.diagnostics.strict, *filter(None, [ticket]))
+        return restore_logger, (self._token, self._pipeline.diagnostics.strict, ticket)
 
     def _divert(self, record: Callable[..., None]) -> None:
         self._record = self._recorder.record = record
 
 
-def _restore(token: str, strict: bool, ticket: object = None) -> AsyncLogger:
+def restore_logger(token: str, strict: bool, ticket: object = None) -> AsyncLogger:
     """The logger itself where it exists, and elsewhere a stand-in. That logs only with a ticket.
 
-    Users' pickles name this function, so it must keep its name and its module.
+    A pickle of a logger calls this function as it loads. Programs have no need to.
     """
     logger = _by_token.get(token)
     if logger is None:
@@ -375,3 +375,6 @@ def _restore(token: str, strict: bool, ticket: object = None) -> AsyncLogger:
         if ticket is not None:  # later pickles, such as a pool's tasks, have none
             _by_token[token], logger._token = logger, token
     return logger
+
+
+restore_logger.__module__ = "asynclog"  # for pickles

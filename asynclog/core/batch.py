@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from asynclog.core.entries import ENTRY, Entries, Indices, run_bounds
 from asynclog.core.exact import Floats, Number, as_places, to_python
 from asynclog.core.media import Media
+from asynclog.core.pickling import pickled_with
 
 _FIELDS = "name", "step", "time", "value", "rest"  # of an entry, that become a batch's columns
 _POINT_BYTES = sum(ENTRY[field].itemsize for field in _FIELDS)
@@ -25,6 +26,7 @@ class Row(NamedTuple):
     values: dict[str, Number]
 
 
+@pickled_with(remainders="_rests")
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Points in the order of their calls, one for each position of the columns.

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.core.exact import as_places
+from asynclog.core.pickling import pickled_with
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,7 @@ class Config:
         return flat
 
 
+@pickled_with(is_automatic="_is_automatic")
 @dataclass(frozen=True)
 class Media:
     """`content` is one of the classes above, or an object meant for one sink (`wandb.Table`).

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from asynclog import AsyncLogger
+from asynclog.core.pickling import pickled_with
 from asynclog.errors import needs_extra
 from asynclog.integrations import uploading
 from asynclog.integrations.patch import Patch
@@ -64,6 +65,7 @@ def _upload_and_send(batch: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
     return send_to_device(uploading.upload_first(batch, device), device, *args, **kwargs)
 
 
+@pickled_with(logger="_logger", uploads="_uploads")
 class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]
     """For `Accelerator(log_with=AsyncLogTracker(logger))`. Give `accelerator.log` the tensors.
 
@@ -73,7 +75,6 @@ class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]
 
     name = "asynclog"
     requires_logging_directory = False
-    _uploads = True
 
     def __init__(self, logger: AsyncLogger, *, uploads: bool = True) -> None:
         super().__init__()

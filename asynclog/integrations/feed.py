@@ -14,16 +14,13 @@ from asynclog.engine import checkpoints
 class Feed:
     """Owned by the training thread."""
 
-    # Defaults, as a pickle of release 0.1 lacks these.
-    _first = True
-    _counters: Container[str] = ()
-    _has_told_of_repeats = False
-
     def __init__(self, logger: AsyncLogger) -> None:
         if not isinstance(logger, AsyncLogger):
             raise TypeError(f"expected an AsyncLogger, not {logger!r:.60}: pass AsyncLogger(...)")
         self.logger = logger
-        self._active = True
+        self._active = self._first = True
+        self._counters: Container[str] = ()
+        self._has_told_of_repeats = False
         self._last_steps: dict[str, int | None] = {}
 
     def start(self, *, first_rank: bool, counters: tuple[str, ...]) -> None:

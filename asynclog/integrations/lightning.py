@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 
 from asynclog import AsyncLogError, AsyncLogger, Watch
+from asynclog.core.pickling import pickled_by_arguments
 from asynclog.engine import checkpoints
 from asynclog.errors import needs_extra
 from asynclog.integrations import lightning_private, uploading, watching
@@ -31,6 +32,7 @@ __all__ = ["AsyncLogCallback"]
 _STATES = "asynclog"  # in a checkpoint: one for each of these callbacks that has a logger
 
 
+@pickled_by_arguments
 class AsyncLogCallback(pl.Callback):
     """Logs `self.log`'s values from the background, under Lightning's own names and steps.
 
@@ -45,15 +47,7 @@ class AsyncLogCallback(pl.Callback):
         uploads: False leaves the moving of batches to Lightning. Your own hook for it always stays.
     """
 
-    # Defaults, as a pickle of release 0.1 lacks these.
     watch: Watch | None = None  # that of the last `fit`
-    _watch: Watch | None = None  # the same, as a subclass may have its own use for that name
-    _watch_options: dict[str, Any] | None = None
-    _own_logger: AsyncLogger | None = None  # takes a watch to the trainer's loggers
-    _has_new_optimizers = False
-    _uploads = True
-    _path: str | None = None  # in place of a logger
-    _last_stage: dict[str, Any] | None = None  # the state of the last logger for that path
 
     def __init__(
         self,
@@ -65,12 +59,17 @@ class AsyncLogCallback(pl.Callback):
     ) -> None:
         if logger is not None and not every_step:
             raise TypeError("every_step is for the trainer's own loggers: use AsyncLogger(every=)")
+        self._path: str | None = None  # in place of a logger
         if isinstance(logger, str | os.PathLike):
             self._path, logger = os.fspath(logger), None
         self._feed = None if logger is None else Feed(logger)
         self._every_step = every_step
         self._watch_options = watching.check_option(watch)
         self._uploads = uploading.check_option(uploads)
+        self._watch: Watch | None = None  # as `watch`, a name that a subclass may use for itself
+        self._own_logger: AsyncLogger | None = None  # takes a watch to the trainer's loggers
+        self._has_new_optimizers = False
+        self._last_stage: dict[str, Any] | None = None  # the state of the last logger for the path
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if self._path is not None and stage != "predict":
@@ -226,6 +225,10 @@ class _Adapter(pl.loggers.Logger):
     def __init__(self, feed: Feed, trainer: pl.Trainer) -> None:
         self.feed = feed
         self._trainer = trainer
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """In a copy of the trainer, the callback adds an adapter of its own."""
+        return pl.loggers.logger.DummyLogger, ()
 
     @property
     def name(self) -> str:

@@ -4,6 +4,7 @@ Trainer's own logging goes on as it is set. The private names in use are `_prepa
 `_maybe_log_save_evaluate`, `_save_checkpoint` and `_globalstep_last_logged`.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from asynclog import AsyncLogger, Watch
+from asynclog.core.pickling import ARGUMENTS, State, split_state
 from asynclog.errors import needs_extra
 from asynclog.integrations import uploading, watching
 from asynclog.integrations.feed import Feed
@@ -54,7 +56,6 @@ class AsyncLogTrainerMixin(_Base):
     """
 
     watch: Watch | None = None  # that of the last `train()`
-    _uploads = True
     _is_inside_train = False  # transformers 4 clears `is_in_train` before its last report
 
     def __init__(
@@ -69,7 +70,24 @@ class AsyncLogTrainerMixin(_Base):
         self._uploads = uploading.check_option(uploads)
         super().__init__(*args, **kwargs)
         self.async_logger = async_logger
-        self._reporter = _Reporter(self, async_logger, options)
+        self._add_callbacks(options)
+
+    def __getstate__(self) -> State:
+        """A pickle has our arguments in place of our callbacks."""
+        ours = "_reporter", "_nan_filter", "_uploads", "_is_inside_train"
+        state = {name: value for name, value in vars(self).items() if name not in ours}
+        state["callback_handler"] = _without_our_callbacks(self.callback_handler)
+        arguments = {"watch": self._reporter._watch_options, "uploads": self._uploads}
+        return state | {ARGUMENTS: arguments}
+
+    def __setstate__(self, state: State) -> None:
+        arguments, attributes = split_state("AsyncLogTrainerMixin", state)
+        vars(self).update(attributes, _uploads=arguments.get("uploads", True))
+        self.callback_handler = _without_our_callbacks(self.callback_handler)
+        self._add_callbacks(arguments.get("watch"))
+
+    def _add_callbacks(self, watch_options: dict[str, Any] | None) -> None:
+        self._reporter = _Reporter(self, self.async_logger, watch_options)
         self._nan_filter = _NanFilter(self)
         # First, as other callbacks edit what is logged, and must see the arguments as given.
         self.callback_handler.callbacks[:0] = [self._reporter, self._nan_filter]
@@ -137,13 +155,10 @@ class AsyncLogTrainer(AsyncLogTrainerMixin, Trainer):
 class _Reporter(TrainerCallback):
     """Gathers the values of one optimizer step, and logs them together."""
 
-    # Defaults, as a pickle of release 0.1 lacks these.
-    watch: Watch | None = None
-    _watch_options: dict[str, Any] | None = None
-
     def __init__(
         self, trainer: Trainer, logger: AsyncLogger, watch_options: dict[str, Any] | None
     ) -> None:
+        self.watch: Watch | None = None
         self._watch_options = watch_options
         self._pending: dict[str, Any] = {}
         self._trainer = trainer
@@ -257,6 +272,14 @@ class _NanFilter(TrainerCallback):
             self._trainer.args.logging_nan_inf_filter, self._turned_off = True, False
 
     on_substep_end = on_pre_optimizer_step = on_step_end = _turn_on
+
+
+def _without_our_callbacks(handler: Any) -> Any:
+    handler = copy.copy(handler)
+    handler.callbacks = [
+        each for each in handler.callbacks if not type(each).__module__.startswith("asynclog.")
+    ]
+    return handler
 
 
 @contextmanager

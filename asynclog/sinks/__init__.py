@@ -31,3 +31,6 @@ __all__ = [
     "Tracker",
     "Wandb",
 ]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # pickles hold public names only

@@ -9,6 +9,7 @@ from typing import TextIO
 from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media, Text
+from asynclog.core.pickling import pickled_by_arguments
 from asynclog.runtime import terminal
 from asynclog.sinks.base import Layers, check_every
 from asynclog.sinks.guard import guarded
@@ -16,6 +17,7 @@ from asynclog.sinks.selection import Only, check_only, globs_of
 
 
 @guarded
+@pickled_by_arguments
 class Console:
     """Prints at most once in `interval` seconds, with each value under its own step.
 

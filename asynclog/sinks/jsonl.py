@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Media, Text
+from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks import files, formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, WarnOnce, check_every, ignore_warning
 from asynclog.sinks.guard import guarded
@@ -15,6 +16,7 @@ from asynclog.sinks.urls import without_passwords
 
 
 @guarded
+@pickled_by_arguments
 class Jsonl:
     """Appends one row of valid JSON for each step. It never overwrites, nor shortens, a file."""
 

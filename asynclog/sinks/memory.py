@@ -5,6 +5,7 @@ from typing import Any
 from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media
+from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks.base import SinkContext, check_every
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
@@ -13,6 +14,7 @@ History = dict[str, list[tuple[int, Number]]]
 
 
 @guarded
+@pickled_by_arguments
 class Memory:
     """`history[name]` is a list of `(step, value)`, and `media[name]` one of `(step, content)`.
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Media, Text
+from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks.base import (
     Layers,
     SinkContext,
@@ -38,6 +39,7 @@ class _Opened(NamedTuple):
 
 
 @guarded
+@pickled_by_arguments
 class Tracker:
     """Logs through a Lightning logger, an Accelerate tracker, DVCLive, or anything with wandb's
     `log(values, step=)`. The tracker is yours: it is saved, but never finished. With an `axis`,
@@ -46,7 +48,7 @@ class Tracker:
 
     takes_corrections = False  # few trackers can replace a point
     layers: Layers = "thinned"
-    axis: str | None = None
+    axis: str | None
     _steps_only_rise = True  # as with wandb's own step
     _replay_to: Sequence[str] = ()  # known once it is open
 

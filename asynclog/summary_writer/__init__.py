@@ -33,6 +33,9 @@ _PLAIN_VALUES = frozenset(
 class BadArgumentError(TypeError, ValueError, AssertionError, NotImplementedError):
     """Caught by code that expects the logger's errors, and by code that expects torch's."""
 
+    def __reduce__(self) -> tuple[type[ValueError], tuple[object, ...]]:
+        return ValueError, self.args  # pickles hold public names only
+
 
 class SummaryWriter(tensorboard.SummaryWriter):
     """A drop-in for `torch.utils.tensorboard.SummaryWriter`.
@@ -40,6 +43,8 @@ class SummaryWriter(tensorboard.SummaryWriter):
     `add_scalar`, `add_scalars`, `add_histogram`, `add_image` and `add_images` take CUDA tensors
     without waiting. As with torch, each call makes its own point: nothing is averaged.
     """
+
+    __module__ = "asynclog"  # for pickles
 
     # None while closed. The helpers are functions, so that a subclass may use any other name.
     _event_queue: EventQueue | None = None
@@ -168,7 +173,8 @@ class SummaryWriter(tensorboard.SummaryWriter):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle is of a closed writer, which opens a file of its own when it is written to."""
-        return vars(self) | dict.fromkeys(("file_writer", "all_writers", "_event_queue"))
+        state = {name: value for name, value in vars(self).items() if name != "_event_queue"}
+        return state | dict.fromkeys(("file_writer", "all_writers"))
 
     def __copy__(self) -> Self:
         """As with torch, the copy writes to the same files."""

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from asynclog.core.pickling import pickled_with
 from asynclog.runtime import terminal
 from asynclog.syncs.blame import Site
 from asynclog.syncs.kinds import Kind
@@ -29,6 +30,8 @@ class Tally:
 class Wait:
     """Describes one line's waits of one kind."""
 
+    __module__ = "asynclog"  # for pickles
+
     file: str
     line: int
     source: str
@@ -39,8 +42,11 @@ class Wait:
     is_setup: bool
 
 
+@pickled_with(seconds="_seconds")
 class Report:
     """A report is empty until the block ends. As a string, it is the table."""
+
+    __module__, __qualname__ = "asynclog", "SyncReport"  # for pickles
 
     def __init__(self) -> None:
         self.waits: list[Wait] = []  # worst first

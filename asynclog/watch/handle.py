@@ -29,6 +29,8 @@ class Watch:
     A copy, as in that of a model which holds one, is closed and empty.
     """
 
+    __module__ = "asynclog"  # for pickles
+
     _watcher: Watcher | None = None
     _table: Table | None = None
     _statistics: Sequence[str] = ()

@@ -17,6 +17,9 @@ _ROOT = "model"
 class CannotWatch(TypeError, ValueError):
     """The model or its optimizer is of a kind that no options would make watchable."""
 
+    def __reduce__(self) -> tuple[type[ValueError], tuple[object, ...]]:
+        return ValueError, self.args  # pickles hold public names only
+
 
 class Node(NamedTuple):
     name: str

@@ -31,6 +31,9 @@ class Spike(NamedTuple):
         )
 
 
+Spike.__module__ = "asynclog"  # for pickles
+
+
 class SpikeFinder:
     """Owned by the worker."""
 

@@ -1,7 +1,6 @@
 """The console sink."""
 
 import io
-import pickle
 import re
 
 import pytest
@@ -116,11 +115,3 @@ def test_a_config_is_wrapped_and_no_text_is_lost(monkeypatch):
         "  data=" + "/long" * 20,
         "step 0: note=" + "word  " * 50,
     ]
-
-
-def test_a_pickle_without_the_newer_attributes(capsys):
-    console = Console()
-    console._unprinted = {name: (0, x) for name, x in MANY.items()}
-    del console._only_globs
-    pickle.loads(pickle.dumps(console)).flush()
-    assert capsys.readouterr().out.endswith(" more\n")

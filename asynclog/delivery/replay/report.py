@@ -9,6 +9,8 @@ from asynclog.runtime.shell import command_line
 class Report:
     """A value is one point, one config, or one text, histogram or image."""
 
+    __module__, __qualname__ = "asynclog", "ReplayReport"  # for pickles
+
     target: str
     sent: int = 0
     skipped: int = 0  # an earlier replay has dealt with them

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
+from asynclog.core.pickling import pickled_by_arguments
 from asynclog.core.state import Outcome
 from asynclog.errors import Rejected, needs_extra
 from asynclog.sinks.base import Layers, SinkContext, check_axis, check_every, check_layers
@@ -20,6 +21,7 @@ from asynclog.sinks.urls import without_passwords
 
 
 @guarded
+@pickled_by_arguments
 class MLflow:
     """Logs to the run `run_id`, else to the active one, else to a new one.
 
@@ -29,12 +31,8 @@ class MLflow:
     """
 
     takes_corrections = False  # MLflow keeps every value that it is sent for a step
-    layers: Layers = "thinned"
-    axis: str | None = None
-
-    # Defaults for the pickles of release 0.1, and for copies, which leave their runs behind.
-    _newest: "_Use | None" = None
-    _sharing: "tuple[_Use, ...]" = ()  # those of the newest run that this sink started
+    layers: Layers
+    axis: str | None
 
     def __init__(
         self,
@@ -54,9 +52,8 @@ class MLflow:
         self.run_id = self._given_id = run_id
         self._tracking_uri = tracking_uri
         self._experiment = experiment
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("_newest", "_sharing")}
+        self._newest: _Use | None = None
+        self._sharing: tuple[_Use, ...] = ()  # those of the newest run that this sink started
 
     def open(self, context: SinkContext) -> None:
         with needs_extra("mlflow"):

@@ -47,9 +47,6 @@ class RemoteFiles:
         # Looked at after ours is created, so that of two ranks that start at once, one sees both.
         self.had_others = len(self._stamps()) > 1
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()  # a pickled sink starts a file of its own
-
     def append(self, data: bytes, item: Item | None = None, may_wait: bool = True) -> None:
         """Takes all of the data or, with an error, none. After a failed upload it tries at once."""
         with self._lock:

@@ -9,6 +9,7 @@ from typing import Any
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
+from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks import formats
 from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_axis, check_every
 from asynclog.sinks.binding import current_binding
@@ -25,6 +26,7 @@ from asynclog.sinks.urls import without_passwords
 
 
 @guarded
+@pickled_by_arguments
 class TensorBoard:
     """`target` is a directory (local, or a URL for fsspec) or a `SummaryWriter`, which stays open.
 
@@ -32,11 +34,9 @@ class TensorBoard:
     that counter's total takes the place of the step.
     """
 
-    axis: str | None = None
-
-    # Set by `open`. They are here for the pickles of release 0.1, which may lack them.
-    _output: EventFiles | RemoteFiles | GivenWriter | None = None
-    _opened_at: str | None = None  # `directory`, absolute
+    axis: str | None
+    _config_tag: ConfigTag  # set by `open`
+    _axis_check: AxisCheck  # likewise
 
     def __init__(
         self,
@@ -50,6 +50,8 @@ class TensorBoard:
         self.axis = check_axis(axis)
         self._only_globs = check_only(only)
         self._encoder = records.ScalarEncoder()
+        self._output: EventFiles | RemoteFiles | GivenWriter | None = None
+        self._opened_at: str | None = None  # `directory`, absolute
         self._writer: Any = target if is_summary_writer(target) else None
         if self._writer is not None:
             self.directory = directory_of(target)

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Image, Media, Text, is_wandb_object
+from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks.base import Layers, SinkContext, check_axis, check_every, check_layers
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.guard import guarded
@@ -15,6 +16,7 @@ from asynclog.sinks.wandb.open_run import OpenRun
 
 
 @guarded
+@pickled_by_arguments
 class Wandb:
     """Logs to `run`, which stays open. Without one: to `wandb.run`, or if there is none or `init`
     is given, to a run of its own from `wandb.init(**init)`, which it finishes.
@@ -24,8 +26,9 @@ class Wandb:
     """
 
     takes_corrections = False  # wandb cannot replace a row
-    layers: Layers = "thinned"
-    axis: str | None = None
+    layers: Layers
+    axis: str | None
+    _not_copied = ("run",)  # a copy has only the run that was given
 
     def __init__(
         self,
