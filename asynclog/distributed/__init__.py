@@ -1,11 +1,20 @@
-"""Third stage: one curve from all ranks. They talk through the store, never a collective.
+"""This package makes one curve from all ranks. They talk through the store, never a collective.
 
-    peer -> its group's leader (a peer too) -> the coordinator: the first rank, which writes
+A value takes this way. Each rank's worker calls `exchange` once per tick, and a store thread of its
+own does all reading and writing of the store.
 
-Each peer has a key in the store, where a message stands until the coordinator has acknowledged it.
-A message carries entries, and the peer's watermark: how far it has got. The coordinator writes a
-point once all watermarks have reached its step, and counts those that lack a rank. Its own key is a
-board, which all peers read for its heartbeat, its acknowledgements and finished summaries.
+1. rank.py: The rank marks the entry with its step, and raises its own watermark, which says how
+   far the rank has got. peer.py queues both as a message (messages.py).
+2. transport.py: The message goes to the leader of the rank's group (tree.py). The leader merges
+   the group's messages, and the first rank reads them.
+3. coordinator.py: The first rank puts the watermark into its rank table, and the entry into
+   point_buffer.py.
+4. waiting.py: The point is due when all ranks have reached its step, or at the deadline. `exchange`
+   then returns the merged point, and the worker sends it to the sinks. incomplete.py counts the
+   points that lack a rank.
+
+Epoch summaries (summary_buffer.py), totals (total_buffer.py) and values at earlier steps
+(late_steps.py) travel and wait in the same way. Answers return in the first rank's key.
 """
 
 from collections.abc import Callable

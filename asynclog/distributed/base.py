@@ -1,4 +1,4 @@
-"""What the worker needs from the other ranks, and the trivial case that there are none."""
+"""The worker reaches the other ranks through `Ranks`. `SingleRank` serves if there are none."""
 
 from typing import Protocol
 
@@ -13,30 +13,30 @@ class Ranks(Protocol):
     rank: int | None  # None when alone
     writes: bool
     keeps_worker_awake: bool
-    progress: int  # rises for as long as waiting for other ranks is getting somewhere
-    extra_patience_s: float  # how much longer than usual it may stand still
-    lost: bool  # values have not got through: this rank's or, on the one that writes, any rank's
-    incomplete: int  # points that lack some rank's share. It falls if that rank proves to have none
+    progress: int  # rises while a wait for other ranks makes progress
+    extra_patience_s: float  # `progress` may stand still this much longer than usual
+    lost: bool  # values did not arrive: this rank's or, on the rank that writes, any rank's
+    incomplete: int  # points that lack a rank. It falls if that rank proves to have no value there
 
     def start(self) -> None:
-        """Called once, when the worker exists."""
+        """Start to talk to the other ranks. This is called once, when the worker exists."""
 
     def hurry(self) -> None:
-        """From any thread: somebody is waiting."""
+        """Talk to the other ranks now, because a caller waits. Any thread may call this."""
 
     def summarize(self, request: SummaryRequest) -> None:
-        """See that the summary gets resolved, and written if it has a step."""
+        """Resolve the request, now or later, and write the summary if it has a step."""
 
     def find_totals(self, request: TotalsRequest, own: Entries) -> None:
-        """See that it gets resolved. `own` has the sum of this rank's counts for each counter."""
+        """Resolve the request, now or later. `own` has this rank's sum for each counter."""
 
     def forget_counts(self) -> None:
-        """Totals start again, from those of a checkpoint."""
+        """Forget all counts, as the totals start again from a checkpoint."""
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
-        """Take this rank's entries. Give the entries and the summaries (with positions) that
+        """Take this rank's entries. Return the entries and the summaries (with positions) that
         are to be written, and whether `barrier` has nothing more to wait for."""
 
 

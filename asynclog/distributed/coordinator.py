@@ -1,16 +1,13 @@
-"""The first rank of a job: it merges the entries of all, and is the only one that writes."""
+"""The coordinator is a job's first rank. It merges the values of all ranks, and only it writes."""
 
 from collections import deque
 from collections.abc import Callable
-
-import numpy as np
-from numpy.typing import NDArray
 
 from asynclog.core.entries import Entries, join, separate_layers
 from asynclog.core.names import Names
 from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
-from asynclog.distributed.gaps import Gaps, keys_of
+from asynclog.distributed.incomplete import IncompletePoints
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import (
     FINISHED,
@@ -21,18 +18,17 @@ from asynclog.distributed.messages import (
     SummaryResult,
     Verdict,
 )
-from asynclog.distributed.missing import MissingRanks, Why
+from asynclog.distributed.point_buffer import PointBuffer
 from asynclog.distributed.rank import Rank
-from asynclog.distributed.roster import Roster
-from asynclog.distributed.step_buffer import StepBuffer
 from asynclog.distributed.summary_buffer import SummaryBuffer
 from asynclog.distributed.total_buffer import TotalBuffer
-from asynclog.distributed.transport import CoordinatorTransport, Mail
-from asynclog.distributed.tree import as_bits, ranks_in, senders
+from asynclog.distributed.transport import CoordinatorTransport, Received
+from asynclog.distributed.tree import rank_set, ranks_in, senders
+from asynclog.distributed.waiting import RankTable, Reason
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
-_FLUSH_GRACE_S = 2.0  # for the other ranks to flush too, though they need not
+_FLUSH_GRACE_S = 2.0  # the other ranks get this long to flush too, though they need not
 
 
 class Coordinator(Rank):
@@ -46,46 +42,45 @@ class Coordinator(Rank):
     ) -> None:
         super().__init__(job, names, diagnostics, wake_worker)
         self._transport = transport
-        self._inbox: deque[Mail] = deque()
-        self._results: deque[SummaryResult] = deque()
-        self._roster = Roster(job.world, job.rank_timeout)
-        self._gaps = Gaps()
-        self._missing = MissingRanks(job, diagnostics)
-        self._steps = StepBuffer(
-            self._roster.watermarks, job.rank_timeout, names, self._gaps, self._went_back_alone
-        )
-        self._summaries = SummaryBuffer(job, names, self._missing)
-        self._totals = TotalBuffer(job, self._roster, names, diagnostics)
-        self._moved_at = 0.0  # when another rank last had news
-        self._left_out = 0  # a bit for each rank that has had values discarded
-        self._verdict = Verdict()
-        self._listening = list(range(1, job.world))  # the peers that are still heard from
+        self._inbox: deque[Received] = deque()  # from the store thread to the worker
+        self._answers: deque[SummaryResult] = deque()  # from the worker to the store thread
+        self._verdict = Verdict()  # likewise
+        self._table = RankTable(job, diagnostics)
+        self._incomplete = IncompletePoints(self._table)
+        self._points = PointBuffer(self._table, self._incomplete, names, diagnostics)
+        self._summaries = SummaryBuffer(self._table, names)
+        self._totals = TotalBuffer(self._table, names, diagnostics)
+        self._progress_at = 0.0  # when another rank last had news
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
-        now, roster = self._now(), self._roster
-        layers = self._collect(self._export(entries, barrier, now), now)
-        silent = roster.silent(now) | (not self._connected)
-        silent[0] = False
-        self._listening = np.flatnonzero(~(silent | roster.gone))[1:].tolist()
+        now, table = self._now(), self._table
 
-        closing = barrier is not None and barrier.closes and self._may_close(barrier, now)
-        flushing = barrier is not None and not barrier.closes and self._may_flush(now)
-        finished = roster.finished
-        absent = ((silent | closing) & ~finished) | roster.failed
-        points = self._steps.release(now, flushing, closing, bool(absent.any()))
-        summaries = self._conclude(now, absent | finished)
-        self._account(absent, closing)
-        self._missing.warn(now, closing)
+        # Put this rank's entries, and all that the peers have sent, into the buffers.
+        entries = join([self._prepare(entries, barrier, now), *self._receive(now)])
+        entries, layers = separate_layers(entries, self._names)
+        self._totals.add(entries)
+        self._points.add(entries, now)
+        table.update({0: self._status})
+        table.refresh(now, self._connected)
 
-        if barrier is None or barrier.closes:
-            settled = barrier is None or closing
-        else:
-            holding = self._steps.holds(self._barrier_since) or self._summaries.holds_unwritten(0)
-            settled = flushing and not holding
-        if closing and barrier is not None:
+        # Take out what is due.
+        flushing = barrier is not None and not barrier.closes and self._flush_is_due()
+        if barrier is not None and barrier.closes and self._close_is_due(barrier):
+            table.stop_waiting()
+        points = self._points.release(flushing)
+        answers, summaries = self._summaries.release()
+        self._answer(answers + self._totals.release())
+        self._report_missing()
+
+        if barrier is None:
+            settled = True
+        elif table.closing:
             self._disconnect(barrier)
+            settled = True
+        else:
+            settled = flushing and not self._holds_own_values()
         if len(layers):
             points = join((points, layers))
         return points, [(MAX_STEP, summary) for summary in summaries], settled
@@ -94,119 +89,100 @@ class Coordinator(Rank):
         super().forget_counts()
         self._totals.forget()
 
-    def _send_share(self, key: Key, share: Share) -> None:
-        self._summaries.add(key, share, self._now())
+    def _send_partial(self, key: Key, partial: Share) -> None:
+        self._summaries.add(key, partial, self._now())
 
-    def _collect(self, own: Entries, now: float) -> Entries:
-        """Put this rank's entries, and all that the others have sent, into the buffers.
-
-        Gives back those of the watches.
-        """
-        roster, parts = self._roster, [own]
-        roster.update({0: self._status})
+    def _receive(self, now: float) -> list[Entries]:
+        """Empty the inbox, and return the entries of its messages."""
+        messages: list[Message] = []
         for _ in range(len(self._inbox)):
-            mail = self._inbox.popleft()
-            roster.heard_at[mail.heard], roster.gone[mail.gone] = now, True
-            for message in mail.messages:
-                self._receive(message, now)
-                parts.append(message.entries)
-        entries, layers = separate_layers(join(parts), self._names)
-        self._totals.add(entries)
-        if len(entries) and len(too_late := self._steps.add(entries, now)):
-            ranks = senders(too_late, self._job.world)
-            self._left_out |= ranks
-            self._gaps.add(keys_of(too_late))
-            self._missing.note(ranks, Why.LATE)
-        return layers
+            received = self._inbox.popleft()
+            self._table.note_heard(received.senders, received.leaving, now)
+            messages += received.messages
+        for message in messages:
+            self._table.update(message.statuses)
+            for key, partial in message.shares.items():
+                self._summaries.add(key, partial, now)
+            for refusal in message.refusals:
+                self._report_refusal(refusal)
+            if message.statuses or message.more:
+                self._progress_at = now
+                self.progress += 1
+        return [message.entries for message in messages]
 
-    def _receive(self, message: Message, now: float) -> None:
-        self._roster.update(message.statuses)
-        for key, share in message.shares.items():
-            self._summaries.add(key, share, now)
-        for refusal in message.refusals:
-            self._refuse(refusal)
-        if message.statuses or message.more:
-            self._moved_at = now
-            self.progress += 1
+    def _answer(self, answers: list[SummaryResult]) -> None:
+        if answers:
+            self._resolve(answers)
+            self._answers.extend(answers)
+            self.hurry()
 
-    def _refuse(self, refusal: Refusal) -> None:
+    def _report_refusal(self, refusal: Refusal) -> None:
         name, reason, entries = refusal
         ranks = senders(entries, self._job.world)
-        self._left_out |= ranks
-        self._gaps.add(entries["step"] ^ hash(name))
+        self._table.left_out |= ranks
+        self._incomplete.add_certain(entries["step"] ^ hash(name))  # the name has no id here
         self._warn_of_refusal(
             name, f"the values of {self._job.name_ranks(ranks_in(ranks))} are not written: {reason}"
         )
 
-    def _went_back_alone(self, name: str) -> None:
-        self._diagnostics.fail_once(
-            "went back alone",
-            f"{name!r} went back to an earlier step on only some ranks, so its new point there "
-            "lacks the others: use a step that only rises, or another name",
-        )
+    def _report_missing(self) -> None:
+        """Count the incomplete points, warn of the ranks that they lack, and tell the peers."""
+        table = self._table
+        in_points, missing_from_points = self._incomplete.count()
+        in_summaries, missing_from_summaries = self._summaries.count_incomplete()
+        missing, dropped = missing_from_points | missing_from_summaries, int(table.dropped.sum())
+        self.incomplete = in_points + in_summaries + dropped
 
-    def _conclude(self, now: float, ended: NDArray[np.bool_]) -> list[Summary]:
-        results, summaries = self._summaries.conclude(now, as_bits(ended))
-        results += self._totals.conclude(now, ended)
-        self._resolve(results)
-        self._results.extend(results)
-        if results:
-            self.hurry()
-        return summaries
-
-    def _account(self, absent: NDArray[np.bool_], closing: bool) -> None:
-        """Count the incomplete points, and note the ranks that they lack."""
-        roster, missing = self._roster, self._missing
-        finished, steps = as_bits(roster.finished), roster.steps
-        if closing:
-            steps -= ~roster.finished  # a rank that has not closed may have more for its last step
-        lacked = as_bits(self._gaps.review(steps, absent))
-        lacked |= self._summaries.review(finished & ~as_bits(roster.failed), as_bits(absent))
-        if dropped := int(roster.dropped.sum()):
-            missing.note(as_bits(roster.dropped > 0), Why.DROPPED)
-        missing.note(lacked & finished, Why.FAILED)
-        if closing and not roster.finished.all():
-            missing.note(as_bits(~roster.finished), Why.UNCLOSED)
+        if dropped:
+            table.note_missing(rank_set(table.dropped > 0), Reason.DROPPED)
+        table.note_missing(missing & table.failed, Reason.FAILED)
+        if table.closing and table.finished != table.everyone:
+            table.note_missing(table.everyone & ~table.finished, Reason.UNCLOSED)
             self.lost = True
-        missing.note(lacked, Why.LATE)
-        self.incomplete = self._gaps.count + self._summaries.incomplete + dropped
+        table.note_missing(missing, Reason.LATE)
+        table.warn()
 
-        verdict = Verdict(finished, self._left_out | self._summaries.left_out)
+        verdict = Verdict(table.finished, table.left_out)
         if verdict != self._verdict:
             self._verdict = verdict
             self.hurry()
 
-    def _may_flush(self, now: float) -> bool:
-        watermarks = self._roster.watermarks
-        together = (watermarks % 2 == 1).all() and watermarks.min() >= self._status.watermark
-        return bool(together) or now - self._barrier_since >= _FLUSH_GRACE_S
+    def _flush_is_due(self) -> bool:
+        watermarks = self._table.watermarks
+        unflushed = rank_set((watermarks % 2 == 0) | (watermarks < self._status.watermark))
+        return self._table.is_due(unflushed, self._barrier_since, _FLUSH_GRACE_S)
 
-    def _may_close(self, barrier: Barrier, now: float) -> bool:
-        """The coordinator leaves last, as it may host the store.
+    def _holds_own_values(self) -> bool:
+        return self._points.holds(self._barrier_since) or self._summaries.holds_own()
 
-        It waits for as long as the peers make progress. After a failure it waits only for
-        `rank_timeout`, since they may well train on, and not at all for those that are silent.
+    def _close_is_due(self, barrier: Barrier) -> bool:
+        """The coordinator closes last, as its process may host the store.
+
+        It waits for as long as the peers make progress. After a failure they may well train on,
+        so it waits only for `rank_timeout`, and not at all for silent peers.
         """
-        since, awaited = self._barrier_since, bool(self._listening)
+        table = self._table
+        missing, since = table.listening, self._barrier_since
         if barrier.close_reason is not None and not barrier.close_reason.is_failure:
-            since = max(since, self._moved_at)
-            awaited |= self._connected and not self._roster.finished.all()
-        return not awaited or now - since > self._job.rank_timeout or barrier.overdue
+            since = max(since, self._progress_at)
+            if self._connected:
+                missing |= table.everyone & ~table.finished
+        return barrier.overdue or table.is_due(missing, since)
 
     def _round(self) -> bool:
         if self._stopping:
             self._transport.delete_keys()
             self._connected = False
             return False
-        results = [self._results.popleft() for _ in range(len(self._results))]
-        mail = self._transport.round(results, self._verdict, self._listening)
-        self._inbox.append(mail)
-        if any(map(self._awaits_an_answer, mail.messages)):
+        answers = [self._answers.popleft() for _ in range(len(self._answers))]
+        received = self._transport.round(answers, self._verdict, self._table.listening)
+        self._inbox.append(received)
+        if any(map(self._needs_an_answer, received.messages)):
             self._wake_worker()
         return self._transport.behind
 
-    def _awaits_an_answer(self, message: Message) -> bool:
+    def _needs_an_answer(self, message: Message) -> bool:
         return bool(message.shares) or any(
-            status.watermark == FINISHED or status.asked > self._roster.asked[rank]
+            status.watermark == FINISHED or status.asked > self._table.asked[rank]
             for rank, status in message.statuses.items()
         )

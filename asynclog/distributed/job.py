@@ -1,4 +1,4 @@
-"""Which ranks log together, where they meet, and how long they wait for each other."""
+"""A job says which ranks log together, which store they use, and how long they wait."""
 
 import os
 import time
@@ -15,7 +15,7 @@ from asynclog.runtime.diagnostics import warn
 
 _SHORTEST_RANGE = 4
 
-_loggers_made: Counter[str] = Counter()  # by process group; alike on all its ranks
+_loggers_made: Counter[str] = Counter()  # by process group. All its ranks have the same count
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Job:
         return len(self.global_ranks)
 
     def name_ranks(self, indices: Iterable[int]) -> str:
-        """As in "ranks 1, 2, 8 to 15"."""
+        """Return a text such as "ranks 1, 2, 8 to 15"."""
         ranks = sorted(self.global_ranks[index] for index in indices)
         parts = []
         for _, neighbours in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
@@ -47,7 +47,7 @@ class Job:
 
 
 def find_job(distributed: Any, rank_timeout: float, summary_timeout: float) -> Job | None:
-    """The job that `AsyncLogger(distributed=...)` means, or None if this rank is alone."""
+    """Return the job that `AsyncLogger(distributed=...)` means, or None if this rank is alone."""
     if not (rank_timeout > 0 and summary_timeout > 0):
         raise ValueError("rank_timeout and summary_timeout must be more than 0 seconds")
     if distributed is False or distributed is None:

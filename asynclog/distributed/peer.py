@@ -1,4 +1,4 @@
-"""Every rank but the first: it sends its entries on, and writes nothing."""
+"""A peer is any rank but the first. It sends its entries on, and writes nothing."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from asynclog.distributed.rank import Rank
 from asynclog.distributed.transport import PeerTransport
 from asynclog.runtime.diagnostics import Diagnostics
 
-_MAX_OUTBOX_ENTRIES = 2**22  # 256 MiB
+_MAX_QUEUED_ENTRIES = 2**22  # 256 MiB
 
 
 class Peer(Rank):
@@ -27,27 +27,27 @@ class Peer(Rank):
     ) -> None:
         super().__init__(job, names, diagnostics, wake_worker)
         self._transport = transport
-        self._outbox: deque[Message] = deque()
-        self._results: deque[SummaryResult] = deque()
-        self._beat = 0  # the coordinator's, as the worker last saw it
+        self._send_queue: deque[Message] = deque()  # from the worker to the store thread
+        self._answers: deque[SummaryResult] = deque()  # from the store thread to the worker
+        self._heartbeat = 0  # the coordinator's, as the worker last saw it
         self._heard_at = 0.0
-        self._waiting_since = 0.0  # since when something has been undelivered
+        self._waiting_since = 0.0  # when the queue of undelivered messages stopped being empty
         self._leaving = False
 
     def exchange(
         self, entries: Entries, barrier: Barrier | None
     ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
         now, before = self._now(), self._status
-        entries = self._export(entries, barrier, now)
+        entries = self._prepare(entries, barrier, now)
         if len(entries) or self._status != before:
             self._queue(Message(entries))
-        self._resolve(self._results.popleft() for _ in range(len(self._results)))
-        if self._beat != self._transport.beat:
-            self._beat, self._heard_at = self._transport.beat, now
+        self._resolve(self._answers.popleft() for _ in range(len(self._answers)))
+        if self._heartbeat != self._transport.heartbeat:
+            self._heartbeat, self._heard_at = self._transport.heartbeat, now
         cut_off = not self._connected or now - self._heard_at > self._job.rank_timeout
         self._expire_requests(now, cut_off)
 
-        # A flush is over once the coordinator has all. A close also learns what became of it.
+        # A flush ends when the coordinator has all values. A close also waits for its status.
         closes = barrier is not None and barrier.closes
         finished, left_out = (bool(bits >> self._job.index & 1) for bits in self._transport.verdict)
         done = finished if closes else not self._undelivered
@@ -62,7 +62,8 @@ class Peer(Rank):
         # Stay for the summaries, so that they can still be read after closing.
         staying = self._requests and now - self._barrier_since < self._job.rank_timeout
         self._leaving = done and not staying
-        settled = giving_up or (self._leaving and cut_off)  # as it is, once its last word is out
+        # The store thread disconnects after the final message, and that sets `cut_off`.
+        settled = giving_up or (self._leaving and cut_off)
         if settled:
             self._disconnect(barrier)
         return NO_ENTRIES, [], settled
@@ -71,25 +72,25 @@ class Peer(Rank):
     def _undelivered(self) -> int:
         return self._status.queued - self._transport.delivered.queued
 
-    def _send_share(self, key: Key, share: Share) -> None:
-        self._queue(Message(shares={key: share}))
+    def _send_partial(self, key: Key, partial: Share) -> None:
+        self._queue(Message(shares={key: partial}))
 
     def _queue(self, message: Message) -> None:
         status = self._status
         if not self._undelivered:
             self._waiting_since = self._now()
         if len(message.entries) and (
-            self._undelivered > _MAX_OUTBOX_ENTRIES or not self._connected
+            self._undelivered > _MAX_QUEUED_ENTRIES or not self._connected
         ):
             status = status._replace(dropped=status.dropped + len(message.entries))
             message.entries = NO_ENTRIES
             self._diagnostics.fail_once(
-                "outbox", f"rank {self.rank} cannot pass its values on, and is dropping them"
+                "send queue", f"rank {self.rank} cannot pass its values on, and is dropping them"
             )
         self._status = status._replace(queued=status.queued + len(message.entries) + 1)
         message.statuses[self._job.index] = self._status
         if self._connected:
-            self._outbox.append(message)
+            self._send_queue.append(message)
 
     def _warn(self, stuck: bool, left_out: bool) -> None:
         if stuck:
@@ -120,12 +121,12 @@ class Peer(Rank):
         transport = self._transport
         delivered = transport.delivered
         refusals: list[Refusal] = []
-        results = transport.round(self._outbox, self._leaving, refusals)
+        answers = transport.round(self._send_queue, self._leaving, refusals)
         for name, reason, _ in refusals:
             self._warn_of_refusal(name, f"a summary on rank {self.rank} lacks a name: {reason}")
-        self._results.extend(results)
+        self._answers.extend(answers)
         self.progress += transport.delivered != delivered
         self._connected = not transport.has_left
-        if results:
+        if answers:
             self._wake_worker()
         return transport.behind

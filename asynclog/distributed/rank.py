@@ -1,4 +1,4 @@
-"""What all ranks do alike: keep a watermark, ask for summaries, and talk to the store.
+"""Every rank keeps its status, waits for answers to its requests, and runs a store thread.
 
 The worker never touches the store, so a store that hangs cannot hold up `log`.
 """
@@ -13,6 +13,7 @@ from asynclog.core.names import Names
 from asynclog.core.tables import names_in
 from asynclog.core.tasks import Barrier, Request, SummaryRequest, TotalsRequest
 from asynclog.distributed.job import Job
+from asynclog.distributed.late_steps import StepMarker
 from asynclog.distributed.messages import (
     FINISHED,
     TOTALS,
@@ -22,7 +23,6 @@ from asynclog.distributed.messages import (
     SummaryResult,
     merge_entries,
 )
-from asynclog.distributed.own_steps import OwnSteps
 from asynclog.distributed.tree import MEMBERS, group_size
 from asynclog.limits import RANK_TIMEOUT_S, ROUND_S
 from asynclog.runtime.diagnostics import Diagnostics
@@ -37,7 +37,7 @@ _REFUSAL_WARNINGS = 5
 
 
 class Rank(ABC):
-    """`_round` runs on this rank's own thread, and shares only deques and flags with the worker."""
+    """The worker owns a rank. `_round` runs on the store thread, and shares deques and flags."""
 
     keeps_worker_awake = True
 
@@ -59,14 +59,14 @@ class Rank(ABC):
         self._longest_tick_s = max(job.rank_timeout / 8, _LONGEST_USUAL_TICK_S)
         self._status = Status()
         self._refused: set[str] = set()  # the names that have had a warning
-        self._own_steps = OwnSteps()
+        self._marker = StepMarker()
         self._requests: dict[Key, tuple[Request, float]] = {}  # with the time of asking
-        self._asked, self._asked_at = 0, NO_STEP  # these three are as in a status
+        self._asked, self._asked_at = 0, NO_STEP  # these three go into the next status
         self._asked_for: str | None = None
         self._local_summaries = 0
         self._barrier: Barrier | None = None
         self._barrier_since = 0.0
-        self._connected = True  # rounds are still being made
+        self._connected = True  # the store thread still makes rounds
         self._stopping = False
         self._thread = BackgroundThread("ranks")
 
@@ -79,22 +79,23 @@ class Rank(ABC):
             self._thread.wake(self._run_rounds)
 
     def summarize(self, request: SummaryRequest) -> None:
-        entries = self._signed(request.span.entries)
-        entries["step"] = NO_STEP  # which tells `combine` that each is a rank's whole
-        key, name, mine = request.key, request.span.name, 1 << self._job.index
-        share = Share(name, request.order, request.step, request.time, mine, entries, key is None)
+        entries = self._with_rank(request.span.entries)
+        entries["step"] = NO_STEP  # tells `combine` that each entry covers a whole epoch
+        key, name, own = request.key, request.span.name, 1 << self._job.index
+        local = key is None
+        partial = Share(name, request.order, request.step, request.time, own, entries, local)
         if key is not None:
             self._requests[key] = request, self._now()
-            self._send_share(key, share)
+            self._send_partial(key, partial)
             return
         request.resolve(entries)
         # A final request has no step if an exception ended its epoch: tell the coordinator.
         if request.step is not None or request.final:
             self._local_summaries += 1
-            self._send_share((self._job.index, self._local_summaries), share)
+            self._send_partial((self._job.index, self._local_summaries), partial)
 
     def find_totals(self, request: TotalsRequest, own: Entries) -> None:
-        """The next status tells of it, and so follows all counts that came before."""
+        """The request travels in the next status, and so arrives after all earlier counts."""
         self._asked, self._asked_for = self._asked + 1, request.counter
         self._asked_at = request.highest_step
         self._requests[TOTALS, self._asked] = request, self._now()
@@ -103,34 +104,32 @@ class Rank(ABC):
         self._status = self._status._replace(counted={})
 
     @abstractmethod
-    def _send_share(self, key: Key, share: Share) -> None: ...
+    def _send_partial(self, key: Key, partial: Share) -> None: ...
 
     @abstractmethod
     def _round(self) -> bool:
-        """Talk to the store once. True if there is more to do at once."""
+        """Talk to the store once. Return whether the next round should come soon."""
 
     def _now(self) -> float:
-        """The time for deadlines. It hardly moves while this process is frozen.
+        """Return the time for deadlines, which hardly moves while this process is frozen.
 
-        Others cannot be heard meanwhile, and may well have been frozen too.
+        The other ranks cannot be heard meanwhile, and may well have been frozen too.
         """
         read_at = self._job.clock()
         self._time += min(read_at - self._read_at, self._longest_tick_s)
         self._read_at = read_at
         return self._time
 
-    def _export(self, entries: Entries, barrier: Barrier | None, now: float) -> Entries:
-        """This rank's entries, each with the watermark that it waits for. Updates the status.
-
-        A watch's wait for none: it matches them by itself.
-        """
+    def _prepare(self, entries: Entries, barrier: Barrier | None, now: float) -> Entries:
+        """Update the status, and return this rank's entries with the watermarks they wait for."""
         status = self._status
         watermark, failed_at = status.watermark, status.failed_at
         if len(entries):
-            entries, layers = separate_layers(self._signed(entries), self._names)
+            # A watch's entries wait for no watermark, as the watch matches them itself.
+            entries, layers = separate_layers(self._with_rank(entries), self._names)
             if len(entries):
-                self._own_steps.mark(entries)
-                watermark = 2 * self._own_steps.highest
+                self._marker.mark(entries)
+                watermark = 2 * self._marker.highest_step
                 status = self._with_counts(status, entries)
             entries = merge_entries([entries, layers], self._names)
         if barrier is not None:
@@ -161,15 +160,15 @@ class Rank(ABC):
             counted[name] = last, int((steps == last).sum()) + (calls if last == before else 0)
         return status._replace(counted=counted)
 
-    def _signed(self, entries: Entries) -> Entries:
-        """A copy that says which rank it is from."""
+    def _with_rank(self, entries: Entries) -> Entries:
+        """Return a copy of the entries that says which rank they are from."""
         entries = join([entries])
         entries["rank"] = self._job.index
         entries[MEMBERS] = 1 << self._job.index % group_size(self._job.world)
         return entries
 
-    def _resolve(self, results: Iterable[SummaryResult]) -> None:
-        for key, entries, error, highest_step in results:
+    def _resolve(self, answers: Iterable[SummaryResult]) -> None:
+        for key, entries, error, highest_step in answers:
             for own in self._answered_by(key):
                 request, _ = self._requests.pop(own)
                 if isinstance(request, TotalsRequest):
@@ -183,7 +182,7 @@ class Rank(ABC):
         return [own for own in self._requests if own[0] is TOTALS and own[1] <= last]
 
     def _warn_of_refusal(self, name: str, message: str) -> None:
-        if len(self._refused) < _REFUSAL_WARNINGS:  # past the limit on names, there is no end
+        if len(self._refused) < _REFUSAL_WARNINGS:  # past the limit of names, every name is refused
             self._refused.add(name)
             self._diagnostics.fail_once(("refused", name), message)
 

@@ -1,4 +1,12 @@
-"""On the first rank: the ranks' shares of each summary come together here."""
+"""On the first rank, the ranks' partial summaries wait here and merge.
+
+A summary is written like a point: after `rank_timeout`, from the ranks that have reported. But a
+rank that reads it gets all ranks' values or an error, so that no two ranks read different numbers.
+
+The summaries of one name are written in order, as TensorBoard discards the points that a curve
+goes back over. So a summary that is due takes along the earlier ones, and a local summary waits
+for them.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,168 +15,154 @@ from dataclasses import dataclass, replace
 from asynclog.core.entries import NO_ENTRIES
 from asynclog.core.names import Names
 from asynclog.core.spans import Summary
-from asynclog.distributed.job import Job
 from asynclog.distributed.messages import Key, Share, SummaryResult
-from asynclog.distributed.missing import MissingRanks, Why
-from asynclog.distributed.tree import ranks_in
+from asynclog.distributed.tree import RankSet, ranks_in
+from asynclog.distributed.waiting import RankTable, Reason
 
 _REMEMBERED_FAILURES = 1_000
 
 
 @dataclass
 class _Pending:
-    share: Share
+    partial: Share
     since: float
-    written_at: int | None = None  # the step, which a correction must keep
-    written_from: int = 0  # a bit for each rank whose share has been written
+    written_step: int | None = None  # a correction must keep this step
+    written_ranks: RankSet = 0
+    too_late: RankSet = 0  # their values arrived when they could no longer be written
     error: str | None = None
-    too_late: int = 0  # a bit for each rank whose share came when it could not be written
 
     @property
     def awaits_writing(self) -> bool:
-        return self.share.step is not None and self.written_at is None and not self.too_late
+        return self.partial.step is not None and self.written_step is None and not self.too_late
 
 
 class SummaryBuffer:
-    """Owned by the worker. Sets of ranks are bits.
+    """The worker owns the buffer."""
 
-    A summary is written like a point: after `rank_timeout`, from the ranks that have reported. But
-    it is only ever read whole, so that all ranks read the same number.
-
-    The summaries of one name are written in order, as TensorBoard discards what a curve goes back
-    over. So one that is due takes along those before it, and a local one waits for them.
-    """
-
-    def __init__(self, job: Job, names: Names, missing: MissingRanks) -> None:
-        self.incomplete = 0  # points, as of the last `review`
-        self.left_out = 0
-        self._job = job
+    def __init__(self, table: RankTable, names: Names) -> None:
+        self._table = table
         self._names = names
-        self._missing = missing
         self._open: dict[Key, _Pending] = {}
-        self._failed: dict[Key, _Pending] = {}
-        self._repeats: list[SummaryResult] = []  # failures to post again, for ranks that came late
-        self._left_early: defaultdict[str, int] = defaultdict(int)  # by the epoch's name
+        self._failed: dict[Key, _Pending] = {}  # these were answered with an error
+        self._repeats: list[SummaryResult] = []  # errors to send again, for ranks that came late
+        self._left_early: defaultdict[str, RankSet] = defaultdict(int)  # by the epoch's name
         self._last_written: dict[str, _Pending] = {}  # by the epoch's name
         self._forgotten = 0  # incomplete points of summaries that are no longer here
 
-    def holds_unwritten(self, rank: int) -> bool:
-        return any(
-            each.awaits_writing and each.share.ranks >> rank & 1 for each in self._open.values()
-        )
-
-    def add(self, key: Key, share: Share, now: float) -> None:
-        if share.local and share.step is None:  # an exception has ended that rank's epoch
-            self._left_early[share.epoch_name] |= share.ranks
-        elif failed := self._failed.get(key):  # this rank gets the answer that the others got
+    def add(self, key: Key, partial: Share, now: float) -> None:
+        if partial.local and partial.step is None:  # an exception has ended that rank's epoch
+            self._left_early[partial.epoch_name] |= partial.ranks
+        elif failed := self._failed.get(key):  # this rank gets the error that the others got
             self._repeats.append(SummaryResult(key, NO_ENTRIES, failed.error))
-            if share.step is not None:
-                self._leave_out(failed, share.ranks)
-                failed.share = replace(
-                    failed.share.merged(share, self._names), ranks=failed.share.ranks
-                )
+            if partial.step is not None:
+                self._leave_out(failed, partial.ranks)
+                merged = failed.partial.merged(partial, self._names)
+                failed.partial = replace(merged, ranks=failed.partial.ranks)
         elif pending := self._open.get(key):
-            pending.share = pending.share.merged(share, self._names)
+            pending.partial = pending.partial.merged(partial, self._names)
         else:
-            self._open[key] = _Pending(share, now)
+            self._open[key] = _Pending(partial, now)
 
-    def conclude(self, now: float, ended: int) -> tuple[list[SummaryResult], list[Summary]]:
-        """What to answer, and what to write. No share is to be expected from `ended`."""
-        results, self._repeats = self._repeats, []
-        summaries = list(self._due_summaries(now, ended))
+    def release(self) -> tuple[list[SummaryResult], list[Summary]]:
+        """Return the answers for the ranks, and the summaries that are due to be written."""
+        answers, self._repeats = self._repeats, []
+        summaries = list(self._due_summaries())
         for key, pending in list(self._open.items()):
-            if self._is_over(pending, now, ended) and not pending.awaits_writing:
-                share = pending.share
+            if self._answer_is_due(pending) and not pending.awaits_writing:
                 del self._open[key]
-                if lacking := self._lacking(share):
-                    results.append(self._fail(key, pending, lacking))
-                elif not share.local:
-                    self._forgotten += len(share.entries) if pending.too_late else 0
-                    results.append(SummaryResult(key, share.entries, None))
-        return results, summaries
+                if self._missing(pending):
+                    answers.append(self._fail(key, pending))
+                elif not pending.partial.local:
+                    self._forgotten += len(pending.partial.entries) if pending.too_late else 0
+                    answers.append(SummaryResult(key, pending.partial.entries, None))
+        return answers, summaries
 
-    def review(self, closed: int, absent: int) -> int:
-        """Count anew. Gives those of the `absent` ranks that a written summary lacks.
+    def holds_own(self) -> bool:
+        """Return whether a summary of the first rank still waits to be written."""
+        return any(each.awaits_writing and each.partial.ranks & 1 for each in self._open.values())
 
-        A rank that has `closed` properly without running an epoch has no share in its summary.
+    def count_incomplete(self) -> tuple[int, RankSet]:
+        """Return the number of incomplete points, and the absent ranks that they lack.
+
+        A rank that has closed properly without running an epoch is not missing from its summary.
         """
-        lacked = 0
-        self.incomplete = self._forgotten
+        table, count, lacked = self._table, self._forgotten, 0
+        absent, closed = table.absent, table.finished & ~table.failed
         excess = len(self._failed) - _REMEMBERED_FAILURES
         for index, (key, each) in enumerate([*self._failed.items(), *self._open.items()]):
-            lacking = 0 if each.written_at is None else self._lacking(each.share)
-            left_early = lacking & self._left_early[each.share.epoch_name] if each.error else 0
-            self._missing.note(left_early, Why.LEFT_EPOCH)
-            lacked |= lacking & absent
-            certain = each.too_late or left_early or lacking & absent
-            if certain or lacking & ~closed:
-                self.incomplete += len(each.share.entries)
+            missing = 0 if each.written_step is None else self._missing(each)
+            left_early = missing & self._left_early[each.partial.epoch_name] if each.error else 0
+            table.note_missing(left_early, Reason.LEFT_EPOCH)
+            lacked |= missing & absent
+            certain = each.too_late or left_early or missing & absent
+            if certain or missing & ~closed:
+                count += len(each.partial.entries)
             if index < excess:
-                self._forgotten += len(each.share.entries) if certain else 0
+                self._forgotten += len(each.partial.entries) if certain else 0
                 del self._failed[key]
-        return lacked
+        return count, lacked
 
-    def _due_summaries(self, now: float, ended: int) -> Iterator[Summary]:
-        in_order = sorted(self._open.values(), key=lambda each: each.share.order)
+    def _missing(self, pending: _Pending) -> RankSet:
+        return 0 if pending.partial.local else self._table.everyone & ~pending.partial.ranks
+
+    def _answer_is_due(self, pending: _Pending) -> bool:
+        table = self._table
+        missing = self._missing(pending) & table.alive
+        return table.is_due(missing, pending.since, table.job.summary_timeout)
+
+    def _write_is_due(self, pending: _Pending) -> bool:
+        return self._answer_is_due(pending) or self._table.has_expired(pending.since)
+
+    def _due_summaries(self) -> Iterator[Summary]:
+        in_order = sorted(self._open.values(), key=lambda each: each.partial.order)
         last_due = {
-            each.share.epoch_name: each.share.order
+            each.partial.epoch_name: each.partial.order
             for each in in_order
-            if each.awaits_writing and not each.share.local and self._is_due(each, now, ended)
+            if each.awaits_writing and not each.partial.local and self._write_is_due(each)
         }
-        waiting: set[str] = set()
+        waiting: set[str] = set()  # the names that have an earlier summary still to write
         for pending in in_order:
-            share, name = pending.share, pending.share.epoch_name
+            partial, name = pending.partial, pending.partial.epoch_name
             if not pending.awaits_writing:
-                is_due = self._is_over(pending, now, ended)  # for its one correction
-            elif share.local:
+                is_due = self._answer_is_due(pending)  # a summary is corrected only once
+            elif partial.local:
                 is_due = name not in waiting
             else:
-                is_due = self._is_due(pending, now, ended) or share.order < last_due.get(name, 0)
+                is_due = self._write_is_due(pending) or partial.order < last_due.get(name, 0)
             if is_due and (summary := self._to_write(pending)):
                 yield summary
             if pending.awaits_writing:
                 waiting.add(name)
 
-    def _is_over(self, pending: _Pending, now: float, ended: int) -> bool:
-        awaited = self._lacking(pending.share) & ~ended
-        return not awaited or now - pending.since >= self._job.summary_timeout
-
-    def _is_due(self, pending: _Pending, now: float, ended: int) -> bool:
-        return self._is_over(pending, now, ended) or now - pending.since >= self._job.rank_timeout
-
     def _to_write(self, pending: _Pending) -> Summary | None:
-        share, written_at = pending.share, pending.written_at
-        if share.step is None or share.ranks == pending.written_from:
+        partial, written_step = pending.partial, pending.written_step
+        if partial.step is None or partial.ranks == pending.written_ranks:
             return None
         if self._is_overtaken(pending):
-            self._leave_out(pending, share.ranks & ~pending.written_from)
+            self._leave_out(pending, partial.ranks & ~pending.written_ranks)
             return None
-        step = share.step if written_at is None else written_at
-        pending.written_at, pending.written_from = step, share.ranks
-        self._last_written[share.epoch_name] = pending
-        return Summary(share.epoch_name, step, share.time, share.entries, written_at is not None)
+        step = partial.step if written_step is None else written_step
+        pending.written_step, pending.written_ranks = step, partial.ranks
+        self._last_written[partial.epoch_name] = pending
+        corrects = written_step is not None
+        return Summary(partial.epoch_name, step, partial.time, partial.entries, corrects)
 
     def _is_overtaken(self, pending: _Pending) -> bool:
-        """Only the last summary of its name can be corrected, like any other point."""
-        share = pending.share
-        last = self._last_written.get(share.epoch_name, pending)
-        if pending.written_at is not None:
+        """Return whether a later summary was written. Only the last one can be corrected."""
+        last = self._last_written.get(pending.partial.epoch_name, pending)
+        if pending.written_step is not None:
             return pending is not last
-        return share.order < last.share.order and bool(self._lacking(share))
+        return pending.partial.order < last.partial.order and bool(self._missing(pending))
 
-    def _leave_out(self, pending: _Pending, ranks: int) -> None:
+    def _leave_out(self, pending: _Pending, ranks: RankSet) -> None:
         pending.too_late |= ranks
-        self.left_out |= ranks
-        self._missing.note(ranks, Why.LATE)
+        self._table.note_too_late(ranks)
 
-    def _lacking(self, share: Share) -> int:
-        return 0 if share.local else (1 << self._job.world) - 1 & ~share.ranks
-
-    def _fail(self, key: Key, pending: _Pending, lacking: int) -> SummaryResult:
+    def _fail(self, key: Key, pending: _Pending) -> SummaryResult:
+        missing = self._table.job.name_ranks(ranks_in(self._missing(pending)))
         pending.error = (
-            f"the {pending.share.epoch_name!r} summary lacks "
-            f"{self._job.name_ranks(ranks_in(lacking))}: every rank must run the epoch and read it "
-            "at the same places, or it needs local=True"
+            f"the {pending.partial.epoch_name!r} summary lacks {missing}: every rank must run the "
+            "epoch and read it at the same places, or it needs local=True"
         )
         self._failed[key] = pending
         return SummaryResult(key, NO_ENTRIES, pending.error)

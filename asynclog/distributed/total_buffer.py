@@ -1,39 +1,38 @@
-"""On the first rank: answering `total` and `state_dict`, whether all ranks ask or only one.
+"""The first rank answers `total` and `state_dict` here, whether all ranks ask or only one.
 
-A rank that asks has sent all of its counts, and stands still. So if all ask, the sum is exact. But
-a checkpoint is often written by one rank alone, while the others run on or wait at a barrier. It
-then gets the sum up to the step of its own last count, once the others have counted as far.
+A rank that asks has sent all of its counts, and stands still. So if all ranks ask, the sum is
+exact. But one rank often writes a checkpoint alone, while the others run on or wait at a barrier.
+That rank gets the sum up to the step of its own last count, once the others have counted as far.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from asynclog.core.entries import NO_ENTRIES, Entries, combine_by_name, join, select, sort_by
 from asynclog.core.metrics import Kind, count_of
 from asynclog.core.names import Names
-from asynclog.distributed.job import Job
 from asynclog.distributed.messages import TOTALS, Status, SummaryResult
-from asynclog.distributed.roster import Roster
+from asynclog.distributed.tree import RankSet, ranks_in
+from asynclog.distributed.waiting import RankTable
 from asynclog.runtime.diagnostics import Diagnostics
 
-_GRACE_S = 2.0  # for the other ranks to ask too, though they need not
+_GRACE_S = 2.0  # the other ranks get this long to ask too, though they need not
 _KEPT_ENTRIES = 2**15  # older ones are summed up, and can no longer be told apart by step
 
 
 class TotalBuffer:
-    """Owned by the worker, which keeps the roster up to date."""
+    """The worker owns the buffer."""
 
-    def __init__(self, job: Job, roster: Roster, names: Names, diagnostics: Diagnostics) -> None:
-        self._job = job
-        self._roster = roster
+    def __init__(self, table: RankTable, names: Names, diagnostics: Diagnostics) -> None:
+        self._table = table
+        self._job = table.job
         self._names = names
         self._diagnostics = diagnostics
-        self._answered = [0] * job.world  # by rank: the number of its last request that is
-        self._since: dict[str | None, float] = {}  # by counter: since when its total is asked for
+        self._answered = np.zeros_like(table.asked)  # by rank: the number of its answered requests
+        self._since: dict[str | None, float] = {}  # by counter: when the wait for its total began
         self.forget()
 
     def forget(self) -> None:
-        self._old = NO_ENTRIES  # one for each counter
+        self._old = NO_ENTRIES  # has one sum for each counter
         self._recent: list[Entries] = []
         self._recent_size = 0
 
@@ -47,46 +46,51 @@ class TotalBuffer:
                 self._old = combine_by_name((self._old, counts[:-_KEPT_ENTRIES]), self._names)
                 self._recent, self._recent_size = [counts[-_KEPT_ENTRIES:]], _KEPT_ENTRIES
 
-    def conclude(self, now: float, ended: NDArray[np.bool_]) -> list[SummaryResult]:
-        """An answer for each counter whose total is due. No more will come from `ended`."""
-        statuses = self._roster.statuses
+    def release(self) -> list[SummaryResult]:
+        """Return an answer for each counter whose total is due."""
+        table, statuses = self._table, self._table.statuses
         askers: dict[str | None, list[int]] = {}
-        for rank in np.flatnonzero(self._roster.asked > self._answered).tolist():
+        for rank in np.flatnonzero(table.asked > self._answered).tolist():
             askers.setdefault(statuses[rank].asked_for, []).append(rank)
-        self._since = {counter: self._since.get(counter, now) for counter in askers}
-        results = []
+        self._since = {counter: self._since.get(counter, table.now) for counter in askers}
+        answers = []
         for counter, ranks in askers.items():
-            others = sorted(set(np.flatnonzero(~ended).tolist()).difference(ranks))
-            counts = self._counts_for(counter, ranks, others, now - self._since[counter])
+            counts = self._counts_if_due(counter, ranks, self._since[counter])
             if counts is not None:
                 del self._since[counter]
-                for rank in ranks:
-                    self._answered[rank] = statuses[rank].asked
+                self._answered[ranks] = table.asked[ranks]
                 sums = combine_by_name([counts], self._names)
                 step = max(statuses[rank].asked_at for rank in ranks)
-                results.append(SummaryResult((TOTALS, *self._answered), sums, None, step))
-        return results
+                answers.append(SummaryResult((TOTALS, *self._answered.tolist()), sums, None, step))
+        return answers
 
-    def _counts_for(
-        self, asked_for: str | None, askers: list[int], others: list[int], waited_s: float
+    def _counts_if_due(
+        self, asked_for: str | None, askers: list[int], since: float
     ) -> Entries | None:
-        """Those that belong in the answer, or None if it is not yet due."""
+        """Wait briefly for the other ranks to ask too, and then for them to count as far."""
+        table, statuses = self._table, self._table.statuses
+        others = table.alive & ~sum(1 << rank for rank in askers)
+        if not table.is_due(others, since, min(_GRACE_S, self._job.rank_timeout)):
+            return None
         if not others:
             return join((self._old, *self._recent))
-        if waited_s < min(_GRACE_S, self._job.rank_timeout):
-            return None
-        statuses, parts = self._roster.statuses, [self._old]
+        parts = [self._old]
         counted = {counter for status in statuses.values() for counter in status.counted}
         for counter in counted if asked_for is None else [asked_for]:
-            step, calls = max(_reach(statuses[rank], counter) for rank in askers)
-            awaited = [x for x in others if not _has_sent(statuses[x], counter, step, calls)]
-            if awaited and waited_s < self._job.rank_timeout:
+            step, calls = max(_last_count(statuses[rank], counter) for rank in askers)
+            missing = sum(
+                1 << rank
+                for rank in ranks_in(others)
+                if not _has_sent(statuses[rank], counter, step, calls)
+            )
+            if not table.is_due(missing, since):
                 return None
-            parts.append(self._counts_through(counter, step, awaited))
+            parts.append(self._counts_through(counter, step, missing))
         return join(parts)
 
-    def _counts_through(self, counter: str, step: int, awaited: list[int]) -> Entries:
-        if behind := [x for x in awaited if self._roster.statuses[x].watermark // 2 < step]:
+    def _counts_through(self, counter: str, step: int, missing: RankSet) -> Entries:
+        watermarks = self._table.watermarks
+        if behind := [rank for rank in ranks_in(missing) if watermarks[rank] // 2 < step]:
             self._warn(
                 counter,
                 f"{self._job.name_ranks(behind)} had not reached step {step} after rank_timeout "
@@ -105,11 +109,11 @@ class TotalBuffer:
         )
 
 
-def _reach(status: Status, counter: str) -> tuple[int, int]:
-    """The step that a rank asks up to, and how often it has counted there.
+def _last_count(status: Status, counter: str) -> tuple[int, int]:
+    """Return the step up to which a rank wants the total, and how often it has counted there.
 
-    One that has not counted may be about to, if it is at its first step, or else leaves that to
-    the others.
+    A rank that has never counted may be about to, if it is at its first step. At a later step, it
+    evidently leaves the counting to the other ranks.
     """
     step = status.watermark // 2
     return status.counted.get(counter, (step - (step == status.first_step), 0))

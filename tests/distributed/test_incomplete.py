@@ -7,8 +7,8 @@ import pytest
 from rank_simulation.job import SUMMARY, SimulatedJob
 from rank_simulation.schedule import RANK_TIMEOUT_S, Close, EndEpoch, Flush, Life, Log, Schedule
 
-from asynclog.distributed import Job, gaps
-from asynclog.distributed.missing import MissingRanks, Why
+from asynclog.distributed import Job, incomplete
+from asynclog.distributed.waiting import RankTable, Reason
 
 LONG_S = 2 * RANK_TIMEOUT_S
 
@@ -137,7 +137,7 @@ def test_a_rank_that_fails_is_missing_from_the_later_steps_only(steps):
 
 def test_values_that_a_rank_drops_are_counted_by_the_first():
     rows = logs("rows", range(10), step_s=1)
-    job = play(life(*rows, frozen=(0, 8)), life(*rows), _MAX_OUTBOX_ENTRIES=10)
+    job = play(life(*rows, frozen=(0, 8)), life(*rows), _MAX_QUEUED_ENTRIES=10)
     assert job.incomplete == sum(count < 2 for count in job.rows.values()) > 0
     assert job.closed == [False, False]
     assert [message[:32] for message in job.warned] == ["rank 1 could not pass values on,"]
@@ -173,7 +173,7 @@ def test_a_name_that_goes_back_with_a_rank_late_is_reported():
 
 
 def test_the_count_goes_on_past_the_points_that_are_remembered(monkeypatch):
-    monkeypatch.setattr(gaps, "_REMEMBERED", 16)
+    monkeypatch.setattr(incomplete, "_REMEMBERED", 16)
     job = play(life(*logs("rows", range(100), step_s=0.5)), life(dies_at=0, starts_at=1))
     assert job.incomplete == 100
 
@@ -181,10 +181,13 @@ def test_the_count_goes_on_past_the_points_that_are_remembered(monkeypatch):
 def test_a_thousand_ranks_that_go_missing_one_by_one_get_a_few_warnings():
     warned = []
     diagnostics = SimpleNamespace(fail_once=lambda key, message: warned.append(message))
-    missing = MissingRanks(Job(None, "", 0, range(1001), 20, 300), diagnostics)
+    table = RankTable(Job(None, "", 0, range(1001), 20, 300), diagnostics)
     for rank in range(1, 1001):
-        missing.note(1 << rank | 2, Why.LATE)
-        missing.warn(now=rank / 8, closing=rank == 1000)
+        table.refresh(now=rank / 8, connected=True)
+        if rank == 1000:
+            table.stop_waiting()
+        table.note_missing(1 << rank | 2, Reason.LATE)
+        table.warn()
     assert [message.partition(" did")[0] for message in warned] == [
         *(f"rank {rank}" for rank in range(1, 6)),
         "ranks 6 to 485",

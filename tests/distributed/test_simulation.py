@@ -6,13 +6,13 @@ from collections import Counter
 import pytest
 from rank_simulation import simulate
 
-from asynclog.distributed import coordinator, transport
-from asynclog.distributed.gaps import Gaps
-from asynclog.distributed.missing import MissingRanks
-from asynclog.distributed.quorum_buffer import QuorumBuffer
+from asynclog.distributed import point_buffer, transport
+from asynclog.distributed.incomplete import IncompletePoints
+from asynclog.distributed.late_steps import LateBuffer
+from asynclog.distributed.point_buffer import PointBuffer
 from asynclog.distributed.rank import Rank
-from asynclog.distributed.step_buffer import StepBuffer
 from asynclog.distributed.transport import CoordinatorTransport, PeerTransport
+from asynclog.distributed.waiting import RankTable
 
 SEEDS = range(400)
 
@@ -48,39 +48,39 @@ def after(change):
 
 
 def erase_messages(round_):
-    def faulty(self, outbox, leaving, refusals):
-        if self._job.index > transport.leaders(self._job.world).start and self._serial > 1:
+    def faulty(self, queue, leaving, refusals):
+        if self._job.index > transport.leaders(self._job.world).start and self._number > 1:
             self._message.entries = self._message.entries[:0]
-            self._send(self._run, False, [])
-        return round_(self, outbox, leaving, refusals)
+            self._send(self._run_id, False, [])
+        return round_(self, queue, leaving, refusals)
 
     return faulty
 
 
 FAULTS = {
     "a rank that missed one deadline is not waited for": (
-        (StepBuffer, "_threshold"),
-        lambda right: lambda self, now, flush: right(self, now, True),
+        (PointBuffer, "_due_watermark"),
+        lambda right: lambda self, flushing: right(self, True),
         "was on time",
     ),
     "only the first missing rank is named": (
-        (MissingRanks, "note"),
-        lambda right: lambda self, ranks, why: self._noted or right(self, ranks, why),
+        (RankTable, "note_missing"),
+        lambda right: lambda self, ranks, reason: self._noted or right(self, ranks, reason),
         "are named",
     ),
-    "a late share is not counted": (
-        (Gaps, "add"),
+    "a late value is not counted": (
+        (IncompletePoints, "add_certain"),
         lambda _: lambda self, keys: None,
         "close.. is True|are counted",
     ),
     "a dead rank's points are not counted": (
-        (Gaps, "doubt"),
+        (IncompletePoints, "add_suspects"),
         lambda _: lambda *_: None,
         "are counted",
     ),
     "a message can be taken twice": (
         (transport, "_is_next"),
-        lambda _: lambda labels, taken: any(labels[r][0] == taken[r] + 1 for r in labels),
+        lambda _: lambda headers, taken: any(headers[r][0] == taken[r] + 1 for r in headers),
         "twice",
     ),
     "a follower's message is erased before it has arrived": (
@@ -98,13 +98,13 @@ FAULTS = {
         after(lambda self: setattr(self, "_longest_tick_s", math.inf)),
         "was on time|is blamed|said False",
     ),
-    "a quorum shuts out the ranks that join it": (
-        (QuorumBuffer, "release"),
-        after(lambda self: self._open_until_ms.fill(0)),
+    "an early write of a late point shuts out further ranks": (
+        (LateBuffer, "release"),
+        after(lambda self: self._written_arrival.fill(-math.inf)),
         "was on time",
     ),
     "the wrong rank is named": (
-        (coordinator, "senders"),
+        (point_buffer, "senders"),
         lambda _: lambda entries, world: 1 << int(entries["rank"][0]),
         "are named|said True",
     ),

@@ -127,7 +127,7 @@ def test_a_frozen_leader_is_bypassed_and_costs_only_its_own_values(
         clock.run_until(lambda: len(memory.history["loss"]) == 3)
         assert ranks[0].stats()["Memory"]["incomplete"] == 2
     log([ranks[LEADER]], [3])
-    eventually(lambda: ranks[0].ranks._roster.watermarks[LEADER] == 6)
+    eventually(lambda: ranks[0].ranks._table.watermarks[LEADER] == 6)
     log(others, [3])
     assert all(at_once(close, ranks))  # it had logged nothing at the steps that it missed
     assert memory.history["loss"] == [(0, WORLD), (1, WORLD - 1), (2, WORLD - 1), (3, WORLD)]

@@ -165,7 +165,7 @@ def _count_troubles(job):
         totals[f"freezes of {role}"] += bool(process.life.frozen)
         totals["closes after a failure"] += process.failed
         totals["flushes"] += len(process.flushes)
-        totals["outboxes that overflowed"] += "outbox" in dict(process.warnings)
+        totals["send queues that overflowed"] += "send queue" in dict(process.warnings)
     totals["points at late steps"] += sum(name == "evaluation" for name, _ in job.calls)
     totals["points under a refused name"] += sum(name == MEDIA for name, _ in job.calls)
 
@@ -206,7 +206,7 @@ class _History:
         """All that it logged has reached the first rank."""
         if process is self._first:
             return True
-        troubles = {"outbox", "first rank", "store"} & set(dict(process.warnings))
+        troubles = {"send queue", "first rank", "store"} & set(dict(process.warnings))
         return process.closed is not None and not troubles
 
     def may_be_blamed(self, rank):
@@ -225,7 +225,7 @@ class _History:
         logged_at = calls[rank][-1].at
         arrives_by = self._arrives_by(process, logged_at)
         died = process.died and process.ended_at < max(arrives_by, self._sent_by(logged_at))
-        if died or "outbox" in dict(process.warnings):
+        if died or "send queue" in dict(process.warnings):
             return True
         if self._gave_up(process):
             return True

@@ -91,10 +91,9 @@ class SimulatedJob:
         for at, seconds in self.schedule.job_freezes:
             self.at(at, lambda seconds=seconds: self._freeze(seconds))
         with ExitStack() as patches:
-            for module in (tree, transport, peer):
-                for limit, value in self.schedule.limits.items():
-                    if hasattr(module, limit):
-                        patches.enter_context(mock.patch.object(module, limit, value))
+            for limit, value in self.schedule.limits.items():
+                (module,) = (each for each in (tree, transport, peer) if hasattr(each, limit))
+                patches.enter_context(mock.patch.object(module, limit, value))
             for name, value in [("BackgroundThread", _Thread), ("time", _NO_SLEEP)]:
                 patches.enter_context(mock.patch.object(rank_module, name, value))
             for process in self.processes:

@@ -58,8 +58,8 @@ def draw_schedule(seed):
     limits = {"_SMALLEST_GROUP": group}
     for limit, value in [
         ("_MAX_MESSAGE_ENTRIES", 24),
-        ("_MAX_BUNDLE_BYTES", 4_000),
-        ("_MAX_OUTBOX_ENTRIES", 30),
+        ("_MAX_MERGED_BYTES", 4_000),
+        ("_MAX_QUEUED_ENTRIES", 30),
     ]:
         if rng.random() < 0.07:
             limits[limit] = value
