@@ -11,12 +11,12 @@ from asynclog.distributed.incomplete import IncompletePoints
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import (
     FINISHED,
+    Answer,
     Key,
     Message,
+    Outcome,
+    PartialSummary,
     Refusal,
-    Share,
-    SummaryResult,
-    Verdict,
 )
 from asynclog.distributed.point_buffer import PointBuffer
 from asynclog.distributed.rank import Rank
@@ -43,8 +43,8 @@ class Coordinator(Rank):
         super().__init__(job, names, diagnostics, wake_worker)
         self._transport = transport
         self._inbox: deque[Received] = deque()  # from the store thread to the worker
-        self._answers: deque[SummaryResult] = deque()  # from the worker to the store thread
-        self._verdict = Verdict()  # likewise
+        self._answers: deque[Answer] = deque()  # from the worker to the store thread
+        self._outcome = Outcome()  # likewise
         self._table = RankTable(job, diagnostics)
         self._incomplete = IncompletePoints(self._table)
         self._points = PointBuffer(self._table, self._incomplete, names, diagnostics)
@@ -89,7 +89,7 @@ class Coordinator(Rank):
         super().forget_counts()
         self._totals.forget()
 
-    def _send_partial(self, key: Key, partial: Share) -> None:
+    def _send_partial(self, key: Key, partial: PartialSummary) -> None:
         self._summaries.add(key, partial, self._now())
 
     def _receive(self, now: float) -> list[Entries]:
@@ -101,7 +101,7 @@ class Coordinator(Rank):
             messages += received.messages
         for message in messages:
             self._table.update(message.statuses)
-            for key, partial in message.shares.items():
+            for key, partial in message.partials.items():
                 self._summaries.add(key, partial, now)
             for refusal in message.refusals:
                 self._report_refusal(refusal)
@@ -110,7 +110,7 @@ class Coordinator(Rank):
                 self.progress += 1
         return [message.entries for message in messages]
 
-    def _answer(self, answers: list[SummaryResult]) -> None:
+    def _answer(self, answers: list[Answer]) -> None:
         if answers:
             self._resolve(answers)
             self._answers.extend(answers)
@@ -142,9 +142,9 @@ class Coordinator(Rank):
         table.note_missing(missing, Reason.LATE)
         table.warn()
 
-        verdict = Verdict(table.finished, table.left_out)
-        if verdict != self._verdict:
-            self._verdict = verdict
+        outcome = Outcome(table.finished, table.left_out)
+        if outcome != self._outcome:
+            self._outcome = outcome
             self.hurry()
 
     def _flush_is_due(self) -> bool:
@@ -175,14 +175,14 @@ class Coordinator(Rank):
             self._connected = False
             return False
         answers = [self._answers.popleft() for _ in range(len(self._answers))]
-        received = self._transport.round(answers, self._verdict, self._table.listening)
+        received = self._transport.round(answers, self._outcome, self._table.listening)
         self._inbox.append(received)
         if any(map(self._needs_an_answer, received.messages)):
             self._wake_worker()
         return self._transport.behind
 
     def _needs_an_answer(self, message: Message) -> bool:
-        return bool(message.shares) or any(
+        return bool(message.partials) or any(
             status.watermark == FINISHED or status.asked > self._table.asked[rank]
             for rank, status in message.statuses.items()
         )

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from asynclog.core.entries import NO_ENTRIES, WATERMARK, Entries, combine, join, run_starts
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.distributed.incomplete import PointKeys, point_keys
-from asynclog.distributed.messages import LATE, MAX_WATERMARK_STEP, laps_of
+from asynclog.distributed.messages import LATE, MAX_WATERMARK_STEP, rewinds_of
 from asynclog.distributed.waiting import RankTable
 
 Steps = NDArray[np.int64]
@@ -89,7 +89,7 @@ class LateBuffer:
     def is_too_late(self, entries: Entries) -> NDArray[np.bool_]:
         """Return which entries belong to a written point that can no longer be corrected."""
         written = entries["step"] <= self._forgotten_step[entries["name"]]
-        written &= laps_of(entries) == 0
+        written &= rewinds_of(entries) == 0
         written |= np.isin(_keys_with_rewinds(entries), _keys_with_rewinds(self._written))
         return written & ~self._corrects(entries)
 
@@ -103,7 +103,7 @@ class LateBuffer:
         another_rank = self._corrects(entries) & (entries["reporters"] > 0)
         self._unexpected[entries["name"][another_rank]] = 0
         both = join((self._waiting, entries))
-        both = both.take(np.lexsort((both["step"], laps_of(both), both["name"])))
+        both = both.take(np.lexsort((both["step"], rewinds_of(both), both["name"])))
         starts = run_starts(both["name"], both["step"], both[WATERMARK])
         self._waiting = combine(both, self._names, "step", WATERMARK)
         _arrival(self._waiting)[:] = np.minimum.reduceat(_arrival(both), starts)
@@ -138,12 +138,12 @@ class LateBuffer:
     def _corrects(self, entries: Entries) -> NDArray[np.bool_]:
         """Return which entries belong to the last written point of their name."""
         name = entries["name"]
-        same_rewind = laps_of(entries) == self._written_rewind[name]
+        same_rewind = rewinds_of(entries) == self._written_rewind[name]
         return same_rewind & (entries["step"] == self._written_step[name])
 
     def _remember(self, points: Entries) -> None:
         if len(points):
-            self._written_rewind[points["name"]] = laps_of(points)
+            self._written_rewind[points["name"]] = rewinds_of(points)
             np.maximum.at(self._written_arrival, points["name"], _arrival(points))
             written = join((self._written, points))
             old, self._written = written[:-_REMEMBERED_POINTS], written[-_REMEMBERED_POINTS:]
@@ -156,4 +156,4 @@ def _arrival(entries: Entries) -> NDArray[np.float64]:
 
 
 def _keys_with_rewinds(entries: Entries) -> PointKeys:
-    return point_keys(entries) + (laps_of(entries) << 48)
+    return point_keys(entries) + (rewinds_of(entries) << 48)

@@ -8,7 +8,7 @@ from asynclog.core.names import Names
 from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import Key, Message, Refusal, Share, SummaryResult
+from asynclog.distributed.messages import Answer, Key, Message, PartialSummary, Refusal
 from asynclog.distributed.rank import Rank
 from asynclog.distributed.transport import PeerTransport
 from asynclog.runtime.diagnostics import Diagnostics
@@ -28,7 +28,7 @@ class Peer(Rank):
         super().__init__(job, names, diagnostics, wake_worker)
         self._transport = transport
         self._send_queue: deque[Message] = deque()  # from the worker to the store thread
-        self._answers: deque[SummaryResult] = deque()  # from the store thread to the worker
+        self._answers: deque[Answer] = deque()  # from the store thread to the worker
         self._heartbeat = 0  # the coordinator's, as the worker last saw it
         self._heard_at = 0.0
         self._waiting_since = 0.0  # when the queue of undelivered messages stopped being empty
@@ -47,9 +47,10 @@ class Peer(Rank):
         cut_off = not self._connected or now - self._heard_at > self._job.rank_timeout
         self._expire_requests(now, cut_off)
 
-        # A flush ends when the coordinator has all values. A close also waits for its status.
+        # A flush ends when the coordinator has all values. A close also waits for the outcome.
         closes = barrier is not None and barrier.closes
-        finished, left_out = (bool(bits >> self._job.index & 1) for bits in self._transport.verdict)
+        outcome, own = self._transport.outcome, 1 << self._job.index
+        finished, left_out = bool(outcome.finished & own), bool(outcome.left_out & own)
         done = finished if closes else not self._undelivered
         waited_long = cut_off and now - self._waiting_since > self._job.rank_timeout
         stuck = not done and (waited_long or not self._connected)
@@ -72,8 +73,8 @@ class Peer(Rank):
     def _undelivered(self) -> int:
         return self._status.queued - self._transport.delivered.queued
 
-    def _send_partial(self, key: Key, partial: Share) -> None:
-        self._queue(Message(shares={key: partial}))
+    def _send_partial(self, key: Key, partial: PartialSummary) -> None:
+        self._queue(Message(partials={key: partial}))
 
     def _queue(self, message: Message) -> None:
         status = self._status

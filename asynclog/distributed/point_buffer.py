@@ -12,7 +12,7 @@ from asynclog.core.entries import NO_ENTRIES, WATERMARK, Entries, join, select
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.distributed.incomplete import IncompletePoints, point_keys
 from asynclog.distributed.late_steps import LateBuffer
-from asynclog.distributed.messages import LATE, MAX_WATERMARK_STEP, laps_of, merge_entries
+from asynclog.distributed.messages import LATE, MAX_WATERMARK_STEP, merge_entries, rewinds_of
 from asynclog.distributed.tree import senders
 from asynclog.distributed.waiting import RankTable
 from asynclog.runtime.diagnostics import Diagnostics
@@ -147,7 +147,7 @@ class PointBuffer:
         has_late_name = self._late.has_name[name]
         if has_late_name.any():
             # After a rewind, such a point replaces one that had more ranks in it.
-            if (replaces := fewer & (laps_of(points) > 0)).any():
+            if (replaces := fewer & (rewinds_of(points) > 0)).any():
                 self._incomplete.add_certain(keys[replaces])
                 self._warn_of_rewind(self._names.table[name[replaces][0]])
             # No watermark can show that an absent rank has passed a late point.

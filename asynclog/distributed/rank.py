@@ -17,10 +17,10 @@ from asynclog.distributed.late_steps import StepMarker
 from asynclog.distributed.messages import (
     FINISHED,
     TOTALS,
+    Answer,
     Key,
-    Share,
+    PartialSummary,
     Status,
-    SummaryResult,
     merge_entries,
 )
 from asynclog.distributed.tree import MEMBERS, group_size
@@ -37,7 +37,7 @@ _REFUSAL_WARNINGS = 5
 
 
 class Rank(ABC):
-    """The worker owns a rank. `_round` runs on the store thread, and shares deques and flags."""
+    """The worker owns a rank. `_round` runs on the store thread, and partials deques and flags."""
 
     keeps_worker_awake = True
 
@@ -82,8 +82,9 @@ class Rank(ABC):
         entries = self._with_rank(request.span.entries)
         entries["step"] = NO_STEP  # tells `combine` that each entry covers a whole epoch
         key, name, own = request.key, request.span.name, 1 << self._job.index
-        local = key is None
-        partial = Share(name, request.order, request.step, request.time, own, entries, local)
+        partial = PartialSummary(
+            entries, name, request.order, request.step, request.time, own, local=key is None
+        )
         if key is not None:
             self._requests[key] = request, self._now()
             self._send_partial(key, partial)
@@ -104,7 +105,7 @@ class Rank(ABC):
         self._status = self._status._replace(counted={})
 
     @abstractmethod
-    def _send_partial(self, key: Key, partial: Share) -> None: ...
+    def _send_partial(self, key: Key, partial: PartialSummary) -> None: ...
 
     @abstractmethod
     def _round(self) -> bool:
@@ -167,7 +168,7 @@ class Rank(ABC):
         entries[MEMBERS] = 1 << self._job.index % group_size(self._job.world)
         return entries
 
-    def _resolve(self, answers: Iterable[SummaryResult]) -> None:
+    def _resolve(self, answers: Iterable[Answer]) -> None:
         for key, entries, error, highest_step in answers:
             for own in self._answered_by(key):
                 request, _ = self._requests.pop(own)

@@ -10,12 +10,12 @@ for them.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from asynclog.core.entries import NO_ENTRIES
 from asynclog.core.names import Names
 from asynclog.core.spans import Summary
-from asynclog.distributed.messages import Key, Share, SummaryResult
+from asynclog.distributed.messages import Answer, Key, PartialSummary
 from asynclog.distributed.tree import RankSet, ranks_in
 from asynclog.distributed.waiting import RankTable, Reason
 
@@ -24,7 +24,7 @@ _REMEMBERED_FAILURES = 1_000
 
 @dataclass
 class _Pending:
-    partial: Share
+    partial: PartialSummary
     since: float
     written_step: int | None = None  # a correction must keep this step
     written_ranks: RankSet = 0
@@ -44,26 +44,26 @@ class SummaryBuffer:
         self._names = names
         self._open: dict[Key, _Pending] = {}
         self._failed: dict[Key, _Pending] = {}  # these were answered with an error
-        self._repeats: list[SummaryResult] = []  # errors to send again, for ranks that came late
+        self._repeats: list[Answer] = []  # errors to send again, for ranks that came late
         self._left_early: defaultdict[str, RankSet] = defaultdict(int)  # by the epoch's name
         self._last_written: dict[str, _Pending] = {}  # by the epoch's name
         self._forgotten = 0  # incomplete points of summaries that are no longer here
 
-    def add(self, key: Key, partial: Share, now: float) -> None:
+    def add(self, key: Key, partial: PartialSummary, now: float) -> None:
         if partial.local and partial.step is None:  # an exception has ended that rank's epoch
             self._left_early[partial.epoch_name] |= partial.ranks
         elif failed := self._failed.get(key):  # this rank gets the error that the others got
-            self._repeats.append(SummaryResult(key, NO_ENTRIES, failed.error))
+            self._repeats.append(Answer(key, NO_ENTRIES, failed.error))
             if partial.step is not None:
                 self._leave_out(failed, partial.ranks)
                 merged = failed.partial.merged(partial, self._names)
-                failed.partial = replace(merged, ranks=failed.partial.ranks)
+                failed.partial = merged._replace(ranks=failed.partial.ranks)
         elif pending := self._open.get(key):
             pending.partial = pending.partial.merged(partial, self._names)
         else:
             self._open[key] = _Pending(partial, now)
 
-    def release(self) -> tuple[list[SummaryResult], list[Summary]]:
+    def release(self) -> tuple[list[Answer], list[Summary]]:
         """Return the answers for the ranks, and the summaries that are due to be written."""
         answers, self._repeats = self._repeats, []
         summaries = list(self._due_summaries())
@@ -74,7 +74,7 @@ class SummaryBuffer:
                     answers.append(self._fail(key, pending))
                 elif not pending.partial.local:
                     self._forgotten += len(pending.partial.entries) if pending.too_late else 0
-                    answers.append(SummaryResult(key, pending.partial.entries, None))
+                    answers.append(Answer(key, pending.partial.entries, None))
         return answers, summaries
 
     def holds_own(self) -> bool:
@@ -158,11 +158,11 @@ class SummaryBuffer:
         pending.too_late |= ranks
         self._table.note_too_late(ranks)
 
-    def _fail(self, key: Key, pending: _Pending) -> SummaryResult:
+    def _fail(self, key: Key, pending: _Pending) -> Answer:
         missing = self._table.job.name_ranks(ranks_in(self._missing(pending)))
         pending.error = (
             f"the {pending.partial.epoch_name!r} summary lacks {missing}: every rank must run the "
             "epoch and read it at the same places, or it needs local=True"
         )
         self._failed[key] = pending
-        return SummaryResult(key, NO_ENTRIES, pending.error)
+        return Answer(key, NO_ENTRIES, pending.error)

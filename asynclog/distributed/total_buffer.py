@@ -10,7 +10,7 @@ import numpy as np
 from asynclog.core.entries import NO_ENTRIES, Entries, combine_by_name, join, select, sort_by
 from asynclog.core.metrics import Kind, count_of
 from asynclog.core.names import Names
-from asynclog.distributed.messages import TOTALS, Status, SummaryResult
+from asynclog.distributed.messages import TOTALS, Answer, Status
 from asynclog.distributed.tree import RankSet, ranks_in
 from asynclog.distributed.waiting import RankTable
 from asynclog.runtime.diagnostics import Diagnostics
@@ -46,7 +46,7 @@ class TotalBuffer:
                 self._old = combine_by_name((self._old, counts[:-_KEPT_ENTRIES]), self._names)
                 self._recent, self._recent_size = [counts[-_KEPT_ENTRIES:]], _KEPT_ENTRIES
 
-    def release(self) -> list[SummaryResult]:
+    def release(self) -> list[Answer]:
         """Return an answer for each counter whose total is due."""
         table, statuses = self._table, self._table.statuses
         askers: dict[str | None, list[int]] = {}
@@ -61,7 +61,7 @@ class TotalBuffer:
                 self._answered[ranks] = table.asked[ranks]
                 sums = combine_by_name([counts], self._names)
                 step = max(statuses[rank].asked_at for rank in ranks)
-                answers.append(SummaryResult((TOTALS, *self._answered.tolist()), sums, None, step))
+                answers.append(Answer((TOTALS, *self._answered.tolist()), sums, None, step))
         return answers
 
     def _counts_if_due(

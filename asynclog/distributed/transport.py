@@ -24,7 +24,7 @@ from asynclog.core.names import Names
 from asynclog.device.torch_private import connect_again
 from asynclog.distributed import messages
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import Message, Refusal, Status, SummaryResult, Verdict
+from asynclog.distributed.messages import Answer, Message, Outcome, Refusal, Status
 from asynclog.distributed.tree import RankSet, followers, leaders, ranks_in
 
 _EMPTY = b"-"  # a key must exist, or reading it would block
@@ -56,7 +56,7 @@ class _CoordinatorState(NamedTuple):
     run_id: str  # is new for each logger, and so for each restart
     heartbeat: int  # rises with each round, so that the state changes while the coordinator lives
     acknowledged_bytes: bytes
-    verdict: Verdict
+    outcome: Outcome
     answers: list[_PackedAnswer]
 
     @property
@@ -108,7 +108,7 @@ class PeerTransport(_Transport):
     def __init__(self, job: Job, names: Names) -> None:
         super().__init__(job, names)
         self.heartbeat = 0  # the coordinator's
-        self.verdict = Verdict()
+        self.outcome = Outcome()
         self.delivered = Status()  # the last status that the coordinator has acknowledged
         self.has_left = False
         self._sources = [0, *followers(job.index, job.world)]
@@ -120,16 +120,14 @@ class PeerTransport(_Transport):
         self._headers: dict[int, Header] = {}  # of all messages in this rank's key
         self._unsent: Message | None = None  # the rest of a message that was too large
 
-    def round(
-        self, queue: deque[Message], leaving: bool, refusals: list[Refusal]
-    ) -> list[SummaryResult]:
+    def round(self, queue: deque[Message], leaving: bool, refusals: list[Refusal]) -> list[Answer]:
         """Send the queued messages or, if `leaving`, the final message. Return the new answers."""
         raw_state, *raw_followers = self._read(self._sources)
         state = self._load_if_current(raw_state)
         if state is None:
             return []
         answers = [
-            SummaryResult(key, messages.unpack(packed, self._names, refusals), error, step)
+            Answer(key, messages.unpack(packed, self._names, refusals), error, step)
             for number, key, packed, error, step in state.answers
             if number > self._answers_seen
         ]
@@ -145,7 +143,7 @@ class PeerTransport(_Transport):
         elif not _is_next(self._headers, acknowledged):
             # The coordinator has read a follower directly, and so rejects this merged message.
             self._send(run_id, False, [])
-        self.heartbeat, self.verdict = state.heartbeat, state.verdict
+        self.heartbeat, self.outcome = state.heartbeat, state.outcome
         return answers
 
     def _load_if_current(self, raw_state: bytes) -> _CoordinatorState | None:
@@ -216,7 +214,7 @@ class CoordinatorTransport(_Transport):
         self._answers: deque[_PackedAnswer] = deque()
         self._answers_made = 0
 
-    def round(self, answers: list[SummaryResult], verdict: Verdict, listening: RankSet) -> Received:
+    def round(self, answers: list[Answer], outcome: Outcome, listening: RankSet) -> Received:
         """Read the new messages, and write the coordinator state."""
         now, world = self._job.clock(), self._job.world
         sources = [*followers(0, world), *self._leader_heard_at]
@@ -232,7 +230,7 @@ class CoordinatorTransport(_Transport):
         self._left.update(received.leaving)
         self._heartbeat += 1
         acknowledged, unseen = self._acknowledged.tobytes(), self._unseen(answers, listening)
-        self._write(_CoordinatorState(self._run_id, self._heartbeat, acknowledged, verdict, unseen))
+        self._write(_CoordinatorState(self._run_id, self._heartbeat, acknowledged, outcome, unseen))
         starting = len(self._answers_seen) < world - 1 and now - self._began < self._silence_s
         self.behind = starting or any(each.more for each in received.messages)
         return received
@@ -251,7 +249,7 @@ class CoordinatorTransport(_Transport):
             if leaving:
                 received.leaving.append(rank)
 
-    def _unseen(self, new: list[SummaryResult], listening: RankSet) -> list[_PackedAnswer]:
+    def _unseen(self, new: list[Answer], listening: RankSet) -> list[_PackedAnswer]:
         """Add the new answers. Return those that a listening rank has not seen, as many as fit."""
         for key, entries, error, step in new:
             self._answers_made += 1

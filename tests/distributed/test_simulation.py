@@ -1,4 +1,4 @@
-"""A quick share of `scripts/simulate-ranks`, and proof that it can fail."""
+"""These tests run a small part of `scripts/simulate-ranks`, and prove that it can fail."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from rank_simulation import simulate
 
-from asynclog.distributed import point_buffer, transport
+from asynclog.distributed import coordinator, transport
 from asynclog.distributed.incomplete import IncompletePoints
 from asynclog.distributed.late_steps import LateBuffer
 from asynclog.distributed.point_buffer import PointBuffer
@@ -18,7 +18,7 @@ SEEDS = range(400)
 
 
 @pytest.mark.slow
-def test_the_invariant_holds_through_every_kind_of_trouble():
+def test_the_invariant_holds_through_every_kind_of_problem():
     totals = Counter()
     for seed in SEEDS:
         try:
@@ -34,7 +34,7 @@ def test_a_seed_always_gives_the_same_run():
 
 
 def after(change):
-    """A fault that is the right method, and then a change to its object."""
+    """Make a fault that calls the right method, and then changes its object."""
 
     def plant(method):
         def faulty(self, *arguments):
@@ -62,6 +62,21 @@ FAULTS = {
         (PointBuffer, "_due_watermark"),
         lambda right: lambda self, flushing: right(self, True),
         "was on time",
+    ),
+    "the deadline comes early": (
+        (RankTable, "has_expired"),
+        lambda right: lambda self, since, *timeout: right(self, since - 8, *timeout),
+        "was on time",
+    ),
+    "a wait ends while one rank is still missing": (
+        (RankTable, "is_due"),
+        lambda right: lambda self, missing, *rest: right(self, missing & missing - 1, *rest),
+        "was on time|is blamed",
+    ),
+    "a rank is not told that its values were discarded": (
+        (RankTable, "note_too_late"),
+        after(lambda self: setattr(self, "left_out", 0)),
+        "said True",
     ),
     "only the first missing rank is named": (
         (RankTable, "note_missing"),
@@ -104,7 +119,7 @@ FAULTS = {
         "was on time",
     ),
     "the wrong rank is named": (
-        (point_buffer, "senders"),
+        (coordinator, "senders"),
         lambda _: lambda entries, world: 1 << int(entries["rank"][0]),
         "are named|said True",
     ),

@@ -1,4 +1,4 @@
-"""Counters on several ranks. The model test has the case that all ranks ask for the total."""
+"""These tests count on several ranks. The model test covers a total that all ranks ask for."""
 
 import threading
 

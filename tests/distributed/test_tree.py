@@ -1,4 +1,4 @@
-"""Jobs large enough to have leaders: loggers in one process, against a real TCPStore."""
+"""These jobs are large enough to have leaders. They run in one process, on a real TCPStore."""
 
 import socket
 import threading
@@ -37,7 +37,7 @@ def store(request):
 
 
 def relay_in_pieces(relay, port):
-    """Passes each request on to the store in several packets, as a busy network may."""
+    """Pass each request on to the store in several packets, as a busy network may."""
 
     def pump(source, target, pieces):
         with suppress(OSError), source:
@@ -168,7 +168,7 @@ def test_requests_that_reach_the_store_in_pieces_count_once(ranks, memory):
 
 
 @pytest.mark.parametrize("reader", [0, LEADER], ids=["the first rank", "a leader"])
-def test_an_image_in_a_mapping_makes_way_for_another_ranks_scalar(ranks, memory, reader):
+def test_an_image_in_a_mapping_is_renamed_for_another_ranks_scalar(ranks, memory, reader):
     ranks[reader + 1].recorder.record({"sample": 1}, 0, None, 1)
     eventually(lambda: ranks[reader].names.find("sample") is not None)
     with pytest.warns(AsyncLogWarning, match="its image goes to 'sample/image'"):

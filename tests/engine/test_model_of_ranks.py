@@ -1,4 +1,4 @@
-"""Random programs on several ranks, against a plain synchronous model."""
+"""Random programs run on several ranks, and must match a plain synchronous model."""
 
 from collections import defaultdict
 
@@ -43,7 +43,7 @@ class Model:
         return resumed + sum(n for step, n in self.counts.get(name, ()) if step <= through)
 
     def in_windows(self, calls):
-        """By the last step in each window, its calls."""
+        """Return each window's calls, by the window's last step."""
         window_of = {step: at // self.every for at, step in enumerate(sorted(self.steps))}
         by_window = defaultdict(list)
         for call in calls:

@@ -1,6 +1,6 @@
-"""A seeded simulation of the ranks' real protocol code, on one thread and a clock of its own.
+"""This package runs the ranks' real code through seeded schedules, on one thread and a fake clock.
 
-`schedule` draws what each rank does and suffers, `job` plays that out over the fake `store`, and
+`schedule` draws each rank's calls, freezes and death, `job` runs them over the fake `store`, and
 `checks` compares what was written and reported with what was logged.
 """
 
@@ -12,7 +12,7 @@ from rank_simulation.schedule import draw_schedule
 
 
 def simulate(seed: int) -> Counter:
-    """Totals of what happened in this schedule. An AssertionError if the invariant broke."""
+    """Return counts of what happened in this schedule. Raise AssertionError if a check fails."""
     job = SimulatedJob(draw_schedule(seed))
     job.run()
     return check(job)

@@ -1,4 +1,4 @@
-"""Runs many schedules, and prints how much of each kind of trouble they had."""
+"""Run many schedules, and print how often each kind of problem occurred."""
 
 import argparse
 import os

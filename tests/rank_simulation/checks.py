@@ -1,4 +1,4 @@
-"""The invariant. A point is the true reduction, or is reported with the ranks that it lacks.
+"""Each point must be the true reduction, or be reported with the ranks that it lacks.
 
 No rank that is on time is left out or blamed. All is judged from the outside: by the calls that
 were made, the points that were written, the warnings, and what `flush` and `close` returned.
@@ -22,7 +22,7 @@ def check(job):
     lacking = {point: _check_point(job, *point) for point in job.calls}
     assert {(name.rstrip("#"), step) for name, step in job.points} <= set(lacking)
     _check_summaries(job)
-    _count_troubles(job)
+    _count_problems(job)
     if first.died:
         for peer in job.processes:
             if peer.closed and peer.closing_since > first.ended_at:
@@ -31,7 +31,7 @@ def check(job):
 
     lacking = {point: ranks for point, ranks in lacking.items() if ranks}
     left_out = set().union(*lacking.values())
-    named = _named_ranks(first)
+    named = named_ranks([message for _, message in first.warnings])
     history = _History(job)
     for (name, step), ranks in lacking.items():
         if name == MEDIA:
@@ -55,7 +55,7 @@ def check(job):
 
 
 def _check_point(job, name, step):
-    """It is the reduction of the calls that are in it. Gives the ranks that it lacks."""
+    """Check that the point reduces the calls that are in it. Return the ranks that it lacks."""
     calls, parts = job.calls[name, step], job.points.get((name, step), [])
     tracer = sum(part.value for part in job.points.get((f"{name}#", step), []))
     counts = {rank: tracer // TRACER_BASE**rank % TRACER_BASE for rank in calls}
@@ -76,7 +76,7 @@ def _check_point(job, name, step):
 
 
 def _reduce(name, rows):
-    """Of (value, weight, rank), in the order of each rank's calls."""
+    """Reduce rows of (value, weight, rank), which are in the order of each rank's calls."""
     if not rows:
         return math.inf
     values, weights, _ = zip(*rows, strict=True)
@@ -90,7 +90,7 @@ def _reduce(name, rows):
 
 
 def _check_summaries(job):
-    """One is written at one step, and is read whole or not at all."""
+    """A summary is written at one step, and is read with all ranks or not at all."""
     assert all(len(steps) == 1 for steps in job.summary_steps.values()), "a summary has two steps"
     everyone = sum(TRACER_BASE**process.rank for process in job.processes)
     for process in job.processes:
@@ -108,16 +108,18 @@ def _check_count(job, lacking, history, named):
     """Each point counts twice, with its tracer."""
     first = job.processes[0]
     count = first.ranks.incomplete
-    whole_logs = {rank for rank, each in enumerate(job.processes) if history.was_heard_out(each)}
+    fully_arrived = {
+        rank for rank, each in enumerate(job.processes) if history.has_fully_arrived(each)
+    }
     certain = [
         (name, step)
         for (name, step), ranks in lacking.items()
         # Of what never reached it, the first rank knows only by the watermarks.
         if ((name, step) in job.points and not history.is_late_name(name))
-        or (name != SUMMARY and ranks & whole_logs)
+        or (name != SUMMARY and ranks & fully_arrived)
     ]
     assert count >= 2 * len(certain), f"{count} points are counted, but {certain} lack a rank"
-    if len(whole_logs) == len(job.processes) and not history.has_failures:
+    if len(fully_arrived) == len(job.processes) and not history.has_failures:
         assert count <= 2 * len(lacking), f"{count} points are counted, but {lacking} lack a rank"
     assert first.closed.result or first.warnings, "close() is False without a word"
     assert not (count and not named and MEDIA not in dict(lacking.keys())), "no rank is named"
@@ -138,31 +140,31 @@ def _check_results(job, lacking, named):
         if not peer.closed.result:
             assert peer.warnings, f"rank {peer.rank} said False without a word"
             outlived_first = peer.ended_at > first.ended_at
-            first_was_away = first.life.frozen or first.life.starts_at or outlived_first
-            assert peer.rank in named | left_out or first_was_away or peer.life.frozen, (
+            first_was_away = first.plan.frozen or first.plan.starts_at or outlived_first
+            assert peer.rank in named | left_out or first_was_away or peer.plan.frozen, (
                 f"rank {peer.rank} said False: {peer.warnings}"
             )
     assert len(job.store) <= len(job.processes), "the store grows"
 
 
-def _named_ranks(process):
+def named_ranks(warnings):
     named = []
-    for _, message in process.warnings:
+    for message in warnings:
         if found := re.match(r"ranks? (\d+(?:(?:, | to )\d+)*) (?!lost)", message):
             for part in found[1].split(", "):
                 low, _, high = part.partition(" to ")
                 named += range(int(low), int(high or low) + 1)
-    assert len(named) == len(set(named)), f"a rank is named twice: {process.warnings}"
+    assert len(named) == len(set(named)), f"a rank is named twice: {warnings}"
     return set(named)
 
 
-def _count_troubles(job):
+def _count_problems(job):
     totals, world = job.totals, len(job.processes)
     totals[f"jobs of {'2 to 8' if world <= 8 else '9 to 20' if world <= 20 else '21 to 64'}"] += 1
     for process in job.processes:
         role = "the first rank" if not process.rank else "leaders" if process.leads else "followers"
         totals[f"deaths of {role}"] += process.died
-        totals[f"freezes of {role}"] += bool(process.life.frozen)
+        totals[f"freezes of {role}"] += bool(process.plan.frozen)
         totals["closes after a failure"] += process.failed
         totals["flushes"] += len(process.flushes)
         totals["send queues that overflowed"] += "send queue" in dict(process.warnings)
@@ -171,7 +173,7 @@ def _count_troubles(job):
 
 
 class _History:
-    """Who logged what when, and so who was on time."""
+    """The history says which rank logged what and when, and so which ranks were on time."""
 
     def __init__(self, job):
         self._job = job
@@ -193,7 +195,7 @@ class _History:
         self._late = set()  # of (name, step, rank)
         highest = defaultdict(int)
         for process in job.processes:
-            for _, action in process.life.script:
+            for _, action in process.plan.script:
                 if hasattr(action, "name"):
                     if action.step < highest[process.rank]:
                         self._late.add((action.name, action.step, process.rank))
@@ -202,25 +204,25 @@ class _History:
     def is_late_name(self, name):
         return any(each[0] == name for each in self._late)
 
-    def was_heard_out(self, process):
-        """All that it logged has reached the first rank."""
+    def has_fully_arrived(self, process):
+        """Return whether all that the process logged has reached the first rank."""
         if process is self._first:
             return True
-        troubles = {"send queue", "first rank", "store"} & set(dict(process.warnings))
-        return process.closed is not None and not troubles
+        problems = {"send queue", "first rank", "store"} & set(dict(process.warnings))
+        return process.closed is not None and not problems
 
     def may_be_blamed(self, rank):
-        """Though no point lacks it, the first rank could not know that."""
+        """No point lacks this rank. Return whether the first rank could not know that."""
         process = self._job.processes[rank]
-        since, until = process.life.frozen or (0, 0)
-        was_away = max(until - since, process.life.starts_at) + 1 > ON_TIME_S + TRANSIT_S / 2
+        since, until = process.plan.frozen or (0, 0)
+        was_away = max(until - since, process.plan.starts_at) + 1 > ON_TIME_S + TRANSIT_S / 2
         closed_late = self._arrives_by(process, process.closing_since) > self._first.ended_at
         left_epoch = any(rank == each for each, _ in self._left_epoch)
         ended_badly = process.died or process.failed or self._gave_up(process)
         return ended_badly or was_away or closed_late or left_epoch
 
     def is_excused(self, rank, name, step):
-        """Whether this point may lack the rank."""
+        """Return whether this point may lack the rank."""
         process, calls = self._job.processes[rank], self._job.calls[name, step]
         logged_at = calls[rank][-1].at
         arrives_by = self._arrives_by(process, logged_at)
@@ -254,26 +256,26 @@ class _History:
         return arrives_by > min(began, self._first.closing_since) + RANK_TIMEOUT_S
 
     def _gave_up(self, process):
-        """It closed while the first rank was away, and said so."""
-        first = self._first.life
+        """Return whether the process closed while the first rank was away, and warned of it."""
+        first = self._first.plan
         back_at = max(first.starts_at, first.frozen[1] if first.frozen else 0)
         return "first rank" in dict(process.warnings) and process.ended_at < back_at + ON_TIME_S
 
     def _arrives_by(self, process, at):
-        since, until = process.life.frozen or (0, 0)
+        since, until = process.plan.frozen or (0, 0)
         return (max(at, until) if since < self._sent_by(at) else at) + TRANSIT_S
 
     def _sent_by(self, at):
         """A value stays in its process for as long as the first rank is away."""
-        first = self._first.life
+        first = self._first.plan
         since, until = first.frozen or (0, 0)
         at = max(at, first.starts_at)
         return (max(at, until) if since < at + TRANSIT_S else at) + TRANSIT_S
 
     def _was_silent(self, process, before):
         """Neither a summary nor a close after a failure waits for a rank that seems dead."""
-        since, until = process.life.frozen or (0, 0)
-        return max((until - since) * (since < before), process.life.starts_at) > TRANSIT_S / 2
+        since, until = process.plan.frozen or (0, 0)
+        return max((until - since) * (since < before), process.plan.starts_at) > TRANSIT_S / 2
 
     def _was_overtaken(self, rank, name, step):
         """Until a name's first late value arrives, the first rank goes by the watermarks."""

@@ -1,4 +1,4 @@
-"""Plays a schedule out. It stands in for the threads, the user's loop and the sink, and no more."""
+"""This module runs a schedule. It replaces only the threads, the user's loop and the sink."""
 
 import heapq
 import itertools
@@ -37,7 +37,7 @@ from rank_simulation.store import Connection
 TRACER_BASE = 3
 SUMMARY = "epoch"
 
-_HURRIED_S = 0.25  # between the turns of a rank that waits in `flush` or `close`
+_HURRIED_S = 0.25  # between the ticks of a rank that waits in `flush` or `close`
 _END_OF_TIME_S = 300
 
 
@@ -48,7 +48,7 @@ class Call(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """A `flush` or a `close` that has returned."""
+    """This records a `flush` or a `close` that has returned."""
 
     since: float
     until: float
@@ -56,7 +56,7 @@ class Wait(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Of a point, which corrections add to."""
+    """A point has one part for its first write, and one for each correction."""
 
     at: float
     value: float
@@ -74,8 +74,8 @@ class SimulatedJob:
         self.store_is_up = True
         self.calls = defaultdict(lambda: defaultdict(list))  # by name and step, and by rank
         self.points = {}  # by name and step: its parts
-        self.summary_steps = defaultdict(set)  # by serial: where it has been written
-        self.processes = [Process(self, *each) for each in enumerate(schedule.lives)]
+        self.summary_steps = defaultdict(set)  # by epoch: where it has been written
+        self.processes = [Process(self, *each) for each in enumerate(schedule.plans)]
         self._last_step = {}  # by name
         self._frozen_s = 0.0
         self._events = []
@@ -97,14 +97,14 @@ class SimulatedJob:
             for name, value in [("BackgroundThread", _Thread), ("time", _NO_SLEEP)]:
                 patches.enter_context(mock.patch.object(rank_module, name, value))
             for process in self.processes:
-                process.plan()
+                process.add_events()
             while self._events:
                 self.now, _, action = heapq.heappop(self._events)
                 assert self.now < _END_OF_TIME_S, "a flush or a close hangs"
                 action()
 
     def write(self, entries, names):
-        """As delivery does: a name's last point takes corrections, and any other is replaced."""
+        """Correct a name's last point, and replace any other, as delivery does."""
         for name, step, part in self._parts(entries, names):
             if self._last_step.get(name) != step:
                 self.points[name, step] = []
@@ -112,10 +112,10 @@ class SimulatedJob:
             self.points[name, step].append(part)
 
     def write_summary(self, summary, names):
-        serial = int(summary.time)
-        self.summary_steps[serial].add(summary.step)
-        parts = {(name, serial): [part] for name, _, part in self._parts(summary.entries, names)}
-        tracer = f"{SUMMARY}#", serial
+        epoch = int(summary.time)
+        self.summary_steps[epoch].add(summary.step)
+        parts = {(name, epoch): [part] for name, _, part in self._parts(summary.entries, names)}
+        tracer = f"{SUMMARY}#", epoch
         if tracer in self.points:
             assert parts[tracer][0].value > self.points[tracer][0].value, "a summary is repeated"
             assert summary.step == self._last_step[SUMMARY], "a correction replaces nothing"
@@ -135,10 +135,10 @@ class SimulatedJob:
 
 
 class Process:
-    """One rank: its script, its worker's turns and its rounds."""
+    """A process runs one rank's script, its worker's ticks and its store thread's rounds."""
 
-    def __init__(self, job, rank, life):
-        self.rank, self.life = rank, life
+    def __init__(self, job, rank, plan):
+        self.rank, self.plan = rank, plan
         self.ranks = None
         self.names = Names({**RULES, "*#": "sum"})
         self.warnings = []
@@ -149,19 +149,19 @@ class Process:
         self.leads = self.failed = self.died = False
         self.ended_at = math.inf
         self._job = job
-        self._script = deque(life.script)
-        self._free_at = life.starts_at  # the script does nothing before this
+        self._script = deque(plan.script)
+        self._free_at = plan.starts_at  # the script does nothing before this
         self._barrier = None
         self._barrier_since = 0.0
-        self._due = {self._turn: math.inf, self._round: math.inf}
+        self._due = {self._tick: math.inf, self._round: math.inf}
         self._busy = set()
         self._sending_until = 0.0
 
-    def plan(self):
+    def add_events(self):
         self.leads = self.rank in tree.leaders(len(self._job.processes))
-        self._job.at(self.life.starts_at, self._start)
-        if self.life.dies_at is not None:
-            self._job.at(self.life.dies_at, self._die)
+        self._job.at(self.plan.starts_at, self._start)
+        if self.plan.dies_at is not None:
+            self._job.at(self.plan.dies_at, self._die)
 
     def fail_once(self, key, message, cause=None):
         assert cause is None or isinstance(cause, ConnectionError), repr(cause)
@@ -172,20 +172,20 @@ class Process:
         if not self._job.store_is_up:
             raise ConnectionError("the store has gone")
         if self._job.random.random() < 0.03:  # the worker runs in the middle of the round
-            self._run(self._turn)
+            self._run(self._tick)
 
     def send(self, *pieces):
         job, rng, at = self._job, self._job.random, self._job.now
-        since, until = self.life.frozen or (math.inf, math.inf)
+        since, until = self.plan.frozen or (math.inf, math.inf)
         for piece in pieces:
             if rng.random() < 0.15:
                 at += rng.uniform(0, 0.4)
             if job.now < since <= at + 0.3 < until and rng.random() < 0.7:
                 at = until
                 job.totals["freezes in the middle of a round"] += 1
-            if at + 0.2 > (self.life.dies_at or math.inf) and self._barrier is None:
+            if at + 0.2 > (self.plan.dies_at or math.inf) and self._barrier is None:
                 job.totals["deaths in the middle of a round"] += 1
-                at = self.life.dies_at + 1
+                at = self.plan.dies_at + 1
                 break
             piece() if at == job.now else job.at(at, piece)
         self._sending_until = at
@@ -200,7 +200,7 @@ class Process:
         timeouts = RANK_TIMEOUT_S, SUMMARY_TIMEOUT_S
         store, world = Connection(job.store, self), range(len(job.processes))
         its_job = Job(store, "job", self.rank, world, *timeouts, job.clock)
-        self.ranks = join_job(its_job, self.names, self, lambda: self._soon(self._turn, 0.01))
+        self.ranks = join_job(its_job, self.names, self, lambda: self._soon(self._tick, 0.01))
         self.ranks._thread.wake = lambda _: self._soon(self._round, 0.05)
         self.ranks.start()
 
@@ -217,15 +217,15 @@ class Process:
             self._job.store_is_up = False
 
     def _soon(self, method, seconds):
-        self._plan(method, self._job.now + seconds * self._job.random.uniform(1, 1.15))
+        self._run_at(method, self._job.now + seconds * self._job.random.uniform(1, 1.15))
 
-    def _plan(self, method, at):
+    def _run_at(self, method, at):
         def run():
             if self._due[method] == at:  # or it has been brought forward since
                 self._due[method] = math.inf
                 ready_at = self._sending_until if method == self._round else 0
                 ready_at = self._thawed(max(at, ready_at))
-                self._run(method) if ready_at == at else self._plan(method, ready_at)
+                self._run(method) if ready_at == at else self._run_at(method, ready_at)
 
         if at < self._due[method]:
             self._due[method] = at
@@ -238,7 +238,7 @@ class Process:
             self._busy.remove(method)
 
     def _thawed(self, at):
-        since, until = self.life.frozen or (0, 0)
+        since, until = self.plan.frozen or (0, 0)
         return until if since <= at < until else at
 
     def _round(self):
@@ -247,7 +247,7 @@ class Process:
         except _Nap as nap:
             self._soon(self._round, min(nap.args[0], _HURRIED_S if self._barrier else math.inf))
 
-    def _turn(self):
+    def _tick(self):
         job = self._job
         points, summaries, settled = self.ranks.exchange(self._run_script(), self._barrier)
         if len(points):
@@ -267,10 +267,10 @@ class Process:
                 self._end()
                 return
             self.flushes.append(wait)
-        self._soon(self._turn, _HURRIED_S if self._barrier else TICK_S)
+        self._soon(self._tick, _HURRIED_S if self._barrier else TICK_S)
 
     def _run_script(self):
-        """Make the calls that are due. Gives their entries."""
+        """Make the calls that are due. Return their entries."""
         job, rows = self._job, []
         while self._script and self._barrier is None:
             at = self._thawed(max(self._script[0][0], self._free_at))
@@ -279,8 +279,8 @@ class Process:
             match self._script.popleft()[1]:
                 case Log(name, step, value, weight):
                     rows += self._call(name, step, Call(at, value, weight))
-                case EndEpoch(serial, step, value, weight):
-                    self._end_epoch(serial, step, Call(at, value, weight))
+                case EndEpoch(epoch, step, value, weight):
+                    self._end_epoch(epoch, step, Call(at, value, weight))
                 case Flush():
                     self._barrier, self._barrier_since = Barrier(), at
                 case Close(failed):
@@ -289,11 +289,11 @@ class Process:
                     self._barrier_since = self.closing_since = at
         return np.array(rows, ENTRY) if rows else NO_ENTRIES
 
-    def _end_epoch(self, serial, step, call):
-        span = Span(serial, SUMMARY, np.array(self._call(SUMMARY, serial, call), ENTRY))
-        key = None if step is None else (SUMMARY, serial, 0)
+    def _end_epoch(self, epoch, step, call):
+        span = Span(epoch, SUMMARY, np.array(self._call(SUMMARY, epoch, call), ENTRY))
+        key = None if step is None else (SUMMARY, epoch, 0)
         # Ranks can end an epoch at different steps. Its time tells the sink which epoch it is.
-        request = SummaryRequest(span, key, True, step and step + self.rank % 2, serial, serial)
+        request = SummaryRequest(span, key, True, step and step + self.rank % 2, epoch, epoch)
         self.requests.append(request)
         self.ranks.summarize(request)
 
@@ -308,7 +308,7 @@ class Process:
 
 
 class _Nap(BaseException):
-    """Leaves the loop of rounds, which is entered again when the nap is over."""
+    """This ends the loop of rounds, which is entered again when the sleep is over."""
 
 
 class _Thread:

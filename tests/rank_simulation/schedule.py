@@ -1,4 +1,4 @@
-"""What each rank's script does and when, and what befalls its process."""
+"""A schedule says what each rank's script does and when, and what happens to its process."""
 
 import random
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Log(NamedTuple):
 
 
 class EndEpoch(NamedTuple):
-    serial: int
+    epoch: int
     step: int | None  # None if an exception ends it
     value: int
     weight: int
@@ -33,9 +33,7 @@ class Close(NamedTuple):
 
 
 @dataclass
-class Life:
-    """Of one rank."""
-
+class RankPlan:
     script: list = field(default_factory=list)  # of (the earliest time, an action)
     starts_at: float = 0.0
     dies_at: float | None = None
@@ -45,7 +43,7 @@ class Life:
 @dataclass
 class Schedule:
     random: random.Random  # goes on to draw the delays
-    lives: list[Life]
+    plans: list[RankPlan]
     limits: dict[str, int]  # small ones, so that small jobs meet them
     job_freezes: list[tuple[float, float]]  # all processes at once: when, and for how long
     first_rank_hosts_store: bool
@@ -63,12 +61,12 @@ def draw_schedule(seed):
     ]:
         if rng.random() < 0.07:
             limits[limit] = value
-    lives = [Life() for _ in range(world)]
-    duration = _write_scripts(rng, lives)
+    plans = [RankPlan() for _ in range(world)]
+    duration = _write_scripts(rng, plans)
 
     def victim():
-        """Often the first rank or a leader, whose troubles touch the others."""
-        return lives[rng.choice([0, group % world, *(rng.randrange(world) for _ in range(4))])]
+        """Favour the first rank and a leader, whose problems affect the others."""
+        return plans[rng.choice([0, group % world, *(rng.randrange(world) for _ in range(4))])]
 
     for _ in _sometimes(rng, 0.25):
         _pause_loop(victim().script, rng.uniform(0, duration), _pause_s(rng), rng.random() < 0.5)
@@ -84,24 +82,24 @@ def draw_schedule(seed):
         cut = rng.randrange(len(script))
         script[cut:] = [(script[cut][0], Close(failed=rng.random() < 0.3))]
     freezes = [(rng.uniform(0, duration + 1), 100.0)] if rng.random() < 0.2 else []
-    return Schedule(rng, lives, limits, freezes, rng.random() < 0.5)
+    return Schedule(rng, plans, limits, freezes, rng.random() < 0.5)
 
 
-def _write_scripts(rng, lives):
-    """Ranks in lock step, give or take a moment. Gives the time that they take."""
-    everyone = range(len(lives))
-    lags = [rng.uniform(0, 0.8) * (rng.random() < 0.3) for _ in lives]
+def _write_scripts(rng, plans):
+    """Write scripts that run in lock step, give or take a moment. Return their duration."""
+    everyone = range(len(plans))
+    lags = [rng.uniform(0, 0.8) * (rng.random() < 0.3) for _ in plans]
     now = 0.0
 
     def do(ranks, action):
         for rank in ranks:
-            lives[rank].script.append((now + lags[rank], action()))
+            plans[rank].script.append((now + lags[rank], action()))
 
     def log(ranks, name, step):
         do(ranks, lambda: Log(name, step, rng.randint(-99, 99), rng.randint(1, 4)))
 
     def some():
-        return rng.choice([everyone, [0], rng.sample(everyone, rng.randint(1, len(lives)))])
+        return rng.choice([everyone, [0], rng.sample(everyone, rng.randint(1, len(plans)))])
 
     def when(chance):
         return rng.sample(range(steps), rng.randint(1, 3)) if rng.random() < chance else []

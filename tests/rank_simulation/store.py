@@ -1,4 +1,4 @@
-"""A stand-in for `TCPStore`, with its ways.
+"""This fake store behaves like `TCPStore`.
 
 A write returns at once, and reaches the server later, but before that connection's next call. A
 `multi_set` can arrive in pieces, and the server then sets its first keys again with each.
