@@ -1,8 +1,8 @@
-"""What ranks tell each other. Messages merge, so a leader passes on one for its whole group."""
+"""Ranks send each other these messages. They merge, so a leader sends one for its group."""
 
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,8 +24,8 @@ from asynclog.distributed.tree import MEMBERS
 
 Key = tuple[Any, ...]
 
-# Begins the key of a request for totals, before its number; and of the answer, before the number of
-# each rank's last request that it is for.
+# The key of a request for totals is (TOTALS, its number). The key of an answer is TOTALS and then,
+# for each rank, the number of its last request that is answered.
 TOTALS = None
 
 # A rank's watermark says how far it has got: 2 * step once it has logged at a step, plus 1 if it
@@ -33,8 +33,8 @@ TOTALS = None
 FINISHED = 2**63 - 1  # the watermark of a rank that is closing
 MAX_WATERMARK_STEP = FINISHED // 2 - 1
 LATE = -1  # the WATERMARK of an entry whose rank had already logged at a higher step
-# A name that goes back to a lower step begins a new lap, whose points are not those of the lap
-# before. The WATERMARK of its entries is then LATE minus the number of that lap.
+# A name rewinds when it goes back to a lower step. Its points must then not merge with the earlier
+# ones at those steps, so the WATERMARK of its entries is LATE minus the number of its rewinds.
 
 
 class Packed(NamedTuple):
@@ -49,7 +49,7 @@ class Packed(NamedTuple):
 
 
 class Status(NamedTuple):
-    """Of one rank, as of the entries that it has sent before."""
+    """A rank reports its state, which includes all entries that it has sent before."""
 
     watermark: int = -1
     failed_at: int = FINISHED  # its last watermark, if a failure made it close
@@ -64,29 +64,27 @@ class Status(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    """Entries under a name that their reader cannot take."""
+    """The rank that read these entries could not register their name."""
 
     name: str
     reason: str
     entries: Entries
 
 
-@dataclass(frozen=True)
-class Share:
-    """Some ranks' share of one summary."""
+class PartialSummary(NamedTuple):
+    """This is the part of one summary that comes from `ranks`."""
 
+    entries: Entries
     epoch_name: str
     order: int  # among the summaries of that name
     step: int | None
     time: float
-    ranks: int  # a bit for each
-    entries: Entries
-    local: bool = False  # nobody else has a share
+    ranks: int  # has a bit for each rank
+    local: bool = False  # no other rank contributes
 
     def merged(self, other: Self, names: Names) -> Self:
         steps = [step for step in (self.step, other.step) if step is not None]
-        return replace(
-            self,
+        return self._replace(
             step=max(steps, default=None),
             time=max(self.time, other.time),
             ranks=self.ranks | other.ranks,
@@ -99,34 +97,34 @@ class Message:
     """In memory, entries carry this process's name ids."""
 
     entries: Entries = field(default_factory=lambda: NO_ENTRIES)
-    shares: dict[Key, Share] = field(default_factory=dict)
+    partials: dict[Key, PartialSummary] = field(default_factory=dict)
     statuses: dict[int, Status] = field(default_factory=dict)
     refusals: list[Refusal] = field(default_factory=list)
     more: bool = False  # it was cut to size, and the rest is waiting
 
     def split(self, max_entries: int) -> tuple[Self, Self | None]:
-        """What fits one value of the store, and the rest.
+        """Return what fits one value of the store, and the rest.
 
         The statuses go with the last piece, as a watermark says that all before it has been sent.
         """
         room = max_entries - len(self.entries)
-        shares: dict[Key, Share] = {}
-        for key, share in self.shares.items():
-            room -= len(share.entries) + 1
-            if room < 0 and (shares or len(self.entries)):
+        partials: dict[Key, PartialSummary] = {}
+        for key, partial in self.partials.items():
+            room -= len(partial.entries) + 1
+            if room < 0 and (partials or len(self.entries)):
                 break
-            shares[key] = share
-        if len(self.entries) <= max_entries and len(shares) == len(self.shares):
+            partials[key] = partial
+        if len(self.entries) <= max_entries and len(partials) == len(self.partials):
             return self, None
-        others = {key: share for key, share in self.shares.items() if key not in shares}
+        others = {key: partial for key, partial in self.partials.items() if key not in partials}
         return (
-            type(self)(self.entries[:max_entries], shares, more=True),
+            type(self)(self.entries[:max_entries], partials, more=True),
             type(self)(self.entries[max_entries:], others, self.statuses),
         )
 
 
-class SummaryResult(NamedTuple):
-    """A summary or the totals over all ranks, or why there is none."""
+class Answer(NamedTuple):
+    """An answer has a summary or the totals over all ranks, or else an error."""
 
     key: Key
     entries: Entries
@@ -134,8 +132,8 @@ class SummaryResult(NamedTuple):
     highest_step: int = -1  # with totals: that of the ranks that asked
 
 
-class Verdict(NamedTuple):
-    """What the coordinator has made of the peers' values. Each field has a bit for each rank."""
+class Outcome(NamedTuple):
+    """The coordinator tells the peers what became of their values. Each field is a set of ranks."""
 
     finished: int = 0  # it has dealt with all of their values
     left_out: int = 0  # it has discarded some of their values
@@ -147,23 +145,23 @@ def merge(messages: Sequence[Message], names: Names) -> Message:
         merged.statuses.update(message.statuses)
         merged.refusals += message.refusals
         merged.more |= message.more
-        for key, share in message.shares.items():
-            known = merged.shares.get(key)
-            merged.shares[key] = share if known is None else known.merged(share, names)
+        for key, partial in message.partials.items():
+            known = merged.partials.get(key)
+            merged.partials[key] = partial if known is None else known.merged(partial, names)
     return merged
 
 
-def laps_of(entries: Entries) -> NDArray[np.int64]:
+def rewinds_of(entries: Entries) -> NDArray[np.int64]:
     return np.maximum(LATE - entries[WATERMARK], 0)
 
 
 def merge_entries(parts: Iterable[Entries], names: Names) -> Entries:
-    """One entry for each name, step and watermark, in the order of the laps and steps."""
+    """Return one entry for each name, step and watermark, sorted by rewind and step."""
     filled = [part for part in parts if len(part)]
     if not filled:
         return NO_ENTRIES
     entries = join(filled)
-    entries = entries.take(np.lexsort((entries["name"], entries["step"], laps_of(entries))))
+    entries = entries.take(np.lexsort((entries["name"], entries["step"], rewinds_of(entries))))
     merged = combine(entries, names, "step", WATERMARK)
     if len(merged) < len(entries):
         starts = run_starts(entries["name"], entries["step"], entries[WATERMARK])
@@ -172,27 +170,21 @@ def merge_entries(parts: Iterable[Entries], names: Names) -> Entries:
 
 
 def encode(message: Message, names: Names) -> bytes:
-    shares = {
-        key: (share.epoch_name, share.order, share.step, share.time, share.ranks, share.local)
-        for key, share in message.shares.items()
-    }
-    own_and_shared = [message.entries, *(share.entries for share in message.shares.values())]
-    parts = [pack(entries, names) for entries in own_and_shared]
+    packed = pack(message.entries, names)
+    partials = [(key, pack(own, names), *rest) for key, (own, *rest) in message.partials.items()]
     statuses = [(rank, *status) for rank, status in message.statuses.items()]
-    return pickle.dumps((parts, shares, statuses, message.refusals, message.more))
+    return pickle.dumps((packed, partials, statuses, message.refusals, message.more))
 
 
 def decode(data: bytes, names: Names) -> Message:
-    parts, shares, statuses, refusals, more = pickle.loads(data)
-    entries, *shared = [unpack(part, names, refusals) for part in parts]
-    message = Message(
-        entries, {}, {rank: Status(*rest) for rank, *rest in statuses}, refusals, more
+    packed, partials, statuses, refusals, more = pickle.loads(data)
+    return Message(
+        unpack(packed, names, refusals),
+        {key: PartialSummary(unpack(own, names, refusals), *rest) for key, own, *rest in partials},
+        {rank: Status(*rest) for rank, *rest in statuses},
+        refusals,
+        more,
     )
-    for (key, (epoch_name, order, step, time, ranks, local)), own in zip(
-        shares.items(), shared, strict=True
-    ):
-        message.shares[key] = Share(epoch_name, order, step, time, ranks, own, local)
-    return message
 
 
 def pack(entries: Entries, names: Names) -> Packed:

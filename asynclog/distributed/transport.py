@@ -19,7 +19,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asynclog.core.entries import ENTRY
 from asynclog.core.names import Names
 from asynclog.device.torch_private import connect_again
 from asynclog.distributed import messages
