@@ -1,4 +1,4 @@
-"""A counter's total at each step, for charts that run against it."""
+"""Charts that run against a counter need its total at each step."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from asynclog.core.media import Config
 
 
 class TotalsByStep:
-    """Takes 16 bytes for each step, since an evaluation may come any number of steps late."""
+    """Keeps every total, at 16 bytes a step, since an evaluation may come very late."""
 
     def __init__(self, start: float) -> None:
         self._steps = np.array([NO_STEP], np.int64)
@@ -21,7 +21,7 @@ class TotalsByStep:
 
     @property
     def last_step(self) -> int:
-        """NO_STEP until something is counted."""
+        """This is the step of the last count, or NO_STEP."""
         return int(self._steps.item(self._size - 1))
 
     def extend(self, steps: NDArray[np.int64], totals: Floats) -> None:
@@ -39,7 +39,7 @@ class TotalsByStep:
         return self._totals[self._steps[: self._size].searchsorted(steps, "right") - 1]
 
     def gaps_among(self, steps: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Those that have no total of their own, although a later step has. Step 0 needs none."""
+        """Return the steps that have no total, although a later step has. Step 0 needs none."""
         inner = steps[(steps > 0) & (steps < self.last_step)]
         return np.setdiff1d(inner, self._steps[: self._size])
 
@@ -48,12 +48,17 @@ def has_steps(item: Item) -> bool:
     return isinstance(item, Batch) or not isinstance(item.content, Config)
 
 
+def step_of(item: Item) -> int:
+    """Return the step of media, or of a batch's first point."""
+    return int(item.steps[0]) if isinstance(item, Batch) else item.step
+
+
 def steps_of(item: Item) -> NDArray[np.int64]:
     return item.steps if isinstance(item, Batch) else np.array([item.step], np.int64)
 
 
 def on_axis(item: Item, axis: str, totals: Floats) -> Item:
-    """`totals` has one for each of its steps."""
+    """Return the item with `totals`, which has a total for each of the item's steps."""
     if isinstance(item, Batch):
         return replace(item, axis=axis, totals=totals)
     return replace(item, axis=axis, total=totals.item())

@@ -1,4 +1,4 @@
-"""What a watch has measured, as delivery gets it."""
+"""A watch hands its measurements to the sinks' views in these types."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ NO_POINT = -np.inf  # below any statistic, so a maximum passes over it. NaN is a
 
 
 class Block(NamedTuple):
-    """A row for each step, and a column for each name. A cell has a value, or `NO_POINT`."""
+    """A block has a row for each step and a column for each name. Empty cells are `NO_POINT`."""
 
     scope: str  # tells a logger's watches apart
     names: list[str]  # never changed: a new list, no shorter, takes its place
@@ -25,6 +25,6 @@ LayerItem = Block | Media
 
 
 def widened(row: NDArray[Any], width: int, fill: float) -> NDArray[Any]:
-    """A row from before the last columns were added."""
+    """Pad a row that was made before the last columns were added."""
     missing = width - len(row)
     return np.append(row, np.full(missing, fill, row.dtype)) if missing else row

@@ -29,10 +29,10 @@ from asynclog.core.layers import Block, LayerItem
 from asynclog.core.media import Media
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier, Count, Start, SummaryRequest, Task, TotalsRequest
-from asynclog.delivery.dispatcher import Dispatcher
-from asynclog.delivery.turn import Extra
 from asynclog.distributed.base import Ranks
 from asynclog.limits import TICK_S
+from asynclog.points.assembler import Extra
+from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.watch.tables import Tables
@@ -73,20 +73,20 @@ class Worker:
         self._dispatcher = dispatcher
         self._other_names = other_names  # it notes those of media there
         self._diagnostics = diagnostics
-        self._media: list[tuple[int, Media]] = []  # of this turn, with their positions
+        self._media: list[tuple[int, Media]] = []  # of this tick, with their positions
         self._nonfinite_media: list[tuple[str, int, float]] = []  # of those: name, step, element
-        self._layers: list[Entries] = []  # of this turn, from watches
+        self._layers: list[Entries] = []  # of this tick, from watches
         self._barriers: list[Barrier] = []  # reached, but waiting for other ranks
         self._ended: list[SummaryRequest] = []  # epochs whose summaries `latest` still lacks
         self._finished = False
 
     def wake(self) -> None:
-        """Take a turn now."""
+        """Run a tick now."""
         if not self._finished:
             self.thread.wake(self._work)
 
     def unpark(self) -> None:
-        """Take a turn at the next tick."""
+        """Run a tick after TICK_S."""
         self.thread.wake(self._work_after_a_tick)
 
     def send_media(self, media: Media, position: int, nonfinite: float | None = None) -> None:
@@ -146,8 +146,8 @@ class Worker:
     def _work(self) -> None:
         while not self._finished:
             before = self._reader.position
-            self._turn()
-            busy = self._reader.position != before or self._dispatcher.holding
+            self._tick()
+            busy = self._reader.position != before or self._dispatcher.is_holding
             busy |= self._tables.waits_for_time
             busy |= self._dispatcher.watch_sinks() | self._ranks.keeps_worker_awake
             if self._finished:
@@ -157,7 +157,7 @@ class Worker:
             else:
                 self.thread.nap(TICK_S)
 
-    def _turn(self) -> None:
+    def _tick(self) -> None:
         """Each stage is guarded alone, so that a failure costs as little as it can."""
         tasks: list[Task] = []
         points = NO_ENTRIES
@@ -195,7 +195,7 @@ class Worker:
                 task.abandon()
 
     def _aggregate(self, entries: Entries) -> Entries:
-        """Update this rank's summaries and monitor, and give the entries that become points."""
+        """Update this rank's summaries and monitor, and return the entries that become points."""
         logged = self._monitor.drop_weightless(entries)
         self._monitor.check_finite(logged)
         with_copies = self._extra_reductions.apply(entries)  # a weightless value may be the maximum
@@ -210,7 +210,7 @@ class Worker:
             self._diagnostics.warn_once(*rename.warning)
 
     def _send(self, own: Entries) -> bool:
-        """Through the ranks to the sinks. True unless a barrier still waits for other ranks."""
+        """Merge with other ranks, and dispatch. Return False while a barrier waits for ranks."""
         media, self._media = self._media, []
         if self._nonfinite_media:
             self._monitor.check_media(self._nonfinite_media)
@@ -247,7 +247,7 @@ class Worker:
         return settled
 
     def _note_summaries(self) -> None:
-        """Every rank puts them into `latest`, under the names that they are written with."""
+        """Every rank puts its finished summaries into `latest`, under their output names."""
         for request in [each for each in self._ended if each.done.is_set()]:
             self._ended.remove(request)
             values = as_dict(request.entries, self._names)

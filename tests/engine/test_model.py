@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.delivery import windows
+from asynclog.points import windows
 from asynclog.sinks import Memory
 from support.device import FakeDevice
 from support.model import RULES, curves_of, rule_tuples, without_rates

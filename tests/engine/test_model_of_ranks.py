@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asynclog.delivery import windows
 from asynclog.distributed import tree
+from asynclog.points import windows
 from asynclog.sinks import Memory
 from support.model import RULES, curves_of, rule_tuples, without_rates
 from support.ranks import loggers_in_one_process

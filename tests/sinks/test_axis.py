@@ -11,8 +11,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl, replay
 from asynclog.cli import main
-from asynclog.delivery import axes, step_ends, windows
 from asynclog.engine import worker
+from asynclog.points import assembler, axes, windows
 from asynclog.sinks import MLflow, TensorBoard, Tracker, Wandb
 from support import wandb
 from support.faults import Tee, replay_command
@@ -50,7 +50,7 @@ def wanted(curves):
 @pytest.fixture
 def quick(monkeypatch):
     monkeypatch.setattr(worker, "TICK_S", 0.01)
-    for module in (axes, step_ends, windows):
+    for module in (axes, windows):
         monkeypatch.setattr(module, "HOLD_S", 0.05)
 
 
@@ -195,7 +195,8 @@ def test_neither_wandbs_summary_nor_later_media_hurry_a_point_past_its_count(run
     assert scalars("run")["loss"] == CURVES["loss"][:3]
 
 
-def test_a_loop_that_hangs_still_shows_its_last_point(quick):
+def test_a_loop_that_hangs_still_shows_its_last_point(quick, monkeypatch):
+    monkeypatch.setattr(assembler, "QUIET_S", 0.1)
     with AsyncLogger("run", axis="tokens") as logger:
         train(logger)
         assert eventually(lambda: scalars("run").get("loss") == CURVES["loss"])

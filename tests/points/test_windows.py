@@ -1,6 +1,7 @@
-"""When a point goes out: promptly and corrected, or once and whole."""
+"""When a point goes out: promptly and corrected, or once and final."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,15 +13,16 @@ from torch.distributed import HashStore
 from asynclog import AsyncLogger, sinks
 from asynclog.core.batch import Batch
 from asynclog.core.entries import ENTRY, NO_ENTRIES, join
+from asynclog.core.layers import Block
 from asynclog.core.media import Media, Text
 from asynclog.core.metrics import total_of
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
-from asynclog.delivery.dispatcher import Dispatcher
 from asynclog.distributed.job import Job
 from asynclog.engine.pipeline import Pipeline
 from asynclog.limits import RANK_TIMEOUT_S
+from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime.diagnostics import Diagnostics
 from support import wandb
 from support.clock import JobClock
@@ -30,18 +32,19 @@ from support.destinations import as_curves
 class Received:
     """In place of a sink's worker. `items` has every point and media in order, with any repeats."""
 
-    def __init__(self, takes_corrections):
-        self.sink = SimpleNamespace(takes_corrections=takes_corrections)
-        self.binding = SimpleNamespace(sinks=[self.sink])
+    def __init__(self, takes_corrections, steps_only_rise=False):
+        sink = SimpleNamespace(
+            takes_corrections=takes_corrections, _steps_only_rise=steps_only_rise, write_media=None
+        )
+        self.binding = SimpleNamespace(sinks=[sink])
+        self.batches = []
         self.items = []
         self.totals = {}  # of each name's last point
-
-    def select(self, items):
-        return items
 
     def put(self, items):
         for item in items:
             if isinstance(item, Batch):
+                self.batches.append(item)
                 names = [item.names[name] for name in item.ids]
                 self.items += zip(names, item.steps.tolist(), item.values.tolist(), strict=True)
                 if item.totals is not None:
@@ -61,8 +64,8 @@ class Received:
 class Loop:
     """Calls and the worker's turns, on a clock of the test's own. Names with "sum" are summed."""
 
-    def __init__(self, every=1, axis=None):
-        self.file, self.server = Received(True), Received(False)
+    def __init__(self, every=1, axis=None, steps_only_rise=False):
+        self.file, self.server = Received(True), Received(False, steps_only_rise)
         self.names = Names({"*sum*": "sum"})
         self.now, self.position = 0.0, 0
         self.entries, self.extras = [], []
@@ -90,16 +93,16 @@ class Loop:
         self.extras.append((self.position, Media("note", step, 0, Text(""), 0)))
         self.position += 1
 
-    def turn(self, *barriers, own=None):
+    def turn(self, *barriers, own=None, layers=()):
         entries, extras, self.entries, self.extras = self.entries, self.extras, [], []
-        self.dispatcher.push(join(entries), extras, [], barriers, own)
+        self.dispatcher.push(join(entries), extras, layers, barriers, own)
 
     def wait(self, seconds):
         """As the worker, which sleeps unless something is held for a time."""
         self.turn()
         for _ in range(seconds):
             self.now += 1
-            if self.dispatcher.holding:
+            if self.dispatcher.is_holding:
                 self.turn()
 
     def hurry(self):
@@ -117,7 +120,9 @@ def test_a_steady_loop_has_only_its_newest_step_held(calls_in_a_turn):
         loop.log(*call)
         if count % calls_in_a_turn == 0:
             loop.turn()
-            assert loop.file.items == loop.server.items == logged[: 2 * call[1]]
+            assert loop.file.items == logged[: 2 * call[1]]
+            # The step before is final once both names have moved on.
+            assert loop.server.items == logged[: 2 * max(count // 2 - 1, 0)]
     loop.log("sum", 11, 1)
     loop.flush()
     assert loop.file.items == loop.server.items == [*logged[:-2], logged[-1], ("sum", 11, 2)]
@@ -166,17 +171,55 @@ def test_results_that_no_window_reduces_stay_apart():
     assert loop.server.items == [("val", 0, 0), ("val", 1, 1)]
 
 
-@pytest.mark.parametrize("release", [lambda loop: loop.wait(2), Loop.hurry])
-def test_a_name_with_one_value_at_each_step_does_not_wait_for_the_next(release):
+@pytest.mark.parametrize("calls_in_a_turn", [1, 3])
+def test_a_rare_name_is_final_once_the_loop_has_logged_two_later_steps(calls_in_a_turn):
     loop = Loop()
-    for step in range(3):
-        loop.log("loss", step)
-        loop.log("sum", step)
-        loop.log("twice at first", step)
-        loop.log("twice at first" if step == 0 else "new", step, then=0)
-    assert not [item for item in loop.server.items if item[1] == 2]
-    release(loop)
-    assert [item for item in loop.server.items if item[1] == 2] == [("loss", 2, 1)]
+    loop.log("val", 10)
+    for step in (10, 20, 20, 30):
+        assert "val" not in loop.server.curves
+        loop.log("loss", step, then=5 if calls_in_a_turn == 1 else None)
+    loop.turn()
+    assert loop.server.items == [("val", 10, 1), ("loss", 10, 1), ("loss", 20, 1)]
+
+
+def test_a_name_with_one_value_at_each_step_so_far_may_still_get_two():
+    loop = Loop()
+    for step in (0, 1, 2, 3, 4, 4):
+        loop.log("loss", step, then=5)
+    assert loop.server.curves["loss"] == [(step, 1) for step in range(4)]
+
+
+def test_a_name_that_counts_micro_batches_cuts_no_step_short():
+    loop = Loop()
+    for batch in range(12):
+        loop.log("sum", batch // 4)
+        loop.log("of the batch", batch, then=5)
+    loop.flush()
+    assert loop.server.curves["sum"] == [(0, 4), (1, 4), (2, 4)]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["sum a", "sum b"]), st.integers(0, 3), st.booleans())))
+def test_steps_in_any_order_lose_no_point(program):
+    loop = Loop()
+    for name, step, has_turn in program:
+        loop.log(name, step, then=0 if has_turn else None)
+    loop.flush()
+    for name, points in loop.file.curves.items():
+        assert last_of_each_run(loop.server.curves[name]) == last_of_each_run(points)
+
+
+def last_of_each_run(points):
+    return [list(run)[-1] for _, run in groupby(points, lambda point: point[0])]
+
+
+def test_sinks_with_equal_options_share_their_batches():
+    files, servers = [Received(True), Received(True)], [Received(False), Received(False, True)]
+    loop = Loop()
+    loop.dispatcher = Dispatcher(files + servers, 1, loop.names, Diagnostics(False), lambda: 0)
+    loop.log("loss", 0)
+    loop.flush()
+    for first, second in (files, servers):
+        assert first.batches[0] is second.batches[0]
 
 
 def test_a_point_that_is_wanted_goes_although_nothing_new_has_come():
@@ -201,7 +244,7 @@ def test_nothing_is_held_for_more_than_30_s_of_quiet(name, step, axis, every):
     loop.wait(1)
     assert loop.server.curves == loop.file.curves and loop.server.curves[name] == [(step, 0.5)]
     assert loop.server.totals.get(name) == (axis and 80)
-    assert not loop.dispatcher.holding
+    assert not loop.dispatcher.is_holding
 
 
 def test_a_name_that_is_quiet_goes_while_others_go_on():
@@ -237,7 +280,7 @@ def test_pauses_neither_lose_a_value_nor_count_it_twice(program, every):
     assert loop.server.corrected == loop.file.corrected
 
 
-def test_a_validation_on_its_own_axis_is_over_when_training_goes_on():
+def test_a_validation_on_its_own_steps_is_final_at_its_next_step_or_after_30_s():
     loop = Loop()
     for epoch in range(3):
         loop.log("loss", 100 * epoch + 99)
@@ -245,34 +288,49 @@ def test_a_validation_on_its_own_axis_is_over_when_training_goes_on():
             loop.log("val", epoch, batch, then=5)
             loop.media(100 * epoch + 99)
         assert len(loop.server.curves.get("val", [])) == epoch
-        loop.log("loss", 100 * epoch + 100, then=0)
-        assert loop.server.curves["val"] == [(each, 1.5) for each in range(epoch + 1)]
+    for step in range(300, 326):
+        assert len(loop.server.curves["val"]) == 2 or step == 325
+        loop.log("loss", step, then=1)
+    assert loop.server.curves["val"] == [(epoch, 1.5) for epoch in range(3)]
 
 
-@pytest.mark.parametrize(("seconds", "first"), [(1, [(0, 4)]), (5, [(0, 1), (0, 4)])])
-def test_a_validation_beside_the_training_misleads_once_at_most(seconds, first):
+@pytest.mark.parametrize("seconds", [1, 5])
+@pytest.mark.parametrize("steps_in_a_batch", [1, 4])
+def test_a_validation_beside_the_training_makes_one_point(seconds, steps_in_a_batch):
     loop, steps = Loop(), iter(range(100, 200))
     loop.log("loss", next(steps))
     for epoch in range(3):
         for _ in range(4):
             loop.log("val sum", epoch)
-            loop.log("loss", next(steps), then=seconds)
+            for _ in range(steps_in_a_batch):
+                loop.log("loss", next(steps), then=seconds)
     loop.flush()
-    assert loop.server.curves["val sum"] == [*first, (1, 4), (2, 4)]
+    assert loop.server.curves["val sum"] == [(0, 4), (1, 4), (2, 4)]
 
 
-def test_a_flush_in_a_step_loses_nothing_and_teaches_nothing():
+@pytest.mark.parametrize("seconds", [1, 5, 29])
+def test_a_validation_beside_the_training_may_begin_at_the_loops_own_step(seconds):
+    loop = Loop()
+    for step in range(12):
+        loop.log("loss", step, then=seconds)
+        loop.log("val sum", step // 4 * 4)
+    loop.flush()
+    assert loop.server.curves["val sum"] == [(0, 4), (4, 4), (8, 4)]
+
+
+def test_a_flush_in_a_step_loses_nothing():
     loop = Loop()
     loop.log("sum", 0)
     loop.flush()
     loop.log("sum", 0, then=5)
-    loop.log("loss", 1, then=0)
+    loop.log("loss", 1)
+    loop.log("loss", 2, then=0)
     assert loop.server.curves["sum"] == [(0, 1), (0, 2)]
 
 
 @pytest.mark.parametrize("seconds", [None, 0, 5])
 def test_points_go_before_the_media_of_a_later_step(seconds):
-    loop = Loop()
+    loop = Loop(steps_only_rise=True)
     for step in range(3):
         loop.media(step)
         loop.log("sum", step, then=seconds)
@@ -284,17 +342,41 @@ def test_points_go_before_the_media_of_a_later_step(seconds):
     assert loop.server.curves["sum"] == [(0, 2), (1, 2), (2, 2)]
 
 
-def test_media_far_ahead_neither_cut_later_points_short_nor_hold_them():
-    loop = Loop()
+@pytest.mark.parametrize("steps_only_rise", [False, True])
+def test_media_far_ahead_neither_cut_later_points_short_nor_hold_them(steps_only_rise):
+    loop = Loop(steps_only_rise=steps_only_rise)
     loop.media(1000)
     for _ in range(2):
         loop.log("sum", 0, then=5)
-    loop.log("loss", 1, then=0)
+    loop.log("loss", 1)
+    loop.log("loss", 2, then=0)
     assert loop.server.curves["sum"] == [(0, 2)]
 
 
+def test_a_rare_name_goes_before_the_media_and_the_layers_of_the_next_step():
+    loop = Loop(steps_only_rise=True)
+    loop.log("val", 0)
+    loop.log("loss", 1)
+    loop.media(1)
+    loop.turn(layers=[Block("", ["norm"], np.array([1]), np.zeros(1), np.ones((1, 1)))])
+    assert not loop.server.items
+    loop.log("loss", 2, then=0)
+    assert loop.server.items == [("val", 0, 1), ("loss", 1, 1), ("note", 1, None), ("norm", 1, 1)]
+
+
+@pytest.mark.parametrize(("steps_only_rise", "seconds"), [(False, 0), (True, 30)])
+def test_media_wait_only_where_steps_must_rise_and_at_most_30_s(steps_only_rise, seconds):
+    loop = Loop(steps_only_rise=steps_only_rise)
+    loop.media(1)
+    for _ in range(seconds):
+        assert not loop.server.items
+        loop.log("sum", 0, then=1)
+    loop.log("sum", 0, then=0)
+    assert loop.server.items == [("note", 1, None)]
+
+
 def test_with_ranks_media_wait_for_the_points_of_earlier_steps():
-    loop = Loop()
+    loop = Loop(steps_only_rise=True)
     loop.log("sum", 0)
     loop.turn(own=loop.entries[0])
     loop.media(1)
@@ -317,6 +399,8 @@ def test_with_ranks_a_late_value_is_known_though_it_comes_sorted_by_step():
         loop.turn(own=NO_ENTRIES)
         loop.log(name, step)
         loop.turn(own=NO_ENTRIES)
+    assert "val sum" not in loop.server.curves
+    loop.flush()
     assert loop.server.curves["val sum"] == [(1, 2)]
 
 
@@ -328,9 +412,6 @@ pauses = st.sampled_from([None, None, 0, 1, 5, "hurry"])
 @given(st.lists(st.tuples(calls, pauses), max_size=40), st.sampled_from([1, 2, 3]))
 def test_the_pace_of_a_loop_changes_no_point(program, every):
     paced, at_once, step = Loop(every), Loop(every), 0
-    for loop in (paced, at_once):
-        loop.log("mean", 0)
-        loop.log("mean", 0)
     for (name, move), pause in program:
         step += move
         at_once.log(name, step)
@@ -367,7 +448,7 @@ def train_slowly(logger, steps):
             logger._pipeline._catch_up()
 
 
-def test_whole_points_of_values_and_timers(memory):
+def test_final_points_of_values_and_timers(memory):
     with AsyncLogger(server := Server(), memory, reduce={"tokens": "sum"}) as logger:
         train_slowly(logger, range(3))
         assert memory.history["tokens"][-1] == (2, 800) != server.history["tokens"][-1]
@@ -375,7 +456,7 @@ def test_whole_points_of_values_and_timers(memory):
 
 
 @pytest.mark.parametrize("passes_on_open", [True, False])
-def test_whole_points_under_a_wrapper(passes_on_open):
+def test_final_points_under_a_wrapper(passes_on_open):
     server = Server()
     wrapper = SimpleNamespace(write=server.write, **{"open": server.open} if passes_on_open else {})
     with AsyncLogger(wrapper, reduce={"tokens": "sum"}) as logger:
@@ -386,7 +467,7 @@ def test_whole_points_under_a_wrapper(passes_on_open):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
-def test_whole_points_in_wandb(run, native):
+def test_final_points_in_wandb(run, native):
     class Wandb(sinks.Wandb):
         takes_corrections = False
 
@@ -401,7 +482,7 @@ def test_whole_points_in_wandb(run, native):
 
 
 @pytest.mark.slow
-def test_whole_points_in_mlflow(store):
+def test_final_points_in_mlflow(store):
     class MLflow(sinks.MLflow):
         takes_corrections = False
 
@@ -412,7 +493,7 @@ def test_whole_points_in_mlflow(store):
     assert sorted(points) == [(0, 800), (1, 800), (2, 800)]
 
 
-def test_whole_points_when_a_rank_is_slower(memory, monkeypatch):
+def test_final_points_when_a_rank_is_slower(memory, monkeypatch):
     JobClock.shorten_pauses(monkeypatch.setattr)
     store, clock, server = HashStore(), JobClock(2), Server()
     jobs = [Job(store, "job", rank, range(2), 1e4, 1e4, clock) for rank in range(2)]

@@ -1,26 +1,30 @@
-"""From logged values to points: one per name and step, or per name and `every` steps."""
+"""A window combines values into one point for each name and step, or name and `every` steps."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.core.axis import step_of
 from asynclog.core.entries import NO_ENTRIES, WINDOW, Entries, combine, join, run_starts, sort_by
 from asynclog.core.names import Names
 from asynclog.core.tables import table_width
 from asynclog.limits import HOLD_S
+from asynclog.points.assembler import Tick
 
-# Put in a kept entry's order to say that it has been sent, and in its window, to close that.
+UNMERGED = 0  # as `every`: each value is a point of its own, as with torch's SummaryWriter
+
+# As a kept entry's order, this marks it as sent. As its window, this closes the window.
 _WRITTEN = -1
 
 
 class Windows:
-    """Combines each name's values until their window is over. Owned by the worker.
+    """Combines each name's values until their window is over. The worker owns it.
 
-    A window is one step, or `every` distinct steps. It is over when a later one begins. The points
-    at its last step also go HOLD_S after that step has begun. Each name's last point is kept after
-    it has been sent. If more values come for its step, they join it, and it is sent again,
-    corrected.
+    A window is one step, or `every` distinct steps, and it is over when a later one begins. The
+    points at its last step also leave HOLD_S after that step has begun, so that a slow loop shows
+    them. A point that leaves may be provisional: if more values come for its step, they join it,
+    and it leaves again as a correction.
     """
 
     def __init__(self, every: int, names: Names, went_back: Callable[[str, int, int], None]):
@@ -33,40 +37,36 @@ class Windows:
         self._newest_step = -1
         self._window = 0
         self._window_steps: set[int] = set()
-        self._last_step = -1  # the one that joined the open window last
+        self._last_step = -1  # the step that joined the open window last
         self._held_since: float | None = None
 
     @property
-    def waits_for_time(self) -> bool:
-        """Whether a point is held. Each will become due without a further call."""
+    def is_holding(self) -> bool:
         return len(self._held) > 0
 
-    def advance(self, step: int) -> None:
-        """Note that something other than a value has reached `step`."""
-        self._newest_step = max(self._newest_step, step)
-
-    def push(
-        self, entries: Entries, now: float, end: bool = False, is_pause: bool = False
-    ) -> Entries:
-        """Take entries in call order, and give the points that are due. `end` makes all due.
-
-        It also starts a new window, unless the loop has only paused: that must move no later point.
-        """
-        if not len(entries) and not end and self._held_since is None:
+    def push(self, tick: Tick) -> Entries:
+        """Take the tick's entries, and return the points that are due, in call order."""
+        if self._every == UNMERGED:
+            return tick.entries
+        if tick.own is None:  # with other ranks, this rank's media prove nothing about their steps
+            for _, item in tick.extras:
+                self._newest_step = max(self._newest_step, step_of(item))
+        end = tick.releases_all or (tick.is_awaited and self._every == 1)
+        if not len(tick.entries) and not end and self._held_since is None:
             return NO_ENTRIES
-        entries = join((self._held, entries))
+        entries = join((self._held, tick.entries))
         if self._every == 1 and not end and self._continues_table(entries):
             width = len(self._held)
-            self._held, self._held_since = entries[-width:], now
+            self._held, self._held_since = entries[-width:], tick.now
             self._newest_step = entries["step"].item(-1)
             return entries[:-width]
-        points = self._close_windows(entries, now, end)
-        if end and not is_pause:
+        points = self._close_windows(entries, tick.now, end)
+        if end and tick.is_awaited:  # a flush starts a new window, but a pause must move no window
             self._start_window()
         return points
 
     def _continues_table(self, entries: Entries) -> bool:
-        """Whether the held points are the first row of a table, whose last is at a new step."""
+        """Tell whether the held points start a table whose last row is at a new step."""
         width = len(self._held)
         if not width or table_width(entries) != width:
             return False
@@ -74,7 +74,7 @@ class Windows:
         return len(steps) == 1 and steps.pop() > self._newest_step
 
     def _close_windows(self, entries: Entries, now: float, end: bool) -> Entries:
-        """`entries` begin with those that were held."""
+        """Return the points that are due. `entries` begin with the held points."""
         before = self._open_window()
         merged = self._merge(entries)
         is_last = np.ones(len(merged), bool)
@@ -105,9 +105,9 @@ class Windows:
         return merged.take(chosen[merged["order"][chosen].argsort(kind="stable")])
 
     def _merge(self, entries: Entries) -> Entries:
-        """The kept and the new entries, sorted by name and combined."""
+        """Combine the kept and the new entries, first by step and then by window. Sort by name."""
         if len(new := entries[len(self._held) :]):
-            self.advance(int(new["step"].max()))
+            self._newest_step = max(self._newest_step, int(new["step"].max()))
             if self._every > 1:
                 new[WINDOW] = self._assign_windows(new)
         merged = join((self._written, entries)) if len(self._written) else entries
@@ -121,7 +121,7 @@ class Windows:
         return self._newest_step if self._every == 1 else self._window
 
     def _assign_windows(self, entries: Entries) -> NDArray[np.int64]:
-        """An entry that is kept out of windows gets one of its own, which is never the open one."""
+        """Number each entry's window. An entry that `every` skips gets its own, closed window."""
         windows = _WRITTEN - 1 - np.arange(len(entries), dtype=np.int64)
         usual = ~self._names.unwindowed[entries["name"]]
         windows[usual] = self._windows_of(entries["step"][usual])

@@ -1,0 +1,186 @@
+"""The dispatcher takes each tick through the assembler, and gives each sink its view of it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from asynclog.core.batch import Item
+from asynclog.core.entries import Entries
+from asynclog.core.flag import Flag
+from asynclog.core.layers import LayerItem
+from asynclog.core.names import Names
+from asynclog.core.state import CloseReason
+from asynclog.core.tasks import FRESH, Barrier, Start
+from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.points.assembler import Assembler, Extra, Tick
+from asynclog.points.axes import Axis, Gate
+from asynclog.points.layer_feed import LayerFeed
+from asynclog.points.options import read_options
+from asynclog.points.streams import Stream
+from asynclog.points.windows import Windows
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.sinks.selection import Globs
+
+
+class View:
+    """Gives one sink its part of a stream, on its axis. The worker owns it."""
+
+    def __init__(self, sink_worker: SinkWorker, every: int, axis: str | None) -> None:
+        """`every` and `axis` are the logger's."""
+        self._sink_worker = sink_worker
+        self._defaults = every, axis
+        self._known_sinks = sink_worker.binding.sinks
+        self.options = read_options(self._known_sinks, *self._defaults)
+        self.gate: Gate | None = None  # the dispatcher sets it if the sink has an axis
+        self._layer_feed = LayerFeed()
+
+    @property
+    def is_holding(self) -> bool:
+        return self._layer_feed.is_holding or (self.gate is not None and self.gate.is_holding)
+
+    def update_options(self) -> None:
+        """A wrapper may show the sinks beneath it only at its first write."""
+        if len(sinks := self._sink_worker.binding.sinks) != len(self._known_sinks):
+            self._known_sinks, self.options = sinks, read_options(sinks, *self._defaults)
+
+    def push(self, items: list[Item], stream: Stream, tick: Tick) -> None:
+        """Take the items that the stream gave in this tick."""
+        layers = self._layer_feed.push(tick, self.options, stream, items)
+        items = self.options.select(items) + layers
+        self._sink_worker.put(items if self.gate is None else self.gate.push(items, tick))
+
+
+class Dispatcher:
+    """The worker owns it. Any thread may read `needs_backpressure`, `axes` and `only_by_sink`."""
+
+    def __init__(
+        self,
+        sink_workers: Sequence[SinkWorker],
+        default_every: int,
+        names: Names,
+        diagnostics: Diagnostics,
+        clock: Callable[[], float],
+        default_axis: str | None = None,
+        start: Start = FRESH,
+    ) -> None:
+        self._sink_workers = sink_workers
+        self._defaults = default_every, default_axis
+        self._names = names
+        self._diagnostics = diagnostics
+        self._clock = clock
+        self._build(start, {})
+
+    def restart(self, start: Start) -> None:
+        """Begin again as a resumed logger does. No point is held, as a flush has come first."""
+        # If a sink keeps its points and charts them by step, the old windows warn of a step back.
+        keeps_windows = start.step is None and any(view.gate is None for view in self._views)
+        self._build(start, self._windows if keeps_windows else {})
+        for sink_worker in self._sink_workers:
+            sink_worker.restart(start)
+
+    @property
+    def axes(self) -> list[str]:
+        """These are the counters that sinks chart against."""
+        return list(self._axes)
+
+    @property
+    def only_by_sink(self) -> dict[str, Globs]:
+        """This maps each sink's label to the globs of its `only`."""
+        pairs = zip(self._sink_workers, self._views, strict=True)
+        return {sink_worker.label: view.options.only or () for sink_worker, view in pairs}
+
+    @property
+    def is_holding(self) -> bool:
+        """Tell whether an item is held. It will become due with time, so the worker stays awake."""
+        parts: list[Windows | Stream | View]
+        parts = [*self._windows.values(), *self._streams, *self._views]
+        return any(part.is_holding for part in parts)
+
+    @property
+    def needs_backpressure(self) -> bool:
+        """Tell whether a backlog is full, and may not drop."""
+        return any(each.backlog.full and not each.may_drop for each in self._sink_workers)
+
+    def watch_sinks(self) -> bool:
+        """Warn of sinks that hang. Return True while there are some to watch."""
+        return any([each.watch() for each in self._sink_workers])  # noqa: C419 (all must be asked)
+
+    def push(
+        self,
+        entries: Entries,
+        extras: Sequence[Extra],
+        layers: Sequence[LayerItem],
+        barriers: Sequence[Barrier],
+        own: Entries | None = None,
+    ) -> None:
+        """Send the points that are due, and the extras between them. Barriers make more due.
+
+        With other ranks, `entries` are those of all ranks, and `own` are this rank's new ones.
+        """
+        self._update_views()
+        tick = self._assembler.begin_tick(entries, own, extras, layers, barriers, self._clock())
+        if self._axes or not all(stream.takes_corrections for stream in self._streams):
+            self._assembler.follow(tick)
+        for axis in self._axes.values():
+            axis.follow(tick)
+        points = {every: windows.push(tick) for every, windows in self._windows.items()}
+        for stream, views in self._streams.items():
+            steps_only_rise = any(view.options.steps_only_rise for view in views)
+            items = stream.push(points[stream.every], tick, steps_only_rise)
+            for view in views:
+                view.push(items, stream, tick)
+
+    def flush(self, close_reason: CloseReason | None) -> list[Flag]:
+        """Have each sink flushed and, given a reason, closed. Return an event for each sink."""
+        methods = ["flush"]
+        if close_reason is not None:
+            methods.append("close")
+            for axis in self._axes.values():
+                axis.warn_if_never_counted()
+        if close_reason is CloseReason.SIGNAL:
+            methods.append("terminate")
+        return [[each.command(method) for method in methods][-1] for each in self._sink_workers]
+
+    def _build(self, start: Start, windows: dict[int, Windows]) -> None:
+        """Make all the parts, for a new logger and for a restart alike."""
+        self._assembler = assembler = Assembler()
+        self._windows = windows  # by `every`
+        self._axes: dict[str, Axis] = {}  # by counter
+        self._streams: dict[Stream, list[View]] = {}
+        self._views = [View(each, *self._defaults) for each in self._sink_workers]
+        for view in self._views:
+            every, counter = view.options.every, view.options.axis
+            if every not in windows:
+                windows[every] = Windows(every, self._names, self._warn_of_step_back)
+            if counter is not None and counter not in self._axes:
+                self._axes[counter] = Axis(
+                    counter, start, assembler, self._names, self._diagnostics
+                )
+            if counter is not None and not view.options.keeps_steps:
+                view.gate = Gate(self._axes[counter])
+        self._add_streams(self._views)
+
+    def _add_streams(self, views: Sequence[View]) -> None:
+        """Views with equal options share a new stream."""
+        groups = defaultdict(list)
+        for view in views:
+            groups[view.options.every, view.options.takes_corrections].append(view)
+        for options, group in groups.items():
+            self._streams[Stream(*options, self._assembler, self._names)] = group
+
+    def _update_views(self) -> None:
+        """A view moves to a stream of final points if its sink turns out to take no corrections."""
+        for view in self._views:
+            view.update_options()
+        for stream, views in list(self._streams.items()):
+            moving = [x for x in views if x.options.takes_corrections != stream.takes_corrections]
+            if moving and stream.takes_corrections:
+                self._streams[stream] = [view for view in views if view not in moving]
+                self._add_streams(moving)
+
+    def _warn_of_step_back(self, name: str, before: int, after: int) -> None:
+        self._diagnostics.warn_once(
+            "backwards",
+            f"{name!r} went back from step {before} to step {after}. It is still written, but "
+            "TensorBoard then hides its later points: use a step that only rises, or "
+            "load_state_dict() or resume_step= after a restart",
+        )
