@@ -174,7 +174,9 @@ class Dispatcher:
         for stream, views in list(self._streams.items()):
             moving = [x for x in views if x.options.takes_corrections != stream.takes_corrections]
             if moving and stream.takes_corrections:
-                self._streams[stream] = [view for view in views if view not in moving]
+                del self._streams[stream]
+                if staying := [view for view in views if view not in moving]:
+                    self._streams[stream] = staying
                 self._add_streams(moving)
 
     def _warn_of_step_back(self, name: str, before: int, after: int) -> None:

@@ -423,6 +423,21 @@ def test_the_pace_of_a_loop_changes_no_point(program, every):
     assert paced.server.curves == paced.file.corrected == at_once.file.curves
 
 
+@settings(max_examples=150)
+@given(st.lists(st.tuples(calls, st.sampled_from([None, None, 0, 5, 20]), st.booleans())))
+def test_steps_that_only_rise_reach_a_sink_in_order(program):
+    loop, step = Loop(steps_only_rise=True), 0
+    for (name, move), pause, is_media in program:
+        step += move
+        loop.media(step) if is_media else loop.log(name, step)
+        if pause is not None:
+            loop.wait(pause)
+    loop.wait(30)
+    steps = [step for _, step, _ in loop.server.items]
+    assert steps == sorted(steps) and not loop.dispatcher.is_holding
+    assert loop.server.corrected == loop.file.corrected
+
+
 class Server(sinks.Memory):
     """Keeps repeats, as wandb and MLflow do."""
 
