@@ -8,11 +8,11 @@ from asynclog.errors import AsyncLogError, AsyncLogWarning, NonFiniteError
 
 if TYPE_CHECKING:
     from asynclog.copies import Pending, to_device, to_host
-    from asynclog.delivery.replay import replay
-    from asynclog.delivery.replay.report import Report as ReplayReport
     from asynclog.epoch import Epoch
     from asynclog.graphs import Captured
     from asynclog.logger import AsyncLogger, restore_logger
+    from asynclog.replaying import replay
+    from asynclog.replaying.report import Report as ReplayReport
     from asynclog.sinks.reading import read_config, read_jsonl, read_table
     from asynclog.summary_writer import SummaryWriter
     from asynclog.syncs import find_syncs
@@ -58,7 +58,7 @@ _HOMES = {
     "Captured": "graphs",
     "Epoch": "epoch",
     "Pending": "copies",
-    "ReplayReport": "delivery.replay.report:Report",
+    "ReplayReport": "replaying.report:Report",
     "Spike": "watch.spikes",
     "SummaryWriter": "summary_writer",
     "SyncReport": "syncs.report:Report",
@@ -68,7 +68,7 @@ _HOMES = {
     "read_config": "sinks.reading",
     "read_jsonl": "sinks.reading",
     "read_table": "sinks.reading",
-    "replay": "delivery.replay",
+    "replay": "replaying",
     "restore_logger": "logger",
     "to_device": "copies",
     "to_host": "copies",

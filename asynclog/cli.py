@@ -90,8 +90,8 @@ def _add_replay(commands: Any) -> None:
 
 
 def _run_replay(options: argparse.Namespace) -> int:
-    from asynclog.delivery.replay import replay
-    from asynclog.delivery.replay.targets import parse_target
+    from asynclog.replaying import replay
+    from asynclog.replaying.targets import parse_target
     from asynclog.runtime import terminal
 
     def say(message: object) -> None:

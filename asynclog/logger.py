@@ -19,7 +19,6 @@ from asynclog.core.exact import Number
 from asynclog.core.names import check_name
 from asynclog.core.rules import Reduce
 from asynclog.core.state import CloseReason, Outcome
-from asynclog.delivery import SinkStats
 from asynclog.device.torch_private import TRACES_SETTERS
 from asynclog.device.transfers import Choice, TransferName
 from asynclog.distributed import find_job
@@ -33,6 +32,7 @@ from asynclog.limits import (
     RANK_TIMEOUT_S,
     SUMMARY_TIMEOUT_S,
 )
+from asynclog.outbox import SinkStats
 from asynclog.sinks.base import check_axis, check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
 from asynclog.timing.timers import Timer

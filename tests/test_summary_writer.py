@@ -19,7 +19,7 @@ from torch.utils.tensorboard import SummaryWriter as Stock
 
 from asynclog import AsyncLogger, AsyncLogWarning, SummaryWriter
 from asynclog.capture import media
-from asynclog.delivery.outbox.backlog import Backlog
+from asynclog.outbox.backlog import Backlog
 from asynclog.sinks import files
 from asynclog.summary_writer import drafts
 from support import wandb

@@ -9,8 +9,6 @@ from asynclog.capture.reader import QueueReader
 from asynclog.core.flag import Flag
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
-from asynclog.delivery.outbox import Outbox
-from asynclog.delivery.outbox.disk import Disk
 from asynclog.distributed.base import Ranks
 from asynclog.engine.outcome import Ending
 from asynclog.engine.waiting import SecondsLeft, countdown, earliest, wait
@@ -22,6 +20,8 @@ from asynclog.limits import (
     SIGTERM_TOTAL_S,
     STALL_S,
 )
+from asynclog.outbox import Outbox
+from asynclog.outbox.disk import Disk
 from asynclog.runtime import sigterm
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
@@ -96,7 +96,7 @@ class Barriers:
         late = {each: each.describe_pending() for each in self._late_sinks(barrier)}
         in_time = not ahead_of_sinks and not late
         for each in self._outboxes:
-            each.stop()
+            each.sender.stop()
         grace = countdown(_LAST_TRY_S if timeout is None else _GRACE_S)
         for thread in self._threads():
             thread.join(max(grace(), 0))

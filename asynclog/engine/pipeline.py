@@ -30,10 +30,6 @@ from asynclog.core.tasks import (
     Start,
     TotalsRequest,
 )
-from asynclog.delivery import SinkStats
-from asynclog.delivery.dispatcher import Dispatcher
-from asynclog.delivery.outbox import Outbox, labels_of
-from asynclog.delivery.outbox.disk import Disk
 from asynclog.device import devices, pinned
 from asynclog.device.ring import Ring
 from asynclog.device.transfers import Choice, TransferName
@@ -49,6 +45,9 @@ from asynclog.limits import (
     DEFAULT_SPILL_BYTES,
     DEFAULT_SPILL_DIR,
 )
+from asynclog.outbox import Outbox, SinkStats, labels_of
+from asynclog.outbox.disk import Disk
+from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
@@ -233,7 +232,7 @@ class Pipeline:
             self.channel.close(waits=True)
             self.diagnostics.warn_held()
             if outcome == "finished" and in_time and self.ranks.writes:
-                self.unused_options.warn(self._outboxes)
+                self.unused_options.warn(self._dispatcher.only_by_sink)
             if in_time and not self._reader.lost and not self._queue.items:
                 self._ring.release()
             self._nothing_lost = in_time and self._barriers.lost_nothing()

@@ -1,13 +1,12 @@
 """Warnings for the names and globs in a logger's options that never matched."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 
 from asynclog.core.metrics import Kind, amount_of
 from asynclog.core.names import Names
-from asynclog.delivery.outbox import Outbox
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.sinks.selection import matches
+from asynclog.sinks.selection import Globs, matches
 
 
 class UnusedOptions:
@@ -20,8 +19,7 @@ class UnusedOptions:
         self._totals = list(totals)
         self._diagnostics = diagnostics
 
-    def warn(self, sinks: Sequence[Outbox]) -> None:
-        """A sink that got nothing at all has a warning of its own."""
+    def warn(self, only_by_sink: Mapping[str, Globs]) -> None:
         names = self._names
         counters = names.sources(Kind.COUNT)
         amounts = {amount_of(counter).source for counter in counters}
@@ -31,8 +29,8 @@ class UnusedOptions:
             self._warn("totals", self._totals, counters, "counter that was counted")
             self._warn("reduce", names.given_patterns, set(names.sources(Kind.LOGGED)) - amounts)
             self._warn("track's only", self.shown, written)
-            for sink in sinks:
-                self._warn(f"{sink.label}'s only", sink.globs_in_use, written)
+            for label, only in only_by_sink.items():
+                self._warn(f"{label}'s only", only, written)
 
     def _warn(
         self,

@@ -26,12 +26,12 @@ from asynclog.core.exact import Number
 from asynclog.core.locks import reentrant_lock
 from asynclog.core.media import Media
 from asynclog.core.state import CloseReason
-from asynclog.delivery.dispatcher import UNMERGED
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import Rejected
 from asynclog.integrations.arguments import Arguments, read_now
 from asynclog.integrations.patch import Function, Patch
 from asynclog.integrations.tracker_calls import CallReader, step_of
+from asynclog.points.windows import UNMERGED
 from asynclog.runtime import lifecycle
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding

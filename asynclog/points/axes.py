@@ -6,12 +6,12 @@ import numpy as np
 
 from asynclog.core.axis import TotalsByStep, has_steps, on_axis, steps_of
 from asynclog.core.batch import Batch, Item
-from asynclog.core.derived import total_of
 from asynclog.core.entries import NO_ENTRIES, NO_STEP, select
+from asynclog.core.metrics import total_of
 from asynclog.core.names import Names
 from asynclog.core.tasks import Start
-from asynclog.delivery.parcels import size_of
 from asynclog.limits import HOLD_S, MAX_STEP
+from asynclog.outbox.queued import size_of
 from asynclog.points.assembler import Assembler, Tick
 from asynclog.runtime.diagnostics import Diagnostics
 
@@ -56,7 +56,7 @@ class Axis:
 
     def follow(self, tick: Tick) -> None:
         """Record the tick's totals, after the assembler has followed the tick."""
-        if (id := self._names.find_derived(total_of(self.counter))) is None:
+        if (id := self._names.id_of(total_of(self.counter))) is None:
             return
         self._id = id
         if len(new := select(tick.entries, tick.entries["name"] == id)):

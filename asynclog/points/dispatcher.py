@@ -10,7 +10,7 @@ from asynclog.core.layers import LayerItem
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import FRESH, Barrier, Start
-from asynclog.delivery.sink_worker import SinkWorker
+from asynclog.outbox import Outbox
 from asynclog.points.assembler import Assembler, Extra, Tick
 from asynclog.points.axes import Axis, Gate
 from asynclog.points.layer_feed import LayerFeed
@@ -24,11 +24,11 @@ from asynclog.sinks.selection import Globs
 class View:
     """Gives one sink its part of a stream, on its axis. The worker owns it."""
 
-    def __init__(self, sink_worker: SinkWorker, every: int, axis: str | None) -> None:
+    def __init__(self, outbox: Outbox, every: int, axis: str | None) -> None:
         """`every` and `axis` are the logger's."""
-        self._sink_worker = sink_worker
+        self._sink_worker = outbox
         self._defaults = every, axis
-        self._known_sinks = sink_worker.binding.sinks
+        self._known_sinks = outbox.binding.sinks
         self.options = read_options(self._known_sinks, *self._defaults)
         self.gate: Gate | None = None  # the dispatcher sets it if the sink has an axis
         self._layer_feed = LayerFeed()
@@ -54,7 +54,7 @@ class Dispatcher:
 
     def __init__(
         self,
-        sink_workers: Sequence[SinkWorker],
+        outboxes: Sequence[Outbox],
         default_every: int,
         names: Names,
         diagnostics: Diagnostics,
@@ -62,7 +62,7 @@ class Dispatcher:
         default_axis: str | None = None,
         start: Start = FRESH,
     ) -> None:
-        self._sink_workers = sink_workers
+        self._outboxes = outboxes
         self._defaults = default_every, default_axis
         self._names = names
         self._diagnostics = diagnostics
@@ -74,8 +74,8 @@ class Dispatcher:
         # If a sink keeps its points and charts them by step, the old windows warn of a step back.
         keeps_windows = start.step is None and any(view.gate is None for view in self._views)
         self._build(start, self._windows if keeps_windows else {})
-        for sink_worker in self._sink_workers:
-            sink_worker.restart(start)
+        for outbox in self._outboxes:
+            outbox.restart(start)
 
     @property
     def axes(self) -> list[str]:
@@ -85,8 +85,8 @@ class Dispatcher:
     @property
     def only_by_sink(self) -> dict[str, Globs]:
         """This maps each sink's label to the globs of its `only`."""
-        pairs = zip(self._sink_workers, self._views, strict=True)
-        return {sink_worker.label: view.options.only or () for sink_worker, view in pairs}
+        pairs = zip(self._outboxes, self._views, strict=True)
+        return {outbox.label: view.options.only or () for outbox, view in pairs}
 
     @property
     def is_holding(self) -> bool:
@@ -98,11 +98,11 @@ class Dispatcher:
     @property
     def needs_backpressure(self) -> bool:
         """Tell whether a backlog is full, and may not drop."""
-        return any(each.backlog.full and not each.may_drop for each in self._sink_workers)
+        return any(each.backlog.full and not each.may_drop for each in self._outboxes)
 
     def watch_sinks(self) -> bool:
         """Warn of sinks that hang. Return True while there are some to watch."""
-        return any([each.watch() for each in self._sink_workers])  # noqa: C419 (all must be asked)
+        return any([each.watch() for each in self._outboxes])  # noqa: C419 (all must be asked)
 
     def push(
         self,
@@ -138,7 +138,7 @@ class Dispatcher:
                 axis.warn_if_never_counted()
         if close_reason is CloseReason.SIGNAL:
             methods.append("terminate")
-        return [[each.command(method) for method in methods][-1] for each in self._sink_workers]
+        return [[each.command(method) for method in methods][-1] for each in self._outboxes]
 
     def _build(self, start: Start, windows: dict[int, Windows]) -> None:
         """Make all the parts, for a new logger and for a restart alike."""
@@ -146,7 +146,7 @@ class Dispatcher:
         self._windows = windows  # by `every`
         self._axes: dict[str, Axis] = {}  # by counter
         self._streams: dict[Stream, list[View]] = {}
-        self._views = [View(each, *self._defaults) for each in self._sink_workers]
+        self._views = [View(each, *self._defaults) for each in self._outboxes]
         for view in self._views:
             every, counter = view.options.every, view.options.axis
             if every not in windows:

@@ -18,9 +18,9 @@ from torch.utils import tensorboard
 
 from asynclog.capture.media import Draft
 from asynclog.capture.torch_compile import uncompiled
-from asynclog.delivery import SinkStats
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_STEP
+from asynclog.outbox import SinkStats
 from asynclog.summary_writer import drafts
 from asynclog.summary_writer.events import EventQueue, QueuedEventWriter, new_event, tag_text
 

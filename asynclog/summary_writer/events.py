@@ -18,9 +18,9 @@ from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
 from asynclog.core.state import CloseReason, State
-from asynclog.delivery.dispatcher import UNMERGED
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError, Rejected
+from asynclog.points.windows import UNMERGED
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.given import WritersFile
 from asynclog.sinks.urls import without_passwords

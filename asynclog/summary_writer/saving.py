@@ -7,7 +7,7 @@ from typing import Any
 from tensorboard.util.tensor_util import make_ndarray
 
 from asynclog.core.batch import Item
-from asynclog.delivery.replay.checks import RowCheck
+from asynclog.replaying.checks import RowCheck
 from asynclog.sinks.jsonl_rows import Decoder
 
 

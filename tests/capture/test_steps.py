@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.delivery import windows
+from asynclog.points import windows
 from asynclog.sinks import Memory
 from support.waiting import eventually
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from asynclog import AsyncLogWarning, read_jsonl
-from asynclog.delivery.outbox.backlog import Backlog
 from asynclog.integrations.relay import Relay
+from asynclog.outbox.backlog import Backlog
 from support.faults import identity, replay_command
 from support.interrupts import each_point
 from support.waiting import eventually, run_script

@@ -407,7 +407,7 @@ def test_forgotten_loggers_are_drained_and_leave_nothing_behind(device, held_by_
 
 
 def test_the_worker_sleeps_once_no_point_is_held(logger, memory, monkeypatch):
-    monkeypatch.setattr("asynclog.delivery.step_ends.QUIET_S", 3600)
+    monkeypatch.setattr("asynclog.points.assembler.QUIET_S", 3600)
     logger.log(1, 0)
     assert logger.flush()
     eventually(lambda: logger._pipeline._queue._worker_is_parked)

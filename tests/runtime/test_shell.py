@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.delivery.replay.report import how_to_go_on
+from asynclog.replaying.report import how_to_go_on
 from asynclog.runtime import shell
 from asynclog.sinks.wandb.commands import sync_advice
 from support.faults import Faulty

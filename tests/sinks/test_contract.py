@@ -168,7 +168,7 @@ def test_an_only_that_is_wrong_is_named():
         sinks.Memory(only=[1])
     logger = AsyncLogger(sinks.Memory(only="los"))
     logger.log(1)
-    with pytest.warns(AsyncLogWarning, match=r"Memory got nothing.*only=\['los'\]"):
+    with pytest.warns(AsyncLogWarning, match="'los' in Memory's only matches no name"):
         logger.close()
 
 

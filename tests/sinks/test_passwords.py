@@ -10,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.cli import main
-from asynclog.delivery.replay import sending
+from asynclog.replaying import sending
 from asynclog.sinks import MLflow, TensorBoard, Tracker
 from asynclog.sinks.urls import without_passwords
 from support.faults import replay_command, spilled_files

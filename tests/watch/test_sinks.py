@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
-from asynclog.delivery import layer_feed
+from asynclog.points import layer_feed
 from asynclog.sinks import Console, Memory, MLflow, Tracker, Wandb
 from support import tensorboard, wandb
 from support.ranks import loggers_in_one_process

@@ -17,9 +17,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from asynclog import AsyncLogError, AsyncLogWarning, read_jsonl, replay
-from asynclog.delivery.outbox import sender
-from asynclog.delivery.replay import saved_log, sending
 from asynclog.errors import Gone
+from asynclog.outbox import sender
+from asynclog.replaying import saved_log, sending
 from asynclog.sinks import Jsonl, Memory, Rejected
 from support.saved_logs import EVERYTHING, IN_EVERYTHING, PIXELS, curve_rows, row, write_log
 from support.waiting import eventually

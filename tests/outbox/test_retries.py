@@ -10,10 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl, replay
-from asynclog.delivery import outbox
-from asynclog.delivery.outbox import sender
+from asynclog import AsyncLogger, AsyncLogWarning, outbox, read_jsonl, replay
 from asynclog.engine import barriers
+from asynclog.outbox import sender
 from asynclog.sinks import Jsonl, binding, files
 from support.faults import Faulty, hung, identity, log_in_batches, replay_command, spilled_files
 from support.waiting import DEADLINE_S, eventually

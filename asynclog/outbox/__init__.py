@@ -13,19 +13,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypedDict
 
-from asynclog.core.batch import Batch, Item
+from asynclog.core.batch import Item
 from asynclog.core.flag import Flag
-from asynclog.core.media import Config
 from asynclog.core.tasks import Start
-from asynclog.delivery.outbox.backlog import Backlog, LostSegment
-from asynclog.delivery.outbox.disk import Disk
-from asynclog.delivery.outbox.queued import Restart
-from asynclog.delivery.outbox.saving import Saver
-from asynclog.delivery.outbox.sender import Sender
 from asynclog.errors import Gone, Rejected
+from asynclog.outbox.backlog import Backlog, LostSegment
+from asynclog.outbox.disk import Disk
+from asynclog.outbox.queued import Restart
+from asynclog.outbox.saving import Saver
+from asynclog.outbox.sender import Sender
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.binding import Binding
-from asynclog.sinks.selection import Globs, globs_of, select
 from asynclog.sinks.urls import without_passwords
 
 HANG_S = 20.0  # a call into a sink that does nothing for this long gets a warning
@@ -56,7 +54,6 @@ class Outbox:
         their order, and a full backlog holds up the loop, as long as the sink is only slow."""
         self.label = label
         self.binding = binding
-        self.sink = binding.target
         file_stem = re.sub(r"[^\w-]", "_", label)[-50:]
         self.backlog = Backlog(max_bytes, disk, file_stem)
         self._saver = Saver(self.backlog, disk, file_stem, binding)
@@ -71,8 +68,6 @@ class Outbox:
         self._disk = disk
         self._diagnostics = diagnostics
         self._is_proxy = is_proxy
-        self._only = globs_of(self.sink)
-        self._was_offered_names = self._took_a_name = False
         self._last_error: BaseException | None = None
         self._has_hung = False
 
@@ -82,11 +77,6 @@ class Outbox:
         is_left = self.backlog.closed and counts.pending
         has_failed = sender.command_failed or sender.is_gone
         return bool(counts.dropped or counts.saved or is_left or has_failed)
-
-    @property
-    def globs_in_use(self) -> Globs:
-        """Those of its `only`, once one of them has matched."""
-        return self._only if self._only and self._took_a_name else ()
 
     @property
     def may_drop(self) -> bool:
@@ -111,11 +101,6 @@ class Outbox:
             incomplete=incomplete,
             last_error=self._last_error,
         )
-
-    def select(self, items: Sequence[Item], is_selected: bool = False) -> list[Item]:
-        """What the sink takes. `is_selected`: its `only` has been applied to them already."""
-        only = None if is_selected else self._only
-        return [part for item in items if (part := self._select(item, only)) is not None]
 
     def put(self, items: Sequence[Item]) -> None:
         if items:
@@ -146,15 +131,6 @@ class Outbox:
             )
         is_busy = self.backlog.counts.pending > 0 or self.backlog.awaited
         return is_busy and not self._has_hung and not self.sender.is_gone
-
-    def stop(self) -> None:
-        if self._only and self._was_offered_names and not self._took_a_name:
-            self._diagnostics.warn_once(
-                (self.label, "only"),
-                f"{self.label} got nothing, as no name that was logged matches "
-                f"only={list(self._only)}",
-            )
-        self.sender.stop()
 
     def save(self) -> None:
         """Once the sender has stopped: save all that the sink lacks, or count it as dropped."""
@@ -190,15 +166,6 @@ class Outbox:
     def _is_hung(self) -> bool:
         since = self.sender.silent_since
         return since is not None and time.monotonic() - since > HANG_S
-
-    def _select(self, item: Item, only: Globs | None) -> Item | None:
-        if not isinstance(item, Batch) and not hasattr(self.sink, "write_media"):
-            return None
-        taken = select(item, only)
-        if isinstance(item, Batch) or not isinstance(item.content, Config):
-            self._was_offered_names = True
-            self._took_a_name |= taken is not None
-        return taken
 
     def _make_room(self) -> None:
         backlog, may_drop, by_age = self.backlog, self.may_drop, self.binding.drops_by_age

@@ -13,9 +13,9 @@ from pathlib import Path
 from asynclog.core.batch import Item
 from asynclog.core.flag import Flag
 from asynclog.core.locks import reentrant_lock
-from asynclog.delivery.outbox.backlog import Backlog
-from asynclog.delivery.outbox.disk import Disk, append_privately
-from asynclog.delivery.outbox.queued import Queued, Restart, Segment, encode
+from asynclog.outbox.backlog import Backlog
+from asynclog.outbox.disk import Disk, append_privately
+from asynclog.outbox.queued import Queued, Restart, Segment, encode
 from asynclog.runtime.shell import command_line
 from asynclog.sinks.base import Translate
 from asynclog.sinks.binding import Binding

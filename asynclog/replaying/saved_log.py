@@ -19,7 +19,7 @@ import numpy as np
 from asynclog.core.axis import TotalsByStep, has_steps, on_axis, steps_of
 from asynclog.core.batch import Batch, Item
 from asynclog.core.entries import NO_STEP
-from asynclog.delivery.replay.checks import RowCheck
+from asynclog.replaying.checks import RowCheck
 from asynclog.runtime.diagnostics import warn
 from asynclog.sinks.jsonl_reader import first_void_steps, is_restart, read_rows
 from asynclog.sinks.jsonl_rows import Decoder

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, read_jsonl, read_table, replay
-from asynclog.delivery.replay import order
+from asynclog.replaying import order
 from asynclog.sinks import TensorBoard
 from support import tensorboard
 from support.saved_logs import EVERYTHING, row, write_log

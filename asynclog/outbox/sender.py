@@ -13,9 +13,9 @@ from functools import partial
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
-from asynclog.delivery.outbox.backlog import Backlog, LostSegment
-from asynclog.delivery.outbox.queued import Command, Kind, Queued, Restart
 from asynclog.errors import Gone
+from asynclog.outbox.backlog import Backlog, LostSegment
+from asynclog.outbox.queued import Command, Kind, Queued, Restart
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import Cancelled, SinkCall

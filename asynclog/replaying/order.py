@@ -5,9 +5,9 @@ from operator import itemgetter
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config
-from asynclog.delivery.replay.held import Held, places
-from asynclog.delivery.replay.saved_log import NAMED_MEDIA, SavedLog
 from asynclog.errors import AsyncLogError
+from asynclog.replaying.held import Held, places
+from asynclog.replaying.saved_log import NAMED_MEDIA, SavedLog
 from asynclog.sinks import files
 from asynclog.sinks.jsonl_rows import line
 from asynclog.sinks.tensorboard.files import prefix_between

@@ -10,13 +10,13 @@ from tqdm import tqdm
 from asynclog.core.batch import Item
 from asynclog.core.flag import Flag
 from asynclog.core.state import Outcome
-from asynclog.delivery.replay import targets
-from asynclog.delivery.replay.held import Held
-from asynclog.delivery.replay.order import place_among_event_files, sort_jsonl
-from asynclog.delivery.replay.report import Report, how_to_go_on
-from asynclog.delivery.replay.saved_log import SavedLog
-from asynclog.delivery.replay.sending import MEDIA, VALUES, Hung, Sending
 from asynclog.errors import AsyncLogError
+from asynclog.replaying import targets
+from asynclog.replaying.held import Held
+from asynclog.replaying.order import place_among_event_files, sort_jsonl
+from asynclog.replaying.report import Report, how_to_go_on
+from asynclog.replaying.saved_log import SavedLog
+from asynclog.replaying.sending import MEDIA, VALUES, Hung, Sending
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks import Jsonl, Sink, Wandb
 from asynclog.sinks.base import Loop, check_count, is_second_run

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
 from asynclog.core.media import Config
-from asynclog.delivery.outbox.backlog import Backlog
-from asynclog.delivery.outbox.disk import Disk
-from asynclog.delivery.outbox.queued import Kind, kind_of
-from asynclog.delivery.outbox.sender import Retries, Sender
 from asynclog.errors import Gone
 from asynclog.limits import STALL_S
+from asynclog.outbox.backlog import Backlog
+from asynclog.outbox.disk import Disk
+from asynclog.outbox.queued import Kind, kind_of
+from asynclog.outbox.sender import Retries, Sender
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.outages import Cause, asked_wait, cause_of

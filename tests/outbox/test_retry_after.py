@@ -12,8 +12,8 @@ import pytest
 import requests
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl, replay
-from asynclog.delivery.outbox import sender
-from asynclog.delivery.replay import sending
+from asynclog.outbox import sender
+from asynclog.replaying import sending
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks import MLflow
 from asynclog.sinks.outages import asked_wait

@@ -1,5 +1,5 @@
 """Sending a saved JSON Lines log to any sink."""
 
-from asynclog.delivery.replay.session import replay
+from asynclog.replaying.session import replay
 
 __all__ = ["replay"]

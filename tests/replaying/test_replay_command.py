@@ -12,7 +12,7 @@ import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.cli import main
-from asynclog.delivery.replay import sending
+from asynclog.replaying import sending
 from asynclog.sinks import Jsonl, MLflow, TensorBoard, Wandb
 from asynclog.sinks.urls import without_passwords
 from support import tensorboard, wandb

@@ -17,8 +17,8 @@ from asynclog.core.axis import steps_of
 from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import split
 from asynclog.core.media import Config, Media
-from asynclog.delivery.replay.checks import RowCheck
-from asynclog.delivery.replay.saved_log import NAMED_MEDIA
+from asynclog.replaying.checks import RowCheck
+from asynclog.replaying.saved_log import NAMED_MEDIA
 from asynclog.sinks import Jsonl, TensorBoard
 from asynclog.sinks.jsonl_reader import is_restart, read_rows
 from asynclog.sinks.tensorboard.config_tag import CONFIG_TAGS

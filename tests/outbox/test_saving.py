@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, SummaryWriter, read_jsonl
-from asynclog.delivery.replay import replay
 from asynclog.engine import barriers
 from asynclog.errors import Gone
 from asynclog.integrations.relay import Relay
+from asynclog.replaying import replay
 from asynclog.sinks import Memory, Rejected, files
 from asynclog.sinks.guard import guarded
 from support.faults import (

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning, limits, read_jsonl
-from asynclog.delivery.outbox import disk
 from asynclog.engine import barriers
 from asynclog.engine.outcome import Ending
+from asynclog.outbox import disk
 from asynclog.runtime import sigterm
 from asynclog.sinks import files
 from support.faults import (

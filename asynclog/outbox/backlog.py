@@ -16,8 +16,8 @@ from typing import NamedTuple
 from asynclog.core.batch import Batch, Item
 from asynclog.core.flag import Flag
 from asynclog.core.locks import reentrant_lock
-from asynclog.delivery.outbox.disk import Disk
-from asynclog.delivery.outbox.queued import (
+from asynclog.outbox.disk import Disk
+from asynclog.outbox.queued import (
     Command,
     Kind,
     Queued,
