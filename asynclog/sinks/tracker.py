@@ -1,16 +1,16 @@
-"""A sink for the trackers that asynclog has no sink of its own for."""
+"""Logs through the trackers that asynclog has no sink of its own for."""
 
 import inspect
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Media, Text
 from asynclog.core.pickling import pickled_by_arguments
+from asynclog.errors import Gone
 from asynclog.sinks.base import (
     Layers,
     SinkContext,
@@ -22,19 +22,20 @@ from asynclog.sinks.base import (
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.guard import guarded
-from asynclog.sinks.mlflow.stores import Store
+from asynclog.sinks.mlflow.runs import Store
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import is_summary_writer, records
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
-from asynclog.sinks.wandb import commands
-from asynclog.sinks.wandb.file_names import safe_file_names
-from asynclog.sinks.wandb.inner_run import InnerRun
+from asynclog.sinks.wandb import runs
+from asynclog.sinks.wandb.open_run import InnerRun
+from asynclog.sinks.wandb.rows import safe_file_names
 from asynclog.sinks.wandb.sink import as_wandb_object
 
 
 class _Opened(NamedTuple):
     caller: Caller
     warn_once: WarnOnce
+    unsaved: list[Item]  # logged since the tracker was last saved
     run: InnerRun | None = None
 
 
@@ -69,27 +70,22 @@ class Tracker:
         run = wandb_run_of(self.tracker)  # a Lightning logger starts it now, on the user's thread
         inner = None if run is None else InnerRun(run, context)
         self._replay_to = replay_arguments(self.tracker)
-        remember(self, _Opened(Caller(), context.warn_once, inner))
+        remember(self, _Opened(Caller(), context.warn_once, [], inner))
 
     def write(self, batch: Batch) -> Iterator[int]:
-        called_at = []  # of the rows that are written
+        opened, counts = self._opened(), self._log_rows(batch)
         with self._watching():
-            try:
-                for step, _, values in batch._charted_rows():
-                    now = time.time()
-                    self._log(values, step)
-                    called_at.append(now)
-                    yield 1
-            finally:
-                if called_at:
-                    self._note_sent(batch._slice(0, batch._row_bounds[len(called_at)]), called_at)
+            yield from (
+                counts if opened.run is None else opened.run.unconfirmed.adding(batch, counts)
+            )
+            opened.unsaved.append(batch)
             self._save()
 
     def write_media(self, media: Media) -> None:
-        now = time.time()
         with self._watching():
             self._write_media(media)
-        self._note_sent(media, [now])
+        if (run := self._opened().run) is not None:
+            run.unconfirmed.add(media)
 
     def flush(self) -> None:
         with self._watching():
@@ -111,13 +107,29 @@ class Tracker:
     def _replay_arguments(self) -> list[str]:
         return list(self._replay_to)
 
-    def _watching(self) -> AbstractContextManager[None]:
-        run = self._opened().run
-        return nullcontext() if run is None else run.unconfirmed.watching()
+    def _unconfirmed(self) -> list[Item]:
+        opened = self._opened()
+        return opened.unsaved.copy() if opened.run is None else opened.run.unconfirmed.items()
 
-    def _note_sent(self, item: Item, called_at: list[float]) -> None:
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Wrap calls to the tracker, and raise Gone if they can never work again."""
         if (run := self._opened().run) is not None:
-            run.unconfirmed.add(item, called_at)
+            with run.unconfirmed.watching():
+                yield
+            return
+        # CSVLogger would take rows into its memory, and raise RuntimeError when it saves them.
+        _check_directory(getattr(destination_of(self.tracker), "metrics_file_path", None))
+        try:
+            yield
+        except FileNotFoundError as error:
+            _check_directory(error.filename)
+            raise
+
+    def _log_rows(self, batch: Batch) -> Iterator[int]:
+        for step, _, values in batch._charted_rows():
+            self._log(values, step)
+            yield 1
 
     def _write_media(self, media: Media) -> None:
         content, destination = media.content, destination_of(self.tracker)
@@ -140,14 +152,11 @@ class Tracker:
 
     def _save(self) -> None:
         destination = destination_of(self.tracker)
-        path = getattr(destination, "metrics_file_path", None)
-        if isinstance(path, str) and "://" not in path:
-            # CSVLogger raises RuntimeError if its directory has been removed.
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         if hasattr(self.tracker, "log_hyperparams") and hasattr(self.tracker, "save"):
             self._call(self.tracker.save)  # a Lightning logger's; wandb's `save` is for files
         if _has_own_step(destination):
             self._call(destination.sync)  # DVCLiveLogger's `save` does nothing
+        self._opened().unsaved.clear()
 
     def _write_config(self, config: Config) -> None:
         for name in ("log_hyperparams", "store_init_configuration", "log_params"):
@@ -169,7 +178,7 @@ class Tracker:
         )
 
     def _opened(self) -> _Opened:
-        return recall(self) or _Opened(Caller(), ignore_warning)
+        return recall(self) or _Opened(Caller(), ignore_warning, [])
 
 
 def is_tracker(target: object) -> bool:
@@ -181,20 +190,28 @@ def is_tracker(target: object) -> bool:
 
 
 def replay_arguments(tracker: Any) -> list[str]:
-    """Empty if no command can name its destination. It never raises."""
+    """Return the target for `asynclog replay`, or nothing if none fits. This never raises."""
     try:
-        return _mlflow_arguments(tracker) if _is_mlflows(tracker) else _other_arguments(tracker)
+        return _mlflow_arguments(tracker) if _logs_to_mlflow(tracker) else _other_arguments(tracker)
     except Exception:
         return []
 
 
-def _is_mlflows(tracker: Any) -> bool:
+def _check_directory(path: object) -> None:
+    """Raise Gone if this is a local file whose directory is missing. Trackers make it only once."""
+    if isinstance(path, str | os.PathLike) and "://" not in str(path):
+        directory = os.path.dirname(path)
+        if directory and not os.path.exists(directory):
+            raise Gone(f"the tracker's directory {directory} was removed")
+
+
+def _logs_to_mlflow(tracker: Any) -> bool:
     names = {getattr(each, "__name__", None) for each in (tracker, *type(tracker).__mro__)}
     return not names.isdisjoint({"mlflow", "MLFlowLogger", "MLflowTracker"})
 
 
 def _mlflow_arguments(tracker: Any) -> list[str]:
-    """From private attributes, as Lightning's `run_id` and `experiment` would start a run."""
+    """This reads private attributes, as Lightning's `run_id` and `experiment` would start a run."""
     from mlflow import MlflowClient
 
     if hasattr(tracker, "_mlflow_client"):
@@ -208,7 +225,7 @@ def _mlflow_arguments(tracker: Any) -> list[str]:
 def _other_arguments(tracker: Any) -> list[str]:
     if (run := wandb_run_of(tracker)) is not None:
         # Lightning's logger has an axis of its own. The others pass the step on to wandb.
-        return commands.replay_arguments(run, native=not hasattr(tracker, "log_metrics"))
+        return runs.replay_arguments(run, native=not hasattr(tracker, "log_metrics"))
     if is_summary_writer(writer := destination_of(tracker)):
         directory = directory_of(writer)
         return [directory if "://" in directory else os.path.abspath(directory)]
@@ -222,7 +239,7 @@ def _log_method(tracker: Any) -> Any:
 
 
 def _has_own_step(tracker: object) -> bool:
-    """As DVCLive's `Live` does."""
+    """Tell whether the tracker keeps the step itself, as DVCLive's `Live` does."""
     return all(hasattr(type(tracker), name) for name in ("log_metric", "step", "sync"))
 
 

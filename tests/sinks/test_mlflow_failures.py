@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog import AsyncLogger, AsyncLogWarning, cli, read_jsonl
 from asynclog.core.state import CloseReason
 from asynclog.errors import Gone
 from asynclog.sinks import MLflow, Rejected
 from asynclog.sinks.mlflow import failures
+from support.faults import replay_command
 from support.waiting import eventually, run_script
 
 mlflow = pytest.importorskip("mlflow")
@@ -96,17 +97,17 @@ def test_sigterm(server):
 def test_an_outage_shows_at_once_and_loses_nothing(server, status):
     logger = AsyncLogger(MLflow(server.run_id, tracking_uri=server.uri))
     server.refuse = lambda *_: status
-    with pytest.warns(AsyncLogWarning, match="ConnectionError.*the server's reason"):
+    with pytest.warns(AsyncLogWarning, match="the server's reason"):
         logger.log(1, 0)
         eventually(lambda: not logger.flush(0.05) and len(server.refusals) > 4)
-    assert isinstance(last_error(logger).__cause__, mlflow.MlflowException)
+    assert isinstance(last_error(logger), mlflow.MlflowException)
     server.refuse = lambda *_: None
     assert logger.close()
     assert server.metrics == [("loss", 0, 1)]
 
 
 def test_a_server_that_is_down_at_the_start_is_waited_for_aloud(server, monkeypatch):
-    monkeypatch.setattr(failures, "_PATIENCE_S", 0.01)
+    monkeypatch.setattr(failures, "_WARN_AFTER_S", 0.01)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
     server.retry_after = 1
     secret = server.uri.replace("//", "//me:secret@")
@@ -129,14 +130,14 @@ def test_the_users_own_calls_keep_their_retries(server, monkeypatch):
 
 
 @quietly
-@pytest.mark.parametrize(("status", "kind"), [(500, ConnectionError), (413, Rejected)])
+@pytest.mark.parametrize(("status", "kind"), [(500, OSError), (413, Rejected)])
 def test_an_unusable_artifact_store_fails_at_once(server, status, kind):
     with AsyncLogger(MLflow(server.run_id, tracking_uri=server.uri)) as logger:
         server.refuse = lambda path, _: status if "artifacts" in path else None
         logger.text("note", "hello", 0)
-        assert type(eventually(lambda: last_error(logger))) is kind
+        assert isinstance(eventually(lambda: last_error(logger)), kind)
         server.refuse = lambda *_: None
-    assert server.artifacts == ["note/0.txt"] * (kind is ConnectionError)
+    assert server.artifacts == ["note/0.txt"] * (kind is not Rejected)
 
 
 @quietly
@@ -233,23 +234,34 @@ def test_the_name_that_a_file_store_had_first_keeps_its_curve(file_store, names)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", ["run", "directory", "database"])
-def test_a_local_store_that_is_taken_away(store, file_store, lost):
+def test_what_a_removed_run_or_store_lacks_is_saved(store, file_store, lost):
     client = file_store
     if lost == "database":
         shutil.copy(store.tracking_uri.removeprefix("sqlite:///"), "place/store.db")
         client = mlflow.MlflowClient(f"sqlite:///{Path('place/store.db').resolve()}")
-    with AsyncLogger(sink := MLflow(tracking_uri=client.tracking_uri, experiment="e")) as logger:
-        logger.log(0, 0)
-        assert logger.flush()
-        shutil.rmtree(next(Path().rglob(sink.run_id)) if lost == "run" else "place")
-        with pytest.warns(AsyncLogWarning, match=f"no longer has the run {sink.run_id}"):
-            logger.log(1, 1)
-            logger.text("note", "hello", 1)
-            assert logger.flush(120)
-    run = client.get_run(sink.run_id)
-    assert (run.info.status, run.data.metrics) == ("FINISHED", {"loss": 1})
-    assert client.get_experiment(run.info.experiment_id).name == "e"
-    assert [each.path for each in client.list_artifacts(sink.run_id)] == ["note"]
+    logger = AsyncLogger(sink := MLflow(tracking_uri=client.tracking_uri, experiment="e"))
+    logger.log(0, 0)
+    assert logger.flush()
+    shutil.rmtree(next(Path().rglob(sink.run_id)) if lost == "run" else "place")
+    with pytest.warns(AsyncLogWarning) as caught:
+        logger.log(1, 1)
+        assert not logger.flush()
+        logger.text("note", "hello", 1)
+        assert not logger.close(outcome="failed")
+    assert f"no longer has the run {sink.run_id}" in str([x.message for x in caught])
+    command = replay_command(caught)
+    assert read_jsonl(command[2]) == {"loss": [(1, 1)]}
+    assert Path("place").exists() == (lost == "run")
+    if lost == "run":
+        assert cli.main(command[1:]) == 0
+    else:  # MLflow makes a store only once in a process
+        Path("place").mkdir()  # MLflow 2 does not make a database's directory
+        run_script("import sys, asynclog.cli as c; sys.exit(c.main(sys.argv[1:]))", *command[1:])
+    if lost == "database":
+        client._tracking_client.store.engine.dispose()  # its connections are to the old file
+    (run,) = client.search_runs([client.get_experiment_by_name("e").experiment_id])
+    assert (run.info.status, run.data.metrics) == ("FAILED", {"loss": 1})
+    assert [each.path for each in client.list_artifacts(run.info.run_id)] == ["note"]
 
 
 @quietly

@@ -9,11 +9,12 @@ import pytest
 import torch
 import wandb
 
-from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.sinks import Tracker
 from asynclog.sinks.tracker import replay_arguments
+from support.faults import replay_command
 from support.tensorboard import accumulate, scalars
-from support.waiting import run_script
+from support.waiting import eventually, run_script
 from support.wandb import config, curve, rows
 
 pytestmark = pytest.mark.slow
@@ -58,27 +59,60 @@ def test_a_name_that_no_file_can_have_holds_up_no_other():
         for step, name in enumerate(["loss", "損" * 90, "loss"]):
             logger.log(1, step, name=name)
         assert not logger.close()
-    assert "no file can have that name" in str(caught[0].message)
+    assert "File name too long" in str(caught[0].message)
     points = table("dvclive/plots/metrics/loss.tsv", delimiter="\t")
     assert [point["step"] for point in points] == ["0", "2"]
 
 
-@pytest.mark.parametrize("kind", ["csv", "dvclive"])
-def test_a_tracker_whose_directory_is_removed_carries_on(kind):
-    if kind == "csv":
-        tracker = pytest.importorskip("lightning.pytorch.loggers").CSVLogger("csv", "", "")
-        path, delimiter = "csv/metrics.csv", ","
-    else:
-        tracker = pytest.importorskip("dvclive").Live(save_dvc_exp=False)
-        path, delimiter = "dvclive/plots/metrics/loss.tsv", "\t"
-    with AsyncLogger(tracker) as logger:
+def test_a_tracker_that_makes_its_removed_directory_again_carries_on():
+    with AsyncLogger(pytest.importorskip("dvclive").Live(save_dvc_exp=False)) as logger:
         logger.config({"lr": 0.1})
         logger.log(1, 1)
         assert logger.flush()
-        shutil.rmtree(kind)
+        shutil.rmtree("dvclive")
         logger.log(2, 2)
         assert logger.close()
-    assert table(path, delimiter=delimiter) == [{"loss": "2", "step": "2"}]
+    assert table("dvclive/plots/metrics/loss.tsv", delimiter="\t") == [{"loss": "2", "step": "2"}]
+
+
+class InFiles:
+    def __init__(self):
+        Path("files").mkdir()
+
+    def log(self, values, step):
+        Path(f"files/{step}.json").write_text(json.dumps(values))
+
+
+@pytest.mark.parametrize("kind", ["csv", "files"])
+def test_what_a_tracker_whose_directory_is_removed_lacks_is_saved(kind):
+    if kind == "csv":
+        tracker = pytest.importorskip("lightning.pytorch.loggers").CSVLogger("csv", "", "")
+    else:
+        tracker = InFiles()
+    logger = AsyncLogger(tracker)
+    logger.log(1, 1)
+    assert logger.flush()
+    shutil.rmtree(kind)
+    with pytest.warns(AsyncLogWarning) as caught:
+        logger.log(2, 2)
+        assert not logger.close()
+    assert f"{kind} was removed" in str(caught[0].message) and not Path(kind).exists()
+    assert read_jsonl(replay_command(caught)[2]) == {"loss": [(2, 2)]}
+
+
+def test_rows_that_a_tracker_fails_to_save_are_saved_for_replay():
+    class Unsaved(Plain):
+        log_hyperparams = None
+
+        def save(self):
+            raise OSError("the disk is full")
+
+    logger = AsyncLogger(Unsaved())
+    with pytest.warns(AsyncLogWarning) as caught:
+        logger.log(1, 0)
+        eventually(lambda: not logger.flush(0.05) and logger.stats()["Tracker"]["last_error"])
+        assert not logger.close(0.1)
+    assert read_jsonl(replay_command(caught)[2]) == {"loss": [(0, 1)]}
 
 
 def test_trackio_as_a_module_and_as_a_run(tmp_path):

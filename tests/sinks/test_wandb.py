@@ -13,11 +13,12 @@ import pytest
 import torch
 import wandb
 
-from asynclog import AsyncLogger, AsyncLogWarning
+from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.sinks import Memory, Tracker, Wandb
 from asynclog.sinks.wandb import hooks
 from asynclog.sinks.wandb.rows import key_of
 from support.destinations import OpenedTwice
+from support.faults import replay_command, rows_in
 from support.names import HARD_NAMES
 from support.waiting import eventually, is_running, run_script, start_python, write_script
 from support.wandb import axes, config, curve, online, rows
@@ -168,32 +169,36 @@ def test_media_arrive_under_names_that_no_file_can_have(run, finished, tmp_path,
 
 
 def log_around_a_removal(sink):
-    with AsyncLogger(sink) as logger:
-        for step in range(4):
-            logger.log(step, step)
-            logger.image("sample", torch.full((3, 2, 2), step / 4), step)
-            assert logger.flush()
-            if step in (1, 2):
-                shutil.rmtree(Path(sink.run.settings.sync_dir).parent)
-        assert logger.close()
+    """Returns what `close` does."""
+    logger = AsyncLogger(sink)
+    for step in range(4):
+        logger.log(step, step)
+        logger.image("sample", torch.full((3, 2, 2), step / 4), step)
+        logger.flush()
+        if step in (1, 2):
+            shutil.rmtree(Path(sink.run.settings.sync_dir).parent, ignore_errors=True)
+    return logger.close()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_ours", [False, True])
-def test_an_offline_run_whose_directory_is_removed_keeps_its_rows(tmp_path, is_ours):
-    log_around_a_removal(
-        Wandb(dir=str(tmp_path)) if is_ours else Wandb(wandb.init(dir=str(tmp_path)))
-    )
+def test_the_rows_of_an_offline_run_whose_directory_is_removed_are_saved(tmp_path, is_ours):
+    sink = Wandb(dir=str(tmp_path)) if is_ours else Wandb(wandb.init(dir=str(tmp_path)))
+    with pytest.warns(AsyncLogWarning) as caught:
+        assert not log_around_a_removal(sink)
+    assert "directory was removed" in str([each.message for each in caught])
+    assert hooks.is_finished(sink.run) == is_ours
     wandb.finish()
     wandb.teardown()
-    assert curve(rows(tmp_path), "loss") == identity(4)
-    assert len(list(tmp_path.rglob("sample_*.png"))) == 1
+    path = replay_command(caught)[2]
+    assert read_jsonl(path) == {"loss": identity(4)}
+    assert [row["step"] for row in rows_in(path) if "image" in row] == [0, 1, 2, 3]
 
 
 @pytest.mark.slow
 def test_an_online_run_whose_directory_is_removed_carries_on():
     with online() as backend:
-        log_around_a_removal(Wandb(project="tests"))
+        assert log_around_a_removal(Wandb(project="tests"))
         assert backend.charts()["loss"] == identity(4)
         assert backend.charts()["sample"][-1][1]["path"] in backend.shown()["files"]
 

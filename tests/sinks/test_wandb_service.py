@@ -1,4 +1,4 @@
-"""When wandb's service dies, each row is in the run's file or is saved, and none is in both."""
+"""When wandb's service dies, each row is in the run's file or is saved, or both."""
 
 import signal
 import warnings
@@ -10,13 +10,14 @@ import pytest
 import torch
 import wandb
 
-from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
+from asynclog import AsyncLogger, AsyncLogWarning, cli, read_jsonl
 from asynclog.sinks import Tracker, Wandb
 from asynclog.sinks.wandb import unconfirmed
 from sinks.test_wandb import UNTIL_HELPED, fast_loop, identity, log_until_helped
 from sinks.test_wandb_endings import sync
+from support.saved_logs import curve_rows, write_log
 from support.waiting import eventually, is_running, start_python, wait_for, write_script
-from support.wandb import Backend, curve, rows
+from support.wandb import Backend, curve, online, rows
 
 pytestmark = [pytest.mark.slow, fast_loop]
 
@@ -47,6 +48,13 @@ def saved():
     return [point for path in paths for point in read_jsonl(path).get("loss", [])]
 
 
+def assert_none_is_lost(arrived, count):
+    """The saved points are the last ones, and begin no later than the arrived ones end."""
+    first_saved = count - len(saved())
+    assert arrived == identity(len(arrived)) and saved() == identity(count)[first_saved:]
+    assert first_saved <= len(arrived)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize("kind", ["axis", "native", "tracker"])
 def test_it_dies_in_mid_run(doomed, monkeypatch, kind, number):
@@ -64,7 +72,8 @@ def test_it_dies_in_mid_run(doomed, monkeypatch, kind, number):
         eventually(lambda: not is_running(pid))
         assert not logger.close()
     arrived = in_file("global_step" if kind == "axis" else "_step")
-    assert len(arrived) >= 60 and arrived + saved() == identity(190)
+    assert_none_is_lost(arrived, 190)
+    assert len(saved()) <= 130  # what was confirmed is not saved again
     said = "\n".join(str(each.message) for each in caught)
     assert "service has died" in said and "helper process" not in said
     assert not saved() or f"wandb:uncategorized/{doomed.id} --offline" in said
@@ -83,7 +92,7 @@ def test_what_it_swallowed_is_not_called_written(doomed, call):
         assert not getattr(logger, call)()
         logger.close()
     stats = logger.stats()["Wandb"]
-    assert stats["written"] + stats["saved"] == 3 and in_file() + saved() == identity(1)
+    assert stats["written"] + stats["saved"] == 3 and saved() == identity(1)
 
 
 def test_what_close_calls_written_outlives_it(doomed):
@@ -105,7 +114,7 @@ def test_it_dies_under_the_helper(doomed):
         eventually(lambda: helper._rows_done[0] > before + 100)
         kill_service()
         assert not logger.close()
-    assert in_file() + saved() == identity(first + 3000)
+    assert_none_is_lost(in_file(), first + 3000)
     assert not any("helper process" in str(each.message) for each in caught)
     assert not is_running(helper._process.pid)
 
@@ -113,12 +122,30 @@ def test_it_dies_under_the_helper(doomed):
 @pytest.mark.parametrize("has_file", [True, False])
 def test_little_is_held_for_it(tmp_path, monkeypatch, has_file):
     if not has_file:
-        monkeypatch.setattr(unconfirmed.Unconfirmed, "_open_log", lambda self: None)
+        monkeypatch.setattr(unconfirmed.Unconfirmed, "_open_file", lambda self: None)
     with AsyncLogger(sink := Wandb(dir=str(tmp_path), native_step=True)) as logger:
-        for step in range(12):
+        for step in range(24):
             logger.image("sample", torch.zeros(3, 300, 300), step)
             assert logger.flush()
-            assert sum(each.nbytes for each in sink._open_run._unconfirmed._sent) < 1.5 * 2**20
+            held = sink._unconfirmed()
+            assert sum(each.nbytes for each in held) < (1.5 if has_file else 5.5) * 2**20
+            assert held[-1].step == step and (has_file or len(held) >= min(step + 1, 15))
+    assert not sink._unconfirmed()
+
+
+def test_rows_are_held_before_they_count_as_written(run, monkeypatch):
+    """A deadline may come while the service hangs in the middle of a batch."""
+    held, log = [], run.log
+
+    def note_held(*arguments, **options):
+        held.append(sum(map(len, sink._unconfirmed())))
+        log(*arguments, **options)
+
+    monkeypatch.setattr(run, "log", note_held)
+    with AsyncLogger(sink := Wandb(run)) as logger:
+        for step in range(5):
+            logger.log(step, step)
+    assert held == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("is_online", [False, True])
@@ -148,7 +175,19 @@ def test_sigterm_to_every_process_of_the_job(is_online):
                 process.kill()
         _, err = wait_for(job, -signal.SIGTERM)
         assert "deadline" not in err and "helper process" not in err
-        assert in_file() + saved() == identity(count)
+        assert_none_is_lost(in_file(), count)
         if is_online and in_file():
             sync(err, other)
-            assert other.charts()["loss"] + saved() == identity(count)
+            assert_none_is_lost(other.charts()["loss"], count)
+
+
+@pytest.mark.parametrize("options", [[], ["--native-step"]])
+def test_a_replay_that_repeats_rows_delivers_the_others(options):
+    with online() as backend:
+        with AsyncLogger(Wandb(project="tests", id="abc", native_step=bool(options))) as logger:
+            for step in range(3):
+                logger.log(step, step)
+        status = cli.main(["replay", write_log(curve_rows(5)), "wandb:team/tests/abc", *options])
+        assert status == 0 or options  # with wandb 0.19, repeats at its own step count as refused
+        points = curve(backend.rows(), "loss", "_step" if options else "global_step")
+        assert sorted(set(points)) == identity(5)

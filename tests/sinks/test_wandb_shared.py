@@ -176,7 +176,7 @@ def test_an_object_that_wandb_refuses_holds_up_nothing(run, tmp_path, monkeypatc
 
 
 def test_a_signal_handler_can_flush_in_the_middle_of_the_users_call(run, monkeypatch):
-    monkeypatch.setattr(shared_run, "_LOCK_PATIENCE_S", 0.01)
+    monkeypatch.setattr(shared_run, "_LOCK_TIMEOUT_S", 0.01)
     monkeypatch.setattr(UserRows, "log", lambda *_: flushed.append(logger.flush(20)))
     flushed = []
     with AsyncLogger(run) as logger:

@@ -1,8 +1,8 @@
-"""Making MLflow's calls fail promptly, and telling an outage from a refusal.
+"""Makes MLflow's calls fail promptly, and recognizes its refusals.
 
 MLflow's HTTP client retries by itself, silently, for four minutes and up to two minutes apart. Its
 settings for that are environment variables, which the user's own calls share. So we wrap the
-private function that they end up in, and change its arguments only within `promptly`.
+private function that they end up in, and change its arguments only within `without_retries`.
 """
 
 import re
@@ -13,13 +13,13 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
 
-from asynclog.errors import Gone, Rejected
+from asynclog.errors import Rejected
 from asynclog.sinks.base import WarnOnce
 from asynclog.sinks.outages import BUSY_STATUSES
 from asynclog.sinks.urls import without_passwords
 
 _CONNECT_S = 5.0
-_PATIENCE_S = 5.0
+_WARN_AFTER_S = 5.0
 _REFUSING_CODES = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
 _REFUSING_STATUSES = (400, 413, 414, 415, 422)
 # A file store keeps each metric and parameter in a file of its name, and calls this its own error.
@@ -32,30 +32,36 @@ _is_our_call = ContextVar("asynclog_mlflow_call", default=False)
 
 
 @contextmanager
-def promptly() -> Iterator[None]:
-    """The block's errors become `Rejected` or `ConnectionError`, unless they look like our bugs."""
+def without_retries() -> Iterator[None]:
+    """Make the block's requests fail at once, so that the logger does the retrying."""
     _wrap_requests()
     outer = _is_our_call.get()
     try:
         _is_our_call.set(True)  # in the `try`, as a replay does this where Ctrl-C may come
         yield
-    except (Rejected, Gone, ConnectionError, TypeError, LookupError, AttributeError):
-        raise
-    except Exception as error:
-        kind = Rejected if _is_refusal(error) else ConnectionError
-        raise kind(without_passwords(str(error) or repr(error))) from error
     finally:
         _is_our_call.set(outer)
 
 
 @contextmanager
+def rejecting_refusals() -> Iterator[None]:
+    """Turn MLflow's refusal of a request into Rejected. All other errors pass."""
+    try:
+        yield
+    except Exception as error:
+        if _is_refusal(error):
+            raise Rejected(without_passwords(str(error) or repr(error))) from error
+        raise
+
+
+@contextmanager
 def warning_if_slow(uri: str, warn_once: WarnOnce) -> Iterator[None]:
-    """Around calls that keep the client's silent retries. A local store is slow only when new."""
+    """Wrap calls that keep the client's silent retries. A local store is slow only when new."""
     message = (
         f"still waiting for MLflow at {without_passwords(uri)} to open the run; if it is down, "
         "its client tries for minutes and then raises: MLFLOW_HTTP_REQUEST_MAX_RETRIES limits that"
     )
-    timer = threading.Timer(_PATIENCE_S, warn_once, [("mlflow wait", uri), message])
+    timer = threading.Timer(_WARN_AFTER_S, warn_once, [("mlflow wait", uri), message])
     timer.name, timer.daemon = "asynclog-mlflow-wait", True
     if not uri.startswith(("file:", "sqlite:")) and ("://" in uri or uri == "databricks"):
         with suppress(RuntimeError):  # no thread can start at exit
@@ -67,12 +73,12 @@ def warning_if_slow(uri: str, warn_once: WarnOnce) -> Iterator[None]:
 
 
 def is_missing(error: BaseException) -> bool:
-    """Whether an error from `promptly` says that the store has no such run."""
-    return getattr(error.__cause__, "error_code", None) == "RESOURCE_DOES_NOT_EXIST"
+    """Tell whether MLflow's error says that the store has no such run."""
+    return getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST"
 
 
 def refused_files(message: str) -> Callable[[str], bool] | None:
-    """If a file store could make no file for a key, a test for the keys that it would fail on."""
+    """If a file store could make no file for a key, return a test for the keys that it fails on."""
     if (match := _BAD_FILE.search(message)) is None:
         return None
     reason, path = match.groups()
@@ -82,7 +88,7 @@ def refused_files(message: str) -> Callable[[str], bool] | None:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Not a refused login, which a new token mends."""
+    """A refused login does not count, as a new token fixes it."""
     message = str(error)
     return (
         isinstance(error, ImportError | UnicodeError)  # such as for an artifact store's library

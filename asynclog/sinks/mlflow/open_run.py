@@ -1,8 +1,9 @@
-"""Writing to one MLflow run, so that a bad value or a lost store costs as little as possible."""
+"""Writes to one MLflow run, so that a value that MLflow refuses costs no other."""
 
 import dataclasses
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,10 +14,13 @@ from asynclog.core.state import Outcome
 from asynclog.errors import Gone, Rejected
 from asynclog.sinks.base import WarnOnce
 from asynclog.sinks.mlflow import keys
-from asynclog.sinks.mlflow.failures import is_missing, promptly, refused_files
-from asynclog.sinks.mlflow.starting import start_successor
-from asynclog.sinks.mlflow.status import ENDED, Lease, end_run
-from asynclog.sinks.mlflow.stores import Store
+from asynclog.sinks.mlflow.failures import (
+    is_missing,
+    refused_files,
+    rejecting_refusals,
+    without_retries,
+)
+from asynclog.sinks.mlflow.runs import ENDED, Lease, Store, end_run
 
 T = TypeVar("T")
 _Point = tuple[str, Number, float, int]  # name, value, time, step
@@ -26,20 +30,17 @@ _MAX_PARAMETER_LENGTH = 6_000
 
 
 class OpenRun:
-    """As one sink writes to it. Without a lease the run is the user's, who ends it."""
+    """Writes one sink's values. Without a lease the run is the user's, who ends it."""
 
     def __init__(self, client: Any, info: Any, lease: Lease | None, warn_once: WarnOnce) -> None:
         self.id: str = info.run_id
         self.lease = lease
         self.store = Store(client)
         self.is_empty = True
+        self.has_vanished = False
         self._client = client
         self._warn_once = warn_once
         self._keys = keys.Keys(client, self.id, warn_once)
-        self._experiment_id = info.experiment_id
-        # Asked for now, since it is needed once the store is gone.
-        is_local = self.store.path is not None
-        self._experiment = client.get_experiment(info.experiment_id).name if is_local else None
 
     def write(self, batch: Batch) -> Iterator[int]:
         self.is_empty = False
@@ -66,11 +67,8 @@ class OpenRun:
             if not unless_ended or self._client.get_run(self.id).info.status not in ENDED:
                 end_run(self._client, self.store, self.id, outcome)
 
-        try:
-            self._insist(request)
-        except (ConnectionError, Rejected) as error:
-            if self._find_stage(error) == "active":  # else there is nothing left to end
-                raise
+        with suppress(Gone):  # there is no run left to end
+            self._request(request)
 
     def _write_rows(self, rows: list[Row]) -> Iterator[int]:
         """One bad value has its whole request refused. Halving the request finds its row."""
@@ -112,13 +110,13 @@ class OpenRun:
             ]
             self._client.log_batch(self.id, metrics=metrics, synchronous=True)
 
-        def respell(refusal: str) -> bool:
+        def rename(refusal: str) -> bool:
             nonlocal points
             sent = (self._keys.metrics.key_of(name) for name, *_ in points)
             points = points[keys.count_stored(sent, refusal) :]
             return keys.respell(self._keys.metrics, refusal)
 
-        self._send(request, respell)
+        self._send(request, rename)
 
     def _log_parameters(self, settings: Sequence[tuple[str, str]]) -> None:
         from mlflow.entities import Param
@@ -146,63 +144,57 @@ class OpenRun:
             text = json.dumps(dataclasses.asdict(content), default=lambda array: array.tolist())
             self._client.log_text(self.id, text, f"{path}.json")
 
-    def _send(self, request: Callable[[], None], respell: Callable[[str], bool]) -> None:
-        """`respell` gets a refusal, and tells whether the request is worth making again."""
-        has_moved = False
+    def _send(self, request: Callable[[], None], rename: Callable[[str], bool]) -> None:
+        """`rename` gets a refusal's text, and tells whether the request now has new keys."""
         while True:
             try:
-                return self._insist(request)
-            except (ConnectionError, Rejected) as error:
-                stage = self._find_stage(error)
-                if stage == "deleted":
-                    raise Gone(f"the run {self.id} was deleted: restore it in MLflow") from error
-                if stage == "missing" and not has_moved:
-                    self._move_to_new_run()
-                    has_moved = True
-                elif not (isinstance(error, Rejected) and respell(str(error))):
+                return self._request(request)
+            except Rejected as error:
+                if not rename(str(error)):
                     raise
 
-    def _insist(self, request: Callable[[], None]) -> None:
-        """Make a refused request once more, after seeing that the store works.
+    def _request(self, request: Callable[[], None]) -> None:
+        """Raise Rejected only if the store refuses the request twice while it answers others.
 
-        A store that refused everything may have recovered just before we looked. A file store's
+        A store that refused everything may have recovered just before we checked. A file store's
         refusal of a key leaves no doubt, and it has kept the values ahead of that key.
         """
         try:
-            with promptly():
-                request()
+            self._request_once(request)
         except Rejected as error:
-            if refused_files(str(error)) or self._find_stage(error) != "active":
+            if refused_files(str(error)):
                 raise
-            with promptly():
-                request()
+            self._request_once(request)
 
-    def _find_stage(self, error: Exception) -> str:
-        """Whether the run is "active", "deleted" or "missing", if the error casts doubt on it.
+    def _request_once(self, request: Callable[[], None]) -> None:
+        if self.store.was_removed():
+            raise self._vanished()
+        with without_retries():
+            try:
+                with rejecting_refusals():
+                    request()
+            except Exception as error:
+                if isinstance(error, Rejected) or is_missing(error):
+                    self._check_run()
+                raise
 
-        This also keeps a store that refuses everything from passing for bad data.
+    def _check_run(self) -> None:
+        """Raise Gone if the run is deleted or missing.
+
+        If the store refuses this request too, its error passes, and the logger retries.
         """
         try:
-            with promptly():
-                is_new = self.store.restore()
-                if is_new or isinstance(error, Rejected) or is_missing(error):
-                    return str(self._client.get_run(self.id).info.lifecycle_stage)
-                return "active"
-        except (ConnectionError, Rejected) as failure:
-            if is_missing(failure):
-                return "missing"
-            raise ConnectionError(str(failure)) from failure.__cause__
+            stage = self._client.get_run(self.id).info.lifecycle_stage
+        except Exception as error:
+            if is_missing(error):
+                raise self._vanished() from error
+            raise
+        if stage == "deleted":
+            raise Gone(f"the run {self.id} was deleted: restore it in MLflow")
 
-    def _move_to_new_run(self) -> None:
-        with promptly():
-            new = start_successor(self._client, self._experiment, self._experiment_id)
-        old, self.id = self.id, new
-        self._keys = keys.Keys(self._client, self.id, self._warn_once)
-        self.lease = self.lease or Lease(self.id)
-        self._warn_once(
-            ("mlflow moved", old),
-            f"MLflow's store no longer has the run {old}, so logging goes on in {self.id}",
-        )
+    def _vanished(self) -> Gone:
+        self.has_vanished = True
+        return Gone(f"MLflow's store no longer has the run {self.id}")
 
 
 def _send_what_is_taken(send: Callable[[Sequence[T]], None], parts: Sequence[T]) -> None:

@@ -11,10 +11,21 @@ from asynclog.errors import Rejected, needs_extra
 from asynclog.sinks.base import Layers, SinkContext, check_axis, check_every, check_layers
 from asynclog.sinks.binding import current_binding, recall, remember
 from asynclog.sinks.guard import guarded
-from asynclog.sinks.mlflow.failures import is_missing, promptly, warning_if_slow
+from asynclog.sinks.mlflow.failures import (
+    is_missing,
+    rejecting_refusals,
+    warning_if_slow,
+    without_retries,
+)
 from asynclog.sinks.mlflow.open_run import OpenRun
-from asynclog.sinks.mlflow.starting import run_in_environment, start_run, start_system_metrics
-from asynclog.sinks.mlflow.status import ENDED, Lease, held_lease
+from asynclog.sinks.mlflow.runs import (
+    ENDED,
+    Lease,
+    held_lease,
+    run_in_environment,
+    start_run,
+    start_system_metrics,
+)
 from asynclog.sinks.replaying import ReplayContext
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.urls import without_passwords
@@ -67,20 +78,18 @@ class MLflow:
                 self._open(mlflow.MlflowClient(self._tracking_uri), context)
             return
         try:
-            with promptly():
+            with without_retries(), rejecting_refusals():
                 self._open(mlflow.MlflowClient(self._tracking_uri), context)
-        except ConnectionError as error:
+        except mlflow.MlflowException as error:
             if is_missing(error):
                 raise Rejected(str(error)) from error
             raise
 
     def write(self, batch: Batch) -> Iterator[int]:
         yield from self._use().run.write(batch)
-        self._follow_run()
 
     def write_media(self, media: Media) -> None:
         self._use().run.write_media(media)
-        self._follow_run()
 
     def close(self) -> None:
         self._use().close()
@@ -94,8 +103,11 @@ class MLflow:
         if (use := self._use()) is None:
             uri = self._tracking_uri and without_passwords(str(self._tracking_uri))
             return [f"mlflow:{self.run_id or ''}", *(["--tracking-uri", uri] if uri else [])]
-        arguments = [f"mlflow:{use.run.id}", "--tracking-uri", use.run.store.public_uri]
-        if outcome := use.outcome_to_be_told():
+        run_id = "" if use.run.has_vanished else use.run.id  # without one, a replay starts a run
+        arguments = [f"mlflow:{run_id}", "--tracking-uri", use.run.store.public_uri]
+        if not run_id and self._experiment:
+            arguments += "--experiment", self._experiment
+        if outcome := use.outcome_for_replay():
             arguments += "--outcome", outcome
         return arguments
 
@@ -113,10 +125,6 @@ class MLflow:
 
     def _use(self) -> "_Use":
         return cast(_Use, recall(self) or self._newest)
-
-    def _follow_run(self) -> None:
-        """A run that has vanished from its store is replaced by a new one."""
-        self.run_id = cast(_Use, self._newest).run.id
 
     def _join(self, client: Any, run_id: str, context: SinkContext) -> OpenRun:
         info, lease = client.get_run(run_id).info, held_lease(run_id)
@@ -167,7 +175,7 @@ def _new_lease(client: Any, run_id: str, context: SinkContext) -> Lease:
 
 
 class _Use:
-    """One logger's use of a run."""
+    """Tracks one logger's use of a run, which several loggers may share."""
 
     def __init__(self, run: OpenRun, context: SinkContext) -> None:
         self.run = run
@@ -180,15 +188,16 @@ class _Use:
         ours = self.context.outcome or "finished"
         return ours if self.run.lease is None else self.run.lease.outcome_with(ours)
 
-    def outcome_to_be_told(self) -> Outcome | None:
+    def outcome_for_replay(self) -> Outcome | None:
         """If the run is ours to end, and MLflow has not heard of its end, a replay must end it."""
         if isinstance(self.context, ReplayContext):
             is_ours = self.run.lease is not None
             return self.context.saved_outcome or ("finished" if is_ours else None)
-        return self.outcome() if self.is_open and self.run.lease and self.context.outcome else None
+        is_unended = self.run.has_vanished or (self.is_open and self.run.lease is not None)
+        return self.outcome() if is_unended and self.context.outcome else None
 
     def close(self) -> None:
-        """After an outage it is called again."""
+        """The logger calls this again after an outage."""
         if not self.is_open:
             return
         if self.run.lease is not None:

@@ -1,4 +1,4 @@
-"""Each metric's x axis: the user's if they define one, or else a counter or `global_step`."""
+"""Sets each metric's x axis: the user's if they define one, or else a counter or `global_step`."""
 
 from collections.abc import Collection, Mapping
 
@@ -9,7 +9,7 @@ from asynclog.sinks.wandb.rows import AXIS, can_be_filled_in
 
 
 class Axes:
-    """Of one run. Used under SharedRun's lock.
+    """Keeps the definitions of one run. Callers hold SharedRun's lock.
 
     We define metrics by exact name, as a glob would also catch the user's others. In wandb an exact
     definition hides every glob, so ours repeat what the user's glob says for that name.
@@ -38,7 +38,7 @@ class Axes:
             self._define(key, self._seen.get(key, AXIS))
 
     def add(self, keys: Collection[str], axes: Mapping[str, str] | None = None) -> None:
-        """These keys are about to come in rows that have `global_step`, and each one's axis.
+        """Define these keys, which are about to come in rows that have `global_step`.
 
         The user's own rows give no `axes`, and leave a key on the one that it has.
         """
@@ -54,7 +54,7 @@ class Axes:
                 self._check_curve(key)
 
     def totals_for(self, keys: Collection[str]) -> dict[str, Number]:
-        """What a row of the user's lacks for these keys to be charted."""
+        """Return the totals that a row of the user's needs for these keys to be charted."""
         axes = {self._seen.get(key) for key in keys if key in self._defined} - set(keys)
         return {axis: total for axis, total in self.totals.items() if axis in axes}
 
@@ -65,7 +65,8 @@ class Axes:
             if axis in keys:
                 self._comes_from_us[axis] = is_ours
             elif self._comes_from_us.get(axis, is_ours) != is_ours:
-                for key in [key for key in keys if self._theirs(key).step_metric == axis][:1]:
+                charted = [key for key in keys if self._users_definition(key).step_metric == axis]
+                for key in charted[:1]:
                     self._warn_once(
                         "wandb axis apart",
                         f"{key!r} is charted against {axis!r}, but one goes through the logger and "
@@ -89,7 +90,7 @@ class Axes:
             )
 
     def _define(self, key: str, axis: str) -> None:
-        definition = self._theirs(key)
+        definition = self._users_definition(key)
         if not definition.step_metric:
             definition.step_metric, definition.options.step_sync = axis, can_be_filled_in(axis)
             definition._control.overwrite = not can_be_filled_in(axis)  # or step_sync stays on
@@ -102,8 +103,8 @@ class Axes:
         if definition.step_metric.endswith(f"/{AXIS}"):
             self.aliases = tuple(dict.fromkeys((*self.aliases, definition.step_metric)))
 
-    def _theirs(self, key: str) -> Message:
-        """All that the user has defined for the key, as a new definition by its exact name."""
+    def _users_definition(self, key: str) -> Message:
+        """Return all that the user has defined for the key, as a definition by its exact name."""
         definition = messages().MetricRecord()
         if patterns := [pattern for pattern in self._definitions if _matches(key, pattern)]:
             definition.CopyFrom(

@@ -1,4 +1,4 @@
-"""A child process that attaches to the run, so that `run.log` does not take the loop's GIL.
+"""Runs a child process that attaches to the run, so that `run.log` does not take the loop's GIL.
 
 It is a fresh interpreter, which imports neither torch nor the user's script. Batches go down its
 standard input, and a byte comes back for each. It counts finished rows in shared memory, so that
@@ -33,8 +33,8 @@ _START = (
     "from asynclog.sinks.wandb.helper import serve; serve(*map(int, sys.argv[2:]))"
 )
 _POLL_S = 0.25
-_SILENCE_S = 20.0  # a helper that does nothing for this long counts as dead
-_RETIRE_S = 5.0
+_HANG_S = 20.0  # a helper that does nothing for this long counts as dead
+_STOP_S = 5.0
 _PIPE_BYTES = 2**20
 # Waiting for wandb this often keeps its socket from filling, past which rows would wait in the
 # helper's memory, and die with it.
@@ -47,13 +47,13 @@ class HelperFailed(Exception):
 
 
 class Helper:
-    """The parent's end. Used by one thread at a time."""
+    """Controls the child from the parent. One thread at a time may use it."""
 
     def __init__(self, run: Any) -> None:
         self._ready = False
         self._started_at = time.monotonic()
         try:
-            greeting = pickle.dumps(run)
+            pickled_run = pickle.dumps(run)
             with tempfile.TemporaryFile() as counter:
                 counter.truncate(8)
                 self._rows_done = _map_counter(counter.fileno())
@@ -73,18 +73,18 @@ class Helper:
         self._down, self._up = self._process.stdin.fileno(), self._process.stdout.fileno()
         os.set_blocking(self._down, False)
         _widen(self._down)
-        self._unsent = memoryview(greeting)
+        self._unsent = memoryview(pickled_run)
 
     def is_ready(self) -> bool:
-        """Whether it has attached to the run. Does not wait."""
+        """Tell whether the child has attached to the run, without waiting."""
         if not self._ready:
             self._ready = self._has_answered(0)
-            if not self._ready and time.monotonic() - self._started_at > 3 * _SILENCE_S:
+            if not self._ready and time.monotonic() - self._started_at > 3 * _HANG_S:
                 raise HelperFailed("did not start in time")
         return self._ready
 
     def log(self, batch: Batch, axes: tuple[str, ...]) -> Iterator[int]:
-        """Yields counts of rows as they are logged. Before it raises, it has yielded them all."""
+        """Yield counts of rows as they are logged. All are counted before this raises."""
         # As bytes, which pickle in a fraction of the time that arrays take.
         arrays = *batch._columns(), batch.totals
         columns = [None if x is None else (x.tobytes(), x.dtype.str) for x in arrays]
@@ -95,7 +95,7 @@ class Helper:
         while not answered and failure is None:
             try:
                 answered = self._has_answered(_POLL_S)
-                if self._rows_done[0] == counted and time.monotonic() - heard_at > _SILENCE_S:
+                if self._rows_done[0] == counted and time.monotonic() - heard_at > _HANG_S:
                     raise HelperFailed("hung")
             except HelperFailed as error:
                 failure = error
@@ -106,11 +106,11 @@ class Helper:
         if failure is not None:
             raise failure
 
-    def retire(self) -> None:
+    def stop(self) -> None:
         if self._ready and self._process.poll() is None:
             with suppress(OSError, subprocess.TimeoutExpired):
                 os.write(self._down, pickle.dumps(None))
-                self._process.wait(_RETIRE_S)
+                self._process.wait(_STOP_S)
         self._kill()
         for pipe in (self._process.stdin, self._process.stdout):
             if pipe is not None:
@@ -139,9 +139,9 @@ class Helper:
 
 
 def serve(counter: int, parent: int) -> None:
-    """The child's main function."""
+    """Log the batches that the parent sends. This is the child's main function."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of the job
-    threading.Thread(target=_follow_parent, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     answers = os.dup(1)
     os.dup2(2, 1)  # nothing that wandb prints may pass for an answer
     rows_done = _map_counter(counter)
@@ -167,7 +167,7 @@ def serve(counter: int, parent: int) -> None:
         os._exit(0)  # wandb's exit handlers belong to the process that owns the run
 
 
-def _follow_parent(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """The pipe alone would not tell: the parent's forked workers keep it open."""
     while os.getppid() == parent:
         time.sleep(_POLL_S)
@@ -175,7 +175,7 @@ def _follow_parent(parent: int) -> None:
 
 
 def _widen(pipe: int) -> None:
-    """Where the system allows it, so that a batch goes down in one write."""
+    """Enlarge the pipe where the system allows it, so that a batch takes one write."""
     with suppress(ImportError, AttributeError, OSError):
         import fcntl
 

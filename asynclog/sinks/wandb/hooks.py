@@ -1,4 +1,4 @@
-"""Where asynclog reaches into a wandb run. Its private names, and its versions' differences.
+"""Hooks into a wandb run. Its private names, and the differences between versions, are here.
 
 A run checks and encodes each call on the caller's thread, and then sends a protobuf message to
 wandb's service. asynclog steps in at that point, where the caller has had any error, and where
@@ -28,7 +28,7 @@ METHODS = ROW, DEFINITION, SUMMARY, SUMMARY_READ, STEP_READ
 
 
 class Layer(IntEnum):
-    """The order in which a call passes those who intercept it."""
+    """A call passes its handlers in this order."""
 
     RELAY = 1
     SHARED_RUN = 2
@@ -36,7 +36,7 @@ class Layer(IntEnum):
 
 
 def messages() -> Any:
-    """The module with the classes of wandb's messages."""
+    """Return the module with the classes of wandb's messages."""
     return import_module("wandb.proto.wandb_internal_pb2")
 
 
@@ -45,22 +45,22 @@ def can_intercept(run: Any) -> bool:
 
 
 def sender(run: Any, method: str) -> Send:
-    """The method itself, past all that intercepts it."""
+    """Return the original method, which skips all handlers."""
     return _chain(run, method).original
 
 
 def intercept(run: Any, method: str, layer: Layer, handler: Callable[..., object]) -> Undo:
-    """Call `handler(go_on, *arguments)` in place of the method, but not in a forked child."""
+    """Call `handler(call_next, *arguments)` in place of the method, but not in a forked child."""
     return _chain(run, method).add(layer, handler)
 
 
 def intercept_at(owner: object, function: str, handler: Callable[..., object]) -> Undo:
-    """Likewise, for a function of another of wandb's objects."""
+    """Intercept a function of another of wandb's objects."""
     return _chain_at(owner, function).add(Layer.SHARED_RUN, handler)
 
 
 def intercept_file_names(handler: Callable[..., object]) -> Undo:
-    """The function that names a media file. Its first argument is the key."""
+    """Intercept the function that names a media file. Its first argument is the key."""
     try:
         media = import_module("wandb.sdk.data_types.base_types.media")
         return intercept_at(media, "_wb_filename", handler)
@@ -69,7 +69,7 @@ def intercept_file_names(handler: Callable[..., object]) -> Undo:
 
 
 class _Chain:
-    """Stands in for a method, for the rest of the run's life."""
+    """Replaces a method and calls its handlers, for the rest of the run's life."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self.original = original
@@ -88,7 +88,7 @@ class _Chain:
 
 
 class _Step(property):
-    """`Run.step`, for a run that has a chain for it. Only some versions send a message."""
+    """Replaces `Run.step`, so that it can be intercepted. Only some versions send a message."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__(lambda run: vars(run).get(STEP_READ, partial(stock.fget, run))())
@@ -114,7 +114,7 @@ def before_finish(
 ) -> Undo | None:
     """Have `run.finish()` call `action` before it begins, at this place among such actions.
 
-    Gives the function that undoes it, if it worked.
+    Return the function that undoes this, or None if the hook could not be added.
     """
     active = [action]
 
@@ -134,12 +134,12 @@ def before_finish(
 
 
 def before_teardown(run: Any, action: Callable[[], object]) -> Undo:
-    """`wandb.teardown()` ends a run without its `finish()`."""
+    """Have `wandb.teardown()` call `action` first, as it ends a run without its `finish()`."""
     import wandb
 
-    def tear_down(go_on: Callable[..., object], **options: object) -> object:
+    def tear_down(call_next: Callable[..., object], **options: object) -> object:
         action()
-        return go_on(**options)
+        return call_next(**options)
 
     undo = ExitStack()  # it may be closed twice
     with suppress(AttributeError):
@@ -157,7 +157,7 @@ def send_filler(run: Any, text: str) -> None:
 
 
 def has_defined_metrics(run: Any) -> bool:
-    """Whether `define_metric` may have been called. The run does not keep for what."""
+    """Tell whether `define_metric` may have been called. The run does not keep for what."""
     try:
         return run._is_attached or run._telemetry_obj.feature.metric
     except AttributeError:
@@ -165,7 +165,7 @@ def has_defined_metrics(run: Any) -> bool:
 
 
 def has_had_steps(run: Any) -> bool:
-    """Whether `run.log` has been given a step, and so may have left its row open."""
+    """Tell whether `run.log` has been given a step, and so may have left its row open."""
     with suppress(AttributeError):
         return run._telemetry_obj.feature.set_step_log
     return False
@@ -186,7 +186,7 @@ def syncs_tensorboard() -> bool:
 
 
 def interface(run: Any) -> Any:
-    """None for a disabled run."""
+    """Return the run's connection to the service, or None for a disabled run."""
     if run.disabled:  # asking also attaches a run that was unpickled
         return None
     return getattr(run, "_interface", None) or getattr(vars(run).get("_backend"), "interface", None)

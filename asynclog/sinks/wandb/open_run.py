@@ -1,7 +1,8 @@
-"""Rows go to a run in this process while the loop is slow, and through a helper once it is fast."""
+"""Writes to a run: in this process while the loop is slow, and through a helper once it is fast."""
 
 import threading
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -13,49 +14,57 @@ from asynclog.core.media import Media
 from asynclog.core.tables import names_in
 from asynclog.errors import Gone, Rejected
 from asynclog.sinks.base import SinkContext
-from asynclog.sinks.wandb import commands, hooks, runs, service
-from asynclog.sinks.wandb.file_names import safe_file_names
+from asynclog.sinks.wandb import hooks, runs, service
 from asynclog.sinks.wandb.helper import Helper, HelperFailed
-from asynclog.sinks.wandb.rate import Rate
-from asynclog.sinks.wandb.rows import AXIS, can_be_filled_in, key_of, log_row, rows_of
+from asynclog.sinks.wandb.rows import (
+    AXIS,
+    can_be_filled_in,
+    key_of,
+    log_row,
+    rows_of,
+    safe_file_names,
+)
 from asynclog.sinks.wandb.shared_run import SharedRun
 from asynclog.sinks.wandb.unconfirmed import Unconfirmed
 
 
 class OpenRun:
-    """A run as one logger writes to it. Used by the sink's thread, but for `_before_finish`."""
+    """Writes one logger's values to a run.
+
+    The sink's thread owns it. Only `_before_finish` runs on the user's thread.
+    """
 
     def __init__(self, run: Any, native: bool, context: SinkContext) -> None:
         self.run = run
         self._native = native and not hooks.is_in_shared_mode(run)
         self._context = context
-        self.replay_arguments = commands.replay_arguments(run, native=self._native)
+        self.replay_arguments = runs.replay_arguments(run, native=self._native)
         self._shared = SharedRun.join(run, context, self._native)
-        self._unconfirmed = Unconfirmed(run, leaves_rows_open=self._native)
+        self.unconfirmed = Unconfirmed(run, leaves_rows_open=self._native)
         self._axes: tuple[str, ...] = () if self._native else (AXIS,)
         self._native_step = run.step if self._native else 0
-        self._defined: dict[str, str] = {}  # each key's axis, where SharedRun does not see to it
+        self._defined: dict[str, str] = {}  # each key's axis, where SharedRun does not set it
         self._helper: Helper | None = None
-        self._helper_lock = threading.Lock()  # `run.finish()` retires it from the user's thread
+        self._helper_lock = threading.Lock()  # `run.finish()` stops it from the user's thread
         self._helping = False
-        self._followed: int | None = None  # how many of this process's messages the service had
+        self._awaited: int | None = None  # how many of this process's messages the service has
         self._closed = False
-        self._fast = Rate(200, 4.0)  # at 50 rows a second, wandb takes 2% of the GIL
-        self._too_many_rows, self._too_many_values = Rate(1_000, 10.0), Rate(100_000, 10.0)
+        self._fast = _Rate(200, 4.0)  # at 50 rows a second, wandb takes 2% of the GIL
+        self._too_many_rows, self._too_many_values = _Rate(1_000, 10.0), _Rate(100_000, 10.0)
         self._unhook = hooks.before_finish(run, self._before_finish)
         self._unhook_teardown = hooks.before_teardown(run, self._before_finish)
         self._warn_of_limits(wanted_native=native)
 
     def write(self, batch: Batch) -> Iterator[int]:
-        with self._unconfirmed.watching():
-            yield from self._write(batch)
+        with self.unconfirmed.watching():
+            yield from self.unconfirmed.adding(batch, self._write(batch))
 
     def write_object(self, media: Media, content: object) -> None:
         name, step, when = media.name, media.step, media.time
         values = {name: content}
         if media.axis is not None and media.total is not None:
             values[media.axis] = plain_total(media.total)
-        with self._unconfirmed.watching():
+        with self.unconfirmed.watching():
             self._prepare([name], media.axis)
             try:
                 with safe_file_names():
@@ -64,32 +73,33 @@ class OpenRun:
                 raise Rejected(f"wandb refuses {name!r}: {error}") from error
             if self._shared is not None:
                 self._shared.restore_summary(lambda: [(name, when, step)])
-            self._let_helper_follow()
-        self._unconfirmed.add(media)
+            self._keep_helper_in_order()
+        self.unconfirmed.add(media)
 
     def write_config(self, media: Media, values: dict[str, Any]) -> None:
-        with self._unconfirmed.watching():
+        with self.unconfirmed.watching():
             self._prepare([])
             self.run.config.update(values, allow_val_change=True)
-        self._unconfirmed.add(media)
+        self.unconfirmed.add(media)
 
     def flush(self) -> None:
-        self._unconfirmed.flush()
+        self.unconfirmed.flush()
 
     def close(self) -> None:
         if self._closed:
             return
-        self._retire_helper()
+        self._stop_helper()
         try:
-            self._unconfirmed.close()
+            self.unconfirmed.close()
         except Gone:
-            self._leave(is_alive=False)
+            with suppress(Gone):
+                self._leave()
             raise
-        self._leave(is_alive=True)
+        self._leave()
 
     def terminate(self) -> None:
         """An offline run that is never finished loses its last seconds."""
-        with self._unconfirmed.watching():
+        with self.unconfirmed.watching():
             runs.finish(self.run, "killed")
 
     def _write(self, batch: Batch) -> Iterator[int]:
@@ -106,33 +116,30 @@ class OpenRun:
                     done += count
                     yield count
         finally:
-            if done:
-                self._unconfirmed.add(batch._slice(0, int(batch._row_bounds[done])))
             if self._shared is not None and done:
                 self._shared.restore_summary(partial(_newest, batch, done))
-                self._let_helper_follow()
+                self._keep_helper_in_order()
 
-    def _leave(self, *, is_alive: bool) -> None:
+    def _leave(self) -> None:
         self._closed = True
         self._unhook_teardown()
         if self._unhook is not None:
             self._unhook()
         if self._shared is not None:
             self._shared.leave(self._context)
-        with runs.releasing(self.run, self._context.outcome) as is_to_finish:
-            if is_alive:
-                with self._unconfirmed.watching():
-                    if is_to_finish:
-                        runs.finish(self.run, self._context.outcome)
-                    else:
-                        runs.check_upload(self.run)
+        outcome = self._context.outcome
+        with runs.releasing(self.run, outcome) as must_finish, self.unconfirmed.watching():
+            if must_finish:
+                runs.finish(self.run, outcome)
+            else:
+                runs.check_upload(self.run)
 
     def _before_finish(self) -> None:
-        self._unconfirmed.expect_end()
+        self.unconfirmed.expect_end()
         try:
             self._context.drain()
         finally:
-            self._retire_helper()  # or finish() would wait for it for ever
+            self._stop_helper()  # or finish() would wait for it for ever
 
     def _prepare(self, names: list[str], counter: str | None = None) -> None:
         if hooks.is_finished(self.run):
@@ -152,7 +159,7 @@ class OpenRun:
                     self.run.define_metric(key, step_metric=axis, step_sync=can_be_filled_in(axis))
                     self._defined[key] = axis
         if axes and (counter or not self._native):
-            self._let_helper_follow()
+            self._keep_helper_in_order()
 
     def _names_besides_axis(self, batch: Batch) -> list[str]:
         """A metric that has the axis's name, and the step for its value, is the axis."""
@@ -163,12 +170,12 @@ class OpenRun:
                 del ids[AXIS]
         return list(ids)
 
-    def _let_helper_follow(self) -> None:
+    def _keep_helper_in_order(self) -> None:
         """The helper's next rows must not overtake what this process has sent."""
         sent = None if self._shared is None else self._shared.sent
-        if self._helping and (sent is None or sent != self._followed):
+        if self._helping and (sent is None or sent != self._awaited):
             service.wait_for_service(self.run)
-            self._followed = sent
+            self._awaited = sent
 
     def _check_native_step(self, step: int) -> None:
         if self._native and step < self._native_step:
@@ -201,7 +208,7 @@ class OpenRun:
             yield from helper.log(batch, self._axes)
             self._native_step = int(batch.steps[-1])
         except HelperFailed as error:
-            self._do_without_helper(error)
+            self._fall_back_to_this_process(error)
 
     def _helper_is_ready(self) -> bool:
         try:
@@ -209,7 +216,7 @@ class OpenRun:
                 service.wait_for_service(self.run)  # our rows must be in before the helper's first
                 self._helping = True
         except HelperFailed as error:
-            self._do_without_helper(error)
+            self._fall_back_to_this_process(error)
         return self._helping
 
     def _watch_rate(self, batch: Batch, rows: int) -> None:
@@ -218,7 +225,7 @@ class OpenRun:
             try:
                 self._helper = Helper(self.run)
             except HelperFailed as error:
-                self._do_without_helper(error)
+                self._fall_back_to_this_process(error)
         too_many_rows = self._too_many_rows.first_exceeded(rows, *span)
         if self._too_many_values.first_exceeded(len(batch), *span) or too_many_rows:
             self._context.warn_once(
@@ -227,22 +234,22 @@ class OpenRun:
                 "over that: use Wandb(run, every=N), and the other sinks still keep every step",
             )
 
-    def _do_without_helper(self, error: HelperFailed) -> None:
-        if self._helper is not None or not self._helping:  # else `run.finish()` has retired it
+    def _fall_back_to_this_process(self, error: HelperFailed) -> None:
+        if self._helper is not None or not self._helping:  # else `run.finish()` has stopped it
             service.wait_for_service(self.run)  # if that has died, the helper is not to blame
             self._context.warn_once(
                 "wandb helper",
                 f"the helper process for wandb {error}; logging goes on in this process, which "
                 "loses nothing but may slow a fast loop",
             )
-        self._retire_helper()
+        self._stop_helper()
         self._helping = False
 
-    def _retire_helper(self) -> None:
+    def _stop_helper(self) -> None:
         with self._helper_lock:
             helper, self._helper = self._helper, None
             if helper is not None:
-                helper.retire()
+                helper.stop()
 
     def _warn_of_renaming(self, name: str) -> None:
         if name == AXIS:
@@ -277,6 +284,56 @@ class OpenRun:
 
 
 def _newest(batch: Batch, rows: int) -> Iterator[tuple[str, float, int]]:
-    """Each name's last point in the first rows."""
+    """Return each name's last point in the first rows."""
     last = batch._slice(0, int(batch._row_bounds[rows]))._newest()
     return zip((last.names[name] for name in last.ids), last.times, last.steps, strict=True)
+
+
+class InnerRun:
+    """Follows a run inside a tracker, which makes the `run.log` calls for one logger.
+
+    The sink's thread owns it. Only `_before_finish` runs on the user's thread.
+    """
+
+    def __init__(self, run: Any, context: SinkContext) -> None:
+        self._run = run
+        self._context = context
+        self.unconfirmed = Unconfirmed(run, leaves_rows_open=True)
+        self._unhook = ExitStack()
+        self._unhook.callback(hooks.before_teardown(run, self._before_finish))
+        if unhook := hooks.before_finish(run, self._before_finish):
+            self._unhook.callback(unhook)
+
+    def close(self) -> None:
+        self._unhook.close()
+        self.unconfirmed.close()
+        with self.unconfirmed.watching():
+            runs.check_upload(self._run)
+
+    def terminate(self) -> None:
+        with self.unconfirmed.watching():
+            runs.finish(self._run, "killed")
+
+    def _before_finish(self) -> None:
+        self.unconfirmed.expect_end()
+        self._context.drain()
+
+
+class _Rate:
+    """Notices, once, that `count` things were logged within `seconds`."""
+
+    def __init__(self, count: int, seconds: float) -> None:
+        self._count, self._seconds = count, seconds
+        self._seen, self._since = 0, 0.0
+        self._exceeded = False
+
+    def first_exceeded(self, count: int, first: float, last: float) -> bool:
+        if self._exceeded:
+            return False
+        if not self._seen:
+            self._since = first
+        self._seen += count
+        if self._seen >= self._count:
+            self._exceeded = (last - self._since) * self._count < self._seconds * self._seen
+            self._seen = 0
+        return self._exceeded

@@ -1,5 +1,6 @@
-"""Finding or starting the run to log to, and finishing a started one after its last sink."""
+"""Finds or starts the run to log to, finishes it, and names the commands that complete it."""
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from typing import Any
 from asynclog.core.state import Outcome
 from asynclog.errors import Gone, needs_extra
 from asynclog.limits import STALL_S
+from asynclog.runtime.shell import command_line
 from asynclog.sinks.binding import uploading
-from asynclog.sinks.wandb import commands, hooks, service
+from asynclog.sinks.wandb import hooks, service
 
 _FAILED, _KILLED = 1, 255  # wandb's own exit codes for an exception and for Ctrl-C
 
@@ -39,18 +41,18 @@ def acquire(given: Any, init: dict[str, Any]) -> Any:
 
 @contextmanager
 def releasing(run: Any, outcome: Outcome | None) -> Iterator[bool]:
-    """Tells whether the block is to finish the run. That may take hours, so it holds no lock."""
+    """Yield whether the block must finish the run. That may take hours, so no lock is held."""
     with _lock:
         _started.get(id(run), set()).add(outcome)
         _sinks[id(run)] -= 1
         if is_last := _sinks[id(run)] <= 0:
             del _sinks[id(run)]
-        if is_to_finish := is_last and id(run) in _started:
+        if must_finish := is_last and id(run) in _started:
             _finishing.add(id(run))
     try:
-        yield is_to_finish
+        yield must_finish
     finally:
-        if is_to_finish:
+        if must_finish:
             with _lock:
                 del _started[id(run)]
                 _finishing.remove(id(run))
@@ -58,15 +60,15 @@ def releasing(run: Any, outcome: Outcome | None) -> Iterator[bool]:
 
 
 def finish(run: Any, outcome: Outcome | None) -> None:
-    """Waits for the upload as wandb does. Raises Gone if that fails, as it cannot be repeated."""
+    """Wait for the upload as wandb does. Raise Gone if that fails, as it cannot be repeated."""
     if hooks.is_finished(run):
         return
     if run.disabled:
         run.finish()
         return
-    patience_s = 0.0 if outcome == "killed" else STALL_S  # at exit, after `close` has given up
+    delay_s = 0.0 if outcome == "killed" else STALL_S  # at exit, after `close` has given up
     try:
-        with uploading(commands.sync_advice(run)), service.delaying_teardown(run, patience_s):
+        with uploading(sync_advice(run)), service.delaying_teardown(run, delay_s):
             run.finish(_exit_code({outcome, *_started.get(id(run), ())}))
     except Exception as error:
         raise Gone(f"wandb could not finish the run ({error!r})") from error
@@ -87,3 +89,19 @@ def _exit_code(outcomes: set[Outcome | None]) -> int:
         return _KILLED
     is_script_over = not threading.main_thread().is_alive()
     return service.exit_code_seen() if is_script_over else 0
+
+
+def sync_advice(run: Any) -> str:
+    """Tell the user how to upload what is in the run's file, but perhaps not on the server."""
+    directory = os.path.abspath(run.settings.sync_dir)
+    command = command_line(["wandb", "sync", "--include-online", directory])
+    return f"to upload what wandb has on disk, run\n    {command}\n"
+
+
+def replay_arguments(run: Any, *, native: bool) -> list[str]:
+    """Return the arguments that follow the file in `asynclog replay`."""
+    if run.disabled:
+        return []
+    path = filter(None, (run.entity, run.project or "uncategorized", run.id))
+    options = {"--offline": run.offline, "--native-step": native}
+    return [f"wandb:{'/'.join(path)}", *(option for option in options if options[option])]

@@ -1,4 +1,4 @@
-"""A run that the user's code writes to as well: all that they do with it is to stay as it was."""
+"""Keeps the user's own calls to a run working as before, while loggers write to it too."""
 
 import atexit
 import os
@@ -13,14 +13,14 @@ from asynclog.core.exact import Number
 from asynclog.core.locks import reentrant_lock
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.binding import current_binding
-from asynclog.sinks.wandb import hooks, run_log
+from asynclog.sinks.wandb import hooks, service
 from asynclog.sinks.wandb.axes import Axes
 from asynclog.sinks.wandb.hooks import Message, Send
 from asynclog.sinks.wandb.rows import AXIS, is_sending_our_row, key_of
 from asynclog.sinks.wandb.user_rows import UserRows, is_from_watch
 
 _ATTRIBUTE = "_asynclog_shared"
-_LOCK_PATIENCE_S = 2.0
+_LOCK_TIMEOUT_S = 2.0
 
 
 class _SummaryEdit(NamedTuple):
@@ -30,7 +30,7 @@ class _SummaryEdit(NamedTuple):
 
 
 class SharedRun:
-    """One for each run, which it serves for the rest of its life: our rows have moved its step.
+    """Serves one run for the rest of the run's life, because our rows have moved its step.
 
     The user's threads and the sinks' all pass through it, under one lock.
     """
@@ -63,7 +63,7 @@ class SharedRun:
 
     @classmethod
     def join(cls, run: Any, context: SinkContext, native: bool) -> "SharedRun | None":
-        """None if the run is disabled, or of a version that cannot be followed."""
+        """Return None if the run is disabled, or of a version that cannot be followed."""
         if not hooks.can_intercept(run):
             return None
         shared: SharedRun | None = vars(run).get(_ATTRIBUTE)
@@ -82,7 +82,7 @@ class SharedRun:
             self._loggers.remove(context)
 
     def put_on_axes(self, axes: dict[str, str]) -> tuple[str, ...]:
-        """Takes each key's axis. Gives the keys that a row with them is to have its step under."""
+        """Set each key's axis. Return the keys under which a row must carry its step."""
         with self._locked():
             self._axes.add(axes, axes)
             self._axes.check_row(axes, is_ours=True)
@@ -121,7 +121,7 @@ class SharedRun:
     @contextmanager
     def _locked_unless_stuck(self) -> Iterator[None]:
         """A signal handler that flushes may have stopped the lock's holder, and wait for us."""
-        is_held = self._lock.acquire(timeout=_LOCK_PATIENCE_S)
+        is_held = self._lock.acquire(timeout=_LOCK_TIMEOUT_S)
         try:
             yield
         finally:
@@ -144,7 +144,7 @@ class SharedRun:
     def _learn_definitions(self, context: SinkContext) -> None:
         try:
             if hooks.has_defined_metrics(self._run):
-                for definition in run_log.read_definitions(self._run):
+                for definition in service.read_definitions(self._run):
                     self._axes.note(definition)
         except OSError as error:
             context.warn_once(
@@ -201,7 +201,7 @@ class SharedRun:
         return read()
 
     def _on_step_read(self, read: Callable[[], int]) -> int:
-        """The step as it would be if the loggers' calls were the run's own."""
+        """Return the step as it would be if the loggers' calls were the run's own."""
         loop_step, own_step = self._loop_step(), self._user_rows.step
         is_untouched = loop_step is None and not own_step  # as right after a resume
         if is_untouched or not self._counts_rows or hooks.is_in_shared_mode(self._run):

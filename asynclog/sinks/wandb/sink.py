@@ -1,10 +1,10 @@
-"""The wandb sink: which run it logs to, and what media become there."""
+"""The wandb sink picks the run to log to, and turns media into wandb's objects."""
 
 import html
 from collections.abc import Iterator
 from typing import Any, cast
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Histogram, Image, Media, Text, is_wandb_object
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks.base import Layers, SinkContext, check_axis, check_every, check_layers
@@ -94,6 +94,10 @@ class Wandb:
     def _replay_arguments(self) -> list[str]:
         opened = recall(self) or self._open_run
         return [] if opened is None else list(opened.replay_arguments)
+
+    def _unconfirmed(self) -> list[Item]:
+        opened = recall(self) or self._open_run
+        return [] if opened is None else opened.unconfirmed.items()
 
     def _opened(self) -> OpenRun:
         return cast(OpenRun, recall(self) or self._open_run)

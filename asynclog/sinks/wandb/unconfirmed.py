@@ -1,70 +1,98 @@
-"""What has been sent to wandb's service, and would be lost if that died now.
+"""Keeps what was sent to wandb's service until the run's file is sure to have it.
 
-`run.log` returns once a row is on a socket, and the service keeps rows in memory for many seconds.
-So we hold on to them too. Now and then we have the service write its file, and let them go. If it
-dies, the file tells which of them arrived, and the logger saves the others.
+`run.log` returns once a row is on a socket, and the service holds rows in memory for many seconds.
+So the sink keeps them too. After each 1 MiB it has the service write its file, and lets them go.
+If the service dies, the logger saves all that is kept. The file may already have some of that.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
-from asynclog.core.batch import Item
+from asynclog.core.batch import Batch, Item
+from asynclog.core.media import Config, Media
 from asynclog.errors import Gone
-from asynclog.sinks.wandb import commands, hooks, service
-from asynclog.sinks.wandb.run_log import RunLog
-from asynclog.sinks.wandb.sent import Sent, missing_from
+from asynclog.sinks.wandb import hooks, runs, service
 
-_BYTES_BETWEEN_CONFIRMATIONS = 2**20  # each adds 32 KiB of filler to the file
-_OPEN_ROW_BYTES = 2**22
+_BYTES_BETWEEN_CONFIRMATIONS = 2**20  # each confirmation adds 32 KiB of filler to the file
+_MAX_CARRIED_BYTES = 2**22  # of the items that a confirmation does not cover
+_ITEM_OVERHEAD_BYTES = 2**10
+
+
+@dataclass
+class _Sent:
+    item: Item
+    rows: int | None = None  # how many are sent so far, while the item is being written
 
 
 class Unconfirmed:
-    """Of one logger and one run. Used by the sink's thread, but for `expect_end`."""
+    """It serves one logger and one run. The sink's thread owns it.
+
+    Any thread may call `items` and `expect_end`.
+    """
 
     def __init__(self, run: Any, *, leaves_rows_open: bool) -> None:
-        """`leaves_rows_open`: the service holds the newest step's row until another step comes."""
+        """With `leaves_rows_open`, the service holds a step's row until the next step comes."""
         self._run = run
         self._has_service = not hooks.is_finished(run) and hooks.can_intercept(run)
         self._leaves_rows_open = leaves_rows_open
-        self._is_ending = self._has_ended = False
-        self._reason: str | None = None  # why it is gone
-        self._sent: list[Sent] = []
+        self._is_ending = self._has_ended = self._is_closed = False
+        self._gone_because: str | None = None
+        self._sent: list[_Sent] = []
         self._new_bytes = 0  # since the last confirmation
-        self._log = self._open_log()
-        self._offset = 0 if self._log is None else self._log.size  # at the last confirmation
-        self._stalled_at: int | None = None  # the size at which the file last stood still
+        self._file = self._open_file()
+        self._stalled_at: int | None = None  # the size at which the file last stopped growing
 
-    def add(self, item: Item, called_at: Sequence[float] | None = None) -> None:
-        """After `run.log` has taken the item. Never raises, since the item counts as written."""
+    def items(self) -> list[Item]:
+        """Return the items that count as written, but may not be in the run's file."""
+        if self._is_closed and self._gone_because is None:
+            return []
+        parts = ((sent.item, sent.rows) for sent in self._sent[:])
+        return [_first_rows(item, rows) for item, rows in parts if rows != 0]
+
+    def add(self, media: Media) -> None:
+        """Keep media that wandb has taken. This never raises, as they count as written."""
         if self._has_service:
-            self._sent.append(sent := Sent(item, self._offset, called_at))
-            self._new_bytes += sent.nbytes
-            if self._new_bytes >= _BYTES_BETWEEN_CONFIRMATIONS:
-                with suppress(ConnectionError):  # the service is dead, as the next call will tell
-                    self._confirm()
-            if self._log is not None:
-                self._log.restore()
+            self._sent.append(_Sent(media))
+            self._count(media)
+
+    def adding(self, batch: Batch, counts: Iterator[int]) -> Iterator[int]:
+        """Pass on a write's counts of rows, and keep each row before it counts as written."""
+        if not self._has_service:
+            yield from counts
+            return
+        self._sent.append(sent := _Sent(batch, rows := 0))
+        try:
+            for count in counts:
+                sent.rows = rows = rows + count
+                yield count
+        finally:
+            if rows:
+                self._count(_first_rows(batch, rows))
+            else:
+                self._sent.pop()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around calls of wandb's. If they fail for good, this raises Gone with what is lost."""
-        if self._reason is not None:
-            raise Gone(self._reason)
+        """Wrap calls to wandb, and raise Gone if they can never work again."""
+        if self._gone_because is not None:
+            raise Gone(self._gone_because)
+        if self._has_lost_offline_file():
+            raise Gone("the offline run's directory was removed")
         try:
             yield
         except Gone as error:
-            raise self._gone(str(error)) from error
+            raise self._give_up(str(error)) from error
         except Exception as error:
             if not self._has_service or hooks.is_finished(self._run):
                 raise
             if not (isinstance(error, service.ServiceDied) or service.has_died(self._run)):
                 raise
-            service.wait_for_end(self._run)
-            raise self._gone("wandb's service has died") from error
+            raise self._give_up("wandb's service has died") from error
 
     def flush(self) -> None:
-        """Raises Gone unless the service is alive, and has all that was sent."""
+        """Raise Gone unless the service is alive, and has received all that was sent."""
         is_last = self._is_ending
         with self.watching():
             if self._is_running():
@@ -74,63 +102,104 @@ class Unconfirmed:
                 self._has_ended, self._sent = True, []  # the run's end commits an open row
 
     def expect_end(self) -> None:
-        """The user is ending the run, so the next `flush` is the last to ask the service."""
+        """Note that the user is ending the run: the next `flush` is the last to ask the service."""
         self._is_ending = True
 
     def close(self) -> None:
-        """Raises Gone unless all is in the run's file, but for a row that is still open."""
-        self.flush()
-        with self.watching():
-            self._confirm()
-        self._close_log()
+        """Raise Gone unless the run's file has everything, except for a row that is still open."""
+        try:
+            self.flush()
+            with self.watching():
+                self._confirm()
+        except Gone:
+            self._close_file()
+            raise
+        self._is_closed = True
+        self._close_file()
 
     def _is_running(self) -> bool:
         return self._has_service and not (self._has_ended or hooks.is_finished(self._run))
 
+    def _has_lost_offline_file(self) -> bool:
+        """The service goes on writing to a removed file. Only an online run survives that."""
+        is_removed = self._file is not None and self._file.is_removed
+        return is_removed and self._run.offline and self._is_running()
+
+    def _count(self, item: Item) -> None:
+        self._new_bytes += _size_of(item)
+        if self._new_bytes >= _BYTES_BETWEEN_CONFIRMATIONS:
+            with suppress(ConnectionError):  # the service is dead, as the next call will report
+                self._confirm()
+
     def _confirm(self) -> None:
-        """If the service lives but its file cannot tell, we trust it: memory must stay bounded."""
-        if self._new_bytes and self._is_running():
-            with suppress(TimeoutError):
-                service.wait_for_service(self._run)
-                self._wait_for_file()
+        """Let go of what the file has. If it cannot tell, keep the newest items up to the bound."""
+        if not self._new_bytes:
+            return
+        items = self.items()
+        if not self._is_running() or self._wait_for_file():
+            items = _newest_row(items) if self._leaves_rows_open else []
+        self._sent = list(map(_Sent, _newest_that_fit(items, _MAX_CARRIED_BYTES)))
         self._new_bytes = 0
-        self._sent = self._open_row() if self._leaves_rows_open else []
 
-    def _wait_for_file(self) -> None:
-        if (log := self._log) is not None and log.size != self._stalled_at:
-            try:
-                log.catch_up()
-            except TimeoutError:
-                self._stalled_at = log.size
-            self._offset = log.size
+    def _wait_for_file(self) -> bool:
+        """Return whether the file is known to have all that was sent. Raises ServiceDied."""
+        file = self._file
+        try:
+            service.wait_for_service(self._run)
+            if file is None or file.size == self._stalled_at:
+                return False
+            file.catch_up()
+        except TimeoutError:
+            self._stalled_at = None if file is None else file.size
+            return False
+        return True
 
-    def _open_row(self) -> list[Sent]:
-        sent = [each for each in self._sent if each.config is None]
-        parts: list[Sent] = []
-        room = _OPEN_ROW_BYTES
-        newest = sent[-1].steps[-1] if sent else None
-        for each in reversed(sent):
-            part = each.only([step == newest for step in each.steps])
-            if part is None or (room := room - part.nbytes) < 0:
-                break
-            parts.append(part)
-        return parts[::-1]
+    def _give_up(self, reason: str) -> Gone:
+        file = self._file = self._file or self._open_file()
+        if file and file.size and not self._run.offline:
+            reason = f"{reason}; {runs.sync_advice(self._run)}"
+        self._gone_because = reason
+        self._close_file()
+        return Gone(reason)
 
-    def _gone(self, reason: str) -> Gone:
-        log = self._log = self._log or self._open_log()
-        if log and log.size and not self._run.offline:
-            reason = f"{reason}; {commands.sync_advice(self._run)}"
-        self._reason, sent, self._sent = reason, self._sent, []
-        missing = missing_from(log.records(sent[0].offset) if log and sent else (), sent)
-        self._close_log()
-        return Gone(reason, missing)
-
-    def _open_log(self) -> RunLog | None:
-        with suppress(OSError):  # an online run may be told to keep none
-            return RunLog(self._run) if self._has_service else None
+    def _open_file(self) -> service.RunFile | None:
+        with suppress(OSError):  # an online run may be told to keep no file
+            return service.RunFile(self._run) if self._has_service else None
         return None
 
-    def _close_log(self) -> None:
-        if self._log is not None:
-            self._log.close()
-            self._log = None
+    def _close_file(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+
+def _first_rows(item: Item, rows: int | None) -> Item:
+    if isinstance(item, Media) or rows is None:
+        return item
+    return item._slice(0, item._row_bounds.item(rows))
+
+
+def _size_of(item: Item) -> int:
+    return (item._nbytes if isinstance(item, Batch) else item.nbytes) + _ITEM_OVERHEAD_BYTES
+
+
+def _newest_row(items: list[Item]) -> list[Item]:
+    """Return the parts of the last items that are at the newest step."""
+    parts: list[Item] = []
+    newest = None
+    for item in reversed(items):
+        if isinstance(item, Media) and isinstance(item.content, Config):
+            continue
+        step = item.steps.item(-1) if isinstance(item, Batch) else item.step
+        if parts and step != newest:
+            break
+        newest = step
+        parts.append(item._where(item.steps == step) if isinstance(item, Batch) else item)
+    return parts[::-1]
+
+
+def _newest_that_fit(items: list[Item], room: int) -> list[Item]:
+    first = len(items)
+    while first and (room := room - _size_of(items[first - 1])) >= 0:
+        first -= 1
+    return items[first:]

@@ -1,4 +1,4 @@
-"""The rows that the user's own `run.log` and `run.watch` make, beside ours.
+"""Keeps the rows of the user's own `run.log` and `run.watch` at their steps, beside ours.
 
 wandb's service builds one row at a time, and counts steps by rows. Ours come late and in between,
 so they would commit the user's open row, and put their `step=` behind, where wandb drops it. So the
@@ -7,13 +7,16 @@ as `global_step`.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+from asynclog.sinks.wandb import hooks
 from asynclog.sinks.wandb.axes import Axes
 from asynclog.sinks.wandb.hooks import Message, Send, messages
-from asynclog.sinks.wandb.rows import AXIS
+from asynclog.sinks.wandb.rows import AXIS, is_sending_our_row
 
+_ADDED_ROWS_ATTRIBUTE = "_asynclog_added_rows"
 _WATCH_PREFIXES = ("gradients/", "parameters/")
 
 Items = dict[tuple[str, ...], Message]  # a row's values, by the keys that each has when flattened
@@ -28,7 +31,7 @@ class _OpenRow:
 
 
 class UserRows:
-    """Of one run. Used under SharedRun's lock."""
+    """Builds the user's rows for one run. Callers hold SharedRun's lock."""
 
     def __init__(self, send: Send, axes: Axes) -> None:
         self._send = send
@@ -39,19 +42,19 @@ class UserRows:
 
     @property
     def wait_for_loop(self) -> bool:
-        """Whether `loop_logged` has something to do."""
+        """Tell whether `loop_logged` has something to do."""
         row = self._row
         return bool(self._watched or (row.items and (row.keeps_pace or row.followed_at is None)))
 
     def start_at(self, step: int, *, is_open: bool) -> None:
-        """`is_open`: the service may hold a row of that step, which our first would join."""
+        """With `is_open`, the service may hold a row of that step, which our first would join."""
         self.step = step
         if is_open:
             axis = {"key": AXIS, "value_json": str(step)}
             self._send(messages().PartialHistoryRequest(item=[axis], action={"flush": True}))
 
     def log(self, call: Message, loop_step: int | None) -> None:
-        """One call of the user's. `loop_step` is the loggers' current step, if they have one."""
+        """Take one call of the user's. `loop_step` is the loggers' current step, if any."""
         items = {tuple(_flat_keys(item)): item for item in call.item}
         if is_from_watch(call):
             self._watched |= items
@@ -87,7 +90,7 @@ class UserRows:
         self._write(watched, self.step if loop_step is None else max(self.step, loop_step + 1))
 
     def _is_over(self, step: int | None, commits: bool) -> bool:
-        """Whether the open row ends before a call with these arguments."""
+        """Tell whether the open row ends before a call with these arguments."""
         if self._row.step is not None:
             return step is not None and step != self._row.step
         return self._row.followed_at is not None and not (commits and step is None)
@@ -137,3 +140,30 @@ def _flat_keys(item: Message) -> Iterator[str]:
 
     text = item.value_json
     return walk(item.key, json.loads(text) if text.startswith("{") else None)
+
+
+class AddedRows:
+    """Hides from a script the rows that its run has only because we log every step of a framework.
+
+    Each such row moves wandb's step on, and wandb drops a call whose `step=` is behind. So this
+    adds their count to the script's steps, for the rest of the run's life.
+    """
+
+    def __init__(self, run: Any) -> None:
+        self.count = 0
+        hooks.intercept(run, hooks.ROW, hooks.Layer.ADDED_ROWS, self._on_row)
+        hooks.intercept(run, hooks.STEP_READ, hooks.Layer.ADDED_ROWS, self._on_step_read)
+
+    @classmethod
+    def of(cls, run: Any) -> "AddedRows":
+        if _ADDED_ROWS_ATTRIBUTE not in vars(run):
+            vars(run)[_ADDED_ROWS_ATTRIBUTE] = cls(run)
+        return vars(run)[_ADDED_ROWS_ATTRIBUTE]
+
+    def _on_row(self, send: Send, call: Message) -> None:
+        if call.HasField("step") and not is_sending_our_row():
+            call.step.num += self.count
+        send(call)
+
+    def _on_step_read(self, read: Callable[[], int]) -> int:
+        return read() - self.count
