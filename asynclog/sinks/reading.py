@@ -1,26 +1,30 @@
-"""A saved run, read back for analysis. docs/reading.md describes what comes out."""
+"""Reads a saved run back for analysis. docs/reading.md describes what comes out."""
 
+import math
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.core.exact import split
 from asynclog.limits import LAST_TIME
-from asynclog.sinks.curves import Curves
-from asynclog.sinks.jsonl_reader import read_rows
+from asynclog.sinks.jsonl_reader import first_void_steps, is_restart, read_rows
 from asynclog.sinks.memory import History
 from asynclog.sinks.tensorboard.files import is_remote
-from asynclog.sinks.tensorboard.reader import is_event_file
-from asynclog.sinks.tensorboard.rows import EventRows
+from asynclog.sinks.tensorboard.reader import EventRows, is_event_file
 from asynclog.sinks.urls import without_passwords
 
 _Row = dict[str, Any]
+# For each name: the numbers of the rows that have it, and its values there.
+_Part = dict[str, tuple[MutableSequence[int], MutableSequence[Any]]]
 
 
 def read_table(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
-    """The scalars of a JSON Lines file, a TensorBoard directory or an event file, as columns.
+    """Read the scalars of a JSON Lines file, a TensorBoard directory or an event file as columns.
 
     The columns are `name`, `step`, `time` and `value`, with corrections and restarts applied.
     Times and values are float64, so integers beyond 2**53 are rounded. A missing time is NaN.
@@ -45,9 +49,9 @@ def read_table(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `logger.config` wrote to a JSON Lines file or to event files, or `{}`.
+    """Return what `logger.config` wrote to a JSON Lines file or to event files, or `{}`.
 
-    Several configs are merged as by `dict.update`, and a restart voids none of them.
+    Several configs are merged as by `dict.update`, and a restart discards none of them.
     """
     config: dict[str, Any] = {}
     for row in _rows(path, _check_config):
@@ -56,9 +60,9 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_jsonl(path: str | os.PathLike[str]) -> History:
-    """`{name: [(step, value), ...]}` in the file's order, with corrections and restarts applied.
+    """Return `{name: [(step, value), ...]}` in the file's order, after corrections and restarts.
 
-    Rows that a crash tore off are passed over. Any other bad line is a ValueError with its number.
+    Rows that a crash tore off are skipped. Any other bad line is a ValueError with its number.
     """
     log = Curves(read_rows(path), exact=True)
     return {
@@ -88,3 +92,95 @@ def _check_step_and_time(row: _Row) -> None:
 def _check_config(row: _Row) -> None:
     if (config := row.get("config")) is not None and not isinstance(config, dict):
         raise ValueError(f'"config" is {config!r:.60}, which is not an object')
+
+
+class Curve(NamedTuple):
+    rows: NDArray[np.uint32]  # each point's index into the log's `steps` and `times`
+    values: NDArray[Any]
+
+
+class Curves:
+    """Finds each name's final points. It reads all the rows, and keeps 12 bytes for each point.
+
+    A restart discards all earlier points from its step on. Of those that are left, a point at the
+    step of its name's previous point corrects it. In event files, both must be from the same run.
+
+    With `exact`, steps and values stay Python numbers of any size, and times are not read.
+    """
+
+    def __init__(self, rows: Iterable[_Row], *, exact: bool = False) -> None:
+        self._exact = exact
+        self._parts = [self._new_part()]  # between the restarts
+        self._restarts: list[int] = []
+        steps: MutableSequence[int] = [] if exact else array("q")
+        times = array("d")
+        for number, row in enumerate(rows):
+            steps.append(row["step"])
+            if not exact:
+                times.append(math.nan if (when := row.get("time")) is None else when)
+            if "resume" in row and is_restart(row):
+                self._restarts.append(row["step"])
+                self._parts.append(self._new_part())
+            part = self._parts[-1]
+            for name, value in row["values"].items():
+                numbers, values = part[name]
+                numbers.append(number)
+                try:
+                    values.append(value)
+                except OverflowError:  # an integer beyond float64
+                    values.append(split(value)[0])
+        self.steps, self.times = self._as_array(steps), np.asarray(times)
+
+    def take(
+        self, runs: Sequence[int] | None = None, *, once: bool = False
+    ) -> Iterator[tuple[str, Curve]]:
+        """Yield each name's final points in the log's order. This frees them, so it works once.
+
+        `runs` has a number for each row. A point then corrects only one with the same number,
+        and none if that is 0. With `once`, only the last copy of a run's point is kept.
+        """
+        live = self._take_live()
+        for name in list(live):
+            curve = _joined(live.pop(name))
+            if runs is None:
+                yield name, _where(curve, _differ_from_next(self.steps[curve.rows]))
+            else:
+                yield name, _where(curve, self._are_final(curve, np.asarray(runs), once))
+
+    def _are_final(self, curve: Curve, runs: NDArray[Any], once: bool) -> NDArray[np.bool_]:
+        is_final = runs[curve.rows] == 0
+        rows = curve.rows[at := np.flatnonzero(~is_final)]
+        is_final[at] = _differ_from_next(self.steps[rows]) | _differ_from_next(runs[rows])
+        if once:
+            order = np.lexsort(keys := (self.times[rows], self.steps[rows], runs[rows]))
+            is_final[at[order]] &= np.any([_differ_from_next(key[order]) for key in keys], axis=0)
+        return is_final
+
+    def _take_live(self) -> dict[str, list[Curve]]:
+        """Return the pieces of each curve that no restart discards."""
+        live = defaultdict(list)
+        for part, discard_from in zip(self._parts, first_void_steps(self._restarts), strict=True):
+            for name in list(part):
+                numbers, values = part.pop(name)
+                piece = Curve(np.asarray(numbers), self._as_array(values))
+                if (are_live := self.steps[piece.rows] < discard_from).any():
+                    live[name].append(_where(piece, are_live))
+        return live
+
+    def _new_part(self) -> _Part:
+        return defaultdict(lambda: (array("I"), [] if self._exact else array("d")))
+
+    def _as_array(self, numbers: MutableSequence[Any]) -> NDArray[Any]:
+        return np.asarray(numbers, object if self._exact else None)
+
+
+def _differ_from_next(column: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.append(column[:-1] != column[1:], True)[: len(column)]
+
+
+def _joined(pieces: list[Curve]) -> Curve:
+    return Curve(*map(np.concatenate, zip(*pieces, strict=True))) if pieces[1:] else pieces[0]
+
+
+def _where(curve: Curve, mask: NDArray[np.bool_]) -> Curve:
+    return curve if mask.all() else Curve(curve.rows[mask], curve.values[mask])

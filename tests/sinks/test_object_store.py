@@ -46,20 +46,33 @@ def test_uploads_to_one_name_are_apart_however_often_it_is_flushed(object_store)
         assert next_path > path or (next_path == path and second - first >= 0.05)
 
 
-def test_the_last_items_go_out_in_a_quiet_loop_even_after_a_failure(object_store):
+def fire_timer(sink, object_store):
+    eventually(sink._unconfirmed)
+    object_store.set_interval(0)
+    sink._output._timer.cancel()
+    sink._output._upload_when_due()
+
+
+def test_the_last_items_go_out_in_a_quiet_loop(object_store):
+    object_store.set_interval(NEVER)
+    with AsyncLogger(sink := TensorBoard(object_store.url)) as logger:
+        logger.text("note", "hello", 0)
+        fire_timer(sink, object_store)
+        assert len(object_store.download().Tensors("note")) == 1 and not sink._unconfirmed()
+
+
+def test_the_logger_retries_what_the_timer_failed_to_upload(object_store):
     object_store.set_interval(NEVER)
     with AsyncLogger(sink := TensorBoard(object_store.url)) as logger:
         object_store.failure = "refuse"
-        with pytest.warns(AsyncLogWarning, match="upload to memory://.* failed.*503"):
-            logger.text("note", "hello", 0)
-            eventually(sink._unconfirmed)
-            object_store.set_interval(0.01)
-            sink._output._timer.finished.set()  # ends it without its function, so run that here
-            sink._output._upload_when_due()
-            eventually(lambda: object_store.failures > 1)
+        logger.text("note", "hello", 0)
+        fire_timer(sink, object_store)
+        with pytest.warns(AsyncLogWarning, match="ConnectionError: 503"):
+            logger.text("note", "again", 1)
+            eventually(lambda: object_store.failures > 2)
         object_store.failure = None
         eventually(lambda: not sink._unconfirmed())
-        assert len(object_store.download().Tensors("note")) == 1
+        assert len(object_store.download().Tensors("note")) == 2
 
 
 @pytest.mark.parametrize("failure", ["refuse", "lose the reply"])

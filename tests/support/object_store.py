@@ -5,7 +5,7 @@ import time
 import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
-from asynclog.sinks.tensorboard import remote
+from asynclog.sinks.tensorboard import files
 from support.tensorboard import accumulate
 
 
@@ -27,7 +27,7 @@ class ObjectStore:
                 raise ConnectionError("503")
 
         monkeypatch.setattr(MemoryFileSystem, "pipe_file", upload)
-        self.set_interval = lambda seconds: monkeypatch.setattr(remote, "_INTERVAL_S", seconds)
+        self.set_interval = lambda seconds: monkeypatch.setattr(files, "_INTERVAL_S", seconds)
 
     def download(self):
         self._copies += 1

@@ -1,4 +1,4 @@
-"""Adding records to a `SummaryWriter` that belongs to the user.
+"""Adds records to a `SummaryWriter` that belongs to the user.
 
 They go into the writer's own file, as the Python loader follows only a directory's newest file.
 They bypass its queue, which costs 100 µs a record. The writers' private names are here.
@@ -13,21 +13,18 @@ from types import SimpleNamespace
 from typing import Any
 
 from asynclog.core.batch import Batch, Item
+from asynclog.errors import Gone
 from asynclog.sinks import files
 from asynclog.sinks.tensorboard import records
-from asynclog.sinks.tensorboard.files import EventFiles, absolute, is_remote
-from asynclog.sinks.tensorboard.remote import RemoteFiles
+from asynclog.sinks.tensorboard.files import EventFiles, RemoteFiles, absolute, is_remote
 
 _LOCAL, _FSSPEC = "LocalFileSystem", "FSSpecFileSystem"  # classes of TensorBoard's
-_STOCK_MODULES = (
-    "torch.utils.tensorboard.writer",
-    "tensorboardX.writer",
-    "asynclog.summary_writer",
-)
+_DROP_IN_MODULE = "asynclog.summary_writer"
+_STOCK_MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer", _DROP_IN_MODULE)
 
 
 class GivenWriter:
-    """Used by the sink's thread, while the user's thread may be writing too."""
+    """Appends on the sink's thread, while the user's thread may be using the writer too."""
 
     def __init__(self, writer: Any) -> None:
         self._writer = writer
@@ -42,8 +39,8 @@ class GivenWriter:
         return module not in _STOCK_MODULES
 
     def add_scalars(self, batch: Batch) -> Iterator[int]:
-        """Call the writer's `add_scalar` for each value. Yields for each row."""
-        _replace_if_removed(self._writer.file_writer, self._directory)
+        """Call the writer's `add_scalar` for each value. Yield for each row."""
+        self._check_file(self._writer.file_writer)
         for step, when, values in batch._charted_rows():
             with _as_loggers_events(self._writer.file_writer):
                 for name, value in values.items():
@@ -56,7 +53,7 @@ class GivenWriter:
 
     def append(self, data: bytes) -> None:
         file_writer = self._writer.file_writer
-        _replace_if_removed(file_writer, self._directory)
+        self._check_file(file_writer)
         if file_writer is None:  # closed, and asking it for more would open what nobody closes
             self._append_to_own_files(data)
         elif path := _path_open_to_appends(file_writer):
@@ -71,10 +68,17 @@ class GivenWriter:
             try:
                 file_writer.flush()
             except FileNotFoundError:
-                # A torch writer's thread dies of a write into a directory that was taken away, and
+                # A torch writer's thread dies of a write into a directory that was removed, and
                 # the writer raises that for ever. It matters only if our values go through it.
                 if self.overrides_add_scalar():
                     raise
+
+    def _check_file(self, file_writer: Any) -> None:
+        """Raise Gone if another library's file was removed. The drop-in's file is ours to mend."""
+        if _has_lost_file(file_writer, self._directory):
+            if not type(file_writer.event_writer).__module__.startswith(_DROP_IN_MODULE):
+                raise Gone(f"the SummaryWriter's file in {self._directory} was removed")
+            _start_new_file(file_writer, self._directory)
 
     def _append_to_own_files(self, data: bytes) -> None:
         kind = RemoteFiles if is_remote(self._directory) else EventFiles
@@ -94,7 +98,7 @@ class GivenWriter:
         self._append_to_own_files(data)
 
     def _add_events(self, file_writer: Any, data: bytes) -> None:
-        """The public, slow way: for remote directories, and where TensorFlow does the writing."""
+        """Take the slow public way, for remote directories and where TensorFlow writes."""
         with _as_loggers_events(file_writer):
             for event in _events_in(data):
                 file_writer.add_event(event, walltime=event.wall_time)
@@ -102,7 +106,7 @@ class GivenWriter:
 
 
 class WritersFile:
-    """The file of a torch `FileWriter`, for the drop-in, which takes over all of its writing."""
+    """Writes the file of a torch `FileWriter` for the drop-in, which takes over all its writing."""
 
     def __init__(self, file_writer: Any) -> None:
         self._file_writer = SimpleNamespace(event_writer=file_writer.event_writer)  # the stock one
@@ -113,7 +117,8 @@ class WritersFile:
         self._unflushed = False
 
     def append(self, data: bytes, item: Item | None = None) -> None:
-        _replace_if_removed(self._file_writer, self.directory)
+        if _has_lost_file(self._file_writer, self.directory):
+            _start_new_file(self._file_writer, self.directory)
         if self._is_remote:
             self._remote_files = self._remote_files or RemoteFiles(self.directory)
             self._remote_files.append(data, item)
@@ -150,7 +155,7 @@ def _events_in(data: bytes) -> Iterator[Any]:
 
 
 def _system_of(file_writer: Any) -> str | None:
-    """What a torch writer writes through, once it has written, unless that is TensorFlow."""
+    """Name the file system of a torch writer that has written, unless TensorFlow writes for it."""
     try:
         file = file_writer.event_writer._general_file_writer
         return type(file.fs).__name__ if file.write_started else None
@@ -159,29 +164,35 @@ def _system_of(file_writer: Any) -> str | None:
 
 
 def _path_open_to_appends(file_writer: Any) -> str | None:
-    """The file of a torch writer that opens it anew for each record, which makes sharing safe."""
+    """Return the file of a torch writer that reopens it for each record, so sharing it is safe."""
     if _system_of(file_writer) != _LOCAL:
         return None
     return os.fsdecode(file_writer.event_writer._general_file_writer.filename)
 
 
-def _replace_if_removed(file_writer: Any, directory: str) -> None:
-    """If a writer's local file was taken away, move the writer on to a new one.
+def _has_lost_file(file_writer: Any, directory: str) -> bool:
+    """Tell whether the writer's local file was removed.
 
-    That has a new name, as a running TensorBoard does not read a name from its start again.
+    This also makes a torch writer's path absolute, in case the script changes its directory.
     """
     if path := _path_open_to_appends(file_writer):
-        path = os.path.join(directory, os.path.basename(path))
-        path = path if os.path.exists(path) else EventFiles(directory).path
-        file_writer.event_writer._general_file_writer.filename = os.fsencode(path)
-    elif (events := _tensorboardx_events(file_writer)) is not None:
-        with events._lock:  # tensorboardX keeps its file open, and would write on into nothing
-            record_writer = events._py_recordio_writer
-            file = record_writer._writer
-            is_open = isinstance(file, io.BufferedWriter) and not file.closed
-            if is_open and not os.fstat(file.fileno()).st_nlink:
-                record_writer._writer = open(EventFiles(directory).path, "ab")  # noqa: SIM115
-                file.close()
+        _set_path(file_writer, path := os.path.join(directory, os.path.basename(path)))
+        return not os.path.exists(path)
+    if (events := _tensorboardx_events(file_writer)) is None:
+        return False
+    with events._lock:  # tensorboardX keeps its file open, and would write on into nothing
+        file = events._py_recordio_writer._writer
+        is_open = isinstance(file, io.BufferedWriter) and not file.closed
+        return is_open and not os.fstat(file.fileno()).st_nlink
+
+
+def _start_new_file(file_writer: Any, directory: str) -> None:
+    """The file gets a new name, as a running TensorBoard does not read a name twice."""
+    _set_path(file_writer, EventFiles(directory).path)
+
+
+def _set_path(file_writer: Any, path: str) -> None:
+    file_writer.event_writer._general_file_writer.filename = os.fsencode(path)
 
 
 @contextmanager

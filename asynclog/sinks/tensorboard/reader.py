@@ -1,14 +1,21 @@
-"""Reading event files, local or remote, without TensorBoard's slow loader."""
+"""Reads event files, local or remote, without TensorBoard's slow loader."""
 
+import errno
+import html
+import json
 import os
 import re
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
 from asynclog.limits import MAX_DAMAGE_BYTES, MAX_ROW_BYTES
+from asynclog.runtime.diagnostics import warn
 from asynclog.sinks.tensorboard import records
-from asynclog.sinks.tensorboard.files import absolute, is_remote
+from asynclog.sinks.tensorboard.config_tag import CONFIG_TAGS
+from asynclog.sinks.tensorboard.files import OWN_SUFFIX, absolute, is_remote
+from asynclog.sinks.urls import without_passwords
 
 _HEADER_BYTES, _FRAME_BYTES = 12, 16  # before an event, and on both sides of it
 _LARGE_BYTES = 16 * 2**20
@@ -16,6 +23,8 @@ _SEARCH_BYTES = 2**16
 # An event begins with its time, step or summary. Before that stand the upper half of its length,
 # which is zero, and the length's checksum.
 _EVENT_START = re.compile(rb"[\x09\x10\x2a](?<=.{4}\0{4}.{5})", re.DOTALL)
+_LEVELS_SEARCHED = 4  # for the runs in a directory that is none itself
+_RUNS_NAMED = 10
 
 
 class EventFile:
@@ -29,7 +38,7 @@ class EventFile:
         self._file = file
 
     def events(self) -> Iterator[tuple[Any, bytes]]:
-        """Each valid event, with its bytes. Unlike TensorBoard, this goes on after damage."""
+        """Yield each valid event, with its bytes. Unlike TensorBoard, this goes on after damage."""
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from tensorboard.compat.proto.event_pb2 import Event
 
@@ -47,7 +56,7 @@ class EventFile:
                 at = self._file.seek(self._skip_damage(at))
 
     def _read_record(self, at: int) -> bytes:
-        """The content of the record at the file's position `at`, or nothing if it is not valid."""
+        """Read the record at the file's position `at`. Return nothing if it is not valid."""
         read, length = self._file.read, self._read_length()
         if length is None or length > MAX_ROW_BYTES or at + length + _FRAME_BYTES > self.size:
             return b""
@@ -60,7 +69,7 @@ class EventFile:
         return data if records.checksum(data) == read(4) else b""
 
     def _read_length(self, at: int | None = None) -> int | None:
-        """None unless a valid header stands at `at`, which by default is the file's position."""
+        """Return None unless a valid header is at `at`, which by default is the file's position."""
         if at is not None:
             self._file.seek(at)
         header = self._file.read(_HEADER_BYTES)
@@ -83,7 +92,7 @@ class EventFile:
         return end
 
     def _find_record(self, first: int) -> int:
-        """Where the next valid header stands, or else the file's size."""
+        """Return the position of the next valid header, or else the file's size."""
         for start in range(first, min(first + MAX_DAMAGE_BYTES, self.size), _SEARCH_BYTES):
             self._file.seek(start)
             part = self._file.read(min(_SEARCH_BYTES + _HEADER_BYTES, self.size - start))
@@ -93,7 +102,7 @@ class EventFile:
         return self.size
 
     def _is_unfinished(self, at: int, length: int | None) -> bool:
-        """Whether the file ends inside the record at `at`."""
+        """Tell whether the file ends inside the record at `at`."""
         if (left := self.size - at) >= _HEADER_BYTES:
             return length is not None and left < length + _FRAME_BYTES
         self._file.seek(at)
@@ -102,7 +111,7 @@ class EventFile:
 
 
 def event_files(path: str) -> Iterator[EventFile]:
-    """The event file at `path`, or those of that directory in the order that TensorBoard reads."""
+    """Yield the event file at `path`, or that directory's, in the order that TensorBoard reads."""
     open_file: Callable[..., Any] = open
     paths = []
     with suppress(FileNotFoundError, NotADirectoryError):
@@ -128,9 +137,119 @@ def is_event_file(path: str) -> bool:
 
 
 def file_system(directory: str) -> tuple[Any, str]:
-    """fsspec's, and the directory's path in it."""
+    """Return fsspec's file system, and the directory's path in it."""
     import fsspec
 
     if is_remote(directory):
         return fsspec.core.url_to_fs(directory)
     return fsspec.filesystem("file"), absolute(directory)
+
+
+class EventRows:
+    """Yields each event of a directory or a file as a row of JSON Lines. It can be read once.
+
+    A run begins with a header, which is a file's first event. But a logger also goes on in new
+    files, and so does a replay. They show by events that are older than the file's header. A run
+    that has a restart continues the run before it.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.runs = array("I")  # for each row, the number of a logger's run, or 0 for other writers
+        self.damage: list[str] = []  # a text for each damaged file
+        self._path = path
+        self._plugins: dict[str, str] = {}  # by tag: a writer may name it only in the first event
+        self._run = 1
+        self._header_times: list[float] = []  # since a logger's last scalars
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        has_files = False
+        for file in event_files(self._path):
+            has_files, earlier = True, len(self._header_times)
+            yield from self._rows_of(file)
+            if not file.name.endswith(OWN_SUFFIX):  # no logger goes on from another writer's file
+                del self._header_times[earlier:]
+            if file.unread:
+                self.damage.append(_describe_damage(file))
+        if not has_files:
+            raise _no_run_in(self._path)
+        shown = without_passwords(self._path)
+        if self.damage and not self.runs:
+            raise ValueError(f"{shown} holds no valid event: {self.damage[0]}")
+        for text in self.damage:
+            warn(f"points may be missing from {shown}: {text}")
+
+    def _rows_of(self, file: EventFile) -> Iterator[dict[str, Any]]:
+        headers = self._header_times
+        for number, (event, data) in enumerate(file.events()):
+            row = _to_row(event, self._plugins)
+            if number == 1 and headers and row["time"] < headers[-1]:
+                headers.pop()
+            is_loggers = bool(row["values"]) and records.is_from_logger(data)
+            if is_loggers and headers:
+                self._run += row["time"] >= min(headers)
+                headers.clear()
+            elif row.get("resume"):
+                headers.clear()
+            elif not row["values"] and event.file_version:
+                headers.append(row["time"])
+            self.runs.append(self._run if is_loggers else 0)
+            yield row
+
+
+def _describe_damage(file: EventFile) -> str:
+    text = f"{file.unread:,} of the {file.size:,} bytes of {file.name} are damaged or are no events"
+    return f"{text}, and were not read" + f" ({file.limit_met})" * bool(file.limit_met)
+
+
+def _to_row(event: Any, plugins: dict[str, str]) -> dict[str, Any]:
+    row = {"step": event.step, "time": event.wall_time, "values": {}}
+    if event.HasField("session_log"):
+        row["resume"] = event.session_log.status == event.session_log.START
+    for value in event.summary.value[:]:  # protobuf's own iterator is slower than a list
+        if (number := value.simple_value) or value.HasField("simple_value"):
+            row["values"][value.tag] = number
+        elif value.HasField("tensor"):
+            plugin = value.metadata.plugin_data.plugin_name or plugins.get(value.tag, "")
+            plugins[value.tag] = plugin
+            if plugin == "scalars":
+                row["values"][value.tag] = _to_number(value.tensor)
+            elif value.tag in CONFIG_TAGS and value.tensor.string_val:
+                row["config"] = _to_config(value.tensor.string_val[0])
+    return row
+
+
+def _to_number(tensor: Any) -> float:
+    if tensor.float_val:  # the usual case, at a fraction of the cost
+        return tensor.float_val[0]
+    from tensorboard.util.tensor_util import make_ndarray
+
+    return float(make_ndarray(tensor).item())
+
+
+def _to_config(shown: bytes) -> dict[str, Any] | None:
+    """The user's own text may have the same tag, so only a config's exact layout counts."""
+    with suppress(ValueError):
+        if shown.startswith(b"<pre>"):
+            text = html.unescape(shown.decode().removeprefix("<pre>").removesuffix("</pre>"))
+            values = json.loads(text)
+            if type(values) is dict and text == json.dumps(values, indent=2, ensure_ascii=False):
+                return values
+    return None
+
+
+def _no_run_in(directory: str) -> Exception:
+    system, root = file_system(directory)
+    shown = without_passwords(directory)
+    if not system.exists(root):
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), shown)
+    runs = set()
+    for path in system.find(root, maxdepth=_LEVELS_SEARCHED):
+        if is_event_file(path):
+            runs.add(os.path.relpath(os.path.dirname(path), root))
+        elif path.endswith(".jsonl"):
+            runs.add(os.path.relpath(path, root))
+    if not runs:
+        return ValueError(f"{shown} has no event files")
+    named = ", ".join(sorted(runs)[:_RUNS_NAMED])
+    more = f" and {len(runs) - _RUNS_NAMED} more" if len(runs) > _RUNS_NAMED else ""
+    return ValueError(f"{shown} has no event files of its own: give a run in it ({named}{more})")

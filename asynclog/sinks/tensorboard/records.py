@@ -1,4 +1,4 @@
-"""The bytes of event files. Scalars are filled in directly, at a fraction of protobuf's cost."""
+"""Encodes event files. Scalars are filled in directly, at a fraction of protobuf's cost."""
 
 import html
 import json
@@ -32,8 +32,8 @@ LOGGERS_FIELD = b"\xc2\x3e\x08asynclog"
 _PADDED_HEAD = re.compile(rb"\x09.{8}\x10[\x80-\xff]{8}[\0-\x7f]\x2a[\x80-\xff]{3}", re.DOTALL)
 
 
-class _Blank(NamedTuple):
-    """One record or more, without numbers. Blanks are joined by joining each of their parts."""
+class _Template(NamedTuple):
+    """Holds one record or more, without the numbers. Templates are joined field by field."""
 
     records: bytes
     sizes: bytes  # an int64 for each point. An event's first also counts its head and checksum
@@ -41,55 +41,57 @@ class _Blank(NamedTuple):
 
 
 class ScalarEncoder:
-    """Lays out a batch as blank records, and puts each kind of number into all of them at once.
+    """Lays out a batch as template records, and puts each kind of number into all of them at once.
 
-    It keeps the blanks of the last batch, as the next is likely to need the same.
+    It keeps the templates of the last batch, as the next is likely to need the same.
     `event_for_each` writes as torch does: each point has its own event, and corrects no other.
     """
 
     def __init__(self, event_for_each: bool = False) -> None:
         self._event_for_each = event_for_each
         self._names: Sequence[str] = ()
-        self._blanks: dict[bytes, _Blank] = {}  # by the ids in the event
+        self._templates: dict[bytes, _Template] = {}  # by the ids in the event
 
     def encode(self, batch: Batch) -> bytes:
-        """One record for each run of points with the same step and time."""
+        """Make one record for each group of adjacent points with the same step and time."""
         alone = self._event_for_each
         bounds = np.arange(len(batch) + 1) if alone else run_bounds(batch.steps, batch.times)
-        blank = self._lay_out(batch, bounds)
-        records = bytearray(blank.records)
-        edges = np.frombuffer(bytes(8) + blank.sizes, np.int64).cumsum()
+        template = self._lay_out(batch, bounds)
+        records = bytearray(template.records)
+        edges = np.frombuffer(bytes(8) + template.sizes, np.int64).cumsum()
         with np.errstate(over="ignore"):  # scalars are float32, where 1e39 is inf
             _put(records, edges[1:] - (_VALUE_BYTES + _CHECKSUM_BYTES), batch.values, "<f4")
 
         firsts, edges = bounds[:-1], edges[bounds]
         _put(records, edges[:-1] + _TIME_AT, batch.times[firsts], "<f8")
         _put_steps(records, edges[:-1] + _STEP_AT, batch._places[firsts])
-        events = struct.Struct(blank.events).unpack(records)
+        events = struct.Struct(template.events).unpack(records)
         checksums = np.fromiter(map(google_crc32c.value, events), np.uint32, len(events))
         _put(records, edges[1:] - _CHECKSUM_BYTES, _mask(checksums), "<u4")
         return bytes(records)
 
-    def _lay_out(self, batch: Batch, bounds: Indices) -> _Blank:
+    def _lay_out(self, batch: Batch, bounds: Indices) -> _Template:
         ids, count, width = batch.ids.tobytes(), len(bounds) - 1, bounds.item(1)
         first = batch.ids[:width].tobytes()
         if ids == first * count and (bounds[1:] - bounds[:-1] == width).all():
-            (blank,) = self._look_up([first], batch.names)
-            return _Blank(blank.records * count, blank.sizes * count, blank.events * count)
+            (template,) = self._look_up([first], batch.names)
+            return _Template(*(part * count for part in template))
         cuts = (bounds * batch.ids.itemsize).tolist()
         each = list(map(ids.__getitem__, map(slice, cuts, cuts[1:])))
-        return _Blank(*map(b"".join, zip(*self._look_up(each, batch.names), strict=True)))
+        return _Template(*map(b"".join, zip(*self._look_up(each, batch.names), strict=True)))
 
-    def _look_up(self, events: list[bytes], names: Sequence[str]) -> list[_Blank]:
-        known = self._blanks if names is self._names else {}  # or the ids stand for other names
+    def _look_up(self, events: list[bytes], names: Sequence[str]) -> list[_Template]:
+        known = self._templates if names is self._names else {}  # or the ids stand for other names
         digits = 1 if self._event_for_each else _LENGTH_DIGITS
-        self._blanks = {x: known.get(x) or _blank_event(x, names, digits) for x in set(events)}
+        self._templates = {
+            x: known.get(x) or _event_template(x, names, digits) for x in set(events)
+        }
         self._names = names
-        return list(map(self._blanks.__getitem__, events))
+        return list(map(self._templates.__getitem__, events))
 
 
 def frame(events: Iterable[bytes]) -> bytes:
-    """Serialised events as records: length, its checksum, the event, its checksum."""
+    """Make a record of each serialised event: its length, a checksum, the event, a checksum."""
     return b"".join(record_header(len(event)) + event + checksum(event) for event in events)
 
 
@@ -110,7 +112,7 @@ def file_header() -> bytes:
 
 
 def restart(step: int) -> bytes:
-    """Tells the Python loader to forget old points from `step` on. It ignores the first it sees."""
+    """Tell the Python loader to forget old points from `step` on. It ignores the first it sees."""
     return 2 * _record(wall_time=time.time(), step=step, session_log={"status": "START"})
 
 
@@ -160,28 +162,28 @@ def _record(**fields: Any) -> bytes:
     return frame([Event(**fields).SerializeToString()])
 
 
-def _put(records: bytearray, places: Indices, numbers: NDArray[Any], dtype: str) -> None:
-    """Through a view that has an element at every byte, since the places are not aligned."""
+def _put(records: bytearray, offsets: Indices, numbers: NDArray[Any], dtype: str) -> None:
+    """Write through a view that has an element at every byte, as the offsets are not aligned."""
     numbers = numbers.astype(dtype, copy=False)
     count = len(records) - numbers.itemsize + 1
-    np.ndarray(count, numbers.dtype, records, 0, 1)[places] = numbers
+    np.ndarray(count, numbers.dtype, records, 0, 1)[offsets] = numbers
 
 
-def _put_steps(records: bytearray, places: Indices, steps: NDArray[np.int64]) -> None:
-    """Only the digits that are in use. The blank has zeros for the others."""
+def _put_steps(records: bytearray, offsets: Indices, steps: NDArray[np.int64]) -> None:
+    """Write only the digits that are in use. The template has zeros for the others."""
     for digit, shift in enumerate(range(0, int(steps.max()).bit_length(), 7)):
         goes_on = 0x80 if digit < _STEP_DIGITS - 1 else 0
-        _put(records, places + digit, steps >> shift | goes_on, "u1")
+        _put(records, offsets + digit, steps >> shift | goes_on, "u1")
 
 
-def _blank_event(ids: bytes, names: Sequence[str], length_digits: int) -> _Blank:
-    values = [_blank_value(names[name]) for name in array("H", ids)]
+def _event_template(ids: bytes, names: Sequence[str], length_digits: int) -> _Template:
+    values = [_value_template(names[name]) for name in array("H", ids)]
     sizes = array("q", map(len, values))
     head = b"\x09" + bytes(8) + b"\x10" + _varint(0, _STEP_DIGITS)
     head += b"\x2a" + _varint(sum(sizes), length_digits)
     event = head + b"".join(values)
     sizes[0] += _HEADER_BYTES + len(head) + _CHECKSUM_BYTES
-    return _Blank(
+    return _Template(
         record_header(len(event)) + event + bytes(_CHECKSUM_BYTES),
         sizes.tobytes(),
         b"%dx%ds%dx" % (_HEADER_BYTES, len(event), _CHECKSUM_BYTES),
@@ -189,8 +191,8 @@ def _blank_event(ids: bytes, names: Sequence[str], length_digits: int) -> _Blank
 
 
 @lru_cache(maxsize=2 * MAX_NAMES)
-def _blank_value(name: str) -> bytes:
-    """A Summary.Value, which ends in the bytes for its number."""
+def _value_template(name: str) -> bytes:
+    """Encode a Summary.Value, which ends in the bytes for its number."""
     tag = name.encode()
     value = b"\x0a" + _varint(len(tag)) + tag + b"\x15" + bytes(_VALUE_BYTES)
     return b"\x0a" + _varint(len(value)) + value

@@ -7,21 +7,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from asynclog.core.batch import Batch, Item
+from asynclog.core.entries import run_bounds
+from asynclog.core.exact import LAST_PLACE
 from asynclog.core.media import Media
 from asynclog.core.pickling import pickled_by_arguments
+from asynclog.errors import Gone
 from asynclog.sinks import formats
-from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, check_axis, check_every
+from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, WarnOnce, check_axis, check_every
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.guard import _lock_of, guarded
 from asynclog.sinks.replaying import ReplayContext
 from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import records
-from asynclog.sinks.tensorboard.axis import AxisCheck
 from asynclog.sinks.tensorboard.config_tag import ConfigTag
-from asynclog.sinks.tensorboard.files import EventFiles, absolute, is_remote
+from asynclog.sinks.tensorboard.files import EventFiles, RemoteFiles, absolute, is_remote
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
-from asynclog.sinks.tensorboard.remote import RemoteFiles
 from asynclog.sinks.urls import without_passwords
 
 
@@ -65,10 +68,13 @@ class TensorBoard:
     def open(self, context: SinkContext) -> None:
         self._encoder = records.ScalarEncoder()
         self._config_tag = ConfigTag(context.warn_once)
+        self._axis_check = AxisCheck(context.warn_once)
         self._opened_at = absolute(self.directory)
         if self._writer is not None:
             self._output = GivenWriter(self._writer)
-            self._append(records.file_header())  # it tells readers that a run begins
+            with suppress(Gone):  # the first write reports it, where it cannot stop the script
+                self._append(records.file_header())  # it tells readers that a run begins
+                self.restart(context)
         else:
             shown = without_passwords(self.directory)
             formats.check_directory_name(shown, context)
@@ -78,7 +84,7 @@ class TensorBoard:
                     f"{shown} already holds a run, and TensorBoard will mix the two: "
                     + SECOND_RUN_CURE,
                 )
-        self.restart(context)
+            self.restart(context)
 
     def restart(self, context: SinkContext) -> None:
         self._axis_check = AxisCheck(context.warn_once)
@@ -115,14 +121,14 @@ class TensorBoard:
         return [directory + "/" * formats.has_jsonl_suffix(directory)]
 
     def _open_files(self, context: SinkContext) -> bool:
-        """Tells whether the directory already holds a run."""
+        """Return whether the directory already holds a run."""
         # Two loggers may open it at once, and both must go on in the file that sorts last.
         with _lock_of(self):
             if isinstance(self._output, RemoteFiles) and self._output.unconfirmed():
                 return True  # they are another logger's, whose `flush` must still find them
             prefix = context.file_prefix if isinstance(context, ReplayContext) else None
             if is_remote(self.directory):
-                self._output = RemoteFiles(self.directory, context.warn_once, prefix)
+                self._output = RemoteFiles(self.directory, prefix)
             else:
                 self._output = EventFiles(self.directory, prefix)
             return self._output.had_others
@@ -144,10 +150,44 @@ def is_summary_writer(target: object) -> bool:
 
 
 def _new_run_directory() -> str:
-    """Named as `SummaryWriter()` names it, but never one that exists."""
+    """Name a directory as `SummaryWriter()` does, but never one that exists."""
     directory = base = os.path.join("runs", time.strftime("%b%d_%H-%M-%S_") + socket.gethostname())
-    serial = 1
+    number = 1
     while os.path.exists(directory):
-        serial += 1
-        directory = f"{base}_{serial}"
+        number += 1
+        directory = f"{base}_{number}"
     return directory
+
+
+class AxisCheck:
+    """Warns once if two steps have the same x value, which in TensorBoard is a whole number."""
+
+    def __init__(self, warn_once: WarnOnce) -> None:
+        self._warn_once = warn_once
+        self._last: dict[str, tuple[int, int]] = {}  # by name: its last step and x value
+        self._has_warned = False
+
+    def note(self, batch: Batch) -> None:
+        if batch.axis is not None and not self._has_warned and (tie := self._find_tie(batch)):
+            self._has_warned, (name, place) = True, tie
+            fix = "count at least 1 at each step, with the step that log() has"
+            self._warn_once(
+                ("axis tie", batch.axis),
+                f"{name!r} has several steps at which {batch.axis!r} is {place:,}, and TensorBoard "
+                f"shows only the last: {'count in larger units' if place == LAST_PLACE else fix}",
+            )
+
+    def _find_tie(self, batch: Batch) -> tuple[str, int] | None:
+        """Return a name that has two steps at one x value, and that value."""
+        batch = batch._take(batch.ids.argsort(kind="stable"))
+        ids, steps, places = batch.ids, batch.steps, batch._places
+        is_tie = (ids[1:] == ids[:-1]) & (steps[1:] != steps[:-1]) & (places[1:] == places[:-1])
+        ties = [(batch.names[ids[at]], places.item(at)) for at in np.flatnonzero(is_tie)[:1]]
+        bounds = run_bounds(ids)
+        for first, last in zip(bounds[:-1].tolist(), (bounds[1:] - 1).tolist(), strict=True):
+            name = batch.names[ids.item(first)]
+            step, place = self._last.get(name, (-1, -1))
+            if place == places.item(first) and step != steps.item(first):
+                ties.append((name, place))
+            self._last[name] = steps.item(last), places.item(last)
+        return ties[0] if ties else None
