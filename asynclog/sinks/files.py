@@ -1,4 +1,4 @@
-"""Appending to a local file, all or nothing."""
+"""Appends to a local file, all or nothing."""
 
 import os
 from contextlib import suppress
@@ -9,7 +9,7 @@ _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 def append(path: str, data: bytes) -> None:
     """If the disk fills half-way, take the part back, so that a retry writes nothing twice.
 
-    The file is opened anew each time: others may append to it too, and network file systems
+    The file is opened again each time: others may append to it too, and network file systems
     publish a file when it is closed.
     """
     file, written = os.open(path, _APPEND, 0o666), 0  # `open` makes two more system calls
@@ -26,7 +26,7 @@ def append(path: str, data: bytes) -> None:
 
 
 def size(path: str) -> int:
-    """0 for a file that does not exist."""
+    """Return 0 for a file that does not exist."""
     try:
         return os.stat(path).st_size
     except FileNotFoundError:
@@ -34,7 +34,7 @@ def size(path: str) -> int:
 
 
 def ends_mid_line(path: str) -> bool:
-    """Of a file that is not empty."""
+    """The file must not be empty."""
     with open(path, "rb") as file:
         file.seek(-1, os.SEEK_END)
         return file.read(1) != b"\n"

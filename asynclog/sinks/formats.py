@@ -1,4 +1,4 @@
-"""What format a path's name promises, and a warning when a sink is about to write another."""
+"""Tells which format a path's name promises, and warns if a sink is about to write another."""
 
 import os
 
@@ -15,7 +15,7 @@ _OTHER_FORMATS = _COMPRESSED | _TABLES | _STORES | _OBJECTS
 
 
 def names_jsonl(path: str) -> bool:
-    """Whether a bare path means a JSON Lines file, and not a TensorBoard directory.
+    """Tell whether a bare path means a JSON Lines file, and not a TensorBoard directory.
 
     Only `.jsonl` always does. A run that is resumed may have a directory with one of the other
     suffixes, which release 0.1 made, and a URL can only be a directory.
@@ -51,5 +51,5 @@ def check_jsonl_name(path: str, context: SinkContext) -> None:
 
 
 def _suffix(path: str) -> str:
-    """Empty if the path ends in a separator, and so plainly names a directory."""
+    """The suffix is empty if the path ends in a separator, and so plainly names a directory."""
     return os.path.splitext(path)[1].lower()

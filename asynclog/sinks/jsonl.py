@@ -1,4 +1,4 @@
-"""The JSON Lines sink. docs/sinks.md describes the format."""
+"""Writes JSON Lines. docs/sinks.md describes the format."""
 
 import os
 import time
@@ -66,7 +66,7 @@ class Jsonl:
                 ("second run", self.path),
                 f"{self.path} already holds a run, and this one is added to it: {SECOND_RUN_CURE}",
             )
-        if not size:  # it is new, or was taken away, perhaps with its directory
+        if not size:  # it is new, or was removed, perhaps with its directory
             os.makedirs(os.path.dirname(self.path) or os.curdir, exist_ok=True)
         data = ("\n" * (size > 0 and files.ends_mid_line(self.path)) + "".join(lines)).encode()
         files.append(self.path, data)

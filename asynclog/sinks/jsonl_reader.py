@@ -15,7 +15,7 @@ _ROW_START = '{"step":'
 _JOINT = re.compile(r'(?=\{"step": \d+, "time": [^,]+, "values": )')
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _ONE_WORD = re.compile(r"[\w.+\\-]*")  # what a cut leaves of a number, a `true` or an escape
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_UNDECODED = re.compile(r"\\x[0-9a-f]{2}")
 _PADDING = "\ufeff\0 \t\r\n"  # a power cut can leave zeros
 _EXTRA = "Extra data"
 _TORN = object()  # in place of a row
@@ -28,7 +28,7 @@ def read_rows(
     check: Callable[[dict[str, Any]], None] = lambda row: None,
     note_torn: Callable[[int], None] = lambda number: None,
 ) -> Iterator[dict[str, Any]]:
-    """Each whole row, with an integer for its step and numbers for its values.
+    """Yield each whole row, with an integer for its step and numbers for its values.
 
     `check` may raise ValueError, which gets the line's number. `note_torn` is given that number.
     """
@@ -52,23 +52,25 @@ def is_restart(row: dict[str, Any]) -> bool:
 
 
 def first_void_steps(restarts: list[int]) -> list[float]:
-    """For the rows before each restart, and those after the last: the step that voids them."""
+    """Return the first discarded step of the rows before each restart, and after the last."""
     return list(accumulate(reversed(restarts), min, initial=math.inf))[::-1]
 
 
 def _lines(path: str) -> Iterator[str]:
-    with open(path, "rb") as file:
+    """An undecodable byte becomes an escape that JSON forbids, so the parser reports its line."""
+    with (
+        open(path, "rb") as file,
         # Three bytes hold a byte-order mark. In four, a power cut's zeros would pass for UTF-32.
-        encoding = json.detect_encoding(file.peek()[:3])
-        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-            while line := text.readline(MAX_DAMAGE_BYTES):
-                if len(line) == MAX_DAMAGE_BYTES and line[-1] != "\n":
-                    line += _rest_of_long_line(line, text)
-                yield line.strip(_PADDING)
+        io.TextIOWrapper(file, json.detect_encoding(file.peek()[:3]), "backslashreplace") as text,
+    ):
+        while line := text.readline(MAX_DAMAGE_BYTES):
+            if len(line) == MAX_DAMAGE_BYTES and line[-1] != "\n":
+                line += _rest_of_long_line(line, text)
+            yield line.strip(_PADDING)
 
 
 def _rest_of_long_line(start: str, text: io.TextIOWrapper) -> str:
-    """It measures the line before it reads it, so that a refusal takes little memory."""
+    """Measure the line before reading it, so that a refusal takes little memory."""
     if not start.lstrip(_PADDING).startswith(_ROW_START) or start[-1] == "\0":
         raise ValueError(f"it is no row, and is over the limit of {MAX_DAMAGE_BYTES >> 20} MiB")
     position, size = text.tell(), len(start)
@@ -80,7 +82,7 @@ def _rest_of_long_line(start: str, text: io.TextIOWrapper) -> str:
 
 
 def _rows(line: str) -> Iterable[Any]:
-    """The rows of a line. Joining files puts a row right behind a last line with no end."""
+    """Parse the rows of a line. Joining files puts a row right behind a last line with no end."""
     if not line:
         return []
     try:
@@ -92,23 +94,17 @@ def _rows(line: str) -> Iterable[Any]:
             return (row for part in _JOINT.split(line) for row in _rows(part.rstrip(_PADDING)))
         if _is_torn(line, error):
             return [_TORN]
-        _check_decoded(line)
+        if byte := _UNDECODED.match(line, error.pos):
+            raise ValueError(f"it is not valid text (the byte {byte[0]}): use UTF-8") from None
         raise ValueError(f"it is not JSON ({error.msg}, at column {error.colno})") from None
-    if not line.isascii():
-        _check_decoded(line)
     return [row]
 
 
 def _is_torn(line: str, error: json.JSONDecodeError) -> bool:
-    """Whether it begins as a row does, and is sound up to its last word or unfinished string."""
+    """A torn line begins as a row does, and is valid up to its last word or unfinished string."""
     if not _ROW_START.startswith(line[: len(_ROW_START)]) or error.msg == _EXTRA:
         return False
     return error.msg.startswith("Unterminated string") or bool(_ONE_WORD.fullmatch(line, error.pos))
-
-
-def _check_decoded(line: str) -> None:
-    if _UNDECODED.search(line):
-        raise ValueError("it is not UTF-8") from None
 
 
 def _check_row(row: Any) -> None:

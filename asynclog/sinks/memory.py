@@ -18,7 +18,7 @@ History = dict[str, list[tuple[int, Number]]]
 class Memory:
     """`history[name]` is a list of `(step, value)`, and `media[name]` one of `(step, content)`.
 
-    The sink's thread changes them. They are whole after the logger's `flush`.
+    The sink's thread changes them. They are complete after the logger's `flush`.
     """
 
     _keeps_steps = True  # whatever the logger's axis

@@ -1,4 +1,4 @@
-"""Keeping passwords out of the warnings and commands that show a destination's URL."""
+"""Keeps passwords out of the warnings and commands that show a destination's URL."""
 
 import re
 

@@ -110,9 +110,17 @@ def test_numbers_of_any_size_stay_exact():
     assert read(json.dumps(row).encode()) == {"a": [(2**70, 10**400)]}
 
 
-def test_utf_16_that_ends_in_half_a_character_is_an_error_with_its_line():
-    with pytest.raises(ValueError, match=r"run\.jsonl, line 10: 'utf-16"):
-        read(SAMPLE.read_text().encode("utf-16")[:-9])
+def test_utf_16_that_ends_in_half_a_character_is_torn_like_any_other():
+    whole_lines = SAMPLE.read_bytes().rstrip().rpartition(b"\n")[0]
+    assert read(SAMPLE.read_text().encode("utf-16")[:-9]) == read(whole_lines)
+
+
+@pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xe9"), ("utf-16", b"\0\xd8")])
+def test_undecodable_bytes_are_an_error_with_their_line(encoding, damage):
+    good, bad = '{"step": 0, "values": {"é": 1}}\r\n', '{"step": 1, "values": {"?": 1}}\r\n'
+    mark = "?".encode(encoding).removeprefix("".encode(encoding))
+    with pytest.raises(ValueError, match=r"line 3: it is not valid text \(the byte \\x"):
+        read((2 * good + bad + good).encode(encoding).replace(mark, damage))
 
 
 def test_appending_after_a_torn_line():
