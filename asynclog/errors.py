@@ -1,8 +1,7 @@
 """What asynclog raises and warns with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 class AsyncLogWarning(RuntimeWarning):
@@ -24,13 +23,8 @@ class Rejected(Exception):
 class Gone(Exception):
     """Raised by a sink whose destination will not come back, so that nobody waits for it.
 
-    All that it lacks is saved for replay. That begins with `unconfirmed`: batches and media that
-    it had counted as written, and that were lost with the destination.
+    All that it lacks is saved for replay. That begins with what its `_unconfirmed()` returns.
     """
-
-    def __init__(self, reason: str, unconfirmed: Sequence[Any] = ()) -> None:
-        super().__init__(reason)
-        self.unconfirmed = unconfirmed
 
 
 @contextmanager

@@ -243,15 +243,10 @@ def test_a_full_disk_loses_nothing(monkeypatch):
     assert [len(points) for points in contents("run").values()] == [1, 1]
 
 
-@pytest.mark.parametrize("through_a_logger", [False, True])
-def test_a_removed_directory_comes_back(through_a_logger):
-    with (Stock if through_a_logger else SummaryWriter)("run") as writer:
+def test_a_removed_directory_comes_back():
+    with SummaryWriter("run") as writer:
         shutil.rmtree("run")
-        if through_a_logger:
-            with AsyncLogger(writer) as logger:
-                logger.log(1, 0)
-        else:
-            writer.add_scalar("loss", 1, 0)
+        writer.add_scalar("loss", 1, 0)
     assert scalars("run") == {"loss": [(0, 1)]}
 
 

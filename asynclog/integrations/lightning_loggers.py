@@ -8,7 +8,7 @@ from asynclog.integrations.relay import Relay
 from asynclog.runtime.diagnostics import warn
 from asynclog.sinks.foreign import wandb_run_of
 from asynclog.sinks.wandb import hooks
-from asynclog.sinks.wandb.added_rows import AddedRows
+from asynclog.sinks.wandb.user_rows import AddedRows
 
 
 class StockLogger:

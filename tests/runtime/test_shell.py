@@ -14,7 +14,7 @@ import pytest
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.replaying.report import how_to_go_on
 from asynclog.runtime import shell
-from asynclog.sinks.wandb.commands import sync_advice
+from asynclog.sinks.wandb.runs import sync_advice
 from support.faults import Faulty
 
 WORDS = [

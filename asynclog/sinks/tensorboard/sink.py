@@ -39,7 +39,7 @@ class TensorBoard:
 
     axis: str | None
     _config_tag: ConfigTag  # set by `open`
-    _axis_check: AxisCheck  # likewise
+    _axis_check: "AxisCheck"  # likewise
 
     def __init__(
         self,
