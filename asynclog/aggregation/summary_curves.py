@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, batch_of
 from asynclog.core.entries import Entries
 from asynclog.core.media import Config, Histogram, Image, Media, Text
 from asynclog.core.names import Names, free_name
@@ -51,7 +51,7 @@ class SummaryCurves:
                     f"two summaries of {output!r} stand at step {summary.step}, "
                     "where dashboards show only the later: pass step= to epoch(), or another name",
                 )
-        return self._write(Batch._of(points, self._names.table), outputs)
+        return self._write(batch_of(points, self._names.table), outputs)
 
     def rename_for(self, points: Entries) -> list[Batch]:
         """Note names that have per-step points. Gives the summaries that had them, renamed."""
@@ -130,7 +130,7 @@ class SummaryCurves:
         for batch in list(self._recent):
             old = [batch.names[name] for name in batch.ids.tolist()]
             if new := [self._moved[output] for output in old if output in outputs]:
-                part = batch._where(np.array([output in outputs for output in old]))
+                part = batch.take(np.array([output in outputs for output in old]))
                 copies.append(self._write(part, new))
         return copies
 
@@ -140,7 +140,7 @@ class SummaryCurves:
         batch = replace(batch, names=outputs, ids=np.arange(len(outputs), dtype=np.uint16))
         self._written_at.update(dict.fromkeys(outputs, int(batch.steps[0])))
         self._recent.append(batch)
-        self._recent_bytes += batch._nbytes + _BATCH_OVERHEAD_BYTES
+        self._recent_bytes += batch.nbytes + _BATCH_OVERHEAD_BYTES
         while self._recent_bytes > _REMEMBERED_BYTES:
-            self._recent_bytes -= self._recent.popleft()._nbytes + _BATCH_OVERHEAD_BYTES
+            self._recent_bytes -= self._recent.popleft().nbytes + _BATCH_OVERHEAD_BYTES
         return batch

@@ -26,7 +26,7 @@ class Row(NamedTuple):
     values: dict[str, Number]
 
 
-@pickled_with(remainders="_rests")
+@pickled_with(remainders="remainders")
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Points in the order of their calls, one for each position of the columns.
@@ -40,15 +40,10 @@ class Batch:
     steps: NDArray[np.int64]
     times: Floats
     values: Floats
-    _rests: Floats  # what makes integers exact: see `exact`
+    remainders: Floats  # of an integer, what its float64 value lacks. NaN for a float
     # For a sink that charts against a counter: its total at each point's step, and its name.
     totals: Floats | None = None
     axis: str | None = None
-
-    @classmethod
-    def _of(cls, entries: Entries, names: Sequence[str]) -> Self:
-        ids, steps, times, values, rests = (entries[field].copy() for field in _FIELDS)
-        return cls(names, ids, steps, times, values, rests)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -56,61 +51,56 @@ class Batch:
     def rows(self) -> Iterator[Row]:
         """The same points as Python objects, in which integers are exact."""
         names = list(map(self.names.__getitem__, self.ids.tolist()))
-        numbers = to_python(self.values, self._rests)
-        last = self._row_bounds[1:] - 1
-        spans = pairwise(self._row_bounds.tolist())
+        numbers = to_python(self.values, self.remainders)
+        last = self.row_bounds[1:] - 1
+        spans = pairwise(self.row_bounds.tolist())
         for (start, end), step, time in zip(
             spans, self.steps[last].tolist(), self.times[last].tolist(), strict=True
         ):
             yield Row(step, time, dict(zip(names[start:end], numbers[start:end], strict=True)))
 
-    def _charted_rows(self) -> Iterator[Row]:
-        """The same rows, each with its place on the chart for its step."""
-        places = self._places[self._row_bounds[:-1]].tolist()
-        return (Row(place, *row[1:]) for place, row in zip(places, self.rows(), strict=True))
+    def charted_rows(self) -> Iterator[Row]:
+        """The same rows, each with its x value in place of its step."""
+        x_values = self.x_values[self.row_bounds[:-1]].tolist()
+        return (Row(x, *row[1:]) for x, row in zip(x_values, self.rows(), strict=True))
 
     @property
-    def _places(self) -> NDArray[np.int64]:
-        """Where the points stand in a chart whose only axis is a whole number."""
+    def x_values(self) -> NDArray[np.int64]:
+        """The steps or, with an axis, the totals as whole numbers."""
         return self.steps if self.totals is None else as_places(self.totals)
 
     @cached_property
-    def _row_bounds(self) -> Indices:
+    def row_bounds(self) -> Indices:
         """Where each row starts, and where the last one ends."""
         return run_bounds(self.steps)
 
     @property
-    def _nbytes(self) -> int:
+    def nbytes(self) -> int:
         return len(self.ids) * _POINT_BYTES + (0 if self.totals is None else self.totals.nbytes)
 
-    def _slice(self, start: int, end: int | None = None) -> Self:
-        if start == 0 and end in (None, len(self)):
-            return self
-        return self._take(slice(start, end))
+    def columns(self) -> tuple[NDArray[Any], ...]:
+        return self.ids, self.steps, self.times, self.values, self.remainders
 
-    def _where(self, mask: NDArray[np.bool_]) -> Self:
-        return self if mask.all() else self._take(mask)
+    def slice(self, start: int, end: int | None = None) -> Self:
+        return self if start == 0 and end in (None, len(self)) else self._at(np.s_[start:end])
 
-    def _take(self, index: Any) -> Self:
-        totals = None if self.totals is None else self.totals[index]
-        ids, steps, times, values, rests = (column[index] for column in self._columns())
-        return type(self)(self.names, ids, steps, times, values, rests, totals, self.axis)
+    def take(self, which: NDArray[Any]) -> Self:
+        """The points at these indices, or where this mask is true."""
+        return self if which.dtype == bool and which.all() else self._at(which)
 
-    def _ends_with(self, other: "Batch") -> bool:
-        """Whether this batch's last points are all of the other's."""
-        if len(other) > len(self):
-            return False
-        pairs = zip(self._slice(len(self) - len(other))._columns(), other._columns(), strict=True)
-        return all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs) and all(
-            self.names[name] == other.names[name] for name in np.unique(other.ids).tolist()
-        )
-
-    def _newest(self) -> Self:
+    def newest(self) -> Self:
         """Only the last point of each name."""
-        return self._take(np.sort(len(self) - 1 - np.unique(self.ids[::-1], return_index=True)[1]))
+        return self.take(np.sort(len(self) - 1 - np.unique(self.ids[::-1], return_index=True)[1]))
 
-    def _columns(self) -> tuple[NDArray[Any], ...]:
-        return self.ids, self.steps, self.times, self.values, self._rests
+    def _at(self, index: Any) -> Self:
+        totals = None if self.totals is None else self.totals[index]
+        ids, steps, times, values, remainders = (column[index] for column in self.columns())
+        return type(self)(self.names, ids, steps, times, values, remainders, totals, self.axis)
 
 
 Item = Batch | Media  # what a sink is given in one call
+
+
+def batch_of(entries: Entries, names: Sequence[str]) -> Batch:
+    ids, steps, times, values, remainders = (entries[field].copy() for field in _FIELDS)
+    return Batch(names, ids, steps, times, values, remainders)

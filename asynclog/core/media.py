@@ -60,7 +60,7 @@ class Config:
         return flat
 
 
-@pickled_with(is_automatic="_is_automatic")
+@pickled_with(is_automatic="is_automatic")
 @dataclass(frozen=True)
 class Media:
     """`content` is one of the classes above, or an object meant for one sink (`wandb.Table`).
@@ -75,10 +75,11 @@ class Media:
     nbytes: int  # roughly; counts towards the sink's backlog
     total: float | None = None  # as a batch's `totals` and `axis`
     axis: str | None = None
-    _is_automatic: bool = False  # the user did not log it, so a sink passes over it in silence
+    is_automatic: bool = False  # the user did not log it, so a sink passes over it in silence
 
     @property
-    def _place(self) -> int:
+    def x_value(self) -> int:
+        """The step or, with an axis, the total as a whole number."""
         return self.step if self.total is None else int(as_places(self.total))
 
 

@@ -33,7 +33,7 @@ from asynclog.integrations.patch import Function, Patch
 from asynclog.integrations.tracker_calls import CallReader, step_of
 from asynclog.points.windows import UNMERGED
 from asynclog.runtime import lifecycle
-from asynclog.sinks.base import SinkContext
+from asynclog.sinks.base import BuiltInSink, SinkContext
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.tensorboard import is_summary_writer
@@ -211,7 +211,7 @@ class _Call(NamedTuple):
     has_numbers: bool
 
 
-class _Sink:
+class _Sink(BuiltInSink):
     """Any thread may read its fields, and one at a time may make the returned calls."""
 
     _drops_by_age = True  # not media first: numbers are of no use without their calls

@@ -140,7 +140,8 @@ class Outbox:
 
     def save_copy(self) -> None:
         """For when the process may end at any moment, or may go on."""
-        self._saver.save_copy()
+        # If the sink is gone, these are in the backlog again.
+        self._saver.save_copy(() if self.sender.is_gone else self.binding.unconfirmed() or ())
         self._diagnostics.warn(self.with_advice(self.describe_pending()).rstrip())
 
     def describe_pending(self) -> str:

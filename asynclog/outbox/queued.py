@@ -61,7 +61,7 @@ class Queued:
     @property
     def unwritten(self) -> Item:
         item = self.item
-        return item._slice(len(item) - self.pending) if isinstance(item, Batch) else item
+        return item.slice(len(item) - self.pending) if isinstance(item, Batch) else item
 
 
 @dataclass(eq=False)
@@ -104,13 +104,13 @@ def value_of(kind: Kind) -> int:
 
 
 def size_of(item: Item) -> int:
-    return _OVERHEAD_BYTES + (item._nbytes if isinstance(item, Batch) else item.nbytes)
+    return _OVERHEAD_BYTES + item.nbytes
 
 
 def encode(item: Item, **extra: object) -> bytes:
     parts: Iterable[Item] = [item]
     if isinstance(item, Batch):
-        parts = (item._slice(at, at + _PART_SIZE) for at in range(0, len(item), _PART_SIZE))
+        parts = (item.slice(at, at + _PART_SIZE) for at in range(0, len(item), _PART_SIZE))
     return b"".join(to_lines(part, **extra).encode() for part in parts)
 
 

@@ -51,17 +51,17 @@ class Saver:
                 self._refused_path = self._disk.add(name, partial(_encode, items))
                 self._refused += sum(map(count_values, items))
 
-    def save_copy(self) -> None:
-        """Save what is pending, while the sink goes on."""
+    def save_copy(self, unconfirmed: Sequence[Item]) -> None:
+        """Save these items and what is pending, while the sink goes on."""
         with self._lock:
             self._remove_copies()
-            self._save(f"{self._file_stem}-copy.jsonl", self._copies, is_final=False)
+            self._save(f"{self._file_stem}-copy.jsonl", self._copies, unconfirmed)
 
     def save(self) -> None:
         """Empty the backlog, which is closed. If this is interrupted, call it again."""
         with self._lock:
             if self._backlog.counts.pending:
-                self._save(f"{self._file_stem}.jsonl", self._paths, is_final=True)
+                self._save(f"{self._file_stem}.jsonl", self._paths, ())
             self._remove_copies()
 
     def advice(self) -> str:
@@ -97,7 +97,7 @@ class Saver:
             is_needed = arguments[0].startswith("wandb:") and outcome in ("failed", "killed")
             yield [*arguments, "--outcome", str(outcome)] if is_needed else arguments
 
-    def _save(self, name: str, paths: list[str], is_final: bool) -> None:
+    def _save(self, name: str, paths: list[str], first: Sequence[Item]) -> None:
         """The sink may be failing because this very disk is full, so there is a second place."""
         path, given_up = os.path.join(self._disk.path, name), Flag()
 
@@ -109,32 +109,31 @@ class Saver:
                 raise TimeoutError
 
         try:
-            self._disk.run(partial(self._write, append, path, paths, is_final))
+            self._disk.run(partial(self._write, append, path, paths, first))
         except OSError as error:
             self._error = error
             given_up.set()
             with suppress(OSError):
                 path = os.path.join(tempfile.gettempdir(), f"asynclog-{self._disk.name}-{name}")
-                self._write(append_privately, path, paths, is_final)
+                self._write(append_privately, path, paths, first)
 
-    def _write(self, append: Append, path: str, paths: list[str], is_final: bool) -> None:
-        for saved, data in self._chunks(is_final):
+    def _write(self, append: Append, path: str, paths: list[str], first: Sequence[Item]) -> None:
+        for saved, data in self._chunks(first):
             if data:
                 append(path, data)
                 if path not in paths:
                     paths.append(path)
-            for each in saved if is_final else ():
+            for each in saved if paths is self._paths else ():  # a copy changes no count
                 self._backlog.settle(each, saved=each.pending)
                 if isinstance(each, Segment):
                     self._disk.remove(each.path)
                 else:
                     self._backlog.finish(each)
 
-    def _chunks(self, is_final: bool) -> Iterator[tuple[list[Queued | Segment], bytes]]:
+    def _chunks(self, first: Sequence[Item]) -> Iterator[tuple[list[Queued | Segment], bytes]]:
         translate, saved, chunk = self._binding.translator(), [], bytearray()
         queues = [self._backlog.contents(kind) for kind in self._backlog.kinds_by_value()[::-1]]
-        if not is_final:  # at the end, the sender has put these back
-            queues.insert(0, [Queued.of(-1, item) for item in self._binding.unconfirmed() or ()])
+        queues.insert(0, [Queued.of(-1, item) for item in first])
         in_order = heapq.merge(*queues, key=attrgetter("number"))
         for each in in_order if translate else itertools.chain(*queues):
             try:

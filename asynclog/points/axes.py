@@ -139,5 +139,5 @@ def _split(item: Item, step: int) -> tuple[Item | None, Item | None]:
     if is_ready.all() or not has_steps(item):
         return item, None
     if isinstance(item, Batch) and is_ready.any():
-        return item._where(is_ready), item._where(~is_ready)
+        return item.take(is_ready), item.take(~is_ready)
     return None, item

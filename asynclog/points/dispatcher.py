@@ -14,7 +14,6 @@ from asynclog.outbox import Outbox
 from asynclog.points.assembler import Assembler, Extra, Tick
 from asynclog.points.axes import Axis, Gate
 from asynclog.points.layer_feed import LayerFeed
-from asynclog.points.options import read_options
 from asynclog.points.streams import Stream
 from asynclog.points.windows import Windows
 from asynclog.runtime.diagnostics import Diagnostics
@@ -26,10 +25,10 @@ class View:
 
     def __init__(self, outbox: Outbox, every: int, axis: str | None) -> None:
         """`every` and `axis` are the logger's."""
-        self._sink_worker = outbox
+        self._outbox = outbox
         self._defaults = every, axis
-        self._known_sinks = outbox.binding.sinks
-        self.options = read_options(self._known_sinks, *self._defaults)
+        self._sink_count = len(outbox.binding.sinks)
+        self.options = outbox.binding.options(every, axis)
         self.gate: Gate | None = None  # the dispatcher sets it if the sink has an axis
         self._layer_feed = LayerFeed()
 
@@ -39,14 +38,15 @@ class View:
 
     def update_options(self) -> None:
         """A wrapper may show the sinks beneath it only at its first write."""
-        if len(sinks := self._sink_worker.binding.sinks) != len(self._known_sinks):
-            self._known_sinks, self.options = sinks, read_options(sinks, *self._defaults)
+        binding = self._outbox.binding
+        if (count := len(binding.sinks)) != self._sink_count:
+            self._sink_count, self.options = count, binding.options(*self._defaults)
 
     def push(self, items: list[Item], stream: Stream, tick: Tick) -> None:
         """Take the items that the stream gave in this tick."""
         layers = self._layer_feed.push(tick, self.options, stream, items)
         items = self.options.select(items) + layers
-        self._sink_worker.put(items if self.gate is None else self.gate.push(items, tick))
+        self._outbox.put(items if self.gate is None else self.gate.push(items, tick))
 
 
 class Dispatcher:

@@ -11,7 +11,7 @@ from operator import itemgetter
 import numpy as np
 
 from asynclog.core.axis import step_of
-from asynclog.core.batch import Batch, Item
+from asynclog.core.batch import Item, batch_of
 from asynclog.core.entries import NO_ENTRIES, Entries, join, run_bounds, sort_by
 from asynclog.core.names import Names
 from asynclog.core.tables import table_width
@@ -82,7 +82,7 @@ class Stream:
             if index:
                 items.append(extras[index - 1][1])
             if start < end:
-                items.append(Batch._of(points[start:end], self._names.table))
+                items.append(batch_of(points[start:end], self._names.table))
         return items
 
 

@@ -63,13 +63,13 @@ class Held:
                 is_same = np.isclose(last["value"], values, rtol=0, atol=0, equal_nan=True)
                 is_newer = last["time"] > item.times[at]
                 is_there[at] |= (last["step"] == steps[at]) & (is_same | is_newer)
-        return item._where(~is_there) if not is_there.all() else None
+        return item.take(~is_there) if not is_there.all() else None
 
     def steps_of(self, item: Item) -> Any:
         """As the target has them: in event files, an axis's totals take their place."""
         if not self.files:
             return steps_of(item)
-        return item._places if isinstance(item, Batch) else np.array([item._place])
+        return item.x_values if isinstance(item, Batch) else np.array([item.x_value])
 
     def points_of(self, name: str) -> Any:
         """Sorted by step. Each has a `step`, a `time`, a `value`, and its `file` as an index."""

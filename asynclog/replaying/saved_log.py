@@ -61,7 +61,7 @@ class SavedLog:
                 if not isinstance(item, Batch):
                     yield item
                     continue
-                final = item._where(~self._are_corrected(at, len(item)))
+                final = item.take(~self._are_corrected(at, len(item)))
                 at += len(item)
                 if len(final):
                     yield final

@@ -98,7 +98,7 @@ class Sending:
             skipped = min(to_skip[part], size)
             to_skip[part] -= skipped
             if skipped < size and not self.progress(part).has_stopped:
-                self._backlog.put([item._slice(skipped) if isinstance(item, Batch) else item])
+                self._backlog.put([item.slice(skipped) if isinstance(item, Batch) else item])
                 self.wait(self._sender.when_idle(), while_waiting)
             if self._sender.is_gone or self.progress(VALUES).has_stopped:
                 self.cancel()

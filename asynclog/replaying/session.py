@@ -9,8 +9,10 @@ from tqdm import tqdm
 
 from asynclog.core.batch import Item
 from asynclog.core.flag import Flag
+from asynclog.core.media import Image
 from asynclog.core.state import Outcome
 from asynclog.errors import AsyncLogError
+from asynclog.outbox.queued import kind_of
 from asynclog.replaying import targets
 from asynclog.replaying.held import Held
 from asynclog.replaying.order import place_among_event_files, sort_jsonl
@@ -214,14 +216,15 @@ class _Session:
 
     def _lacking(self) -> Iterator[Item]:
         """The log's items, less what the target has already or does not take."""
-        for item in self._log.items(by_step=targets.refuses_late_steps(self._binding.target)):
-            rest = self._held.lacking(item)
-            taken = rest and targets.taken_by(self._binding.target, rest)
-            sizes = [0 if each is None else count_values(each) for each in (item, rest, taken)]
-            self._held_count += sizes[0] - sizes[1]
-            self._left_out += sizes[1] - sizes[2]
-            if taken is not None:
-                yield taken
+        options, takes_images = self._binding.options(), not isinstance(self._binding.target, Jsonl)
+        for item in self._log.items(by_step=options.steps_only_rise):
+            if (rest := self._held.lacking(item)) is None:
+                self._held_count += count_values(item)
+                continue
+            taken = options.select([rest]) if takes_images or kind_of(rest) is not Image else []
+            self._held_count += count_values(item) - count_values(rest)
+            self._left_out += count_values(rest) - sum(map(count_values, taken))
+            yield from taken
 
     def _handled(self) -> int:
         sent = sum(self._sending.progress(part).position for part in (VALUES, MEDIA))
@@ -246,7 +249,8 @@ class _Session:
 
     def _target_arguments(self) -> list[str]:
         """Empty for a sink that no command line can name."""
-        return list(getattr(self._binding.target, "_replay_arguments", list)())
+        targets = [] if self._binding.is_wrapper else self._binding.replay_targets()
+        return list(targets[0]) if targets else []
 
     def _warn_once(self, key: Hashable, message: str) -> None:
         """Adding to a run that is there is what a replay is for."""

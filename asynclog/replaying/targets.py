@@ -4,15 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from asynclog.core.batch import Item
-from asynclog.core.media import Image, Media
 from asynclog.core.state import Outcome
 from asynclog.errors import needs_extra
 from asynclog.runtime.diagnostics import warn
 from asynclog.runtime.shell import command_line
 from asynclog.sinks import Jsonl, MLflow, Sink, TensorBoard, Wandb
 from asynclog.sinks.base import check_axis
-from asynclog.sinks.selection import globs_of, select
 from asynclog.sinks.targets import to_sinks
 
 _OPTIONS = {"wandb": ("offline", "native_step"), "mlflow": ("tracking_uri", "experiment")}
@@ -71,22 +68,9 @@ def refuse_to_overlap(paths: Sequence[str], sink: object) -> None:
             raise ValueError(f"{place} is both a file to send and the target")
 
 
-def taken_by(sink: Sink, item: Item) -> Item | None:
-    """The part of the item that is of a name and a kind that the sink takes."""
-    if isinstance(item, Media):
-        lacks_images = isinstance(sink, Jsonl) and isinstance(item.content, Image)
-        if lacks_images or not hasattr(sink, "write_media"):
-            return None
-    return select(item, globs_of(sink))
-
-
 def names_a_wandb_run(sink: object) -> bool:
     """One that may exist already, and that the sink will resume and then finish."""
     return isinstance(sink, Wandb) and bool(sink._init.get("id"))
-
-
-def refuses_late_steps(sink: object) -> bool:
-    return isinstance(sink, Wandb) and sink._native
 
 
 def keep_wandb_state(sink: Any) -> Outcome | None:

@@ -9,6 +9,7 @@ from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import Number, as_places
 from asynclog.core.names import check_name
 from asynclog.core.state import Outcome
+from asynclog.sinks.selection import Globs
 
 SECOND_RUN_CURE = (
     "call load_state_dict() or pass resume_step= to continue it, pass distributed=True if these "
@@ -101,6 +102,34 @@ class Sink(Protocol):
         The built-in sinks have written when they return, so a subclass or a wrapper may ignore
         their result, return it, or yield from it.
         """
+
+
+class BuiltInSink:
+    """Declares what the logger may ask of the package's own sinks, beyond what `Sink` has.
+
+    Only `Binding` and the guard use these members. They begin with `_`, so that they cannot clash
+    with those of a user's subclass. Any thread may call the methods, which must not block.
+    """
+
+    _only_globs: Globs | None = None  # its `only`. None takes every name
+    _keeps_steps = False  # it ignores the logger's axis
+
+    @property
+    def _steps_only_rise(self) -> bool:
+        """Whether it refuses an item at an earlier step than the last."""
+        return False
+
+    def _replay_arguments(self) -> list[str]:
+        """Name its destination for `asynclog replay`, if a command can."""
+        return []
+
+    def _unconfirmed(self) -> list[Item] | None:
+        """Return the items that it has taken but may not have stored. None if it cannot tell."""
+        return None
+
+    def _extent(self) -> int:
+        """Measure its destination. If that shrinks between tries, an item is written again."""
+        return 0
 
 
 def is_second_run(key: Hashable) -> bool:

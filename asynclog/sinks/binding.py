@@ -1,4 +1,7 @@
-"""What one logger has opened for one of its targets, which may be several sinks in a wrapper.
+"""The one adapter between a logger and a sink, which may be any object with `write`.
+
+A binding is what one logger has opened for one of its targets. That may be several sinks in a
+wrapper, and the binding answers for them all. Nothing else looks for a sink's optional members.
 
 A sink that two loggers share may need something for each, such as its own wandb helper. It keeps
 that in the binding of the logger that is calling it, and so needs no table of loggers itself.
@@ -7,13 +10,31 @@ that in the binding of the logger that is calling it, and so needs no table of l
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from asynclog.core.batch import Batch, Item
-from asynclog.sinks.base import Sink, SinkContext, Translate
+from asynclog.sinks.base import BuiltInSink, Layers, Sink, SinkContext, Translate
 from asynclog.sinks.calls import call_once, run_to_end
+from asynclog.sinks.selection import Globs, select
 
 T = TypeVar("T")
+
+
+class SinkOptions(NamedTuple):
+    every: int
+    axis: str | None
+    only: Globs | None
+    layers: str  # one of `Layers`
+    takes_corrections: bool
+    takes_media: bool
+    keeps_steps: bool  # it ignores the axis
+    steps_only_rise: bool  # it refuses an item at an earlier step than the last
+
+    def select(self, items: list[Item]) -> list[Item]:
+        """Return the parts of the items that the sink takes."""
+        if not self.takes_media:
+            items = [item for item in items if isinstance(item, Batch)]
+        return [part for item in items if (part := select(item, self.only)) is not None]
 
 
 class Binding:
@@ -39,6 +60,27 @@ class Binding:
     @property
     def drops_by_age(self) -> bool:
         return getattr(type(self.target), "_drops_by_age", False)
+
+    @property
+    def _built_in(self) -> list[BuiltInSink]:
+        return list({id(x): x for x in self.sinks if isinstance(x, BuiltInSink)}.values())
+
+    def options(self, every: int = 1, axis: str | None = None) -> SinkOptions:
+        """`every` and `axis` are the logger's. The answer may change as `sinks` grows."""
+        target, *beneath = sinks = self.sinks
+        built_in = target if isinstance(target, BuiltInSink) else BuiltInSink()
+        # The sinks beneath a wrapper get the same items, and so share the first axis among them.
+        axes = (getattr(sink, "axis", None) for sink in sinks)
+        return SinkOptions(
+            every=getattr(target, "every", None) or every,
+            axis=next((each for each in axes if isinstance(each, str)), None) or axis,
+            only=built_in._only_globs,
+            layers=_layers_of(target) or _common_layers(beneath),
+            takes_corrections=all(getattr(sink, "takes_corrections", True) for sink in sinks),
+            takes_media=hasattr(target, "write_media"),
+            keeps_steps=built_in._keeps_steps,
+            steps_only_rise=any(sink._steps_only_rise for sink in self._built_in),
+        )
 
     def open(self) -> None:
         self.call("open", self.context)
@@ -67,18 +109,15 @@ class Binding:
 
     def unconfirmed(self) -> list[Item] | None:
         """The items that the sinks have taken but not stored. None if none of them can tell."""
-        answers = self._ask("_unconfirmed")
+        answers = [x for sink in self._built_in if (x := self.run(sink._unconfirmed)) is not None]
         return [item for items in answers for item in items] if answers else None
 
     def replay_targets(self) -> list[list[str]]:
-        return list(filter(None, self._ask("_replay_arguments")))
+        return [x for sink in self._built_in if (x := self.run(sink._replay_arguments))]
 
     def translator(self) -> Translate | None:
-        return next(iter(self._ask("_translator")), None)
-
-    def _ask(self, method: str) -> list[Any]:
-        sinks = {id(sink): sink for sink in self.sinks}.values()
-        return [self.run(getattr(s, method)) for s in sinks if hasattr(type(s), method)]
+        target: Any = self.target
+        return target._translator() if hasattr(type(target), "_translator") else None
 
     def run(self, function: Callable[[], T]) -> T:
         """Meanwhile, this is the thread's current binding.
@@ -154,3 +193,15 @@ def recall(sink: object) -> Any:
     binding = _current.get()
     _, state = (None, None) if binding is None else binding._opened.get(id(sink), (None, None))
     return state
+
+
+def _layers_of(sink: object) -> str | None:
+    """A user's sink may mean something else by `layers`, so other values are ignored."""
+    layers = getattr(sink, "layers", None)
+    return layers if isinstance(layers, str) and layers in get_args(Layers) else None
+
+
+def _common_layers(sinks: Sequence[object]) -> str:
+    """A wrapper without `layers` gets the least that serves all of its sinks."""
+    wanted = {_layers_of(sink) or "all" for sink in sinks}
+    return "thinned" if "thinned" in wanted else "none" if wanted == {"none"} else "all"

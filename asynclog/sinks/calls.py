@@ -14,6 +14,8 @@ from numbers import Integral
 from types import GeneratorType
 from typing import Protocol
 
+import numpy as np
+
 from asynclog.core.batch import Batch
 from asynclog.core.media import Media
 from asynclog.errors import Rejected
@@ -47,13 +49,13 @@ class _Cursor:
         if method != self.method:
             return False
         if isinstance(ours, Batch) and isinstance(item, Batch):
-            return item is ours or ours._ends_with(item)
+            return item is ours or _ends_with(ours, item)
         if isinstance(ours, Media) and isinstance(item, Media):
             return (item.name, item.step, item.time) == (ours.name, ours.step, ours.time)
         return item is ours
 
     def rest(self, of: Batch) -> Batch:
-        return of if self.left >= len(of) else of._slice(len(of) - self.left)
+        return of if self.left >= len(of) else of.slice(len(of) - self.left)
 
 
 class Supervisor(Protocol):
@@ -117,17 +119,17 @@ class SinkCall:
             if not known.issuperset(self._used):  # the wrapper has gone on to other items
                 self._unused.clear()
 
-    def run_inner(self, method: Method, item: Argument, extent: Extent | None) -> None:
+    def run_inner(self, method: Method, item: Argument, extent: Extent) -> None:
         """Within an attempt: give the method whatever it has not yet had of the item."""
         cursor = self._cursor_for(method, item)
-        if not cursor.left and extent is not None and extent() < cursor.extent:
+        if not cursor.left and extent() < cursor.extent:
             cursor.left = count_values(item)
         if cursor.left and len(self._used) > 1:  # or it would all count as written while this hangs
             self._latest = cursor
             self._supervisor.note_progress(self)
         if cursor.left:
             self._run(cursor, item)
-            cursor.extent = 0 if extent is None else extent()
+            cursor.extent = extent()
 
     def _cursor_for(self, method: Method, item: Argument) -> _Cursor:
         """Within one attempt, a write that has finished is never matched: the repeat is meant.
@@ -173,8 +175,8 @@ class SinkCall:
         count = cursor.left
         if count and isinstance(item, Batch):
             item = cursor.rest(item)
-            count = int(item._row_bounds[1]) if cursor.confirms_rows else count
-            item = item._slice(0, count)
+            count = int(item.row_bounds[1]) if cursor.confirms_rows else count
+            item = item.slice(0, count)
         if count and isinstance(item, Batch | Media):
             self._supervisor.note_refused(item)
         cursor.left -= count
@@ -186,7 +188,7 @@ class SinkCall:
         row = 0
         for count in counts or ():
             if not isinstance(count, TrackedRows) and isinstance(count, Integral):
-                bounds = batch._row_bounds
+                bounds = batch.row_bounds
                 row = min(row + int(count), len(bounds) - 1)
                 cursor.left = len(batch) - bounds.item(row)
                 self._latest = cursor
@@ -199,7 +201,7 @@ class SinkCall:
 _current: ContextVar[SinkCall | None] = ContextVar("asynclog_sink_call", default=None)
 
 
-def call_once(method: Method, item: Argument = None, extent: Extent | None = None) -> None:
+def call_once(method: Method, item: Argument = None, extent: Extent = lambda: 0) -> None:
     """Run a sink's method to its end, less what it did in earlier attempts of the current call."""
     if (call := _current.get()) is None:
         run_to_end(method() if item is None else method(item))
@@ -215,6 +217,15 @@ def run_to_end(result: object) -> None:
 
 def count_values(item: Argument) -> int:
     return len(item) if isinstance(item, Batch) else 1
+
+
+def _ends_with(batch: Batch, end: Batch) -> bool:
+    if len(end) > len(batch):
+        return False
+    pairs = zip(batch.slice(len(batch) - len(end)).columns(), end.columns(), strict=True)
+    return all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs) and all(
+        batch.names[id] == end.names[id] for id in np.unique(end.ids).tolist()
+    )
 
 
 def _unfinished_work(result: object) -> Iterator[object] | None:

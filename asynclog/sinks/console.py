@@ -11,14 +11,14 @@ from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media, Text
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.runtime import terminal
-from asynclog.sinks.base import Layers, check_every
+from asynclog.sinks.base import BuiltInSink, Layers, check_every
 from asynclog.sinks.guard import guarded
-from asynclog.sinks.selection import Only, check_only, globs_of
+from asynclog.sinks.selection import Only, check_only
 
 
 @guarded
 @pickled_by_arguments
-class Console:
+class Console(BuiltInSink):
     """Prints at most once in `interval` seconds, with each value under its own step.
 
     The losses come first, then as many other names as fit the line. If some do not fit, the
@@ -30,7 +30,7 @@ class Console:
     """
 
     layers: Layers = "none"
-    _keeps_steps = True  # whatever the logger's axis
+    _keeps_steps = True
     _previous_names: frozenset[str] = frozenset()  # those that the previous output covered
 
     def __init__(
@@ -52,7 +52,7 @@ class Console:
         self._unprinted: dict[str, tuple[int, Number]] = {}
 
     def write(self, batch: Batch) -> None:
-        for step, _, values in batch._newest().rows():
+        for step, _, values in batch.newest().rows():
             self._unprinted.update({name: (step, value) for name, value in values.items()})
         if time.monotonic() - self._printed_at >= self._interval:
             self._print_newest()
@@ -80,7 +80,7 @@ class Console:
         self._printed_at = time.monotonic()
 
     def _text(self, stream: TextIO) -> str:
-        globs, points = globs_of(self), self._unprinted
+        globs, points = self._only_globs, self._unprinted
         names = sorted(points, key=lambda name: (terminal.priority(name, globs), -points[name][0]))
 
         def line(names: list[str], room: int) -> str:

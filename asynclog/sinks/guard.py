@@ -5,18 +5,18 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import wraps
 from types import MethodType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from asynclog.core.batch import Batch
 from asynclog.core.media import Media
 from asynclog.errors import Rejected
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.sinks.base import SinkContext
+from asynclog.sinks.base import BuiltInSink, SinkContext
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.calls import TrackedRows, call_once
-from asynclog.sinks.selection import globs_of, select
+from asynclog.sinks.selection import select
 
 S = TypeVar("S", bound=type)
 
@@ -34,8 +34,7 @@ def guarded(sink_class: S) -> S:
     - its `only` holds, even under a wrapper that hides it from the logger.
 
     The sink's `close` must bear being called twice. What it needs for each logger, it keeps in that
-    logger's binding. A sink whose destination a subclass may empty between attempts has `_extent`:
-    see `calls`.
+    logger's binding.
     """
     guard = _Guard(sink_class)
     for name in ("open", "write", "write_media", "flush", "close", "terminate"):
@@ -58,7 +57,6 @@ class _Guard:
     def __init__(self, sink_class: type) -> None:
         # The built-in `open`. If a subclass overrides it, the logger has called that one already.
         self._open = getattr(sink_class, "open", None)
-        self._extent = getattr(sink_class, "_extent", None)
 
     def open(self, method: MethodType, context: SinkContext) -> None:
         sink, binding = method.__self__, current_binding()
@@ -87,12 +85,12 @@ class _Guard:
     terminate = close
 
     def _write(self, method: MethodType, item: Batch | Media) -> None:
-        sink = method.__self__
+        sink = cast(BuiltInSink, method.__self__)
         if not self._is_open(sink):
             self._open_late(sink)
-        if (taken := select(item, globs_of(sink))) is not None:
+        if (taken := select(item, sink._only_globs)) is not None:
             with _lock_of(sink):
-                call_once(method, taken, self._extent and partial(self._extent, sink))
+                call_once(method, taken, sink._extent)
 
     def _is_open(self, sink: object) -> bool:
         """For the logger that is calling, if one is."""
@@ -123,7 +121,7 @@ def _context_without_logger() -> SinkContext:
 
 def _tracked_rows(batch: Batch) -> Iterator[int]:
     if isinstance(batch, Batch):
-        yield TrackedRows(len(batch._row_bounds) - 1)
+        yield TrackedRows(len(batch.row_bounds) - 1)
 
 
 # The locks are kept here, by id, and not in the sinks, which users copy and pickle.

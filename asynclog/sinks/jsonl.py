@@ -8,7 +8,14 @@ from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Media, Text
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks import files, formats
-from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, WarnOnce, check_every, ignore_warning
+from asynclog.sinks.base import (
+    SECOND_RUN_CURE,
+    BuiltInSink,
+    SinkContext,
+    WarnOnce,
+    check_every,
+    ignore_warning,
+)
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.jsonl_rows import line, to_lines
 from asynclog.sinks.selection import Only, check_only
@@ -17,10 +24,10 @@ from asynclog.sinks.urls import without_passwords
 
 @guarded
 @pickled_by_arguments
-class Jsonl:
+class Jsonl(BuiltInSink):
     """Appends one row of valid JSON for each step. It never overwrites, nor shortens, a file."""
 
-    _keeps_steps = True  # whatever the logger's axis
+    _keeps_steps = True
 
     def __init__(
         self, path: str | os.PathLike[str], *, every: int | None = None, only: Only = None

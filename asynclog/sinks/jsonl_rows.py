@@ -103,7 +103,7 @@ def _kind_of(row: JsonRow) -> tuple[bool, str | None]:
 def _rows_of_calls(batch: Batch) -> Iterator[tuple[int, dict[str, Number]]]:
     """The index of each one's first point, and its values."""
     names = list(map(batch.names.__getitem__, batch.ids.tolist()))
-    numbers = to_python(batch.values, batch._rests)
+    numbers = to_python(batch.values, batch.remainders)
     for start, end in pairwise(run_bounds(batch.steps, batch.times).tolist()):
         values = dict(zip(names[start:end], numbers[start:end], strict=True))
         if len(values) == end - start:

@@ -6,7 +6,7 @@ from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media
 from asynclog.core.pickling import pickled_by_arguments
-from asynclog.sinks.base import SinkContext, check_every
+from asynclog.sinks.base import BuiltInSink, SinkContext, check_every
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
 
@@ -15,13 +15,13 @@ History = dict[str, list[tuple[int, Number]]]
 
 @guarded
 @pickled_by_arguments
-class Memory:
+class Memory(BuiltInSink):
     """`history[name]` is a list of `(step, value)`, and `media[name]` one of `(step, content)`.
 
     The sink's thread changes them. They are complete after the logger's `flush`.
     """
 
-    _keeps_steps = True  # whatever the logger's axis
+    _keeps_steps = True
 
     def __init__(self, *, every: int | None = None, only: Only = None) -> None:
         self.every = check_every(every)

@@ -26,11 +26,6 @@ def check_only(only: Only) -> Globs | None:
     return globs
 
 
-def globs_of(sink: object) -> Globs | None:
-    """None if it takes every name. A wrapper does, even one that forwards attributes."""
-    return getattr(sink, "__dict__", {}).get("_only_globs")
-
-
 def select(item: Item, globs: Globs | None) -> Item | None:
     """The part of the item that has these names, if any. A config always passes."""
     if globs is None:
@@ -38,7 +33,7 @@ def select(item: Item, globs: Globs | None) -> Item | None:
     if isinstance(item, Media):
         return item if isinstance(item.content, Config) or matches(item.name, globs) else None
     taken = [id for id in np.unique(item.ids).tolist() if matches(item.names[id], globs)]
-    return item._where(np.isin(item.ids, taken)) if taken else None
+    return item.take(np.isin(item.ids, taken)) if taken else None
 
 
 @lru_cache(maxsize=4 * MAX_NAMES)

@@ -7,7 +7,7 @@ from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import is_wandb_object
 from asynclog.sinks import formats
-from asynclog.sinks.base import Sink, check_every
+from asynclog.sinks.base import BuiltInSink, Sink, check_every
 from asynclog.sinks.calls import run_to_end
 from asynclog.sinks.jsonl import Jsonl
 from asynclog.sinks.tensorboard import TensorBoard, is_summary_writer
@@ -15,10 +15,10 @@ from asynclog.sinks.tracker import Tracker, is_tracker
 from asynclog.sinks.wandb import Wandb
 
 
-class Callback:
+class Callback(BuiltInSink):
     """Calls a function for each row."""
 
-    _keeps_steps = True  # whatever the logger's axis
+    _keeps_steps = True
 
     def __init__(self, function: Callable[[int, dict[str, Number]], object]) -> None:
         self._function = function

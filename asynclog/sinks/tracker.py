@@ -12,6 +12,7 @@ from asynclog.core.media import Config, Media, Text
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.errors import Gone
 from asynclog.sinks.base import (
+    BuiltInSink,
     Layers,
     SinkContext,
     WarnOnce,
@@ -41,7 +42,7 @@ class _Opened(NamedTuple):
 
 @guarded
 @pickled_by_arguments
-class Tracker:
+class Tracker(BuiltInSink):
     """Logs through a Lightning logger, an Accelerate tracker, DVCLive, or anything with wandb's
     `log(values, step=)`. The tracker is yours: it is saved, but never finished. With an `axis`,
     that counter's total takes the place of the step.
@@ -127,7 +128,7 @@ class Tracker:
             raise
 
     def _log_rows(self, batch: Batch) -> Iterator[int]:
-        for step, _, values in batch._charted_rows():
+        for step, _, values in batch.charted_rows():
             self._log(values, step)
             yield 1
 
@@ -137,12 +138,12 @@ class Tracker:
             self._write_config(content)
         elif wandb_run_of(self.tracker) is not None:
             with safe_file_names():
-                self._log({media.name: as_wandb_object(content)}, media._place)
+                self._log({media.name: as_wandb_object(content)}, media.x_value)
         elif is_summary_writer(destination) and (data := records.encode_media(media)):
             GivenWriter(destination).append(data)
         elif isinstance(content, Text) and not hasattr(self.tracker, "log_metrics"):
-            self._log({media.name: content.text}, media._place)
-        elif not media._is_automatic:
+            self._log({media.name: content.text}, media.x_value)
+        elif not media.is_automatic:
             self._warn_of_loss(f"{type(content).__name__} content, such as {media.name!r}")
 
     def _log(self, values: dict[str, Any], step: int) -> None:

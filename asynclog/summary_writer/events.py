@@ -21,6 +21,7 @@ from asynclog.core.state import CloseReason, State
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError, Rejected
 from asynclog.points.windows import UNMERGED
+from asynclog.sinks.base import BuiltInSink
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.given import WritersFile
 from asynclog.sinks.urls import without_passwords
@@ -131,7 +132,7 @@ class _Write(NamedTuple):
         self.file.append(records.frame([self.serialize()]), item)
 
 
-class _Sink:
+class _Sink(BuiltInSink):
     """The user's threads append to `files`. The rest is the sink's thread's."""
 
     def __init__(self) -> None:

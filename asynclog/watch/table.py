@@ -161,7 +161,7 @@ class Table:
         name = free_name(wanted, MEASURED, self._names.is_taken)
         if name != wanted:
             self._diagnostics.warn_once(*Rename(wanted, name, is_from_watch=True).warning)
-        return Media(name, step, time.time(), content, nbytes, _is_automatic=True)
+        return Media(name, step, time.time(), content, nbytes, is_automatic=True)
 
     def _pictures(self) -> list[Media]:
         """One each for the gradients, the weights, the updates and the outputs."""

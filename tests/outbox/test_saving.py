@@ -17,6 +17,7 @@ from asynclog.errors import Gone
 from asynclog.integrations.relay import Relay
 from asynclog.replaying import replay
 from asynclog.sinks import Memory, Rejected, files
+from asynclog.sinks.base import BuiltInSink
 from asynclog.sinks.guard import guarded
 from support.faults import (
     Faulty,
@@ -139,7 +140,7 @@ def test_a_full_disk(everywhere, monkeypatch, tmp_path):
 def test_nobody_waits_for_a_destination_that_is_gone(monkeypatch):
     monkeypatch.setattr(barriers, "STALL_S", 1_000)
 
-    class Dying:
+    class Dying(BuiltInSink):
         def __init__(self):
             self.batches, self.is_closed = [], False
 
@@ -180,7 +181,7 @@ def test_what_a_sink_refuses_is_kept_in_a_file():
 
 def test_behind_a_wrapper_no_sink_is_left_without_rows():
     @guarded
-    class Rows:
+    class Rows(BuiltInSink):
         def write(self, batch):
             for row in batch.rows():
                 if row.step == 2:

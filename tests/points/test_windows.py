@@ -24,6 +24,8 @@ from asynclog.engine.pipeline import Pipeline
 from asynclog.limits import RANK_TIMEOUT_S
 from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.sinks import Memory
+from asynclog.sinks.binding import Binding
 from support import wandb
 from support.clock import JobClock
 from support.destinations import as_curves
@@ -33,10 +35,8 @@ class Received:
     """In place of a sink's worker. `items` has every point and media in order, with any repeats."""
 
     def __init__(self, takes_corrections, steps_only_rise=False):
-        sink = SimpleNamespace(
-            takes_corrections=takes_corrections, _steps_only_rise=steps_only_rise, write_media=None
-        )
-        self.binding = SimpleNamespace(sinks=[sink])
+        members = {"takes_corrections": takes_corrections, "_steps_only_rise": steps_only_rise}
+        self.binding = Binding(type("Sink", (Memory,), members | {"_keeps_steps": False})(), None)
         self.batches = []
         self.items = []
         self.totals = {}  # of each name's last point

@@ -10,6 +10,7 @@ import pytest
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.engine import barriers
 from asynclog.sinks import Jsonl, Memory, Rejected, TensorBoard
+from asynclog.sinks.base import BuiltInSink
 from asynclog.sinks.guard import guarded
 from support.faults import Tee
 from support.tensorboard import scalars
@@ -32,7 +33,7 @@ class Rows:
 
 
 @guarded
-class BuiltInRows(Rows):
+class BuiltInRows(Rows, BuiltInSink):
     write = Rows.write
 
 
@@ -225,7 +226,7 @@ def test_a_wrapped_sink_shows_its_progress_and_stops_at_the_deadline():
     go_on, steps = threading.Event(), []
 
     @guarded
-    class Slow:
+    class Slow(BuiltInSink):
         def write(self, batch):
             for row in batch.rows():
                 assert row.step < 2 or go_on.wait(60)

@@ -28,7 +28,7 @@ points = st.tuples(st.integers(0, 3), steps, st.sampled_from([0.1, 1798189619.99
 def test_points_keep_their_order_times_and_types(points):
     ids, steps, times, numbers = zip(*points, strict=True)
     batch = Batch(NAMES, np.uint16(ids), np.int64(steps), np.array(times), *np.array(numbers).T)
-    for ours, theirs in zip(batch._columns(), there_and_back(batch)._columns(), strict=True):
+    for ours, theirs in zip(batch.columns(), there_and_back(batch).columns(), strict=True):
         np.testing.assert_array_equal(theirs, ours, strict=True)
 
 

@@ -115,9 +115,7 @@ def test_what_waits_is_kept_when_another_logger_opens_the_sink(object_store):
 def test_what_was_never_uploaded_is_saved_at_the_deadline(object_store):
     object_store.set_interval(0.1)
     logger = AsyncLogger(object_store.url)
-    logger._pipeline._outboxes[
-        0
-    ].binding.target._output._tried_at += NEVER  # so all of it waits
+    logger._pipeline._outboxes[0].binding.target._output._tried_at += NEVER  # so all of it waits
     object_store.failure = "refuse"
     with pytest.warns(AsyncLogWarning) as caught:
         for step in range(3):

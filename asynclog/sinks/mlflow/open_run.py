@@ -46,7 +46,7 @@ class OpenRun:
         self.is_empty = False
         rows: list[Row] = []
         count = 0
-        for row in batch._charted_rows():
+        for row in batch.charted_rows():
             if rows and count + len(row.values) > _METRICS_PER_REQUEST:
                 yield from self._write_rows(rows)
                 rows, count = [], 0

@@ -8,7 +8,14 @@ from asynclog.core.media import Media
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.core.state import Outcome
 from asynclog.errors import Rejected, needs_extra
-from asynclog.sinks.base import Layers, SinkContext, check_axis, check_every, check_layers
+from asynclog.sinks.base import (
+    BuiltInSink,
+    Layers,
+    SinkContext,
+    check_axis,
+    check_every,
+    check_layers,
+)
 from asynclog.sinks.binding import current_binding, recall, remember
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.mlflow.failures import (
@@ -33,7 +40,7 @@ from asynclog.sinks.urls import without_passwords
 
 @guarded
 @pickled_by_arguments
-class MLflow:
+class MLflow(BuiltInSink):
     """Logs to the run `run_id`, else to the active one, else to a new one.
 
     A run that it starts, or that had ended, is ended with the logger's outcome. Histograms, images

@@ -41,7 +41,7 @@ class GivenWriter:
     def add_scalars(self, batch: Batch) -> Iterator[int]:
         """Call the writer's `add_scalar` for each value. Yield for each row."""
         self._check_file(self._writer.file_writer)
-        for step, when, values in batch._charted_rows():
+        for step, when, values in batch.charted_rows():
             with _as_loggers_events(self._writer.file_writer):
                 for name, value in values.items():
                     if (name, step, when) not in self._added:

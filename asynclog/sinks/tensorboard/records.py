@@ -64,7 +64,7 @@ class ScalarEncoder:
 
         firsts, edges = bounds[:-1], edges[bounds]
         _put(records, edges[:-1] + _TIME_AT, batch.times[firsts], "<f8")
-        _put_steps(records, edges[:-1] + _STEP_AT, batch._places[firsts])
+        _put_steps(records, edges[:-1] + _STEP_AT, batch.x_values[firsts])
         events = struct.Struct(template.events).unpack(records)
         checksums = np.fromiter(map(google_crc32c.value, events), np.uint32, len(events))
         _put(records, edges[1:] - _CHECKSUM_BYTES, _mask(checksums), "<u4")
@@ -131,7 +131,7 @@ def encode_media(media: Media) -> bytes:
     else:
         return b""
     return _record(
-        wall_time=media.time, step=media._place, summary={"value": [{"tag": tag, **value}]}
+        wall_time=media.time, step=media.x_value, summary={"value": [{"tag": tag, **value}]}
     )
 
 

@@ -16,7 +16,14 @@ from asynclog.core.media import Media
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.errors import Gone
 from asynclog.sinks import formats
-from asynclog.sinks.base import SECOND_RUN_CURE, SinkContext, WarnOnce, check_axis, check_every
+from asynclog.sinks.base import (
+    SECOND_RUN_CURE,
+    BuiltInSink,
+    SinkContext,
+    WarnOnce,
+    check_axis,
+    check_every,
+)
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.guard import _lock_of, guarded
 from asynclog.sinks.replaying import ReplayContext
@@ -30,7 +37,7 @@ from asynclog.sinks.urls import without_passwords
 
 @guarded
 @pickled_by_arguments
-class TensorBoard:
+class TensorBoard(BuiltInSink):
     """`target` is a directory (local, or a URL for fsspec) or a `SummaryWriter`, which stays open.
 
     By default it is a new directory under `runs/`. Scalars are stored as float32. With an `axis`,
@@ -179,8 +186,8 @@ class AxisCheck:
 
     def _find_tie(self, batch: Batch) -> tuple[str, int] | None:
         """Return a name that has two steps at one x value, and that value."""
-        batch = batch._take(batch.ids.argsort(kind="stable"))
-        ids, steps, places = batch.ids, batch.steps, batch._places
+        batch = batch.take(batch.ids.argsort(kind="stable"))
+        ids, steps, places = batch.ids, batch.steps, batch.x_values
         is_tie = (ids[1:] == ids[:-1]) & (steps[1:] != steps[:-1]) & (places[1:] == places[:-1])
         ties = [(batch.names[ids[at]], places.item(at)) for at in np.flatnonzero(is_tie)[:1]]
         bounds = run_bounds(ids)

@@ -86,7 +86,7 @@ class Helper:
     def log(self, batch: Batch, axes: tuple[str, ...]) -> Iterator[int]:
         """Yield counts of rows as they are logged. All are counted before this raises."""
         # As bytes, which pickle in a fraction of the time that arrays take.
-        arrays = *batch._columns(), batch.totals
+        arrays = *batch.columns(), batch.totals
         columns = [None if x is None else (x.tobytes(), x.dtype.str) for x in arrays]
         names = {id: batch.names[id] for id in names_in(batch.ids)}  # a logger may have many more
         self._unsent = memoryview(pickle.dumps((names, columns, batch.axis, axes)))

@@ -106,12 +106,12 @@ class OpenRun:
         self._prepare(self._names_besides_axis(batch), batch.axis)
         if self._shared and batch.totals is not None and not can_be_filled_in(str(batch.axis)):
             self._shared.note_total(key_of(str(batch.axis)), plain_total(batch.totals.item(-1)))
-        rows = len(batch._row_bounds) - 1
+        rows = len(batch.row_bounds) - 1
         self._watch_rate(batch, rows)
         done = 0
         try:
             while done < rows:
-                rest = batch._slice(int(batch._row_bounds[done]))
+                rest = batch.slice(int(batch.row_bounds[done]))
                 for count in (self._through_helper if self._helping else self._in_process)(rest):
                     done += count
                     yield count
@@ -165,7 +165,7 @@ class OpenRun:
         """A metric that has the axis's name, and the step for its value, is the axis."""
         ids = {batch.names[name]: name for name in names_in(batch.ids)}
         if AXIS in ids and not self._native:
-            points = batch._where(batch.ids == ids[AXIS])
+            points = batch.take(batch.ids == ids[AXIS])
             if (points.values == points.steps).all():
                 del ids[AXIS]
         return list(ids)
@@ -200,7 +200,7 @@ class OpenRun:
         self._check_native_step(int(batch.steps[0]))
         if self._native:  # only as far as the steps rise: the next round rejects the late row
             falls = np.flatnonzero(np.diff(batch.steps) < 0)
-            batch = batch._slice(0, int(falls[0]) + 1) if len(falls) else batch
+            batch = batch.slice(0, int(falls[0]) + 1) if len(falls) else batch
         try:
             if (helper := self._helper) is None:
                 self._helping = False
@@ -285,7 +285,7 @@ class OpenRun:
 
 def _newest(batch: Batch, rows: int) -> Iterator[tuple[str, float, int]]:
     """Return each name's last point in the first rows."""
-    last = batch._slice(0, int(batch._row_bounds[rows]))._newest()
+    last = batch.slice(0, int(batch.row_bounds[rows])).newest()
     return zip((last.names[name] for name in last.ids), last.times, last.steps, strict=True)
 
 

@@ -35,7 +35,7 @@ def can_be_filled_in(axis: str) -> bool:
 
 def rows_of(batch: Batch) -> Iterator[Row]:
     """With an axis, each row has the counter's total, or wandb would fill in the newest."""
-    for start, row in zip(batch._row_bounds[:-1], batch.rows(), strict=True):
+    for start, row in zip(batch.row_bounds[:-1], batch.rows(), strict=True):
         if batch.axis is not None and batch.totals is not None:
             row.values.setdefault(batch.axis, plain_total(batch.totals.item(start)))
         yield row

@@ -7,7 +7,14 @@ from typing import Any, cast
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Config, Histogram, Image, Media, Text, is_wandb_object
 from asynclog.core.pickling import pickled_by_arguments
-from asynclog.sinks.base import Layers, SinkContext, check_axis, check_every, check_layers
+from asynclog.sinks.base import (
+    BuiltInSink,
+    Layers,
+    SinkContext,
+    check_axis,
+    check_every,
+    check_layers,
+)
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.selection import Only, check_only
@@ -17,7 +24,7 @@ from asynclog.sinks.wandb.open_run import OpenRun
 
 @guarded
 @pickled_by_arguments
-class Wandb:
+class Wandb(BuiltInSink):
     """Logs to `run`, which stays open. Without one: to `wandb.run`, or if there is none or `init`
     is given, to a run of its own from `wandb.init(**init)`, which it finishes.
 

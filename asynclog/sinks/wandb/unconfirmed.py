@@ -176,11 +176,11 @@ class Unconfirmed:
 def _first_rows(item: Item, rows: int | None) -> Item:
     if isinstance(item, Media) or rows is None:
         return item
-    return item._slice(0, item._row_bounds.item(rows))
+    return item.slice(0, item.row_bounds.item(rows))
 
 
 def _size_of(item: Item) -> int:
-    return (item._nbytes if isinstance(item, Batch) else item.nbytes) + _ITEM_OVERHEAD_BYTES
+    return item.nbytes + _ITEM_OVERHEAD_BYTES
 
 
 def _newest_row(items: list[Item]) -> list[Item]:
@@ -194,7 +194,7 @@ def _newest_row(items: list[Item]) -> list[Item]:
         if parts and step != newest:
             break
         newest = step
-        parts.append(item._where(item.steps == step) if isinstance(item, Batch) else item)
+        parts.append(item.take(item.steps == step) if isinstance(item, Batch) else item)
     return parts[::-1]
 
 
