@@ -26,20 +26,26 @@ _LONGEST_PAUSE_S = 5.0
 _AWAITED_PAUSE_S = 0.25  # the longest in an outage, while somebody waits in `flush`
 _TRIES = {Cause.REJECTED: 1, Cause.BUG: 4, Cause.UNKNOWN: 8, Cause.OUTAGE: math.inf}
 _TRIES_BEFORE_OVERTAKING = 3
+_SOON_S = 1.0
 
 
 class Retries:
-    """How one kind of item has fared since the sink last took one."""
+    """How one kind of item has fared since the sink last took one.
+
+    Tries for bad data need no pauses, or many bad rows would hold up the rest for hours. An unknown
+    error counts as that only while it comes soon after a refusal, with a success in between.
+    """
 
     def __init__(self) -> None:
         self.failures = 0
         self.failing_s = 0.0  # from the first of them to the last
         self.is_bad_data = False  # the last error has been seen to come from the data
-        self._bad_data_errors: set[type] = set()
+        self._known_bugs: set[type] = set()  # errors for which data has been refused
+        self._suspect: type | None = None  # an unknown error that counts as bad data for now
         self._refused_for: type | None = None  # the error, until the next try
         self._tries = 0  # that have failed since the last outage
         self._is_outage = True
-        self._first_at = self._last_at = self._not_before = 0.0
+        self._first_at = self._last_at = self._not_before = self._refused_at = 0.0
 
     def due_at(self, is_awaited: bool = False) -> float:
         """Not even a `flush` brings the next try before a time that the server has named."""
@@ -52,25 +58,25 @@ class Retries:
         self._last_at = 0.0
 
     def note_success(self) -> None:
-        if self._refused_for is not None:  # the sink works, so the data was at fault
-            self._bad_data_errors.add(self._refused_for)
+        self._suspect = self._refused_for or self._suspect
         self.failures, self._tries, self._refused_for = 0, 0, None
 
     def note_failure(self, error: BaseException, cause: Cause) -> bool:
         """True if the data has had its last try."""
-        self._is_outage, self._refused_for = cause is Cause.OUTAGE, None
+        now, self._is_outage, self._refused_for = time.monotonic(), cause is Cause.OUTAGE, None
         self._tries = 0 if self._is_outage else self._tries + 1
         is_last = self._tries >= _TRIES[cause]
         if is_last and cause is not Cause.UNKNOWN:
-            self._bad_data_errors.add(type(error))
-        self.is_bad_data = not self._is_outage and type(error) in self._bad_data_errors
+            self._known_bugs.add(type(error))
+        if now - self._refused_at > _SOON_S:
+            self._suspect = None
+        self.is_bad_data = not self._is_outage and type(error) in {*self._known_bugs, self._suspect}
         if is_last:
-            self.failures, self._tries, self._refused_for = 0, 0, type(error)
+            self.failures, self._tries, self._refused_for, self._refused_at = 0, 0, type(error), now
             return True
-        self._last_at = time.monotonic()
-        self._not_before = self._last_at + asked_wait(error)
-        self._first_at = self._first_at if self.failures else self._last_at
-        self.failing_s = self._last_at - self._first_at
+        self._last_at, self._not_before = now, now + asked_wait(error)
+        self._first_at = self._first_at if self.failures else now
+        self.failing_s = now - self._first_at
         self.failures += 1
         return False
 
@@ -160,7 +166,7 @@ class Sender:
             return False
         kind, cause = self._queued.kind, cause_of(error)
         # A built-in sink rejects bad rows itself, and a command has no data that could be at fault.
-        is_blameless = kind in (Batch, Command) and call.failed_in_inner_call
+        is_blameless = call.item is None or (kind is Batch and call.failed_in_built_in_sink)
         if cause is Cause.UNKNOWN and (is_blameless or self._patience_s < math.inf):
             cause = Cause.OUTAGE
         if is_refused := self._retries[kind].note_failure(error, cause):

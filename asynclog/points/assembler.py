@@ -1,8 +1,8 @@
 """The assembler decides when a point is final, since the loop never says that a step is over.
 
 A point is final when its name has a value at another step, or when the loop has logged two later
-steps. The loop's steps do not count for a *late* value, which is one behind the loop's step. Every
-point is final at a flush, and after QUIET_S without a value for its name.
+steps. The loop's steps do not count for a name that has been *late*, or behind the loop's step.
+Every point is final at a flush, and after QUIET_S without a value for its name.
 
 One later step would not be enough. An evaluation on another thread can log its first batch while
 the loop is still at that step, and its second batch just after the loop has moved on.
@@ -88,7 +88,7 @@ class Assembler:
         names, steps = points["name"].astype(np.intp), points["step"]
         is_final: NDArray[np.bool_] = self._steps[names] != steps
         if not is_final.all():  # in a steady loop, every name has moved on
-            is_final |= (steps < self._previous_step) & ~self._is_late(points)
+            is_final |= (steps < self._previous_step) & (self._late_below[names] == NO_STEP)
             is_final |= self._logged_at[names] <= tick.now - QUIET_S
             if tick.wanted:
                 is_final |= np.isin(names, tick.wanted)

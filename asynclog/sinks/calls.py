@@ -103,8 +103,8 @@ class SinkCall:
         return self._outermost.rest(self.item) if isinstance(self.item, Batch) else self.item
 
     @property
-    def failed_in_inner_call(self) -> bool:
-        """Whether the last error came from a built-in sink or a command."""
+    def failed_in_built_in_sink(self) -> bool:
+        """Whether the last error came from there, and not from the user's own code."""
         return self._latest is not self._outermost
 
     def attempt(self) -> None:

@@ -14,6 +14,7 @@ from asynclog import AsyncLogger, AsyncLogWarning, outbox, read_jsonl, replay
 from asynclog.engine import barriers
 from asynclog.outbox import sender
 from asynclog.sinks import Jsonl, binding, files
+from asynclog.sinks.outages import Cause
 from support.faults import Faulty, hung, identity, log_in_batches, replay_command, spilled_files
 from support.waiting import DEADLINE_S, eventually
 
@@ -131,6 +132,41 @@ def test_refusing_one_row_after_another_for_no_known_cause_is_no_progress(monkey
     assert not complete and stats["saved"] > 900
     points = [point for path in spilled_files() for point in read_jsonl(path)["loss"]]
     assert sorted(set(points)) == identity(1_000)
+
+
+def test_only_bad_rows_in_quick_succession_are_tried_without_pauses(monkeypatch):
+    def fail(times):
+        return [retries.note_failure(RuntimeError(), Cause.UNKNOWN) for _ in range(times)][-1]
+
+    monkeypatch.setattr(sender, "time", clock := SimpleNamespace(monotonic=lambda: 100))
+    retries = sender.Retries()
+    assert fail(8) and not fail(1) and retries.due_at() > 100  # it may be an outage
+    assert fail(7)
+    retries.note_success()
+    assert not fail(1) and retries.due_at() == 100
+    assert fail(7)
+    retries.note_success()
+    clock.monotonic = lambda: 200
+    assert not fail(1) and retries.due_at() > 200
+
+
+def test_a_restart_is_never_refused():
+    class Locked(Faulty):
+        errors = 0
+
+        def restart(self, context):
+            if self.errors:
+                self.errors -= 1
+                raise PermissionError
+            super().restart(context)
+
+    logger = AsyncLogger(sink := Locked())
+    logger.log(0, 0)
+    state = logger.state_dict()
+    logger.log(1, 1)
+    sink.errors = 20
+    logger.load_state_dict(state)
+    assert logger.close() and sink.history["loss"] == identity(1)
 
 
 def test_a_built_in_sinks_unknown_error_is_an_outage(monkeypatch):

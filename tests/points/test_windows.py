@@ -189,6 +189,16 @@ def test_a_name_with_one_value_at_each_step_so_far_may_still_get_two():
     assert loop.server.curves["loss"] == [(step, 1) for step in range(4)]
 
 
+def test_an_evaluation_that_has_been_late_may_begin_while_the_loop_saves_a_checkpoint():
+    loop = Loop()
+    for name, step in [("loss", 0), ("loss", 1), ("sum", 0), ("loss", 10), ("sum", 10)]:
+        loop.log(name, step, then=1)
+    for name, step in [("loss", 11), ("loss", 12), ("loss", 13), ("sum", 10)]:
+        loop.log(name, step, then=1)
+    loop.flush()
+    assert loop.server.curves["sum"] == [(0, 1), (10, 2)]
+
+
 def test_a_name_that_counts_micro_batches_cuts_no_step_short():
     loop = Loop()
     for batch in range(12):

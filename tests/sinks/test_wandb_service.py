@@ -12,7 +12,7 @@ import wandb
 
 from asynclog import AsyncLogger, AsyncLogWarning, cli, read_jsonl
 from asynclog.sinks import Tracker, Wandb
-from asynclog.sinks.wandb import unconfirmed
+from asynclog.sinks.wandb import service, unconfirmed
 from sinks.test_wandb import UNTIL_HELPED, fast_loop, identity, log_until_helped
 from sinks.test_wandb_endings import sync
 from support.saved_logs import curve_rows, write_log
@@ -32,11 +32,14 @@ def doomed(tmp_path):
     wandb.run = None
 
 
-def kill_service(number=signal.SIGKILL):
+def find_service():
     children = psutil.Process().children()
-    service = max((x for x in children if x.name() == "wandb-core"), key=psutil.Process.create_time)
-    service.send_signal(number)
-    return service.pid
+    return max((x for x in children if x.name() == "wandb-core"), key=psutil.Process.create_time)
+
+
+def kill_service(number=signal.SIGKILL):
+    (process := find_service()).send_signal(number)
+    return process.pid
 
 
 def in_file(axis="global_step"):
@@ -102,6 +105,27 @@ def test_what_close_calls_written_outlives_it(doomed):
     assert in_file() == identity(1)
 
 
+def test_an_offline_run_on_a_full_disk(doomed, monkeypatch):
+    monkeypatch.setattr(service, "_WRITE_TIMEOUT_S", 0.5)
+    logger = AsyncLogger(doomed)
+    find_service().rlimit(psutil.RLIMIT_FSIZE, (1_000, 1_000))
+    for step in range(20):
+        logger.log(step, step)
+    with pytest.warns(AsyncLogWarning) as caught:
+        assert not logger.close()
+    assert saved() == identity(20) and "stopped growing" in str(caught[0].message)
+
+
+def test_nothing_is_saved_if_a_subclass_leaves_the_run_open(run):
+    class LeftOpen(Wandb):
+        def close(self):
+            pass
+
+    logger = AsyncLogger(LeftOpen(run))
+    logger.log(0, 0)
+    assert logger.close() and not saved()
+
+
 def test_it_dies_under_the_helper(doomed):
     logger = AsyncLogger(sink := Wandb(doomed))
     first = log_until_helped(logger, sink)
@@ -127,7 +151,7 @@ def test_little_is_held_for_it(tmp_path, monkeypatch, has_file):
         for step in range(24):
             logger.image("sample", torch.zeros(3, 300, 300), step)
             assert logger.flush()
-            held = sink._unconfirmed()
+            held = sink._open_run.unconfirmed._kept()
             assert sum(each.nbytes for each in held) < (1.5 if has_file else 5.5) * 2**20
             assert held[-1].step == step and (has_file or len(held) >= min(step + 1, 15))
     assert not sink._unconfirmed()

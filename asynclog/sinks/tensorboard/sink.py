@@ -35,6 +35,40 @@ from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
 from asynclog.sinks.urls import without_passwords
 
 
+class AxisCheck:
+    """Warns once if two steps have the same x value, which in TensorBoard is a whole number."""
+
+    def __init__(self, warn_once: WarnOnce) -> None:
+        self._warn_once = warn_once
+        self._last: dict[str, tuple[int, int]] = {}  # by name: its last step and x value
+        self._has_warned = False
+
+    def note(self, batch: Batch) -> None:
+        if batch.axis is not None and not self._has_warned and (tie := self._find_tie(batch)):
+            self._has_warned, (name, place) = True, tie
+            fix = "count at least 1 at each step, with the step that log() has"
+            self._warn_once(
+                ("axis tie", batch.axis),
+                f"{name!r} has several steps at which {batch.axis!r} is {place:,}, and TensorBoard "
+                f"shows only the last: {'count in larger units' if place == LAST_PLACE else fix}",
+            )
+
+    def _find_tie(self, batch: Batch) -> tuple[str, int] | None:
+        """Return a name that has two steps at one x value, and that value."""
+        batch = batch.take(batch.ids.argsort(kind="stable"))
+        ids, steps, places = batch.ids, batch.steps, batch.x_values
+        is_tie = (ids[1:] == ids[:-1]) & (steps[1:] != steps[:-1]) & (places[1:] == places[:-1])
+        ties = [(batch.names[ids[at]], places.item(at)) for at in np.flatnonzero(is_tie)[:1]]
+        bounds = run_bounds(ids)
+        for first, last in zip(bounds[:-1].tolist(), (bounds[1:] - 1).tolist(), strict=True):
+            name = batch.names[ids.item(first)]
+            step, place = self._last.get(name, (-1, -1))
+            if place == places.item(first) and step != steps.item(first):
+                ties.append((name, place))
+            self._last[name] = steps.item(last), places.item(last)
+        return ties[0] if ties else None
+
+
 @guarded
 @pickled_by_arguments
 class TensorBoard(BuiltInSink):
@@ -46,7 +80,7 @@ class TensorBoard(BuiltInSink):
 
     axis: str | None
     _config_tag: ConfigTag  # set by `open`
-    _axis_check: "AxisCheck"  # likewise
+    _axis_check: AxisCheck  # likewise
 
     def __init__(
         self,
@@ -164,37 +198,3 @@ def _new_run_directory() -> str:
         number += 1
         directory = f"{base}_{number}"
     return directory
-
-
-class AxisCheck:
-    """Warns once if two steps have the same x value, which in TensorBoard is a whole number."""
-
-    def __init__(self, warn_once: WarnOnce) -> None:
-        self._warn_once = warn_once
-        self._last: dict[str, tuple[int, int]] = {}  # by name: its last step and x value
-        self._has_warned = False
-
-    def note(self, batch: Batch) -> None:
-        if batch.axis is not None and not self._has_warned and (tie := self._find_tie(batch)):
-            self._has_warned, (name, place) = True, tie
-            fix = "count at least 1 at each step, with the step that log() has"
-            self._warn_once(
-                ("axis tie", batch.axis),
-                f"{name!r} has several steps at which {batch.axis!r} is {place:,}, and TensorBoard "
-                f"shows only the last: {'count in larger units' if place == LAST_PLACE else fix}",
-            )
-
-    def _find_tie(self, batch: Batch) -> tuple[str, int] | None:
-        """Return a name that has two steps at one x value, and that value."""
-        batch = batch.take(batch.ids.argsort(kind="stable"))
-        ids, steps, places = batch.ids, batch.steps, batch.x_values
-        is_tie = (ids[1:] == ids[:-1]) & (steps[1:] != steps[:-1]) & (places[1:] == places[:-1])
-        ties = [(batch.names[ids[at]], places.item(at)) for at in np.flatnonzero(is_tie)[:1]]
-        bounds = run_bounds(ids)
-        for first, last in zip(bounds[:-1].tolist(), (bounds[1:] - 1).tolist(), strict=True):
-            name = batch.names[ids.item(first)]
-            step, place = self._last.get(name, (-1, -1))
-            if place == places.item(first) and step != steps.item(first):
-                ties.append((name, place))
-            self._last[name] = steps.item(last), places.item(last)
-        return ties[0] if ties else None

@@ -37,7 +37,8 @@ class Unconfirmed:
         self._run = run
         self._has_service = not hooks.is_finished(run) and hooks.can_intercept(run)
         self._leaves_rows_open = leaves_rows_open
-        self._is_ending = self._has_ended = self._is_closed = False
+        self._is_ending = self._has_ended = False
+        self._is_waiting = False  # for a call into wandb, or after one that has failed
         self._gone_because: str | None = None
         self._sent: list[_Sent] = []
         self._new_bytes = 0  # since the last confirmation
@@ -45,11 +46,11 @@ class Unconfirmed:
         self._stalled_at: int | None = None  # the size at which the file last stopped growing
 
     def items(self) -> list[Item]:
-        """Return the items that count as written, but may not be in the run's file."""
-        if self._is_closed and self._gone_because is None:
-            return []
-        parts = ((sent.item, sent.rows) for sent in self._sent[:])
-        return [_first_rows(item, rows) for item, rows in parts if rows != 0]
+        """Return the items that count as written, but may never reach the run's file.
+
+        A service that has answered its last call will still write them.
+        """
+        return self._kept() if self._gone_because or self._is_waiting else []
 
     def add(self, media: Media) -> None:
         """Keep media that wandb has taken. This never raises, as they count as written."""
@@ -79,9 +80,11 @@ class Unconfirmed:
         if self._gone_because is not None:
             raise Gone(self._gone_because)
         if self._has_lost_offline_file():
-            raise Gone("the offline run's directory was removed")
+            raise self._give_up("the offline run's directory was removed")
         try:
+            self._is_waiting = True
             yield
+            self._is_waiting = False
         except Gone as error:
             raise self._give_up(str(error)) from error
         except Exception as error:
@@ -98,7 +101,7 @@ class Unconfirmed:
             if self._is_running():
                 service.wait_for_service(self._run)
             if is_last:
-                self._confirm()
+                self._confirm(is_last=True)
                 self._has_ended, self._sent = True, []  # the run's end commits an open row
 
     def expect_end(self) -> None:
@@ -107,15 +110,14 @@ class Unconfirmed:
 
     def close(self) -> None:
         """Raise Gone unless the run's file has everything, except for a row that is still open."""
-        try:
-            self.flush()
-            with self.watching():
-                self._confirm()
-        except Gone:
-            self._close_file()
-            raise
-        self._is_closed = True
+        self.flush()
+        with self.watching():
+            self._confirm(is_last=True)
         self._close_file()
+
+    def _kept(self) -> list[Item]:
+        parts = ((sent.item, sent.rows) for sent in self._sent[:])
+        return [_first_rows(item, rows) for item, rows in parts if rows != 0]
 
     def _is_running(self) -> bool:
         return self._has_service and not (self._has_ended or hooks.is_finished(self._run))
@@ -128,18 +130,24 @@ class Unconfirmed:
     def _count(self, item: Item) -> None:
         self._new_bytes += _size_of(item)
         if self._new_bytes >= _BYTES_BETWEEN_CONFIRMATIONS:
-            with suppress(ConnectionError):  # the service is dead, as the next call will report
+            with suppress(ConnectionError, Gone):  # the next call will report it
                 self._confirm()
 
-    def _confirm(self) -> None:
-        """Let go of what the file has. If it cannot tell, keep the newest items up to the bound."""
-        if not self._new_bytes:
+    def _confirm(self, is_last: bool = False) -> None:
+        """Let go of what the file has. If it cannot tell, keep the newest items up to the bound.
+
+        An offline run has only its file, so this raises Gone before it would let go of more.
+        """
+        if not self._new_bytes and (not is_last or self._stalled_at is None):
             return
-        items = self.items()
-        if not self._is_running() or self._wait_for_file():
+        items = self._kept()
+        if is_confirmed := not self._is_running() or self._wait_for_file():
             items = _newest_row(items) if self._leaves_rows_open else []
-        self._sent = list(map(_Sent, _newest_that_fit(items, _MAX_CARRIED_BYTES)))
-        self._new_bytes = 0
+        carried = _newest_that_fit(items, _MAX_CARRIED_BYTES)
+        is_stalled = not is_confirmed and self._file is not None and self._run.offline
+        if is_stalled and (is_last or len(carried) < len(items)):
+            raise self._give_up("the offline run's file has stopped growing, as on a full disk")
+        self._sent, self._new_bytes = list(map(_Sent, carried)), 0
 
     def _wait_for_file(self) -> bool:
         """Return whether the file is known to have all that was sent. Raises ServiceDied."""
