@@ -1,4 +1,4 @@
-"""The `asynclog` command. It imports torch only once it has a script to run."""
+"""This is the `asynclog` command. It imports torch only when it has a script to run."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ _MAX_SECONDS = 1e8  # the most that every system's timer takes
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Gives the exit status."""
+    """Run the command, and return its exit status."""
     parser = argparse.ArgumentParser(prog="asynclog", description="Tools for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"asynclog {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -76,7 +76,7 @@ def _add_replay(commands: Any) -> None:
     replay.add_argument("--axis", metavar="COUNTER", help="chart against this counter's total")
     replay.add_argument(
         "--skip",
-        type=_position,
+        type=_skip_counts,
         default=(0, 0),
         metavar="VALUES,MEDIA",
         help="leave out what a replay that was cut short has delivered; it prints these numbers",
@@ -98,7 +98,7 @@ def _run_replay(options: argparse.Namespace) -> int:
         terminal.write(f"asynclog: {str(message).removeprefix('asynclog: ')}", sys.stderr)
 
     def show(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
-        """No line of the user's code is to blame for ours."""
+        """Show our warnings without a file and line, since no user code caused them."""
         if issubclass(category, AsyncLogWarning):
             say(message)
         else:
@@ -106,7 +106,7 @@ def _run_replay(options: argparse.Namespace) -> int:
 
     show_as_usual = warnings.showwarning
     names = ("axis", "offline", "native_step", "tracking_uri", "experiment")
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show
@@ -119,7 +119,7 @@ def _run_replay(options: argparse.Namespace) -> int:
         say(error)
         return 1
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        signal.signal(signal.SIGTERM, previous_handler)
     terminal.write(str(report), sys.stdout)
     return 0
 
@@ -157,7 +157,7 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
-def _position(text: str) -> tuple[int, int]:
+def _skip_counts(text: str) -> tuple[int, int]:
     values, _, media = text.partition(",")
     return _count(values), _count(media or "0")
 

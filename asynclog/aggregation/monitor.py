@@ -1,4 +1,4 @@
-"""What this rank learns from its own values as they arrive: the newest, and the first bad ones."""
+"""The monitor keeps this rank's latest values, and reports each name's first NaN or inf."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -27,13 +27,13 @@ def check_on_nonfinite(policy: object) -> None:
 
 
 class Monitor:
-    """The worker owns this. Any thread may copy `latest`, and read `fault`."""
+    """The worker owns this. Any thread may copy `latest`, and read `first_error`."""
 
     def __init__(
         self, names: Names, diagnostics: Diagnostics, policy: OnNonFinite, rank: int | None
     ):
         self.latest: dict[str, Number] = {}
-        self.fault: str | None = None  # under the policy "raise": the first NaN or inf, in words
+        self.first_error: str | None = None  # with the policy "raise": the first NaN's message
         self._names = names
         self._diagnostics = diagnostics
         self._policy = policy
@@ -43,8 +43,8 @@ class Monitor:
         self._newest_step = 0
 
     def restart(self) -> None:
-        """Training goes on from a checkpoint, which was saved before any NaN."""
-        self.fault = None
+        """Forget what was reported. Training resumes from a checkpoint from before any NaN."""
+        self.first_error = None
         self._reported[:] = False
         self._reported_media.clear()
 
@@ -64,7 +64,7 @@ class Monitor:
         return select(entries, usable)
 
     def note_latest(self, entries: Entries) -> None:
-        """Of a counter it keeps the total, and not the last count."""
+        """Update `latest`. Counters are skipped: `latest` has their total, not their last count."""
         last = last_of_each(select(entries, entries["step"] != NO_STEP))
         self.latest.update(as_dict(select(last, ~self._names.is_count[last["name"]]), self._names))
 
@@ -72,9 +72,9 @@ class Monitor:
         finite = np.isfinite(entries["value"])
         if self._policy != "ignore" and not finite.all():
             bad = entries.copy()
-            unstepped = bad["step"] == NO_STEP  # reported at the step that training had reached
+            has_no_step = bad["step"] == NO_STEP  # reported at the step that training had reached
             reached = np.maximum.accumulate(np.maximum(bad["step"], self._newest_step))
-            bad["step"][unstepped] = reached[unstepped]
+            bad["step"][has_no_step] = reached[has_no_step]
             bad = bad[~finite & ~self._reported[bad["name"]]]
             self._reported[bad["name"]] = True
             firsts = sort_by(bad[np.unique(bad["name"], return_index=True)[1]], "order")
@@ -84,13 +84,13 @@ class Monitor:
 
     def check_all_ranks(self, points: Entries) -> None:
         """Another rank's NaN spoils this rank's weights too, before its own loss shows it."""
-        if self._policy == "raise" and self.fault is None:
+        if self._policy == "raise" and self.first_error is None:
             bad = points[["name", "step", "value"]][~np.isfinite(points["value"])]
             for id, step, value in bad[:1].tolist():
-                self.fault = f"{self._names.table[id]!r} is {value} at step {step} on another rank"
+                self.first_error = f"{self._names.table[id]!r} is {value} at step {step} on another rank"
 
     def check_media(self, cases: Iterable[Case]) -> None:
-        """Histograms and images of tensors that had such an element."""
+        """Report histograms and images whose tensors had a NaN or inf, once for each name."""
         found = []
         for case in cases if self._policy != "ignore" else ():
             if case[0] not in self._reported_media:
@@ -99,11 +99,11 @@ class Monitor:
         self._report(found, "contains")
 
     def report_origin(self, case: Case, what: str, why: str) -> None:
-        """A watch has found where its first one began."""
+        """Report where a watch found that the model's first NaN or inf began."""
         if callable(self._policy):
             self._diagnostics.call_later(partial(self._policy, *case))
         elif self._policy != "ignore":
-            self._tell(f"{what}{self._where}{why}")
+            self._warn_or_raise(f"{what}{self._where}{why}")
 
     def _report(self, found: list[Case], verb: str) -> None:
         if callable(self._policy):
@@ -112,11 +112,11 @@ class Monitor:
         elif found:
             cases = [f"{name!r} {verb} {value} at step {step}" for name, step, value in found]
             more = f" and {len(cases) - 10} more" if len(cases) > 10 else ""
-            self._tell(f"{', '.join(cases[:10])}{more}{self._where}")
+            self._warn_or_raise(f"{', '.join(cases[:10])}{more}{self._where}")
 
-    def _tell(self, message: str) -> None:
+    def _warn_or_raise(self, message: str) -> None:
         if self._policy == "raise":
-            self.fault = self.fault or message
+            self.first_error = self.first_error or message
             self._diagnostics.raise_later(NonFiniteError(message))
         else:
             self._diagnostics.warn(message)

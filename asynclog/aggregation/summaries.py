@@ -1,4 +1,4 @@
-"""Epoch summaries: accumulating each span's values."""
+"""This module accumulates each epoch's values, and names the summaries that come from them."""
 
 from collections.abc import Container
 from itertools import pairwise
@@ -37,13 +37,13 @@ class Summaries:
     def close(self, span: Span) -> None:
         self._spans.pop(span.id, None)
 
-    def note_loss(self, span_ids: Container[int] | None = None) -> None:
-        """Values that belong in these spans, by default in any, are lost."""
+    def mark_incomplete(self, span_ids: Container[int] | None = None) -> None:
+        """Record that these spans have lost values. By default, that means all open spans."""
         for span in list(self._spans.values()):
             span.incomplete |= span_ids is None or span.id in span_ids
 
     def add(self, entries: Entries) -> None:
-        """Feed each entry to the span that it was logged in."""
+        """Add each entry to the span that it was logged in."""
         if not self._spans:
             return
         bounds = run_bounds(entries[SPAN])

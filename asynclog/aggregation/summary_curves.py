@@ -20,22 +20,23 @@ _KINDS: dict[type, str] = {Histogram: "histogram", Image: "image", Text: "text"}
 
 
 class SummaryCurves:
-    """The worker owns this.
+    """This gives summaries their output names, and keeps other values out of their curves.
 
-    A summary is renamed if other values have its name. If it is written already when `log` takes
-    that name, it is written again under the new one, since the new points may replace the old.
-    Media that come later are renamed instead: TensorBoard shows only the first kind under a name.
+    The worker owns this. A summary is renamed if other values have its name. If `log` takes the
+    name after the summary was written, the summary is written again under a new name, since the new
+    points may replace the old ones. Media that come later are renamed instead, because TensorBoard
+    shows only the first kind of data under a name.
     """
 
-    def __init__(self, names: Names, diagnostics: Diagnostics, summed_up: Container[int]) -> None:
-        """`summed_up`: the ids of names that were given to `log` inside an epoch."""
+    def __init__(self, names: Names, diagnostics: Diagnostics, summarized: Container[int]) -> None:
+        """`summarized` holds the ids of the names that were given to `log` inside an epoch."""
         self._names = names
         self._diagnostics = diagnostics
-        self._summed_up = summed_up
-        self._stepwise: set[int] = set()  # the ids of names that have per-step points
-        self._media_names: set[str] = set()  # also those that `names` has no claim for
+        self._summarized = summarized
+        self._per_step_ids: set[int] = set()  # the ids of names that have per-step points
+        self._media_names: set[str] = set()  # including those that `names` does not know
         self._written_at: dict[str, int] = {}  # an output name -> its last step
-        self._moved: dict[str, str] = {}  # an output name that `log` has taken -> the new one
+        self._renamed: dict[str, str] = {}  # an output name that `log` has taken -> the new one
         self._recent: deque[Batch] = deque()
         self._recent_bytes = 0
 
@@ -54,20 +55,20 @@ class SummaryCurves:
         return self._write(batch_of(points, self._names.table), outputs)
 
     def rename_for(self, points: Entries) -> list[Batch]:
-        """Note names that have per-step points. Gives the summaries that had them, renamed."""
+        """Record the names of these points. Return summaries that had those names, renamed."""
         present = names_in(points["name"])
-        if self._stepwise.issuperset(present):
+        if self._per_step_ids.issuperset(present):
             return []
-        new = [name for name in present if name not in self._stepwise]
-        self._stepwise.update(new)
+        new = [name for name in present if name not in self._per_step_ids]
+        self._per_step_ids.update(new)
         taken = [x for name in new if (x := self._names.table[name]) in self._written_at]
         for output in taken:
-            self._moved[output] = self._unused(output, "_epoch")
-            self._written_at[self._moved[output]] = self._written_at[output]
+            self._renamed[output] = self._unused(output, "_epoch")
+            self._written_at[self._renamed[output]] = self._written_at[output]
             self._diagnostics.warn_once(
                 "summary moved",
                 f"{output!r} was an epoch summary and is now given to log() too, so its summaries, "
-                f"also those so far, go to {self._moved[output]!r}",
+                f"also those so far, go to {self._renamed[output]!r}",
             )
         return self._write_again(set(taken)) if taken else []
 
@@ -87,7 +88,7 @@ class SummaryCurves:
         return media
 
     def output_names(self, epoch_name: str, metrics: list[str]) -> list[str]:
-        """Each is `<epoch name>/<metric>`, with `_epoch` added until that name is free."""
+        """Name each summary `<epoch name>/<metric>`, and add `_epoch` until that name is free."""
         prefix = f"{epoch_name}/"
         outputs: dict[str, str] = {}
         used: set[str] = set()
@@ -95,8 +96,8 @@ class SummaryCurves:
         for metric in sorted(metrics, key=lambda metric: metric.startswith(prefix)):
             output = wanted = metric if metric.startswith(prefix) else prefix + metric
             while output in used or self._is_taken(output):
-                output = self._moved.get(output) or f"{output}_epoch"
-            if output != self._moved.get(wanted, wanted) and not self._is_usual(metric, output):
+                output = self._renamed.get(output) or f"{output}_epoch"
+            if output != self._renamed.get(wanted, wanted) and not self._is_expected_rename(metric, output):
                 self._diagnostics.warn_once(
                     "summary renamed",
                     f"the summary of {metric!r} is written as {output!r}, since {wanted!r} names "
@@ -106,7 +107,7 @@ class SummaryCurves:
         return [outputs[metric] for metric in metrics]
 
     def _is_taken(self, output: str, by_media_too: bool = True) -> bool:
-        if not self._stepwise.isdisjoint(self._names.find_all(output)):
+        if not self._per_step_ids.isdisjoint(self._names.find_all(output)):
             return True
         is_media = output in self._media_names or self._names.is_media(output)
         return is_media and by_media_too and output not in self._written_at
@@ -117,25 +118,26 @@ class SummaryCurves:
 
         return free_name(name, suffix, is_taken)
 
-    def _is_usual(self, metric: str, output: str) -> bool:
-        """`train/loss_epoch` beside the `train/loss` that it sums up is ordinary use.
+    def _is_expected_rename(self, metric: str, output: str) -> bool:
+        """Tell whether a rename needs no warning.
 
-        The user's curve has its name, and nothing else could be meant by either.
+        It is normal that `train/loss_epoch` summarizes `train/loss`. The user's curve keeps its
+        name, and neither name is ambiguous.
         """
-        is_summed_up = any(id in self._summed_up for id in self._names.find_all(metric))
-        return output == f"{metric}_epoch" and is_summed_up
+        is_summarized = any(id in self._summarized for id in self._names.find_all(metric))
+        return output == f"{metric}_epoch" and is_summarized
 
     def _write_again(self, outputs: set[str]) -> list[Batch]:
         copies = []
         for batch in list(self._recent):
             old = [batch.names[name] for name in batch.ids.tolist()]
-            if new := [self._moved[output] for output in old if output in outputs]:
+            if new := [self._renamed[output] for output in old if output in outputs]:
                 part = batch.take(np.array([output in outputs for output in old]))
                 copies.append(self._write(part, new))
         return copies
 
     def _write(self, batch: Batch, outputs: list[str]) -> Batch:
-        """Give the batch with these names, one for each point. So summaries use up no ids."""
+        """Return the batch with one output name for each point. Summaries use up no name ids."""
         self._names.note_summaries(outputs)
         batch = replace(batch, names=outputs, ids=np.arange(len(outputs), dtype=np.uint16))
         self._written_at.update(dict.fromkeys(outputs, int(batch.steps[0])))

@@ -1,4 +1,4 @@
-"""Snapshots of configs, as what JSON can hold.
+"""This module copies a config into values that JSON can hold.
 
 A config never stops training. An entry that cannot be copied becomes a short text that says why.
 
@@ -21,7 +21,7 @@ import torch
 
 from asynclog.capture import protocols
 from asynclog.capture.media import Draft, encodable
-from asynclog.capture.validation import masked, plain_tensor
+from asynclog.capture.validation import mask_token, plain_tensor
 from asynclog.core.media import Config
 from asynclog.limits import MAX_CONFIG_ENTRY_SIZE, MAX_CONFIG_PARTS, MAX_NESTING
 
@@ -29,87 +29,90 @@ _SHORT_TEXT = 200
 _NAMED_IN_WARNING = 5
 
 
-class _Unfit(Exception):
-    """An entry cannot be copied. The message has none of its content."""
+class _CannotCopy(Exception):
+    """An entry cannot be copied. The message must not show the entry's content."""
 
 
-class _Slot(NamedTuple):
-    """Stands for a tensor until its values have arrived."""
+class _TensorPlaceholder(NamedTuple):
+    """This replaces a tensor in the copy until the tensor's values have arrived."""
 
     position: int
 
 
 def config(value: Any, warn_once: Callable[[Hashable, str], None]) -> Draft:
     copier = _Copier()
-    copied = copier.entry(partial(_settings, value), "", ())
-    if odd := copier.replaced:
-        named = "; ".join(odd[:_NAMED_IN_WARNING]) + ("; ..." if odd[_NAMED_IN_WARNING:] else "")
+    copied = copier.entry(partial(_top_level, value), "", ())
+    if replaced := copier.replaced:
+        named = "; ".join(replaced[:_NAMED_IN_WARNING]) + ("; ..." if replaced[_NAMED_IN_WARNING:] else "")
         warn_once(("config", named), f"the config has a short text in place of {named}")
     elif not isinstance(copied, dict):
-        warn_once("config", f"a config has named parts, so {_kind(value)} stands under 'config'")
+        warn_once("config", f"a config has named parts, so {_type_name(value)} stands under 'config'")
     copied = copied if isinstance(copied, dict) else {"config": copied}
-    return Draft(copier.tensors, lambda *arrived: Config(_fill(copied, arrived)), copier.nbytes)
+    return Draft(copier.tensors, lambda *arrived: Config(_fill_in_tensors(copied, arrived)), copier.nbytes)
 
 
-def _settings(value: Any) -> Any:
-    """As the whole config, any object with attributes will do, and so will a class."""
+def _top_level(value: Any) -> Any:
+    """Prepare the top level of a config, which may be any object or class with attributes."""
     if value is None:
         return {}
     is_container = protocols.is_sequence(value) or protocols.has(value, "tolist")
-    if is_container or _exports_itself(value) or protocols.as_mapping(value) is not None:
+    if is_container or _has_own_to_dict(value) or protocols.as_mapping(value) is not None:
         return value
     if protocols.has(value, "to_dict"):  # a table
-        return _export(value)
+        return _call_to_dict(value)
     return _Attributes(value) if hasattr(value, "__dict__") else value
 
 
-def _exports_itself(value: object) -> bool:
-    """Tables and arrays have a `to_dict` too, which hides nothing and may be very slow."""
+def _has_own_to_dict(value: object) -> bool:
+    """Ignore the `to_dict` of tables and arrays: it hides no secrets, and may be very slow."""
     return protocols.has(value, "to_dict") and not protocols.has(value, "shape")
 
 
-def _export(value: Any) -> Any:
+def _call_to_dict(value: Any) -> Any:
     try:
         return value.to_dict()
     except Exception as error:  # its message may show the fields
-        raise _Unfit(f"{_kind(value)}.to_dict() raised {_kind(error)}") from None
+        raise _CannotCopy(f"{_type_name(value)}.to_dict() raised {_type_name(error)}") from None
 
 
-def _with_exporters(dumped: Any, original: Any) -> Any:
+def _undo_dump(dumped: Any, original: Any) -> Any:
     """pydantic dumps the fields of the objects in a model. Put back those that have `to_dict`."""
-    if isinstance(dumped, dict) and _exports_itself(original):
+    if isinstance(dumped, dict) and _has_own_to_dict(original):
         return original
     if isinstance(dumped, dict):
         parts = original if isinstance(original, Mapping) else getattr(original, "__dict__", {})
-        return {key: _with_exporters(inner, parts.get(key)) for key, inner in dumped.items()}
+        return {key: _undo_dump(inner, parts.get(key)) for key, inner in dumped.items()}
     are_sequences = protocols.is_sequence(dumped) and protocols.is_sequence(original)
     if are_sequences and len(dumped) == len(original):
-        return list(map(_with_exporters, dumped, original))
+        return list(map(_undo_dump, dumped, original))
     return dumped
 
 
 def _text(value: object) -> str:
-    """The text of an object may quote the objects that it holds, as that of a `partial` does."""
+    """Return `str(value)`, with `to_dict()` in place of inner objects that may hold secrets.
+
+    An object's text may quote the objects that it holds, as the text of a `partial` does.
+    """
     text = str(value)
-    for inner in _exporters_in(value) if gc.is_tracked(value) else ():
+    for inner in _inner_objects_with_to_dict(value) if gc.is_tracked(value) else ():
         if (shown := repr(inner)) in text:
-            text = text.replace(shown, repr(_export(inner)))
+            text = text.replace(shown, repr(_call_to_dict(inner)))
     return text
 
 
-def _exporters_in(value: object) -> Iterator[object]:
-    """The search takes the nearest objects first, and ends early in a large one, like a model."""
+def _inner_objects_with_to_dict(value: object) -> Iterator[object]:
+    """Find inner objects with `to_dict`, nearest first. Stop early in a large object."""
     found, seen = [value], set()
     for each in found:
         if id(each) not in seen and not (isclass(each) or ismodule(each) or isroutine(each)):
             seen.add(id(each))
-            if _exports_itself(each):
+            if _has_own_to_dict(each):
                 yield each
             found += gc.get_referents(each)[: MAX_CONFIG_ENTRY_SIZE - len(found)]
 
 
 class _Attributes:
-    """An object's public attributes, as a mapping that reads each only when it is asked for."""
+    """This shows an object's public attributes as a mapping, and reads each only on demand."""
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
@@ -130,7 +133,7 @@ class _Copier:
         self._parts = 0
 
     def entry(self, read: Callable[[], object], path: str, parents: tuple[object, ...]) -> Any:
-        """Even reading an entry can fail, as with Hydra's missing values."""
+        """Read and copy one entry. Even reading can fail, as with Hydra's missing values."""
         try:
             return self._copy(read(), path, parents)
         except Exception as error:
@@ -140,24 +143,24 @@ class _Copier:
 
     def _copy(self, value: Any, path: str, parents: tuple[object, ...]) -> Any:
         if any(value is parent for parent in parents):
-            raise _Unfit("contains itself")
+            raise _CannotCopy("contains itself")
         if len(parents) > MAX_NESTING:
-            raise _Unfit(f"nested more than {MAX_NESTING} deep")
+            raise _CannotCopy(f"nested more than {MAX_NESTING} deep")
         original = value
-        if _exports_itself(value):
-            value = _export(value)
+        if _has_own_to_dict(value):
+            value = _call_to_dict(value)
         if parents and (size := _size(value)) > MAX_CONFIG_ENTRY_SIZE:
             shape = getattr(value, "shape", None)
             extent = f"about {size:,} elements" if shape is None else f"shape {tuple(shape)}"
-            raise _Unfit(f"{_kind(value)} of {extent}")
+            raise _CannotCopy(f"{_type_name(value)} of {extent}")
         parents = *parents, original
 
         if isinstance(value, torch.Tensor):
             self.tensors.append(plain_tensor(value, "the tensor"))
-            return _Slot(len(self.tensors) - 1)
+            return _TensorPlaceholder(len(self.tensors) - 1)
         if (mapping := protocols.as_mapping(value)) is not None:
-            if protocols.has(value, "model_dump") and not _exports_itself(value):
-                mapping = _with_exporters(mapping, value)
+            if protocols.has(value, "model_dump") and not _has_own_to_dict(value):
+                mapping = _undo_dump(mapping, value)
             return self._copy_all(mapping, list(mapping.keys()), path, parents)
         if protocols.has(value, "tolist"):
             value = value.tolist()
@@ -168,22 +171,22 @@ class _Copier:
     def _copy_all(
         self, container: Any, keys: Sequence[Any], path: str, parents: tuple[object, ...]
     ) -> dict[str, Any]:
-        # A few containers that share their children can unfold into billions.
+        # A few containers that share their children can expand into billions of parts.
         if self._parts + len(keys) > MAX_CONFIG_PARTS:
-            raise _Unfit(f"past the limit of {MAX_CONFIG_PARTS:,} parts")
+            raise _CannotCopy(f"past the limit of {MAX_CONFIG_PARTS:,} parts")
         self._parts += len(keys)
         copied = {}
         for key in keys:
             name = self.entry(partial(_text, key), path, ())
             inner = f"{path}/{name}" if path else name
             value = self.entry(partial(getitem, container, key), inner, parents)
-            copied[name] = masked(name, value)
+            copied[name] = mask_token(name, value)
         return copied
 
     def _leaf(self, value: object) -> object:
         text = encodable(_text(value))
         if len(text) > MAX_CONFIG_ENTRY_SIZE and not isinstance(value, str):
-            raise _Unfit(f"{_kind(value)} of {len(text):,} characters")
+            raise _CannotCopy(f"{_type_name(value)} of {len(text):,} characters")
         self.nbytes += len(text)
         if value is None or isinstance(value, bool):
             return value
@@ -193,7 +196,7 @@ class _Copier:
 
 
 def _size(value: Any, depth: int = 0) -> int:
-    """Roughly how many elements a container has. A list's first item stands for all."""
+    """Estimate a container's number of elements. Assume a list's items are like its first."""
     if protocols.has(value, "shape", "tolist"):
         return math.prod(value.shape)
     if protocols.is_sequence(value) and len(value) and depth < MAX_NESTING:
@@ -202,19 +205,19 @@ def _size(value: Any, depth: int = 0) -> int:
     return len(value) if isinstance(value, Mapping) or protocols.is_sequence(value) else 1
 
 
-def _fill(node: Any, arrived: Sequence[torch.Tensor]) -> Any:
+def _fill_in_tensors(node: Any, arrived: Sequence[torch.Tensor]) -> Any:
     if isinstance(node, dict):
-        return {key: _fill(inner, arrived) for key, inner in node.items()}
+        return {key: _fill_in_tensors(inner, arrived) for key, inner in node.items()}
     if isinstance(node, list):
-        return [_fill(inner, arrived) for inner in node]
-    return arrived[node.position].tolist() if isinstance(node, _Slot) else node
+        return [_fill_in_tensors(inner, arrived) for inner in node]
+    return arrived[node.position].tolist() if isinstance(node, _TensorPlaceholder) else node
 
 
 def _explain(error: Exception) -> str:
     lines = traceback.format_exception_only(error)  # it copes with an error whose str() fails
-    text = str(error) if isinstance(error, _Unfit) else lines[0].partition("\n")[0]
+    text = str(error) if isinstance(error, _CannotCopy) else lines[0].partition("\n")[0]
     return f"<{encodable(text[:_SHORT_TEXT])}>"
 
 
-def _kind(value: object) -> str:
+def _type_name(value: object) -> str:
     return type(value).__name__

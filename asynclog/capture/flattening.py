@@ -1,7 +1,8 @@
-"""Taking the value of a `log` call apart, into named numbers and whatever stands beside them.
+"""This module flattens the value of a `log` call into named numbers and media.
 
-A bare value must be a number. Inside a mapping more is allowed, because a dict of metrics often
-comes from someone else's code, and one odd entry must not cost the loss beside it.
+A bare value must be a number. A mapping may hold more kinds of values, because a dict of metrics
+often comes from someone else's code, and one unusual entry must not keep the others from being
+logged.
 """
 
 import math
@@ -20,7 +21,7 @@ from asynclog.capture.validation import (
     check_value_is_first,
     contiguous,
     describe,
-    masked,
+    mask_token,
     plain,
     plain_tensor,
     to_tensor,
@@ -38,7 +39,7 @@ class Call(NamedTuple):
 
 
 def flatten(value: object, name: object) -> Call:
-    """What `log(value, name=name)` records, or the error that it raises. It changes nothing."""
+    """Return what `log(value, name=name)` records, or raise its error. This has no side effects."""
     check_value_is_first(value, name)
     if isinstance(name, list | tuple):
         return Call(*_named_vector(value, name), {}, {})
@@ -56,7 +57,7 @@ def flatten(value: object, name: object) -> Call:
 
 
 def key_text(key: object) -> object:
-    """A class's number or label will do as a key. Others are left for `check_name` to refuse."""
+    """Turn a number or enum key into a string. Leave other keys for `check_name` to refuse."""
     if type(key) is str:
         return key
     if isinstance(key, Enum):
@@ -65,7 +66,7 @@ def key_text(key: object) -> object:
 
 
 class _Walk:
-    """Fills in a `Call`, depth first."""
+    """This fills in a `Call`, depth first."""
 
     def __init__(self) -> None:
         self.call = Call([], [], {}, {})
@@ -73,7 +74,7 @@ class _Walk:
 
     def add(self, value: Any, prefix: str | None, depth: int) -> None:
         name = check_name(prefix or "loss")
-        # Containers count too: a few that share their children can unfold into billions.
+        # Containers count too: a few that share their children can expand into billions of parts.
         self._parts += 1
         if self._parts > 2 * MAX_VALUES_PER_CALL:
             raise _too_many(f"{name!r:.80}")
@@ -92,7 +93,7 @@ class _Walk:
         elif not isinstance(value, dict) and _is_media(value):
             if name in self.call.media:
                 _check_distinct([name, name])
-            self.call.media[name] = masked(name, value)
+            self.call.media[name] = mask_token(name, value)
         elif (entries := _entries(value, name)) is not None:
             if not protocols.has(value, "shape", "__array__") or self._fits(len(entries), name):
                 for key, inner in entries:
@@ -138,7 +139,7 @@ class _Walk:
         self.call.leaves.append(leaf)
 
     def _fits(self, length: int, name: str) -> bool:
-        """If not, the vector is noted as left out."""
+        """Tell whether a vector is short enough to log. If it is not, record it in `too_long`."""
         if length > MAX_VECTOR_LENGTH:
             self.call.too_long[name] = length
         return length <= MAX_VECTOR_LENGTH
@@ -175,14 +176,14 @@ def _entries(value: Any, name: str) -> list[tuple[object, object]] | None:
 
 @lru_cache(maxsize=64)
 def _element_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """`name/0`, or `name/0/0` for a matrix. An axis of length one adds nothing."""
+    """Name the elements `name/0`, or `name/0/0` in a matrix. An axis of length 1 is skipped."""
     indices = np.ndindex(*(size for size in shape if size > 1))
     return [check_name("/".join([name, *map(str, index)])) for index in indices]
 
 
 @lru_cache(maxsize=64)
 def _vector_names(*given: str) -> tuple[list[str], str]:
-    """The checked names, and what to call them in an error."""
+    """Return the checked names, and a short text for them to use in errors."""
     names = list(map(check_name, given))
     what = f"{names[:3]}".removesuffix("]") + (", ...]" if len(names) > 3 else "]")
     if len(names) > MAX_VALUES_PER_CALL:

@@ -1,4 +1,4 @@
-"""Snapshots of images: scaled to bytes on their device, and laid out in a grid on the worker."""
+"""Images are scaled to bytes on their device, and then laid out in a grid by the worker."""
 
 import io
 from collections.abc import Callable, Hashable
@@ -14,10 +14,10 @@ from asynclog.capture.media import CHANNELS, Draft, as_tensor, image_axes
 from asynclog.core.media import Image
 
 _GRID_COLUMNS = 8
-# A model's output overshoots its range a little. So values count as outside a range only beyond a
-# margin, and only a notable share of them says that the range is wrong.
+# A model's output overshoots its range a little. So a value is outside the range only beyond a
+# margin, and the range is wrong only if more than a small fraction of the values are outside.
 _MARGIN = 0.1
-_NOTABLE_SHARE = 0.05
+_MAX_CLIPPED_FRACTION = 0.05
 
 Range = tuple[float, float]
 Pixels = NDArray[np.uint8]
@@ -35,7 +35,7 @@ def image(
     value_range: Range | None,
     warn_once: Callable[[Hashable, str], None],
 ) -> Draft:
-    """An image, a batch or a list. Only the worker learns how much was clipped, and warns."""
+    """Copy an image, a batch or a list. The worker warns if too much was clipped."""
     if value_range is not None and not value_range[0] < value_range[1]:
         raise ValueError(f"value_range of {what} is {value_range}: pass (black, white), rising")
     items, layout = _items(value, layout)
@@ -45,11 +45,11 @@ def image(
 
     def finish(*arrived: torch.Tensor) -> Image:
         parts = [part.numpy() for part in arrived[len(counts) :]]
-        share = sum(map(int, arrived[: len(counts)])) / sum(part.size for part in parts)
-        if share > _NOTABLE_SHARE:
+        fraction = sum(map(int, arrived[: len(counts)])) / sum(part.size for part in parts)
+        if fraction > _MAX_CLIPPED_FRACTION:
             warn_once(
                 ("clipped", what),
-                f"{share:.0%} of the image {what} is clipped, as floats run from 0 or -1 to 1 and "
+                f"{fraction:.0%} of the image {what} is clipped, as floats run from 0 or -1 to 1 and "
                 "integers from 0 to 255: pass value_range=(black, white)",
             )
         return Image(_grid([tile for part in parts for tile in part]))
@@ -59,7 +59,7 @@ def image(
 
 
 def _items(value: Any, layout: str | None) -> tuple[list[Any], str | None]:
-    """The images of a list, and their layout. A list of rows or of channels is one image."""
+    """Return the images of a list, and their layout. A list of rows or channels is one image."""
     if not protocols.is_sequence(value) or not len(value):
         return [value], layout
     first = value[0]
@@ -91,7 +91,7 @@ def _batch(value: Any, what: str, layout: str | None, value_range: Range | None)
 
 
 def _render(figure: Any) -> Any:
-    """On the caller's thread: matplotlib is not thread-safe, and the figure may change next."""
+    """Draw on the caller's thread: matplotlib is not thread-safe, and the figure may change."""
     from PIL.Image import open as open_picture
 
     while not hasattr(figure, "savefig"):  # axes, or the subfigure that holds them
@@ -102,7 +102,7 @@ def _render(figure: Any) -> Any:
 
 
 def _from_pil(picture: Any) -> tuple[NDArray[Any], Range | None]:
-    """Grey, RGB or RGBA values, and their range if it is not the usual one for their dtype."""
+    """Return grey, RGB or RGBA values, and their range if it is unusual for their dtype."""
     if picture.mode.startswith("I;16"):
         return np.asarray(picture), (0, 65535)
     if picture.mode in ("I", "F"):
@@ -126,7 +126,7 @@ def _joined(batches: list[_Batch]) -> list[_Batch]:
 
 
 def _to_bytes(batch: _Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The pixels and, unless the range is known, a count of the values that were far outside it."""
+    """Return the pixels and, if the range was guessed, the number of values far outside it."""
     tensor, clipped = batch.tensor, None
     pixels = torch.empty(tensor.shape, dtype=torch.uint8, device=tensor.device)
     low: float | torch.Tensor
@@ -148,10 +148,13 @@ def _to_bytes(batch: _Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 
 def _black_level(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """0, or -1 if only that fits, and the count outside. A choice in Python would be a wait."""
+    """Return the value of black (0, or -1 if only that fits) and the count outside the range.
+
+    The choice is made on the device, because an `if` in Python would wait for it.
+    """
     from_zero, from_minus_one = _count_outside(values, 0, 1), _count_outside(values, -1, 1)
-    notable = _NOTABLE_SHARE * values.numel()
-    is_signed = (from_zero > notable) & (from_minus_one <= notable)
+    allowed = _MAX_CLIPPED_FRACTION * values.numel()
+    is_signed = (from_zero > allowed) & (from_minus_one <= allowed)
     return -is_signed.float(), torch.where(is_signed, from_minus_one, from_zero)
 
 
@@ -162,7 +165,7 @@ def _count_outside(values: torch.Tensor, low: float, high: float) -> torch.Tenso
 
 
 def _grid(tiles: list[Pixels]) -> Pixels:
-    """Row by row, in cells of the largest size."""
+    """Lay out the tiles row by row, in cells as large as the largest tile."""
     if len(tiles) == 1:
         return tiles[0]
     height, width, channels = np.max([tile.shape for tile in tiles], axis=0).tolist()

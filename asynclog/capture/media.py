@@ -1,6 +1,6 @@
-"""Snapshots of media. Each kind is device work now, and a function that finishes on the worker.
+"""Logging media has two parts: device work now, and a function that the worker calls later.
 
-Histograms and text are here. Images, configs and wandb's objects each have a module.
+Histograms and text are here. Images, configs and wandb objects each have their own module.
 """
 
 import math
@@ -17,26 +17,26 @@ from asynclog.device import histogram as kernel
 
 CHANNELS = (1, 3, 4)
 # Work on a tensor takes temporaries of several times its size, so it is done a chunk at a time.
-_CHUNK = 2**23  # the most elements of one; float32 counts this far exactly
+_CHUNK = 2**23  # the most elements in a chunk; float32 counts this far exactly
 _HOST_CHUNK = 2**18
-_SHORTEST_DEVICE_CHUNK = 2**21  # there, each chunk costs the loop a round of launches
+_SHORTEST_DEVICE_CHUNK = 2**21  # on a device, each chunk costs the loop several launches
 _DEVICE_CHUNKS = 8
 _COMPARABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 
 
 class Draft(NamedTuple):
-    """Content in the making: `finish` gets host copies of `tensors`, and gives the content."""
+    """A draft is unfinished media. `finish` takes host copies of `tensors`, and returns content."""
 
     tensors: Sequence[torch.Tensor]
     finish: Callable[..., object]
     nbytes: int = 0  # besides the tensors
-    is_private: bool = False  # the user has no hold on the tensors, so they need no snapshot
-    extremes: Sequence[torch.Tensor] = ()  # of each of the user's tensors, for `on_nonfinite`
-    result: kernel.Result | None = None  # in place of all tensors: what our kernels will write
+    is_private: bool = False  # the user cannot change the tensors, so they need no snapshot
+    extremes: Sequence[torch.Tensor] = ()  # min and max of each input, for `on_nonfinite`
+    result: kernel.Result | None = None  # our kernels' output, which replaces `tensors`
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:
-    """A plain tensor with at least one element, that work may be queued on."""
+    """Return a plain tensor with at least one element, on which it is safe to queue work."""
     if not isinstance(value, torch.Tensor):
         value = to_tensor(value, what)
     tensor = plain_tensor(value, what).detach()
@@ -48,7 +48,7 @@ def as_tensor(value: Any, what: str) -> torch.Tensor:
 
 
 def chunks(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Views that cover the tensor, whatever its strides."""
+    """Split the tensor into views, whatever its strides."""
     return [tensor[index] for index in chunk_indices(tensor)]
 
 
@@ -57,18 +57,18 @@ def chunk_indices(tensor: torch.Tensor) -> Iterator[tuple[slice, ...]]:
     return _tile(tensor.shape, min(_HOST_CHUNK if devices.is_host(tensor) else on_device, _CHUNK))
 
 
-def _tile(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
-    if math.prod(shape) <= most:
+def _tile(shape: Sequence[int], max_size: int) -> Iterator[tuple[slice, ...]]:
+    if math.prod(shape) <= max_size:
         yield ()
         return
-    rows = max(most // math.prod(shape[1:]), 1)
+    rows = max(max_size // math.prod(shape[1:]), 1)
     for start in range(0, shape[0], rows):
-        for rest in _tile(shape[1:], most):
+        for rest in _tile(shape[1:], max_size):
             yield slice(start, start + rows), *rest
 
 
 def extremes(tensor: torch.Tensor) -> torch.Tensor:
-    """The least and the greatest element. Both are NaN if any element is."""
+    """Return the minimum and the maximum. Both are NaN if any element is NaN."""
     wide = devices.widest_float(tensor.device)
     dtype = tensor.dtype if tensor.dtype in _COMPARABLE else wide
     found = _for_each_chunk(lambda chunk: torch.stack(chunk.to(dtype).aminmax()), tensor)
@@ -78,8 +78,11 @@ def extremes(tensor: torch.Tensor) -> torch.Tensor:
 def _for_each_chunk(
     function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor
 ) -> torch.Tensor:
-    """The results, stacked. A list of them would not do: on the host, each would sit in the hole
-    that a temporary has left, and the heap would grow by a temporary for every chunk."""
+    """Apply the function to each chunk, and stack the results.
+
+    A list of results would fragment the host's heap: each result would take part of a freed
+    temporary's memory, so the heap would grow by one temporary for every chunk.
+    """
     first, *others = chunks(tensor)
     results = function(first)[None]
     if others:
@@ -90,7 +93,7 @@ def _for_each_chunk(
 
 
 def quick_histogram(value: Any, what: str, bins: int) -> Draft:
-    """As `histogram`, but by our kernels where they can read the value."""
+    """Do the same as `histogram`, but with our kernels if they can read the value."""
     if isinstance(value, torch.Tensor) and value.is_cuda and value.dtype in kernel.TYPES:
         is_usual = is_one_run(value) and not value.is_neg()
         tensor = value if is_usual else without_gaps(as_tensor(value, what))
@@ -98,7 +101,7 @@ def quick_histogram(value: Any, what: str, bins: int) -> Draft:
             try:
                 result = counter.start(tensor, bins)
                 return Draft((), result.take, kernel.RESULT_BYTES, True, (), result)
-            except driver.DriverError:  # if the device has failed, torch will now say how
+            except driver.DriverError:  # if the device has failed, torch raises a clearer error
                 pass
     return histogram(value, what, bins)
 
@@ -142,7 +145,7 @@ def _equal_edges(low: torch.Tensor, high: torch.Tensor, bins: int) -> torch.Tens
 
 
 def _count(chunk: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
-    """As np.histogram: a bin holds its left edge, and the last one its right edge too."""
+    """Count as np.histogram does: a bin includes its left edge, and the last bin both edges."""
     bins = len(edges) - 1
     index = torch.bucketize(chunk, edges[1:-1], out_int32=True, right=True)
     index.masked_fill_(~((chunk >= edges[0]) & (chunk <= edges[-1])), bins)

@@ -1,6 +1,6 @@
-"""Recognising other libraries' containers, arrays and pictures by what they can do.
+"""These tests recognise other libraries' containers, arrays and images by duck typing.
 
-Methods are looked up on the type, as config classes answer to any attribute of an instance.
+Methods are looked up on the type, because some config objects claim to have every attribute.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def _type_has(kind: type, attributes: tuple[str, ...]) -> bool:
 
 
 def as_mapping(value: Any) -> Any:
-    """Something with `keys()` and `[key]` if the value has named parts, else None."""
+    """Return an object with `keys()` and `[key]` if the value has named parts, else None."""
     if isinstance(value, Mapping):
         return value
     if type(value) in (list, tuple):
@@ -50,13 +50,13 @@ def is_pil_image(value: object) -> bool:
 
 
 def is_figure(value: object) -> bool:
-    """A matplotlib figure, or what stands for one: its axes, `pyplot`, or a grid of seaborn's."""
+    """Tell whether it is a matplotlib figure, a figure's axes, `pyplot` or a seaborn grid."""
     is_axes = has(value, "get_figure", "plot")
     return is_axes or has(value, "savefig") or "savefig" in getattr(value, "__dict__", ())
 
 
 def as_array(value: Any, what: str) -> NDArray[Any]:
-    """The value in NumPy, with one of NumPy's own dtypes. It may share the value's memory."""
+    """Convert to an array with a standard NumPy dtype. It may share the value's memory."""
     try:
         array = np.asanyarray(value)
         if np.ma.is_masked(array):

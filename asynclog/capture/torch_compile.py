@@ -1,9 +1,9 @@
-"""`log`, `count` and `logger.step` inside `torch.compile`: each use becomes one op in the graph.
+"""Inside `torch.compile`, each use of `log`, `count` or `logger.step` becomes one graph op.
 
-Names and text are constants of the graph. The step and all numbers are its inputs, so that changing
-them compiles nothing anew, unless `dynamic=False` makes the compiler freeze Python's numbers. A
+Names and text are constants of the graph. The step and all numbers are graph inputs, so changing
+them causes no recompilation, unless `dynamic=False` makes the compiler freeze Python numbers. A
 call that holds anything else breaks the graph. The compiler never sees the logger's own state: the
-ops read it as they run.
+ops read it as they run, and find the logger by its `token`.
 """
 
 import dataclasses
@@ -33,13 +33,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-# Or the compiler would trace them, and under `fullgraph=True` raise an error into the loop.
+# Python may call these inside compiled code. If the compiler traced them, `fullgraph=True` would
+# raise an error in the user's loop.
 for _owner, _name in lifecycle.INTERRUPTIONS:
     setattr(_owner, _name, hidden_from_compiler(getattr(_owner, _name)))
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
-    """As `torch.compiler.disable`, which takes seconds to import in programs that never compile."""
+    """Do what `torch.compiler.disable` does, but import the slow compiler only if it is used."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -51,7 +52,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any = None) -> None:
-    """What the compiler traces in place of `Recorder.record`. `into`: a span's id, as a tensor."""
+    """The compiler traces this for `Recorder.record`. `into` is a span's id, as a tensor."""
     is_bare = isinstance(name, _LISTS) or isinstance(value, _NUMERIC)
     if is_bare:
         strings = name if isinstance(name, _LISTS) else ["loss" if name is None else name]
@@ -78,7 +79,7 @@ def record(token: str, value: Any, step: Any, name: Any, weight: Any, into: Any 
 
 
 def count(token: str, name: Any, n: Any, step: Any) -> None:
-    """What the compiler traces in place of `Counters.count`."""
+    """The compiler traces this in place of `Counters.count`."""
     if isinstance(name, str) and isinstance(n, _NUMERIC):
         _count(token, name, _tensor(n), None if step is None else _tensor(step))
     else:
@@ -86,7 +87,7 @@ def count(token: str, name: Any, n: Any, step: Any) -> None:
 
 
 def fix_step(token: str, step: Any) -> None:
-    """What the compiler traces in place of `Recorder.fix_step`."""
+    """The compiler traces this in place of `Recorder.fix_step`."""
     if step is None or (isinstance(step, _NUMERIC) and not isinstance(step, bool)):
         _set_step(token, None if step is None else _tensor(step))
     else:
@@ -94,7 +95,7 @@ def fix_step(token: str, step: Any) -> None:
 
 
 def _unpack(packed: str, is_bare: bool, values: list[torch.Tensor]) -> tuple[object, object]:
-    """The value and the name of a call. `packed`: the values' names, then each text behind its."""
+    """Rebuild a call's value and name. `packed` has the values' names, then name-text pairs."""
     strings = packed.split(_SEPARATOR) if packed else []
     if is_bare:
         return values[0], strings[0] if len(strings) == 1 else strings
@@ -104,7 +105,7 @@ def _unpack(packed: str, is_bare: bool, values: list[torch.Tensor]) -> tuple[obj
 
 
 def _flatten(value: Any, name: Any, depth: int) -> list[tuple[Any, Any]]:
-    """As much of `flattening.flatten` as can be traced. What it cannot take apart stays whole."""
+    """This is the traceable part of `flattening.flatten`. It leaves other containers whole."""
     entries = _entries(value)
     if entries is None and isinstance(value, _LISTS) and len(value) <= MAX_VECTOR_LENGTH:
         if len(value) == 1 and _entries(value[0]) is None and depth < MAX_NESTING:
@@ -200,7 +201,7 @@ _count = define_effect(
     "asynclog::count", "(str token, str name, Tensor n, Tensor? step) -> ()", _run_count
 )
 _set_step = define_effect("asynclog::set_step", "(str token, Tensor? step) -> ()", _fix_step)
-# A tensor: an int would be read before the graph runs, and so miss the ops ahead of it.
+# It returns a tensor. An int would be read before the graph runs, and so miss earlier ops.
 read_step = define_effect(
     "asynclog::read_step",
     "(str token) -> Tensor",

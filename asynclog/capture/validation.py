@@ -1,6 +1,7 @@
-"""Checking what the user passes, and bringing unusual values into a plain form.
+"""These functions check the user's arguments, and convert unusual values to plain ones.
 
-This is the slow way in. `plan_cache` remembers the outcome for calls that needed no change.
+This is the slow path. Calls that needed no conversion are cached, and skip it the next time.
+Throughout, `what` is the text that names the value in an error message.
 """
 
 import math
@@ -22,7 +23,8 @@ from asynclog.limits import MAX_STEP
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 INTEGERS = (int, np.integer, np.bool_)
 NUMBERS = {bool, int, float, np.bool_} | {np.dtype(code).type for code in "bhilqBHILQefd"}
-# A view of a freed storage has its offset for an address. Real ones are nearly always far higher.
+# For a view of a freed storage, `data_ptr()` is only its offset. Real addresses are nearly always
+# far higher.
 LOWEST_USUAL_ADDRESS = 2**40
 
 
@@ -42,14 +44,14 @@ def check_step(step: Any, what: str = "step") -> int:
 
 
 def describe(value: object, name: object) -> str:
-    """What to call a `log` call in an error that is not about one of its values."""
+    """Return a name for a whole `log` call, to use in an error message."""
     if name is None:
         name = next(iter(value), "loss") if isinstance(value, Mapping) else "loss"
     return f"{name!r:.80}"
 
 
 def check_value_is_first(value: object, name: object) -> None:
-    """Lightning's `log` takes the name first."""
+    """Catch calls in the style of Lightning's `log`, which takes the name first."""
     if isinstance(value, str) and name is None:
         raise TypeError(
             "the value comes first, not the name: "
@@ -57,15 +59,15 @@ def check_value_is_first(value: object, name: object) -> None:
         )
 
 
-def masked(name: str, value: Any) -> Any:
-    """`vars` and `asdict` get past the `to_dict` in which transformers masks these tokens."""
+def mask_token(name: str, value: Any) -> Any:
+    """Hide Hugging Face tokens. transformers hides them in `to_dict`, but `vars` skips that."""
     key = name.rpartition("/")[2]
     is_token = key.lower().replace("-", "_").endswith(("hub_token", "hf_token"))
     return f"<{key.upper()}>" if is_token and isinstance(value, str) else value
 
 
 def plain(value: Any, what: str) -> Any:
-    """A number, or a one-element tensor whose memory holds its value."""
+    """Return a number, or a one-element tensor whose memory holds its value."""
     if type(value) in NUMBERS:
         return value
     if isinstance(value, torch.Tensor):
@@ -87,13 +89,13 @@ def plain(value: Any, what: str) -> Any:
             f"{what} is a {type(value).__name__}, which is a metric and not its value: log the "
             "result of .compute(), called on the metric or on its collection"
         )
-    cures = {str: "use logger.text() for text", type(None): "leave out values that are missing"}
-    cure = cures.get(type(value), "pass a number, a one-element tensor or a mapping of them")
-    raise TypeError(f"{what} is of type {type(value).__name__}, which cannot be logged: {cure}")
+    fixes = {str: "use logger.text() for text", type(None): "leave out values that are missing"}
+    fix = fixes.get(type(value), "pass a number, a one-element tensor or a mapping of them")
+    raise TypeError(f"{what} is of type {type(value).__name__}, which cannot be logged: {fix}")
 
 
 def to_tensor(value: Any, what: str) -> torch.Tensor:
-    """A copy of an array, or of nested lists of numbers."""
+    """Copy an array, or nested lists of numbers, into a tensor."""
     array = protocols.as_array(value, what)
     if array.dtype.kind not in "biuf":
         raise TypeError(
@@ -104,7 +106,7 @@ def to_tensor(value: Any, what: str) -> torch.Tensor:
 
 
 def plain_weight(weight: Any, what: str) -> Any:
-    """A float, or a plain tensor on a device, whose sign only the worker will learn."""
+    """Return a float or a device tensor. The worker checks a device tensor's value later."""
     weight = plain(weight, f"the weight of {what}")
     if isinstance(weight, torch.Tensor) and not devices.is_host(weight):
         return weight
@@ -115,14 +117,14 @@ def plain_weight(weight: Any, what: str) -> Any:
 
 
 def plain_tensor(tensor: torch.Tensor, what: str) -> torch.Tensor:
-    """The same values in an ordinary tensor, whose address is safe to read."""
+    """Return the same values in an ordinary tensor, whose address is safe to read."""
     if is_dtensor(tensor):
-        tensor = _replica(tensor, what)
+        tensor = _local_replica(tensor, what)
     _check_kind(tensor, what)
     if type(tensor) not in PLAIN_TENSORS and not overrides_dispatch(tensor):
         tensor = tensor.as_subclass(torch.Tensor)
     if type(tensor) in PLAIN_TENSORS and is_backed(tensor):
-        return _to_be_copied(tensor).resolve_neg() if tensor.is_neg() else tensor
+        return _prepare_for_copy(tensor).resolve_neg() if tensor.is_neg() else tensor
     if type(tensor) in PLAIN_TENSORS and not is_zero_tensor(tensor):
         raise ValueError(
             f"{what} has no memory of its own (its storage was freed, as FSDP does, or it is "
@@ -132,7 +134,7 @@ def plain_tensor(tensor: torch.Tensor, what: str) -> torch.Tensor:
     if type(copy) is not torch.Tensor or "Fake" in type(tensor).__name__:
         raise ValueError(f"{what} is a fake tensor, which has no value: log a real one")
     try:
-        copy.copy_(_to_be_copied(tensor))
+        copy.copy_(_prepare_for_copy(tensor))
     except (RuntimeError, TypeError, AssertionError) as error:
         raise TypeError(
             f"{what} is a {type(tensor).__name__}, which cannot be copied to a plain tensor: "
@@ -142,11 +144,11 @@ def plain_tensor(tensor: torch.Tensor, what: str) -> torch.Tensor:
 
 
 def contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.is_contiguous() else _to_be_copied(tensor).contiguous()
+    return tensor if tensor.is_contiguous() else _prepare_for_copy(tensor).contiguous()
 
 
 def is_one_run(tensor: torch.Tensor) -> bool:
-    """A quick test that a kernel may read its elements, one or more, from `data_ptr()` on."""
+    """Test quickly whether a kernel may read all elements, at least one, from `data_ptr()` on."""
     try:
         if type(tensor) not in PLAIN_TENSORS or not tensor.is_contiguous() or tensor.is_nested:
             return False
@@ -156,13 +158,13 @@ def is_one_run(tensor: torch.Tensor) -> bool:
 
 
 def without_gaps(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements in any order, contiguous. A transposed or channels-last tensor needs no copy."""
+    """Make it contiguous, in any order. A transposed or channels-last tensor needs no copy."""
     by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return tensor.permute(by_stride).contiguous()
 
 
 def is_backed(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's last element lies in allocated memory."""
+    """Tell whether the tensor's last element lies in allocated memory."""
     if not tensor.numel():
         return True
     try:
@@ -176,12 +178,12 @@ def is_backed(tensor: torch.Tensor) -> bool:
         return False
 
 
-def _to_be_copied(tensor: torch.Tensor) -> torch.Tensor:
+def _prepare_for_copy(tensor: torch.Tensor) -> torch.Tensor:
     reuse.protect(tensor)
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _replica(tensor: Any, what: str) -> Any:
+def _local_replica(tensor: Any, what: str) -> Any:
     spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     if any(size > 1 and not placement.is_replicate() for placement, size in spread):
         raise ValueError(

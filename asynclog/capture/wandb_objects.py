@@ -1,4 +1,4 @@
-"""Snapshots of wandb's own objects, which `run.log` gets only later, on the sink's thread.
+"""This module snapshots wandb objects, since `run.log` gets them later, on the sink's thread.
 
 They cannot simply be deep-copied. An image or a video is a file, which wandb moves into the run
 when it is first logged, so a second copy would find it gone. Such an object is shared, and only
@@ -18,19 +18,19 @@ import torch
 
 from asynclog.core.media import is_wandb_object
 
-_ATOMS = {bool, int, float, str, type(None)}
+_IMMUTABLE = {bool, int, float, str, type(None)}
 _OBJECT_BYTES, _CELL_BYTES = 2**16, 64  # guesses: most objects keep their data in files
 
 
 def snapshot(value: Any) -> Any:
-    """What to give `run.log` later, in place of `value` now."""
+    """Return an object that keeps the current state of `value`, to give to `run.log` later."""
     if getattr(value, "log_mode", None) == "INCREMENTAL":
         return vars(value).setdefault("_asynclog_increments", _Increments()).snapshot(value)
     return _copy(value, {})
 
 
 def size(value: Any) -> int:
-    """Roughly, in bytes."""
+    """Estimate the object's size in bytes."""
     table = getattr(value, "table", value)  # a chart has one
     is_table = isinstance(table, sys.modules["wandb"].Table)
     return _OBJECT_BYTES + (_CELL_BYTES * len(table.data) * len(table.columns) if is_table else 0)
@@ -38,7 +38,7 @@ def size(value: Any) -> int:
 
 def _copy(value: Any, copies: dict[int, Any]) -> Any:
     """`copies` has the objects met so far, by id: linked tables refer to each other."""
-    if type(value) in _ATOMS:
+    if type(value) in _IMMUTABLE:
         return value
     if isinstance(value, list) or type(value) is tuple:
         return [_copy(item, copies) for item in value]
@@ -67,11 +67,13 @@ def _can_change(value: object) -> bool:
 
 
 def _keep_file(media: Any) -> None:
-    """Scripts reuse one path, as in `wandb.Video("out.mp4")`. Give the object a file of its own,
-    as `run.log` does."""
+    """Give the object its own copy of its file, as `run.log` does.
+
+    Scripts often reuse one path, as in `wandb.Video("out.mp4")`.
+    """
     # `_is_tmp` is read first: the sink's thread may be logging this object, and sets `_run` first.
-    is_users = getattr(media, "_is_tmp", None) is False and media._run is None
-    if is_users and media._artifact_source is None and os.path.isfile(media._path):
+    is_user_file = getattr(media, "_is_tmp", None) is False and media._run is None
+    if is_user_file and media._artifact_source is None and os.path.isfile(media._path):
         from wandb.sdk.data_types._private import MEDIA_TMP
 
         name = f"{uuid.uuid4().hex}-{os.path.basename(media._path)}"
@@ -80,31 +82,31 @@ def _keep_file(media: Any) -> None:
 
 
 class _Increments:
-    """The snapshots of a table that uploads only its new rows.
+    """This makes the snapshots of a table that uploads only its new rows.
 
-    Such a table notes what it has uploaded. So each snapshot must take over those notes from the
-    one before, and can do so only when its own turn has come.
+    Such a table records what it has uploaded. So each snapshot must inherit that record from the
+    previous snapshot, and can do so only when it is about to be logged.
     """
 
     def __init__(self) -> None:
         self._rows: list[Any] = []  # the user's thread owns this
-        self._last_logged: Any = None  # and the sink's thread this
+        self._last_logged: Any = None  # the sink's thread owns this
 
     def snapshot(self, table: Any) -> Any:
         self._rows += _copy(table.data[len(self._rows) :], {})
-        taken = copy.copy(table)
-        taken.data = []
-        taken = _copy(taken, {})
-        taken.data = self._rows.copy()
-        taken.is_bound = lambda: self._take_over(taken)  # the first thing that `run.log` asks
-        return taken
+        copied = copy.copy(table)
+        copied.data = []
+        copied = _copy(copied, {})
+        copied.data = self._rows.copy()
+        copied.is_bound = lambda: self._inherit_upload_state(copied)  # the first thing that `run.log` asks
+        return copied
 
-    def _take_over(self, taken: Any) -> bool:
-        del taken.is_bound
+    def _inherit_upload_state(self, copied: Any) -> bool:
+        del copied.is_bound
         if (last := self._last_logged) is not None:
-            new_rows = taken.data[len(last.data) :]
-            vars(taken).update(vars(last), data=last.data.copy())
+            new_rows = copied.data[len(last.data) :]
+            vars(copied).update(vars(last), data=last.data.copy())
             for row in new_rows:
-                taken.add_data(*row)
-        self._last_logged = taken
-        return taken.is_bound()
+                copied.add_data(*row)
+        self._last_logged = copied
+        return copied.is_bound()

@@ -1,4 +1,4 @@
-"""Numbers as two float64 columns, in which integers stay exact.
+"""Numbers are stored as two float64 columns, so that large integers stay exact.
 
 An integer is `(value, rest)`, where `rest` is what rounding to float64 left out. That is 0 up to
 2**53, and is itself exact up to 2**106. A float is `(value, NaN)`, so `rests == rests` picks out
@@ -18,7 +18,7 @@ LAST_PLACE = math.nextafter(2.0**63, 0)  # the highest float that fits an int64
 
 
 def split(integer: int) -> tuple[float, float]:
-    """Give the value and rest of an integer. One beyond float64's range becomes an infinity."""
+    """Return an integer's value and rest. An integer beyond float64's range becomes infinite."""
     try:
         value = float(integer)
     except OverflowError:
@@ -31,12 +31,12 @@ def split_any(number: Number) -> tuple[float, float]:
 
 
 def as_places(totals: ArrayLike) -> NDArray[np.int64]:
-    """Give a counter's totals as whole x values, rounded down."""
+    """Convert a counter's totals to integer x values, rounded down."""
     return np.minimum(totals, LAST_PLACE).astype(np.int64)
 
 
 def plain_total(total: float) -> Number:
-    """Give it as an integer, if it is sure to be one."""
+    """Return the total as an int if it is certainly a whole number."""
     return int(total) if total < EXACT_BELOW and total == int(total) else total
 
 

@@ -1,4 +1,4 @@
-"""How one name's values combine, and which rules `reduce` gives to a name."""
+"""A rule says how one name's values are reduced. The `reduce` option maps names to rules."""
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -15,8 +15,8 @@ class Rule(IntEnum):
     MAX = 3
     LAST = 4
     MAX_RANK = 5  # the value is a rank, the weight is what it logged, and the greatest weight wins
-    RMS = 6  # of a watch: the root of the weighted mean square
-    RATE = 7  # of a counter: the weight is a time, and the ranks' times run side by side
+    RMS = 6  # for a watch: the root of the weighted mean square
+    RATE = 7  # for a counter: the weight is a duration, and the ranks' durations overlap
 
 
 Rules = tuple[Rule, ...]
@@ -39,7 +39,7 @@ def find_rules(name: str, patterns: Mapping[str, Rules]) -> Rules:
 
 
 def _parse(pattern: str, given: Any) -> Rules:
-    # Not a set, since the order matters. Hydra's lists are sequences, but no `list`.
+    # A set is refused, since the order matters. Hydra's lists are sequences, but not of type `list`.
     words = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     if not words or not all(isinstance(word, str) and word in USERS_RULES for word in words):
         raise ValueError(

@@ -9,7 +9,7 @@ NO_SPAN = 0  # the span id of a value logged outside every epoch
 
 @dataclass(eq=False)
 class Span:
-    """One epoch's accumulator. The worker replaces `entries`; any thread may read them."""
+    """This accumulates one epoch. The worker replaces `entries`; any thread may read them."""
 
     id: int
     name: str
@@ -19,10 +19,10 @@ class Span:
 
 @dataclass(frozen=True)
 class Summary:
-    """A span's values, reduced over all ranks and ready to be written."""
+    """A summary holds a span's values, reduced over all ranks and ready to be written."""
 
     epoch_name: str
     step: int
     time: float
     entries: Entries
-    corrects: bool = False  # it was written before, without some ranks
+    corrects: bool = False  # it replaces an earlier summary that lacked some ranks

@@ -1,4 +1,4 @@
-"""Where a logger is in its life, why it closes, and how its run ended."""
+"""These types say whether a logger is open, why it closes, and how its run ended."""
 
 import signal
 from enum import Enum, auto
@@ -6,7 +6,7 @@ from typing import Literal
 
 Outcome = Literal["finished", "failed", "killed"]
 
-# As a shell reports a process that a signal ended. Handlers often exit with the same.
+# A shell reports these statuses for a process that a signal ended. Handlers often exit with them.
 _KILLED_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
@@ -21,7 +21,7 @@ class CloseReason(Enum):
     REQUESTED = auto()  # `close()`, or the end of a `with` block
     EXIT = auto()  # the interpreter is shutting down
     COLLECTED = auto()  # nothing refers to the logger any more
-    EXCEPTION = auto()  # one has left the `with` block, or ended the script
+    EXCEPTION = auto()  # an exception has left the `with` block, or ended the script
     SIGNAL = auto()  # SIGTERM is about to end the process
 
     @property
@@ -30,7 +30,7 @@ class CloseReason(Enum):
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
-    """Of a run that this exception ends."""
+    """Return the outcome of a run that ends with this exception."""
     if isinstance(error, SystemExit):
         if error.code in _KILLED_STATUSES:
             return "killed"

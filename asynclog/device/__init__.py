@@ -1,7 +1,7 @@
-"""Getting bytes off an accelerator without waiting for it.
+"""This package copies data to and from an accelerator without waiting for it.
 
-All device work is issued by the calling thread, on the tensor's device and its current stream. The
-worker only ever reads host memory, and asks events whether they have finished.
+The calling thread issues all device work, on the tensor's device and its current stream. The worker
+thread only reads host memory, and asks events whether they have finished.
 """
 
 from asynclog.device import forks  # noqa: F401 (it registers its hooks)

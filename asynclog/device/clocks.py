@@ -1,4 +1,4 @@
-"""Marking moments in a device's work, to be measured once the device has passed them."""
+"""A clock marks moments in a device's work, and measures them once the device gets there."""
 
 import os
 import time
@@ -12,14 +12,14 @@ from asynclog.device.torch_private import current_device, raw_stream
 
 
 class Clock(Protocol):
-    """The user's threads `mark`. The worker does the rest."""
+    """The user's threads call `mark`. The worker calls the other methods."""
 
     device: torch.device | None
 
     def mark(self) -> Any: ...
 
     def milliseconds(self, start: Any, end: Any) -> float | None:
-        """None until the device has passed both marks."""
+        """Return the time between two marks, or None until the device has passed both."""
 
     def recycle(self, *marks: Any) -> None: ...
 
@@ -38,13 +38,13 @@ class HostClock:
 
 
 class DeviceClock:
-    """Timing events on the device's current stream, reused because new ones are slow to make."""
+    """Marks are timing events on the current stream. They are reused, as new ones are slow."""
 
     def __init__(self, device: torch.device) -> None:
         self.device: torch.device | None = device
         self._device = device
         self._cuda_index = device.index if device.type == "cuda" else None
-        self._ask_the_driver = driver.is_nvidia(device)
+        self._uses_driver = driver.is_nvidia(device)
         self._spare: deque[torch.Event] = deque()
 
     def mark(self) -> torch.Event:
@@ -62,11 +62,11 @@ class DeviceClock:
         return event
 
     def milliseconds(self, start: torch.Event, end: torch.Event) -> float | None:
-        if self._ask_the_driver:  # one call, where torch makes five
+        if self._uses_driver:  # one call, where torch makes five
             try:
                 return driver.milliseconds_between(start.event_id, end.event_id)
             except (OSError, AttributeError, driver.DriverError):
-                self._ask_the_driver = False
+                self._uses_driver = False
         return start.elapsed_time(end) if end.query() and start.query() else None
 
     def recycle(self, *marks: torch.Event) -> None:
@@ -78,7 +78,7 @@ _cuda_clocks: dict[int, Clock] = {}  # by index, which is quicker to get than a 
 
 
 def current_clock() -> Clock:
-    """The clock of the device in use, or the host's if none is."""
+    """Return the clock of the device in use, or the host's clock if no device is in use."""
     if _cuda_clocks and (clock := _cuda_clocks.get(current_device())):
         return clock
     device = devices.device_in_use()
@@ -90,7 +90,7 @@ def current_clock() -> Clock:
 
 
 def _forget_devices() -> None:
-    """A forked child cannot use its parent's."""
+    """A forked child cannot use its parent's devices."""
     _cuda_clocks.clear()
 
 

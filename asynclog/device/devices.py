@@ -1,4 +1,4 @@
-"""Questions about accelerators, asked without starting one, and the events that answer them."""
+"""These helpers query accelerators, streams and events, and never initialize a device."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -29,7 +29,7 @@ class Event(Protocol):
 
 
 def device_in_use() -> torch.device | None:
-    """The current accelerator if the program has used it, else another that it has, else None."""
+    """Return an accelerator that the program has used, the current one if possible."""
     if torch.cuda.is_initialized():
         index = current_device()
         if not has_context(index):  # `.to("cuda:1")` without `set_device`
@@ -50,7 +50,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def in_capture() -> bool:
-    """On the current device."""
+    """Tell whether a CUDA graph is being captured on the current device."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -61,19 +61,19 @@ def refuse_capture(device: torch.device, message: str = _CANNOT_LOG) -> None:
 
 @cache
 def stream_finder(device: torch.device) -> Callable[[], tuple[int, torch.Stream]]:
-    """Gives the current stream, behind a number that stands for it: 0 for the default one."""
+    """Return a function that gives the current stream's id and the stream. The default has id 0."""
     known: dict[int, tuple[int, torch.Stream]] = {}
 
-    def find_in_general() -> tuple[int, torch.Stream]:
+    def find_on_any_device() -> tuple[int, torch.Stream]:
         stream = torch.accelerator.current_stream(device.index)
         return stream.stream_id, stream
 
     def find_by_handle() -> tuple[int, torch.Stream]:
         if (handle := raw_stream(device.index)) not in known:
-            known[handle] = find_in_general()
+            known[handle] = find_on_any_device()
         return known[handle]
 
-    return find_by_handle if device.type == "cuda" else find_in_general
+    return find_by_handle if device.type == "cuda" else find_on_any_device
 
 
 def new_event(device: torch.device) -> Event:
@@ -81,14 +81,14 @@ def new_event(device: torch.device) -> Event:
 
 
 def record_event(device: torch.device) -> Event:
-    """An event behind the work that is now on the device's current stream."""
+    """Return an event that finishes after the work now queued on the device's current stream."""
     event = new_event(device)
     event.record(stream_finder(device)()[1])
     return event
 
 
 def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
-    """Other than the host."""
+    """Return the tensors' devices, except for the host."""
     return {tensor.device for tensor in tensors if not is_host(tensor)}
 
 

@@ -1,4 +1,8 @@
-"""Copies from a device whose values the user's own code reads, each behind its own event."""
+"""Tensors are copied to the host here, without waiting.
+
+`HostCopy` copies a whole tensor, for media and watches. A `Download` is for `to_host`: the user's
+own code reads it, so it has an event of its own.
+"""
 
 from collections import defaultdict, deque
 from typing import Any
@@ -9,17 +13,17 @@ from asynclog.core.locks import reentrant_lock
 from asynclog.device import devices, events, pinned, reuse
 from asynclog.device.host_copy import HostCopy
 
-# Each download stays here until it has arrived, even if the user drops it. So its pinned memory is
-# not reused too soon.
+# Each download stays here until it has arrived, even if the user drops it, so that its pinned
+# memory is not reused too soon.
 _under_way: deque["Download"] = deque()
 _spare_slots: defaultdict[object, list[events.Slot]] = defaultdict(list)
 _lock = reentrant_lock()
 
 
 class Download:
-    """One tensor as it is now. Any thread may read it, also again after Ctrl-C."""
+    """A download copies a tensor's current value. Any thread may read it, even after Ctrl-C."""
 
-    _copy: "_OneElement | _Whole | None" = None  # until the value is taken from it
+    _copy: "_OneElement | _WholeTensor | None" = None  # until the value is taken from it
     _value: Any = None
 
     def __init__(self, tensor: Tensor) -> None:
@@ -38,7 +42,7 @@ class Download:
         with _lock:
             while _under_way and _under_way[0].has_arrived():
                 _under_way.popleft()
-        self._copy = _OneElement(tensor) if is_number else _Whole(tensor)
+        self._copy = _OneElement(tensor) if is_number else _WholeTensor(tensor)
         self._copy.event.record(stream)
         _under_way.append(self)
 
@@ -58,7 +62,7 @@ class Download:
 
 
 class _OneElement:
-    """It goes through a slot, which is much quicker than a `HostCopy`."""
+    """A single number is copied through a `Slot`, which is much quicker than a `HostCopy`."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._spare = _spare_slots[tensor.device, tensor.dtype, tensor.ndim]
@@ -78,10 +82,10 @@ class _OneElement:
         self._spare.append(self._slot)
 
 
-class _Whole(HostCopy):
+class _WholeTensor(HostCopy):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor, is_private=False)
         self.event = devices.new_event(tensor.device)
 
     def release(self) -> None:
-        """`take` has done that."""
+        """`take` has already given the buffers back."""

@@ -1,4 +1,4 @@
-"""The little of NVIDIA's driver API that asynclog needs, through ctypes."""
+"""This module calls NVIDIA's driver API through ctypes, to load and launch our kernels."""
 
 import ctypes
 import sys
@@ -15,8 +15,8 @@ import torch
 _CAPTURE_MODE_RELAXED = 2
 _NOT_READY = 600
 
-_querying: set[int] = set()  # threads
-_capturing: WeakSet[object] = WeakSet()  # graphs, on ROCm
+_querying: set[int] = set()  # the threads that are querying events
+_capturing: WeakSet[object] = WeakSet()  # the graphs being captured, on ROCm only
 
 
 class DriverError(RuntimeError):
@@ -24,7 +24,7 @@ class DriverError(RuntimeError):
 
 
 class LaunchConfig(ctypes.Structure):
-    """CUlaunchConfig."""
+    """This has the layout of the driver's `CUlaunchConfig`."""
 
     _fields_ = (
         ("grid", ctypes.c_uint * 3),
@@ -46,7 +46,7 @@ def has_nvidia_gpu() -> bool:
 
 @cache
 def library(keep_gil: bool = False) -> ctypes.CDLL:
-    """Keep the GIL only for calls that never block: giving it up and back costs more than they."""
+    """Keep the GIL only for calls that never block. Releasing it costs more than such a call."""
     name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     return ctypes.PyDLL(name) if keep_gil else ctypes.CDLL(name)
 
@@ -70,7 +70,7 @@ def create(function: str, *arguments: object) -> ctypes.c_void_p:
 
 
 def primary_context(index: int) -> ctypes.c_void_p:
-    """The context that torch uses for a device."""
+    """Return the context that torch uses for a device."""
     device = ctypes.c_int()
     call("cuDeviceGet", ctypes.byref(device), index)
     return create("cuDevicePrimaryCtxRetain", device)
@@ -86,13 +86,13 @@ def current(context: ctypes.c_void_p) -> Iterator[None]:
 
 
 def device_address(context: ctypes.c_void_p, on_host: int) -> int:
-    """Where the context's device sees the pinned memory at that address."""
+    """Translate the host address of pinned memory into the address that the device uses."""
     with current(context):
         return create("cuMemHostGetDevicePointer_v2", ctypes.c_void_p(on_host), 0).value or 0
 
 
 def milliseconds_between(start: int, end: int) -> float | None:
-    """None until both events have finished."""
+    """Return the time between two events, or None until both have finished."""
     elapsed = ctypes.c_float()
     handles = ctypes.c_void_p(start), ctypes.c_void_p(end)
     status = library(True).cuEventElapsedTime(ctypes.byref(elapsed), *handles)
@@ -103,15 +103,15 @@ def milliseconds_between(start: int, end: int) -> float | None:
 
 @contextmanager
 def sparing_graph_captures() -> Iterator[bool]:
-    """Tells whether this thread may query events without ruining a capture on another thread.
+    """Yield whether this thread may query events without breaking another's CUDA graph capture.
 
-    On NVIDIA's GPUs it always may. On ROCm, a capture that begins meanwhile waits for this block.
+    On NVIDIA GPUs it always may. On ROCm, a capture that begins meanwhile waits for this block.
     """
     if torch.cuda.is_initialized() and torch.version.hip is None:
         with suppress(OSError):
             mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
             library(True).cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-    _querying.add(get_ident())  # first: a capture either sees this, or is seen
+    _querying.add(get_ident())  # before the check, so that one of the two sides sees the other
     try:
         yield not _capturing
     finally:
@@ -119,7 +119,10 @@ def sparing_graph_captures() -> Iterator[bool]:
 
 
 def follow_graph_captures() -> None:
-    """Most releases of ROCm have no relaxed mode, and nothing there tells of another's capture."""
+    """Patch `CUDAGraph` to record captures, for ROCm.
+
+    Most ROCm releases have no relaxed capture mode, and no way to see another thread's capture.
+    """
     graph_class: Any = torch.cuda.CUDAGraph
     begin, end = graph_class.capture_begin, graph_class.capture_end
 

@@ -19,11 +19,11 @@ from asynclog.device.kernel import NO_LAUNCH
 from asynclog.device.torch_private import copy_each, count_dispatch_modes, without_dispatch_modes
 
 Tensors = tuple[Tensor, ...]
-Layout = tuple[tuple[torch.dtype, torch.Size], ...]  # of a call's tensors, grouped by dtype
+Layout = tuple[tuple[torch.dtype, torch.Size], ...]  # a call's tensors, grouped by dtype
 
 _PAGE_BYTES = 64 * 2**10
 _WORD_BYTES = 8
-_UNWRITTEN = 0xA5
+_UNWRITTEN = 0xA5  # fills a free slot, so that a write shows even if no event can be queried
 
 
 def layout_of(tensors: Iterable[Tensor]) -> Layout:
@@ -31,6 +31,10 @@ def layout_of(tensors: Iterable[Tensor]) -> Layout:
 
 
 class Slot:
+    """A slot is a pinned view to copy into, and an event to record after the copy.
+
+    Making a view or an event costs the loop nearly as much as the copy, so slots are reused.
+    """
     __slots__ = ("bytes", "event", "target")
 
     def __init__(self, memory: Tensor, like: Tensor) -> None:
@@ -51,7 +55,7 @@ class Slot:
 
 
 class _Staging:
-    """Device memory that gathers several tensors for one copy. It serves one stream."""
+    """This device buffer gathers several tensors, so that one copy moves all. It is per stream."""
 
     def __init__(self, layout: Layout, starts: list[int], device: torch.device) -> None:
         with torch.inference_mode(False):
@@ -60,41 +64,43 @@ class _Staging:
                 self.memory[start : start + prod(shape) * dtype.itemsize].view(dtype).view(shape)
                 for (dtype, shape), start in zip(layout, starts, strict=False)
             ]
-        self._runs = [tuple(alike) for _, alike in groupby(views, lambda view: view.dtype)]
+        self._views_by_dtype = [tuple(alike) for _, alike in groupby(views, lambda view: view.dtype)]
 
     def fill(self, tensors: list[Tensor]) -> Tensor:
         first = 0
-        for views in self._runs:
+        for views in self._views_by_dtype:
             copy_each(views, tensors[first : first + len(views)])
             first += len(views)
         return self.memory
 
 
 class EventTransfer:
-    """The user's threads copy, under the queue's lock. The worker calls `collect`.
+    """This transfer works on any device: it copies into a `Slot`, and records the slot's event.
 
-    A signal handler may log in the middle of a copy. So a copy takes what it uses out of its place.
+    The user's threads copy, under the queue's lock. The worker calls `collect`, which moves the
+    values from the slots into the ring. A signal handler may log in the middle of a copy, so a copy
+    removes each shared object from its container while it uses that object.
     """
 
     def __init__(self, device: torch.device, cells: NDArray[np.uint32]) -> None:
         self.device = device
-        self.under_way: deque[tuple[_Copier, Slot, int, int]] = deque()  # with cell and stamp
+        self.in_flight: deque[tuple[_EventCopier, Slot, int, int]] = deque()  # ints: cell, stamp
         self._cells = cells
-        self._copiers: dict[Layout, _Copier] = {}
+        self._copiers: dict[Layout, _EventCopier] = {}
         self._slot_count = 0
         self._pages: list[Tensor] = []
-        self._unused: Tensor | None = None  # of the newest page
+        self._unused: Tensor | None = None  # the rest of the newest page
 
-    def prepare(self, layout: Layout) -> "_Copier":
+    def prepare(self, layout: Layout) -> "_EventCopier":
         if layout not in self._copiers:
-            self._copiers[layout] = _Copier(self, layout)
+            self._copiers[layout] = _EventCopier(self, layout)
         return self._copiers[layout]
 
     def collect(self, is_last_chance: bool) -> None:
-        """Fill the cells of each copy that has finished."""
-        for _ in range(len(self.under_way)):
-            has_arrived = self.under_way[0][1].has_arrived(is_last_chance)  # first: it may raise
-            copier, slot, cell, stamp = copy = self.under_way.popleft()
+        """Fill the ring's cells for each copy that has finished."""
+        for _ in range(len(self.in_flight)):
+            has_arrived = self.in_flight[0][1].has_arrived(is_last_chance)  # first: it may raise
+            copier, slot, cell, stamp = copy = self.in_flight.popleft()
             if has_arrived:
                 cells = self._cells[cell : cell + len(copier.bytes_of_value)]
                 cells[:, ::2] = slot.bytes[copier.bytes_of_value].view(np.uint32)
@@ -102,10 +108,13 @@ class EventTransfer:
                 slot.bytes[:] = _UNWRITTEN
                 copier.free_slots.append(slot)
             else:
-                self.under_way.append(copy)
+                self.in_flight.append(copy)
 
     def release(self) -> None:
-        """Only if all slots are free. Ctrl-C can keep one from `under_way` once its copy began."""
+        """Give the pinned pages back, but only if every slot is free.
+
+        After Ctrl-C, a copy may have started and yet be missing from `in_flight`.
+        """
         copiers = list(self._copiers.values())
         if sum(len(copier.free_slots) for copier in copiers) == self._slot_count:
             # A view that outlived its page would leave the freeing to the garbage collector.
@@ -126,8 +135,8 @@ class EventTransfer:
         return Slot(unused[: like.nbytes], like)
 
 
-class _Copier:
-    """Copies the tensors of one layout."""
+class _EventCopier:
+    """This copies the tensors of one layout through slots."""
 
     one_launch = NO_LAUNCH
 
@@ -137,15 +146,15 @@ class _Copier:
         self._layout = layout
         self._find_stream = devices.stream_finder(transfer.device)
         self._stagings: dict[int, _Staging] = {}  # by stream
-        self._starts = [0]  # of each tensor in a slot, and the end
-        firsts: list[int] = []
+        self._starts = [0]  # each tensor's offset in a slot, and then the total size
+        value_offsets: list[int] = []
         for dtype, shape in layout:
             end = self._starts[-1] + prod(shape) * dtype.itemsize
-            firsts += range(self._starts[-1], end, dtype.itemsize)
+            value_offsets += range(self._starts[-1], end, dtype.itemsize)
             self._starts.append(_aligned(end))
         # As the kernel does, this takes a whole word for each value, whatever its size.
-        last = firsts[-1] + layout[-1][0].itemsize - 1
-        self.bytes_of_value = np.add.outer(firsts, np.arange(_WORD_BYTES)).clip(max=last)
+        last = value_offsets[-1] + layout[-1][0].itemsize - 1
+        self.bytes_of_value = np.add.outer(value_offsets, np.arange(_WORD_BYTES)).clip(max=last)
 
     def copy(self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> None:
         if count_dispatch_modes():
@@ -153,9 +162,9 @@ class _Copier:
                 return self.copy(tensors, addresses, cell, stamp)
         transfer, staging = self._transfer, None
         stream_id, stream = self._find_stream()
-        if stream_id:  # no graph can capture the default one
+        if stream_id:  # no graph can capture the default stream
             devices.refuse_capture(transfer.device)
-        # Not under `no_grad`, which Ctrl-C at the wrong moment would leave on.
+        # `.data` replaces `no_grad`, which Ctrl-C at the wrong moment would leave switched on.
         if len(tensors) == 1:
             source = tensors[0].data if tensors[0].requires_grad else tensors[0]
         else:
@@ -165,7 +174,7 @@ class _Copier:
         slot = self.free_slots.pop() if self.free_slots else transfer.new_slot(source)
         slot.target.copy_(source, True)
         slot.event.record(stream)
-        transfer.under_way.append((self, slot, cell, stamp))
+        transfer.in_flight.append((self, slot, cell, stamp))
         if staging:
             self._stagings[stream_id] = staging
         return None

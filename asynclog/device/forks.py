@@ -1,7 +1,8 @@
-"""Keeping a forked child from freeing the device's objects that it has inherited.
+"""These fork hooks keep a child process from freeing the device objects that it inherits.
 
-A child that frees a CUDA event, or a tensor that was given to `record_stream`, aborts. Such objects
-may be garbage already, so the child's collector never gets to see anything from before the fork.
+A child aborts if it frees a CUDA event, or a tensor that was given to `record_stream`. Such objects
+may be garbage already, so all objects from before the fork are hidden from the child's garbage
+collector.
 """
 
 import ctypes
@@ -31,7 +32,7 @@ def _resume_collector() -> None:
         gc.enable()
 
 
-def _keep_what_is_inherited() -> None:
+def _freeze_inherited_objects() -> None:
     if _forking:
         # A child that exits normally clears our modules, and with them their pools of events.
         ours = [module for name, module in sys.modules.items() if name.startswith("asynclog.")]
@@ -46,5 +47,5 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_pause_collector,
         after_in_parent=_resume_collector,
-        after_in_child=_keep_what_is_inherited,
+        after_in_child=_freeze_inherited_objects,
     )

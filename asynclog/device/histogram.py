@@ -1,6 +1,7 @@
-"""Histograms on NVIDIA GPUs. One torch op costs the loop more than both launches, so none is used.
+"""This module launches the histogram kernels on NVIDIA GPUs.
 
-histogram.cu has the kernels, and the layouts that are repeated here.
+It uses no torch op, since one op costs the loop more than both launches. histogram.cu has the
+kernels, and the memory layouts that are repeated here.
 """
 
 import struct
@@ -18,9 +19,9 @@ from asynclog.limits import MAX_BINS
 
 RESULT_BYTES = 8 * (7 + MAX_BINS + 1 + MAX_BINS)
 
-_THREADS = _MOST_BLOCKS = 512
-_LEAST_PER_BLOCK = 8 * _THREADS  # elements
-_SCRATCH_WORDS = 1 + MAX_BINS + 6 * _MOST_BLOCKS
+_THREADS = _MAX_BLOCKS = 512
+_MIN_PER_BLOCK = 8 * _THREADS  # elements
+_SCRATCH_WORDS = 1 + MAX_BINS + 6 * _MAX_BLOCKS
 _RESULTS_PER_BUFFER = 63  # pinned memory is slow to allocate
 _TYPE_NAMES = ("float32", "bfloat16", "float16", "float64", "int64", "int32", "int16", "int8")
 TYPES = {dtype: code for code, dtype in enumerate(dtypes_named(*_TYPE_NAMES, "uint8"))}
@@ -28,11 +29,11 @@ _KERNELS = ("survey", "count")
 _ARGUMENTS = struct.Struct("6P")
 
 # A launcher, the address of its scratch memory, that memory, and the stream.
-_OnStream = tuple[modules.Launcher, int, torch.Tensor, torch.Stream]
+_StreamState = tuple[modules.Launcher, int, torch.Tensor, torch.Stream]
 
 
 class Result:
-    """The pinned memory for one histogram. It is the worker's from the launch until `take`."""
+    """The kernels write one histogram to this pinned memory. The worker owns it until `take`."""
 
     def __init__(self, words: Floats, address: int, kernel: "HistogramKernel") -> None:
         self.address = address  # as the device sees it
@@ -49,7 +50,7 @@ class Result:
         return True
 
     def extremes(self) -> list[float]:
-        """An element that is not finite, if there is one."""
+        """Return a list with a NaN or inf element of the tensor, or with 0 if all were finite."""
         return self._words[6:7].tolist()
 
     def take(self) -> Histogram:
@@ -63,7 +64,7 @@ class Result:
 
 
 class HistogramKernel:
-    """For one device. Any thread may use it."""
+    """This holds the kernels and their buffers for one device. Any thread may use it."""
 
     def __init__(self, module: modules.Module) -> None:
         reuse.ignore_needless_warning()
@@ -71,16 +72,15 @@ class HistogramKernel:
         self._device = torch.device("cuda", module.index)
         self.probe = devices.record_event(self._device)
         self.spare_results: deque[Result] = deque()
-        # By stream. One is taken out for both launches, so that no other thread's come between.
-        self._spare: dict[int, _OnStream] = {}
+        # By stream. `start` removes the entry while it launches, so no other thread can share it.
+        self._spare: dict[int, _StreamState] = {}
 
     def start(self, tensor: torch.Tensor, bins: int) -> Result:
-        """The tensor is contiguous, and has one of TYPES."""
-        if stream := raw_stream(self._module.index):  # no graph can capture the default one
+        """Launch both kernels. The tensor must be contiguous, and its dtype must be in `TYPES`."""
+        if stream := raw_stream(self._module.index):  # no graph can capture the default stream
             devices.refuse_capture(self._device)
-        launcher, scratch, _, current = ready = self._spare.pop(stream, None) or self._prepare(
-            stream
-        )
+        ready = self._spare.pop(stream, None) or self._prepare(stream)
+        launcher, scratch, _, current = ready
         try:
             result = self.spare_results.pop()
         except IndexError:
@@ -88,7 +88,7 @@ class HistogramKernel:
         result.bins, size = bins, tensor.numel()
         fields = tensor.data_ptr(), size, TYPES[tensor.dtype], bins, scratch, result.address
         _ARGUMENTS.pack_into(launcher.argument, 0, *fields)
-        launcher.launch(min(size // _LEAST_PER_BLOCK + 1, _MOST_BLOCKS))
+        launcher.launch(min(size // _MIN_PER_BLOCK + 1, _MAX_BLOCKS))
         self._spare[stream] = ready
         try:  # noqa: SIM105 (as `reuse.protect`, in a fraction of its time)
             tensor.record_stream(current)
@@ -96,7 +96,7 @@ class HistogramKernel:
             pass
         return result
 
-    def _prepare(self, stream: int) -> _OnStream:
+    def _prepare(self, stream: int) -> _StreamState:
         launcher = modules.Launcher(self._module, _KERNELS, _THREADS, stream, _ARGUMENTS.size)
         scratch = torch.zeros(_SCRATCH_WORDS, dtype=torch.int64, device=self._device)
         return launcher, scratch.data_ptr(), scratch, devices.stream_finder(self._device)()[1]

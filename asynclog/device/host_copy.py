@@ -7,7 +7,10 @@ from asynclog.device import devices, pinned, reuse
 
 
 class HostCopy:
-    """A tensor as it is now. From a device it comes through pinned buffers, in pieces if large."""
+    """This copies a tensor's current value to pinned buffers, in pieces if the tensor is large.
+
+    `is_private` means that the user cannot change the tensor, so a CPU tensor needs no copy.
+    """
 
     def __init__(self, tensor: torch.Tensor, is_private: bool) -> None:
         self._pieces: list[tuple[torch.Tensor, int]] = []  # a buffer, and how many bytes it holds
@@ -24,10 +27,10 @@ class HostCopy:
             _view_like(buffer, piece).copy_(piece, non_blocking=True)
 
     def take(self) -> torch.Tensor:
-        """Only after the device has finished. It gives the buffers back."""
+        """Return the copy, and give the buffers back. The device must have finished copying."""
         if not self._pieces:
             return self._tensor
-        # Through NumPy: torch would set its whole pool of threads to copying a large tensor. The
+        # NumPy joins them, because torch would use its whole thread pool for a large tensor. The
         # spare byte is for an empty tensor, as torch cannot view an empty array as another dtype.
         parts = (buffer.numpy()[:nbytes] for buffer, nbytes in self._pieces)
         joined = np.concatenate([*parts, np.zeros(1, np.uint8)])

@@ -1,4 +1,4 @@
-"""The NVIDIA path: one launch of the gather kernel copies a call's scalars into the ring."""
+"""On NVIDIA GPUs, one launch of the gather kernel copies a call's scalars into the ring."""
 
 import struct
 from bisect import bisect_left
@@ -18,18 +18,18 @@ CELL_BYTES = 16
 # A launch copies all of its argument block, used or not, and the block is limited to 4 KB.
 MOST_PER_LAUNCH = 500
 _CAPACITIES = (4, 64, MOST_PER_LAUNCH)
-_HEADER = "PP"  # the first cell and the stamp. Of all codes for a word, P packs fastest
+_HEADER = "PP"  # the first cell and the stamp. P is the fastest `struct` code for 8 bytes
 _NON_BLOCKING_STREAM = 1
 
-# All that Python needs to launch for one count of addresses on one stream: what packs
-# `(cell, stamp, *addresses)`, the words for them, cuLaunchKernelEx, and its first three arguments.
+# A prepared launch, for one number of addresses on one stream. It holds the function that packs
+# `(cell, stamp, *addresses)`, the buffer to pack into, cuLaunchKernelEx, and its first 3 arguments.
 Launch = tuple[Callable[..., None], memoryview, Callable[..., int], object, object, object]
-# By stream. Whoever uses one takes it out, as another thread or a signal handler may log meanwhile.
+# By stream. A launch is removed while in use, as another thread or a signal handler may log too.
 SpareLaunches = dict[int, Launch]
 
 
 class DirectLaunch(NamedTuple):
-    """All that the extension needs to launch the kernel by itself. Each is an address."""
+    """The C extension needs these addresses to launch the kernel by itself."""
 
     launch: int  # cuLaunchKernelEx
     is_capturing: int  # cuStreamIsCapturing
@@ -40,7 +40,7 @@ class DirectLaunch(NamedTuple):
 
 
 class OneLaunch(NamedTuple):
-    """For a number of values that one launch can copy."""
+    """The C and Python hot paths use this if a call's values fit in one launch."""
 
     direct: DirectLaunch
     spare: SpareLaunches  # `gather` leaves one here for each stream
@@ -50,7 +50,7 @@ NO_LAUNCH = OneLaunch(DirectLaunch(0, 0, 0, 0, 0, 0), {})
 
 
 class Kernel:
-    """The gather kernel, loaded on one device. Any thread may launch it."""
+    """This is the gather kernel, loaded on one device. Any thread may launch it."""
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -62,20 +62,20 @@ class Kernel:
                 capacity: driver.create("cuModuleGetFunction", module, b"gather_%d" % capacity)
                 for capacity in _CAPACITIES
             }
-            self._test_itself()
+            self._self_test()
 
     def address_of(self, on_host: int) -> int:
         return driver.device_address(self._context, on_host)
 
     def gather(self, addresses: Sequence[int], cell: int, stamp: int, stream: int) -> None:
         """Copy the scalar at each address into the cells from address `cell` on."""
-        with driver.current(self._context):  # this thread may have another, or none yet
+        with driver.current(self._context):  # this thread may have another context, or none
             for at in range(0, len(addresses), MOST_PER_LAUNCH):
-                some = addresses[at : at + MOST_PER_LAUNCH]
-                spare = self.spare_launches[len(some)]
-                ready = spare.pop(stream, None) or self._prepare(len(some), stream)
+                chunk = addresses[at : at + MOST_PER_LAUNCH]
+                spare = self.spare_launches[len(chunk)]
+                ready = spare.pop(stream, None) or self._prepare(len(chunk), stream)
                 pack_into, words, _, *arguments = ready
-                pack_into(words, 0, cell + at * CELL_BYTES, stamp, *some)
+                pack_into(words, 0, cell + at * CELL_BYTES, stamp, *chunk)
                 driver.call("cuLaunchKernelEx", *arguments, None)
                 spare[stream] = ready
 
@@ -104,13 +104,13 @@ class Kernel:
             byref(pointer(c_char.from_buffer(block))),
         )
 
-    def _test_itself(self) -> None:
-        """Run each variant on known bytes, which also gets its slow first launch over with."""
-        most = MOST_PER_LAUNCH
-        buffer = pinned.borrow(most * (CELL_BYTES + 4), torch.device("cuda", self._index))
+    def _self_test(self) -> None:
+        """Run each variant on known bytes. That also warms it up, as a first launch is slow."""
+        size = MOST_PER_LAUNCH
+        buffer = pinned.borrow(size * (CELL_BYTES + 4), torch.device("cuda", self._index))
         words = buffer.numpy().view(np.uint32)
-        cells, known = words[: most * 4].reshape(most, 4), words[most * 4 : most * 5]
-        known[:] = np.arange(most) * 0x01010101 % 2**32
+        cells, known = words[: size * 4].reshape(size, 4), words[size * 4 : size * 5]
+        known[:] = np.arange(size) * 0x01010101 % 2**32
         base = self.address_of(buffer.data_ptr())
         stream = driver.create("cuStreamCreate", _NON_BLOCKING_STREAM)
         for count in _CAPACITIES:
@@ -138,7 +138,7 @@ def _argument_bytes(capacity: int) -> int:
 
 
 def source() -> str:
-    """The PTX module, with one entry for each capacity."""
+    """Return the PTX module, with one kernel for each capacity."""
     template = files(__package__).joinpath("gather.ptx").read_text()
     entries = (
         template.replace("CAPACITY", str(capacity)).replace(

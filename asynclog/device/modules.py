@@ -11,11 +11,11 @@ from asynclog.device import driver
 from asynclog.device.torch_private import current_device
 from asynclog.runtime.diagnostics import warn
 
-_LEAST_CAPABILITY = (6, 0)  # the target of the PTX
+_MIN_CAPABILITY = (6, 0)  # the target of the PTX
 
 
 class Module:
-    """One PTX file, loaded on one device. Any thread may use it."""
+    """A module is one PTX file, loaded on one device. Any thread may use it."""
 
     def __init__(self, index: int, ptx: bytes, kernels: tuple[str, ...]) -> None:
         self.index = index
@@ -29,7 +29,7 @@ class Module:
 
 
 class Launcher:
-    """For kernels that take the same one struct, on one stream. For one thread at a time."""
+    """This launches kernels that share one struct argument, on one stream and one thread."""
 
     def __init__(
         self, module: Module, kernels: Sequence[str], threads: int, stream: int, nbytes: int
@@ -42,19 +42,23 @@ class Launcher:
         self._launch = driver.library().cuLaunchKernelEx
 
     def launch(self, blocks: int) -> None:
-        """Each of the kernels in turn."""
+        """Launch each of the kernels, in order."""
         self._grid[0] = blocks
         is_current = current_device() == self._module.index
         for call in self._calls:
             if not is_current or self._launch(*call):
-                with driver.current(self._module.context):  # this thread has another, or none yet
+                # This thread has another context, or none yet.
+                with driver.current(self._module.context):
                     driver.call("cuLaunchKernelEx", *call)
 
 
 @cache
 def load(index: int, package: str, file: str, kernels: tuple[str, ...]) -> Module | None:
-    """None if that CUDA device cannot run it. Loading waits for the device, once."""
-    if torch.version.hip or torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
+    """Load a PTX file that `scripts/build-kernels` made. Return None if the GPU cannot run it.
+
+    Loading waits for the device, once.
+    """
+    if torch.version.hip or torch.cuda.get_device_capability(index) < _MIN_CAPABILITY:
         return None
     try:
         return Module(index, files(package).joinpath(file).read_bytes(), kernels)

@@ -1,8 +1,9 @@
-"""Pinned host memory: lent out and taken back, and freed only by `release_spare`.
+"""This is a pool of pinned host memory. Only `release_spare` ever frees a buffer.
 
-Torch's allocator cannot see a kernel's raw writes, so it could hand a freed buffer to somebody else
-too early. Freeing one after a device has failed aborts the process, hiding the user's error, and
-during a graph capture it ruins the capture. So the garbage collector never gets to free one.
+The garbage collector must never free one, for three reasons. Torch's allocator cannot see a
+kernel's raw writes, so it could reuse the buffer too early. Freeing after a device has failed
+aborts the process, which hides the user's error. Freeing during a CUDA graph capture breaks the
+capture.
 """
 
 import ctypes
@@ -17,7 +18,7 @@ from asynclog.device.torch_private import empty_host_cache
 # Media come in pieces of at most this size. So the buffers of one image serve any other, and there
 # are only about as many as were ever in flight at once. The larger buffers are rings.
 PIECE_BYTES = 2 * 2**20
-_SMALLEST = 4096
+_MIN_BYTES = 4096
 _NOT_WORTH_FREEING_BYTES = 4 * 2**20
 
 _free: defaultdict[int, deque[torch.Tensor]] = defaultdict(deque)
@@ -25,8 +26,8 @@ _writers: set[torch.device] = set()  # the devices that have borrowed
 
 
 def borrow(nbytes: int, device: torch.device) -> torch.Tensor:
-    """At least `nbytes` bytes that `device` can write to."""
-    size = max(_SMALLEST, 1 << (nbytes - 1).bit_length())
+    """Return a buffer of at least `nbytes` bytes that `device` can write to."""
+    size = max(_MIN_BYTES, 1 << (nbytes - 1).bit_length())
     _writers.add(device)
     try:
         return _free[size].pop()
@@ -38,19 +39,19 @@ def borrow(nbytes: int, device: torch.device) -> torch.Tensor:
 
 
 def give_back(buffer: torch.Tensor) -> None:
-    """Only once nothing can write to it any more."""
+    """Return a buffer to the pool. No device may still be writing to it."""
     _free[len(buffer)].append(buffer)
 
 
 def release_spare() -> None:
-    """Free the media's buffers that nobody has borrowed, unless that could wait or do harm.
+    """Free the unused media buffers, unless freeing could block or break something.
 
-    For one of the user's threads, as only there do captures and queued work show.
+    Call this on a user's thread: captures and queued work are not visible from other threads.
     """
     pools = {size: pool for size, pool in list(_free.items()) if size <= PIECE_BYTES}
     spare_bytes = sum(size * len(pool) for size, pool in pools.items())
     writers = list(_writers)
-    if spare_bytes <= _NOT_WORTH_FREEING_BYTES or not all(map(_is_at_rest, writers)):
+    if spare_bytes <= _NOT_WORTH_FREEING_BYTES or not all(map(_is_idle, writers)):
         return
     for pool in pools.values():
         with suppress(IndexError):
@@ -63,15 +64,15 @@ def release_spare() -> None:
         empty_host_cache()
 
 
-def _is_at_rest(device: torch.device) -> bool:
-    """It has not failed, captures no graph, and has no work that freeing would wait for."""
+def _is_idle(device: torch.device) -> bool:
+    """Tell whether the device works, captures no graph, and has no queued work to wait for."""
     try:
         if device.type != "cuda":
             devices.record_event(device).query()
             return True
         if devices.is_capturing(device):
             return False
-        # Another thread's capture shows only on its stream, and this one is the usual.
+        # Another thread's capture is visible only on its own stream, which is usually this one.
         if (stream := torch.cuda.graph.default_capture_stream) is not None:
             with torch.cuda.stream(stream):
                 if torch.cuda.is_current_stream_capturing():
@@ -84,5 +85,5 @@ def _is_at_rest(device: torch.device) -> bool:
 def _allocate(size: int, device: torch.device) -> torch.Tensor:
     if device.type not in ("cuda", "xpu"):
         return torch.empty(size, dtype=torch.uint8, device="cpu")
-    with torch.get_device_module(device).device(device):  # or it starts a context on device 0
+    with torch.get_device_module(device).device(device):  # else torch starts a context on device 0
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -1,12 +1,12 @@
-"""Keeping a tensor's memory from being reused before the device has read it for us.
+"""This module keeps a tensor's memory from being reused before the device has copied it.
 
-torch gives freed memory straight back to the stream that allocated it. If that is not the stream on
-which we read, its next tensor can overwrite the value. Nothing tells which stream it was, so all
-of torch's own memory is protected, in one of two ways:
+torch gives freed memory straight back to the stream that allocated it. If we read on another stream,
+the first stream's next tensor can overwrite the value. torch does not say which stream allocated a
+tensor, so all memory that torch owns is protected, in one of two ways:
 
 - A small storage is held until the value has arrived. That is cheap, and unlike the tensor, its
   storage keeps no autograd graph alive.
-- Holding a large one would raise the peak of memory, so the allocator is told of our stream.
+- Holding a large storage would raise peak memory, so it gets `record_stream` instead.
 """
 
 import warnings
@@ -22,7 +22,7 @@ MOST_HELD_BYTES = 4096
 
 
 def storages_to_hold(tensors: tuple[Tensor, ...]) -> list[UntypedStorage]:
-    """The other tensors are protected here."""
+    """Return the small storages, which the caller must hold. Call `protect` on the large ones."""
     storages, previous = [], None
     for tensor in tensors:
         storage = tensor.untyped_storage()
@@ -30,21 +30,21 @@ def storages_to_hold(tensors: tuple[Tensor, ...]) -> list[UntypedStorage]:
             previous = storage
             if storage.nbytes() > MOST_HELD_BYTES:
                 protect(tensor)
-            # Others borrow their memory, as the outputs of `reduce-overhead` do. If those were
-            # held, the compiler would take them to be still in use.
+            # A storage that is not resizable borrows its memory, as the outputs of
+            # `reduce-overhead` do. If we held it, the compiler would think it is still in use.
             elif storage.resizable():
                 storages.append(storage)
     return storages
 
 
 def protect(tensor: Tensor) -> None:
-    """Once freed, its memory will wait for what the current stream has been given by then."""
+    """Make the allocator wait for the current stream's work before it reuses this memory."""
     device = tensor.device
     if device.type in ("cuda", "xpu"):
         if tensor.is_neg():  # torch would record a copy of it, and may corrupt the heap
             tensor = torch.empty(0, dtype=torch.uint8, device=device).set_(tensor.untyped_storage())
         ignore_needless_warning()
-        with suppress(RuntimeError, TypeError):  # the memory is not torch's, or not its own
+        with suppress(RuntimeError, TypeError):  # torch's allocator does not own the memory
             tensor.record_stream(devices.stream_finder(device)()[1])
 
 

@@ -1,9 +1,9 @@
-"""The pinned memory through which scalars leave the device.
+"""The ring is the pinned buffer through which scalars leave the device.
 
-Every logged value has a position, which only rises. A device value lands in the cell for its
-position: 16 bytes, as `low half, stamp, high half, stamp`. The stamp numbers the lap of the ring,
-so the cell itself says whether it has been written, with no call to the device, and still says so
-after the device has failed.
+Every logged value has a position, which only rises. A device value is written to the cell for its
+position: 16 bytes, as `low half, stamp, high half, stamp`. A lap is one pass through the ring, and
+the stamp is the lap's number. So a cell itself shows whether it has been written. That needs no
+call to the device, and still works after the device has failed.
 """
 
 from functools import cache
@@ -24,14 +24,14 @@ from asynclog.device.transfers import (
     Transfer,
     TransferName,
     choose_transfer,
-    settle,
+    resolve_choice,
 )
 from asynclog.limits import MAX_VALUES_PER_CALL
 
 _CELLS = 2**18  # 4 MiB
-# A call's cells are neighbours: one that starts near the end of a lap runs on into the spare ones.
+# A call's cells are contiguous. A call near the end of a lap continues into the spare cells.
 LAP = _CELLS - MAX_VALUES_PER_CALL - 1
-LET_GO_EVERY = 16  # calls: doing it for several at once costs each less
+LET_GO_EVERY = 16  # calls. Releasing the storages of several calls together is cheaper
 
 _FLOAT8S = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _PLAIN = ("float64", "float32", "float16", "int64", "int32", "int16", "int8")
@@ -45,23 +45,23 @@ Copies = list[list[Any]]
 class Ring:
     """The user's threads own `held`, and call `transfer` under the queue's lock.
 
-    The worker reads.
+    The worker reads the cells.
     """
 
     def __init__(self, choice: Choice) -> None:
-        self._choice = settle(choice)
-        self.allows_kernels = self._choice != "events"  # also those of histograms and watches
-        self.held: Copies = []  # those that may still read their tensors, the oldest first
+        self._choice = resolve_choice(choice)
+        self.allows_kernels = self._choice != "events"  # for histograms and watches too
+        self.held: Copies = []  # copies that may still read their tensors, the oldest first
         self.address = 0  # of the memory
         self._memory: torch.Tensor | None = None  # borrowed when a device first needs it
         self._cells: NDArray[np.uint32] = np.zeros((0, 4), np.uint32)  # a view of the memory
-        self.stamps = self._cells.reshape(-1).data  # another: two stamps for each cell
+        self.stamps = self._cells.reshape(-1).data  # another view: two stamps for each cell
         self._transfers: dict[torch.device, Transfer] = {}
-        self._probes: dict[torch.device, devices.Event] = {}  # to learn of failures
+        self._probes: dict[torch.device, devices.Event] = {}  # queried to detect a failed device
 
     @property
     def transfer_name(self) -> TransferName:
-        """Until a device is used, that which the machine's own would get."""
+        """Name the transfer in use. Before any device is used, name the one to expect here."""
         if transfers := list(self._transfers.values()):
             has_kernel = any(isinstance(each, KernelTransfer) for each in transfers)
         else:
@@ -82,7 +82,7 @@ class Ring:
         return self._transfers[device]
 
     def keep_only_storages(self, copies: Copies) -> None:
-        """A call has just added these to `held`, with their tensors."""
+        """Replace the tensors in these new items of `held` with the storages that must be held."""
         for copy in copies:
             cell, stamp, tensors = copy
             copy[2] = storages_to_hold(tensors) if self.stamps[2 * cell] < stamp else None
@@ -90,9 +90,9 @@ class Ring:
             self.let_go()
 
     def let_go(self) -> None:
-        """Of the storages that the device is done with.
+        """Drop the held storages that the device has finished reading.
 
-        The worker does not do it: the compiler's CUDA graphs expect no frees on other threads.
+        The worker must not call this: torch.compile's CUDA graphs expect no frees on other threads.
         """
         held, stamps = self.held, self.stamps
         # Other threads and signal handlers may run between a `while` loop's test and its body.
@@ -110,18 +110,19 @@ class Ring:
         return self.stamps[2 * cell : 2 * (cell + count)].tolist().count(lap + 1) == 2 * count
 
     def probe(self) -> None:
-        """After a device-side assert every query fails, even that of a long finished event."""
+        """Raise if a device has failed. Then every query fails, even that of a finished event."""
         for probe in list(self._probes.values()):
             probe.query()
 
     def read(self, cells: NDArray[np.int32]) -> NDArray[np.uint64]:
-        """The cells' contents: each value in the low bytes of a word."""
+        """Return the cells' contents. Each value is in the low bytes of a 64-bit word."""
         return self._cells.take(cells, axis=0)[:, ::2].copy().view(np.uint64)[:, 0]
 
     def release(self) -> None:
-        """Only once the queue is empty, and no more writes will be made.
+        """Give the memory back. The queue must be empty, and no more copies may start.
 
-        A call that Ctrl-C kept from the queue may still write. The memory is then never reused.
+        A call that Ctrl-C stopped before it was queued may still write. The memory is then never
+        reused.
         """
         self.let_go()
         for transfer in self._transfers.values():
@@ -132,7 +133,7 @@ class Ring:
 
 
 def decode(words: NDArray[np.uint64], dtype: torch.dtype) -> NDArray[np.generic]:
-    """The numbers in words that were read from the ring."""
+    """Convert words that were read from the ring into numbers."""
     bits = words.astype(f"u{dtype.itemsize}")
     if dtype is torch.bfloat16:
         return (bits.astype(np.uint32) << 16).view(np.float32)

@@ -1,6 +1,6 @@
-"""Private names of torch, and what differs between its releases.
+"""This module wraps torch's private APIs, and the differences between torch releases.
 
-The names that are only for speed have a fallback.
+An API that is used only for speed has a fallback.
 """
 
 import sys
@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from asynclog.runtime.diagnostics import warn
 
 
-def _private(name: str, stand_in: Callable[..., Any]) -> Any:
-    return getattr(torch._C, name, stand_in)
+def _private(name: str, fallback: Callable[..., Any]) -> Any:
+    return getattr(torch._C, name, fallback)
 
 
 # torch.cuda.current_stream() alone takes as long as a kernel launch.
@@ -32,8 +32,8 @@ has_context: Callable[[int], bool] = _private(
 # Gives the pinned memory that torch's allocator has cached back to the system.
 empty_host_cache: Callable[[], None] = _private("_host_emptyCache", lambda: None)
 
-# The compiler of torch 2.6 takes the setting of a property for a plain store, which it makes after
-# the graph. That of 2.13 traces the setter, and both trace a class's own `__setattr__`.
+# In torch 2.6, the compiler treats setting a property as a plain store, and does it after the
+# graph. In 2.13 it traces the setter. Both releases trace a class's own `__setattr__`.
 TRACES_SETTERS = torch.__version__ >= "2.13"
 
 
@@ -45,7 +45,7 @@ _FOREACH_DTYPES |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uin
 
 
 def copy_each(targets: tuple[torch.Tensor, ...], sources: list[torch.Tensor]) -> None:
-    """All have one dtype. If it is a usual one, a GPU copies many in one launch."""
+    """Copy tensors that all have one dtype. For a common dtype, a GPU needs only one launch."""
     if targets[0].dtype in _FOREACH_DTYPES:
         torch._foreach_copy_(targets, sources)
     else:
@@ -63,11 +63,11 @@ def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its indices and values. The public methods take only a tensor that is coalesced."""
+    """Return the indices and values. The public methods take only a coalesced tensor."""
     return tensor._indices(), tensor._values()
 
 
-# Of those that the calling thread has made so far.
+# Gives the number of autograd nodes that the calling thread has made so far.
 count_autograd_nodes: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
@@ -76,11 +76,11 @@ def is_in_backward() -> bool:
 
 
 def wrap_backward(begin: Callable[[bool], Callable[[], None]]) -> None:
-    """Call `begin` before each outermost pass of autograd, and what it returns after that pass.
+    """Call `begin` before each outermost backward pass, and call its result after that pass.
 
-    `begin` is told whether the pass adds to `.grad`, which one of `autograd.grad` does not. Both
-    run on the caller's thread and stream. The pass has then run all of its final callbacks, such
-    as those of DDP and FSDP2. The compiler sees neither function.
+    `begin` is told whether the pass adds to `.grad`, which `autograd.grad` does not. Both functions
+    run on the caller's thread and stream. The second runs after all of the pass's final callbacks,
+    such as those of DDP and FSDP2. The compiler sees neither function.
     """
     autograd: Any = torch.autograd
     frames: Any = torch._C._dynamo.eval_frame
@@ -104,7 +104,7 @@ def wrap_backward(begin: Callable[[bool], Callable[[], None]]) -> None:
 
 
 def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For what Python may call in the middle of a compiled function, such as a signal handler."""
+    """Wrap a function that Python may call inside compiled code, such as a signal handler."""
     frames: Any = torch._C._dynamo.eval_frame
 
     def call(*args: Any) -> Any:
@@ -137,7 +137,7 @@ def versions_of(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
 
 
 def is_only_traced() -> bool:
-    """Whether a model is being exported, so that what runs now becomes a part of it."""
+    """Tell whether a model is being traced or exported, so that ops now become part of it."""
     # In compiled code, `torch.compiler.is_exporting()` of torch 2.11 is always true.
     return _is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
 
@@ -146,7 +146,7 @@ _is_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
 
 
 def was_compiled(parameter: torch.Tensor) -> bool:
-    """Whether it has been an input of a compiled graph."""
+    """Tell whether the parameter has been an input of a compiled graph."""
     return hasattr(parameter, "_dynamo_static_input_type")
 
 
@@ -155,22 +155,22 @@ def forward_hooks_of(module: torch.nn.Module) -> Any:
 
 
 def takes_step_hooks(optimizer: object) -> bool:
-    """A subclass that never calls `Optimizer.__init__` has nowhere to keep them."""
+    """A subclass that never calls `Optimizer.__init__` has nowhere to keep hooks."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def scale_of(scaler: Any) -> torch.Tensor | None:
-    """A GradScaler's, if it has begun to scale. `get_scale` would wait for the device."""
+    """Return a GradScaler's scale, if it has one yet. `get_scale` would wait for the device."""
     return getattr(scaler, "_scale", None)
 
 
-# Modes that see each op, such as that of fake tensors, which would keep a copy from being made.
+# A dispatch mode intercepts each op. Some, such as the fake tensor mode, would prevent our copy.
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
 
 
 def overrides_dispatch(tensor: torch.Tensor) -> bool:
-    """Whether a subclass computes by itself, so that its own memory may not hold its value."""
+    """Tell whether a subclass implements its own ops. Its memory may then not hold its value."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -185,14 +185,14 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
 
 
 def dtypes_named(*names: str) -> tuple[torch.dtype, ...]:
-    """Those that this release has."""
+    """Return the dtypes with these names that this torch release has."""
     return tuple(getattr(torch, name) for name in names if hasattr(torch, name))
 
 
 def define_effect(
     name: str, schema: str, function: Callable[..., Any], example: Callable[[], Any] = lambda: None
 ) -> Callable[..., Any]:
-    """A custom op that compiled code runs at every call and in order, whatever it returns.
+    """Define a custom op that compiled code runs at every call and in order, even if unused.
 
     `example` makes a result like that of `function`, for the compiler to trace with.
     """
@@ -224,11 +224,11 @@ def define_effect(
 
 
 def _keep_order_in_inductor(op: Any) -> None:
-    """Runs while the compiler traces the op, since inductor is slow to import.
+    """Stop inductor from reordering the op. This runs at tracing, as inductor is slow to import.
 
-    Inductor in torch 2.13 notes the order of effects under names that its scheduler never looks up,
-    and then moves them, above all for CUDA graphs. The kernel class that torch 2.6 uses for effects
-    keeps them in order.
+    Inductor in torch 2.13 records the order of effects under names that its scheduler never looks
+    up, and then moves the effects, above all for CUDA graphs. The kernel class that torch 2.6 uses
+    for effects keeps them in order.
     """
     lowering = sys.modules.get("torch._inductor.lowering")
     if lowering is not None and hasattr(ir := lowering.ir, "EffectfulKernel"):
@@ -241,18 +241,21 @@ def _keep_order_in_inductor(op: Any) -> None:
 
 
 def _keep_out_of_cuda_graphs(name: str) -> None:
-    """Likewise. Inductor in torch 2.11 looks for the tag on the wrapper that it puts around an
-    effect, and so would capture the op."""
+    """Stop inductor from capturing the op in a CUDA graph. This also runs at tracing.
+
+    Inductor in torch 2.11 looks for the `cudagraph_unsafe` tag on its wrapper around the op, and so
+    does not find it.
+    """
     config = sys.modules.get("torch._inductor.config")
     if name not in (names := getattr(config, "custom_should_partition_ops", [name])):
         names.append(name)
 
 
 def _warn_of_cuda_graphs() -> None:
-    """Runs while the compiler traces an op that lacks the tag.
+    """Warn while the compiler traces an op that lacks the `cudagraph_unsafe` tag.
 
-    No value is lost even so. The compiler makes no CUDA graph of code that has a CPU tensor, such
-    as a step, and a device's tensors refuse to be logged during a capture.
+    No value is lost. The compiler makes no CUDA graph of code that has a CPU tensor, such as a
+    step, and logging a device tensor during a capture raises an error.
     """
     config = sys.modules.get("torch._inductor.config")
     if config is not None and config.triton.cudagraphs:
@@ -263,8 +266,10 @@ def _warn_of_cuda_graphs() -> None:
 
 
 def tensor_guard(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """The compiler's check, in one call, that tensors have the examples' types, dtypes, devices,
-    shapes and flags. It may also say no to tensors that are alike."""
+    """Return the compiler's quick check that tensors are like the examples.
+
+    It compares types, dtypes, devices, shapes and flags. It may also reject tensors that match.
+    """
     try:
         guards = torch._C._dynamo.guards.TensorGuards(
             *examples, dynamic_dims_sizes=None, dynamic_dims_strides=None
@@ -282,7 +287,7 @@ def store_of(group: Any) -> Any:
 
 
 def connect_again(store: Any, timeout: timedelta) -> Any:
-    """The store over a connection of its own, since a blocking call holds up all users of one."""
+    """Return the store on a new connection, since a blocking call blocks a whole connection."""
     if hasattr(store, "clone"):  # from torch 2.8
         clone = store.clone()
         clone.set_timeout(timeout)
@@ -294,7 +299,7 @@ def connect_again(store: Any, timeout: timedelta) -> Any:
     client = dist.TCPStore(inner.host, inner.port, timeout=timeout, use_libuv=inner.libuvBackend)
     if inner is store:
         return client
-    # A store does not tell its prefix, which parts it from other groups and jobs on the server.
-    # So the ranks agree on a new one: the first to propose one wins.
+    # A store does not expose its prefix, which separates it from other groups and jobs on the
+    # server. So the ranks agree on a new prefix: the first proposal wins.
     prefix = store.compare_set("asynclog/prefix", "", uuid.uuid4().hex)
     return dist.PrefixStore(prefix.decode(), client)

@@ -1,4 +1,8 @@
-"""The two ways from a device into the ring, and the choice between them."""
+"""A transfer copies scalars from a device into the ring (see `ring`).
+
+`KernelTransfer` is the faster one, and needs an NVIDIA GPU. `EventTransfer` works on any device.
+`choose_transfer` picks one.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -30,24 +34,24 @@ class Copier(Protocol):
 
     @property
     def one_launch(self) -> OneLaunch:
-        """If one launch of the kernel will do, how the hot paths can make it without `copy`."""
+        """If one kernel launch is enough, this lets the hot paths launch it without `copy`."""
 
 
 class Transfer(Protocol):
     def prepare(self, layout: Layout) -> Copier: ...
 
     def collect(self, is_last_chance: bool) -> None:
-        """From the worker: complete the cells of the copies that have finished.
+        """Complete the cells of the copies that have finished. The worker calls this.
 
-        A failed query raises, except at the last chance.
+        If the device has failed, this raises. With `is_last_chance`, it keeps what has arrived.
         """
 
     def release(self) -> None:
-        """No more copies will be made."""
+        """Give back pinned memory. No more copies will be made."""
 
 
 class KernelTransfer:
-    """One kernel launch. It needs no event: the stamps say that the cells are written."""
+    """This transfer is one kernel launch. It needs no event, as stamps show what has arrived."""
 
     def __init__(self, device: torch.device, cells: NDArray[np.uint32], choice: Choice) -> None:
         self._device = device
@@ -68,7 +72,7 @@ class KernelTransfer:
         self._fallback.release()
 
     def _copy(self, tensors: Tensors, addresses: Sequence[int], cell: int, stamp: int) -> None:
-        """On any device, from any thread, and for any number of elements."""
+        """This general path works with any current device, thread and number of elements."""
         devices.refuse_capture(self._device)
         stream = raw_stream(self._device.index)
         try:
@@ -79,7 +83,7 @@ class KernelTransfer:
         # If the device has failed, torch now raises the error that the user needs to see.
         self._fallback.prepare(layout_of(tensors)).copy(tensors, addresses, cell, stamp)
         if not self._has_fallen_back:
-            _do_without_kernel(failure, self._choice)
+            _report_unusable_kernel(failure, self._choice)
             self._has_fallen_back = True
 
 
@@ -88,12 +92,12 @@ class _KernelCopier(NamedTuple):
     one_launch: OneLaunch
 
 
-def settle(choice: Choice) -> Choice:
-    """Check the user's choice, and apply the environment's."""
+def resolve_choice(choice: Choice) -> Choice:
+    """Check the user's `transfer` option, and apply `ASYNCLOG_KERNEL=0` to it."""
     if choice not in get_args(Choice):
         raise ValueError(f"transfer is {choice!r:.80}: use 'auto', 'kernel' or 'events'")
     if choice == "kernel" and not driver.has_nvidia_gpu():
-        _do_without_kernel("torch sees no NVIDIA GPU", choice)
+        _report_unusable_kernel("torch sees no NVIDIA GPU", choice)
     return "events" if choice == "auto" and os.environ.get("ASYNCLOG_KERNEL") == "0" else choice
 
 
@@ -102,13 +106,13 @@ def choose_transfer(device: torch.device, cells: NDArray[np.uint32], choice: Cho
         try:
             return KernelTransfer(device, cells, choice)
         except (OSError, AttributeError, driver.DriverError) as error:
-            _do_without_kernel(error, choice)
+            _report_unusable_kernel(error, choice)
     elif choice == "kernel":
-        _do_without_kernel(f"{device} is no NVIDIA GPU", choice)
+        _report_unusable_kernel(f"{device} is no NVIDIA GPU", choice)
     return EventTransfer(device, cells)
 
 
-def _do_without_kernel(reason: object, choice: Choice) -> None:
+def _report_unusable_kernel(reason: object, choice: Choice) -> None:
     problem = f"the gather kernel is not usable ({reason})"
     if choice == "kernel":
         raise AsyncLogError(f"{problem}: pass transfer='auto' or 'events'")

@@ -1,13 +1,13 @@
-"""Copies from the host to a GPU that do not wait for the work that is queued there.
+"""`upload` copies tensors to a GPU without waiting for the work that is queued there.
 
 Each result is an ordinary tensor of the current stream, as from `.to(device, non_blocking=True)`.
-Unlike with that call, the source has been read on return: by the GPU itself, or into pinned memory
-of our own, which is called staging.
+Unlike that call, `upload` has read the source when it returns. Either the GPU has read it, or it
+was staged: copied into pinned memory of our own.
 
-A small tensor is copied on the current stream, and staged unless that stream is idle. A large one
-is copied on a side stream, beside the GPU's work, and from there on the current stream into its
-result. That second copy is short, and saves giving the result to `record_stream`. Such a tensor
-would pile up on the device while the host runs ahead.
+A small tensor is copied on the current stream, and is staged unless that stream is idle. A large
+tensor is copied on a side stream, in parallel with the GPU's work, and then cloned on the current
+stream. The clone is quick, and avoids `record_stream`, with which tensors would pile up on the
+device while the host runs ahead.
 """
 
 import ctypes
@@ -27,14 +27,14 @@ _SMALL_BYTES = 2**20  # up to here, a side stream costs the host more than it sa
 # Up to here, one thread stages a tensor, and CUDA's own copy from pageable memory is as quick.
 # Waking torch's other threads for such a copy slows a CPU-bound loop by about a tenth.
 _ONE_THREAD_BYTES = 16 * 2**20
-_NEVER_SHARED_OUT = 2**15  # elements: torch copies so many on one thread
-_HUGE_BYTES = 2**30  # more is rather a dataset than a batch, and must not take its memory twice
+_ONE_THREAD_ELEMENTS = 2**15  # torch copies up to this many on one thread
+_HUGE_BYTES = 2**30  # more than this is probably a dataset, and must not need its memory twice
 _SIDE_STREAMS = 2  # for each GPU
 _MOST_STAGED_BYTES = 256 * 2**20  # for each side stream
 
 
 def upload(batch: Any, device: torch.device, map_tensors: Mapper = map_leaves) -> Any:
-    """The batch on the device. `map_tensors` decides which of its tensors go there."""
+    """Return the batch on the device. `map_tensors` decides which of its tensors go there."""
     if device.type != "cuda":
         return map_tensors(batch, lambda tensor: tensor.to(device))
     if device.index in (None, index := current_device()):
@@ -75,20 +75,20 @@ def _upload_to_current_gpu(batch: Any, device: torch.device, map_tensors: Mapper
 
 
 def _stage(tensor: Tensor) -> Tensor:
-    """A source for a non-blocking copy that the user cannot change under it."""
+    """Return a source for a non-blocking copy that the user cannot change during the copy."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
-        # CUDA reads pageable memory before it returns. It may wait to, but the type is kept.
+        # CUDA reads pageable memory before it returns. That may block, but it keeps the type.
         return tensor.clone() if tensor.is_pinned() else tensor
     staged = torch.empty_like(tensor, pin_memory=True)  # torch reuses it only after the copy
-    is_middling = tensor.numel() > _NEVER_SHARED_OUT and tensor.nbytes <= _ONE_THREAD_BYTES
-    if is_middling and _has_the_bytes_of(tensor, staged):
+    is_medium = tensor.numel() > _ONE_THREAD_ELEMENTS and tensor.nbytes <= _ONE_THREAD_BYTES
+    if is_medium and _can_copy_raw_bytes(tensor, staged):
         ctypes.memmove(staged.data_ptr(), tensor.data_ptr(), tensor.nbytes)
         return staged
     return staged.copy_(tensor)
 
 
-def _has_the_bytes_of(tensor: Tensor, dense: Tensor) -> bool:
-    """Whether copying its memory as it is into `dense` gives all that `copy_` would."""
+def _can_copy_raw_bytes(tensor: Tensor, dense: Tensor) -> bool:
+    """Tell whether a raw memory copy into `dense` gives the same result as `copy_`."""
     is_lazy = tensor.is_neg() or tensor.is_conj() or not tensor.data_ptr()
     return tensor.stride() == dense.stride() and not (is_lazy or tensor.requires_grad)
 
@@ -103,9 +103,9 @@ def _side_streams(device: torch.device) -> Iterator["_SideStream"]:
 
 
 class _SideStream:
-    """It holds one batch in device memory, and starts on the next once that one has been taken.
+    """A side stream holds one batch on the device, and copies the next after that one is cloned.
 
-    Any thread may use it: the order within the streams alone keeps values right.
+    Any thread may use it: stream order alone keeps the values right.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -128,10 +128,10 @@ class _SideStream:
         return results
 
     def _reserve_staging(self, tensors: list[Tensor]) -> bool:
-        """False if the host is to wait for the GPU's own copy instead.
+        """Return False if the host should not stage, and should wait for the GPU's copy instead.
 
-        From pinned memory to an idle stream, that is the quicker way. On a busy stream, it holds
-        back a host that has staged all that it may.
+        Waiting is quicker for pinned memory and an idle stream. On a busy stream, waiting slows
+        down a host that has reached the limit of staged bytes.
         """
         if self._stream.query():
             self._staged_bytes = 0
@@ -141,7 +141,7 @@ class _SideStream:
         return self._staged_bytes <= _MOST_STAGED_BYTES
 
     def _order(self, first: torch.Stream, then: torch.Stream) -> torch.Event:
-        """Work that `then` gets from now on waits for all that `first` has been given."""
+        """Make future work on `then` wait for all work that is now queued on `first`."""
         event = torch.Event(self._device)
         event.record(first)
         event.wait(then)

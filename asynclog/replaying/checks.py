@@ -14,7 +14,11 @@ _STATISTICS = ("min", "max", "sum", "sum_squares")
 
 
 class RowCheck:
-    """Raises ValueError for a bad row. Takes `null` for an absent key, as pandas writes it."""
+    """This raises ValueError for a row that cannot be sent.
+
+    The reader has checked only the step and the values' types. A `null` counts as an absent key,
+    since pandas writes absent keys that way.
+    """
 
     def __init__(self) -> None:
         self._names: set[str] = set()

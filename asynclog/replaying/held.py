@@ -1,7 +1,8 @@
-"""What a target holds already, for those that can be read: event files and JSON Lines.
+"""A replay into event files or JSON Lines reads the target first, and fits its values in.
 
-Values are saved at a job's end, and may be replayed when the next job has long gone on. By then
-the target can have some of them, a restart that voids others, and later steps than all of them.
+Values are saved at the end of a job, and may be replayed long after the next job has started. By
+then the target may have some of those values, a restart that discards others, and later steps. The
+replay must repeat nothing, and must keep each curve in order.
 """
 
 import math
@@ -28,13 +29,13 @@ _POINT = np.dtype([("step", "i8"), ("time", "f8"), ("value", "f8"), ("file", "i4
 _NO_POINTS = np.zeros(0, _POINT)
 
 
-class Held:
-    """Making one reads the target. It keeps 28 bytes for each point that no restart has voided."""
+class TargetContents:
+    """This reads the target, and keeps 28 bytes for each point that no restart has discarded."""
 
     def __init__(self, sink: object) -> None:
-        self.is_known = False
+        self.is_known = False  # False for a kind of target that cannot be read
         self.files: list[str] = []  # the names of the event files, in the order that they are read
-        self.starts: dict[int, float] = {}  # when each of them was begun
+        self.starts: dict[int, float] = {}  # a file's index -> the time of its first event
         self._precision: Any = np.float64
         self._restarts: list[tuple[int, float]] = []  # the step and the time
         self._media: set[tuple[str | None, int, float]] = set()  # a config has no name
@@ -46,15 +47,18 @@ class Held:
         self._points = {name: _by_step(self._columns.pop(name)) for name in list(self._columns)}
         self.has_points = bool(self._points)
 
-    def lacking(self, item: Item) -> Item | None:
-        """Less what the target has, has a newer value for, or has voided since."""
+    def missing_part(self, item: Item) -> Item | None:
+        """Return the part of the item to send, or None.
+
+        A point is left out if the target has it, has a newer value, or has discarded it since.
+        """
         steps = self.steps_of(item)
         if isinstance(item, Media):
             name = None if isinstance(item.content, Config) else item.name
-            is_void = name is not None and self._are_void(steps.item(), item.time)
-            return None if is_void or (name, steps.item(), item.time) in self._media else item
-        is_there = np.zeros(len(item), bool) | self._are_void(steps, item.times)
-        for name, at in places(item) if self.has_points else ():
+            is_discarded = name is not None and self._are_discarded(steps.item(), item.time)
+            return None if is_discarded or (name, steps.item(), item.time) in self._media else item
+        is_needless = np.zeros(len(item), bool) | self._are_discarded(steps, item.times)
+        for name, at in _indexes_by_name(item) if self.has_points else ():
             if len(points := self.points_of(name)):
                 last = points[np.searchsorted(points["step"], steps[at], "right") - 1]
                 with np.errstate(over="ignore"):
@@ -62,20 +66,20 @@ class Held:
                 # A row of JSON Lines has one time for all its points, so times need not be equal.
                 is_same = np.isclose(last["value"], values, rtol=0, atol=0, equal_nan=True)
                 is_newer = last["time"] > item.times[at]
-                is_there[at] |= (last["step"] == steps[at]) & (is_same | is_newer)
-        return item.take(~is_there) if not is_there.all() else None
+                is_needless[at] |= (last["step"] == steps[at]) & (is_same | is_newer)
+        return item.take(~is_needless) if not is_needless.all() else None
 
     def steps_of(self, item: Item) -> Any:
-        """As the target has them: in event files, an axis's totals take their place."""
+        """Return the steps as the target stores them. Event files store x values instead."""
         if not self.files:
             return steps_of(item)
         return item.x_values if isinstance(item, Batch) else np.array([item.x_value])
 
     def points_of(self, name: str) -> Any:
-        """Sorted by step. Each has a `step`, a `time`, a `value`, and its `file` as an index."""
+        """Return the points by step. Each has `step`, `time`, `value` and a `file` index."""
         return self._points.get(name, _NO_POINTS)
 
-    def _are_void(self, steps: Any, times: Any) -> Any:
+    def _are_discarded(self, steps: Any, times: Any) -> Any:
         return np.any([(steps >= step) & (times < when) for step, when in self._restarts], axis=0)
 
     def _read_jsonl(self, path: str) -> None:
@@ -109,7 +113,7 @@ class Held:
                         self._media.add((None, step, when))
 
     def _add(self, step: int, when: float, name: str, value: float | None) -> None:
-        """Media have no value."""
+        """Record one point. `value` is None for media."""
         if value is None:
             self._media.add((name, step, when))
         steps, times, values, files = self._columns[name]
@@ -131,8 +135,8 @@ def _by_step(columns: list[Any]) -> Any:
     return points[np.argsort(points["step"], kind="stable")]
 
 
-def places(batch: Batch) -> Iterator[tuple[str, Any]]:
-    """Each name, with the indexes of its points."""
+def _indexes_by_name(batch: Batch) -> Iterator[tuple[str, Any]]:
+    """Yield each name, with the indexes of its points."""
     order = np.argsort(batch.ids, kind="stable")
     for at in np.split(order, np.flatnonzero(np.diff(batch.ids[order])) + 1):
         yield batch.names[batch.ids[at[0]]], at

@@ -7,7 +7,7 @@ from asynclog.runtime.shell import command_line
 
 @dataclass(frozen=True)
 class Report:
-    """A value is one point, one config, or one text, histogram or image."""
+    """This counts what a replay did. A value is one point, config, text, histogram or image."""
 
     __module__, __qualname__ = "asynclog", "ReplayReport"  # for pickles
 
@@ -17,8 +17,8 @@ class Report:
     left_out: int = 0  # the target does not take their kind or their name
     refused: int = 0
     unsent: int = 0
-    torn: tuple[str, ...] = ()  # lines that hold only the beginning of a row
-    held: int = 0  # the target has them or newer ones, or a restart in it has voided them
+    torn: tuple[str, ...] = ()  # lines whose row was cut off
+    held: int = 0  # the target has them or newer ones, or a restart in it has discarded them
     advice: str = ""  # what the user must do to see them
 
     def __str__(self) -> str:

@@ -1,7 +1,8 @@
-"""JSON Lines files as one log of final points, read as often as it takes to keep memory flat.
+"""`SavedLog` checks JSON Lines files, and reads them as one log of final points.
 
-A restart or a correction may come any number of rows after the point that it voids. So the first
-reading finds them, and the last one leaves those points out.
+A restart or a correction may come any number of rows after the point that it discards. To keep
+memory use low, the files are read several times: the first pass finds restarts and corrections, and
+the last pass leaves out the discarded points.
 """
 
 import heapq
@@ -32,7 +33,7 @@ _Row = dict[str, Any]
 
 
 class SavedLog:
-    """Making one checks every line. Rows that are appended after that are not part of it."""
+    """The constructor checks every line. Rows that are appended after that are ignored."""
 
     def __init__(
         self, paths: Sequence[str], note_row: Callable[[], object], axis: str | None = None
@@ -47,17 +48,17 @@ class SavedLog:
         self._row_counts = [0] * len(paths)
         self._restarts: list[int] = []
         self._kinds = {"values"}  # of the rows
-        self._corrected = bytearray()  # a bit for each point that no restart voids
-        self._find_corrected(self._first_reading())
+        self._corrected = bytearray()  # a bit for each point that no restart discards
+        self._find_corrected(self._first_pass())
         if self._restarts:  # they change which points are neighbours
-            self._find_corrected(self.live_rows())
+            self._find_corrected(self.kept_rows())
         self._axis = None if axis is None else (axis, self._find_totals(axis))
 
     def items(self, by_step: bool = False) -> Iterator[Item]:
-        """Each kind comes in the log's order. `by_step` mixes the kinds so that the steps rise."""
+        """Yield each kind of item in the log's order. `by_step` merges the kinds by step."""
         decoder, at = Decoder([]), 0
-        for rows in _in_chunks(self._rows_by_step() if by_step else self.live_rows()):
-            for item in map(self._place, decoder.to_items(rows)):
+        for rows in _in_chunks(self._rows_by_step() if by_step else self.kept_rows()):
+            for item in map(self._with_axis, decoder.to_items(rows)):
                 if not isinstance(item, Batch):
                     yield item
                     continue
@@ -66,16 +67,16 @@ class SavedLog:
                 if len(final):
                     yield final
 
-    def _place(self, item: Item) -> Item:
+    def _with_axis(self, item: Item) -> Item:
         if self._axis is None or item.axis is not None or not has_steps(item):
             return item
         axis, totals = self._axis
         return on_axis(item, axis, totals.at(steps_of(item)))
 
     def _find_totals(self, axis: str) -> TotalsByStep:
-        totals, steps_to_place = TotalsByStep(0), array("q")
-        for rows in _in_chunks(self.live_rows()):
-            steps_to_place.extend({x["step"] for x in rows if x["values"] and "axis" not in x})
+        totals, steps_without_total = TotalsByStep(0), array("q")
+        for rows in _in_chunks(self.kept_rows()):
+            steps_without_total.extend({x["step"] for x in rows if x["values"] and "axis" not in x})
             points = [(x["step"], x["values"][axis]) for x in rows if axis in x["values"]]
             if points:
                 steps, values = np.array([x for x, _ in points]), [x for _, x in points]
@@ -87,9 +88,9 @@ class SavedLog:
                         "value that is negative or not finite"
                     )
                 totals.extend(steps, np.array(values, np.float64))
-        if steps_to_place and totals.last_step == NO_STEP:
+        if steps_without_total and totals.last_step == NO_STEP:
             raise ValueError(f"the log has no counter {axis!r} to be the axis")
-        if len(gaps := totals.gaps_among(np.array(steps_to_place))):
+        if len(gaps := totals.gaps_among(np.array(steps_without_total))):
             warn(
                 f"the log has no total of {axis!r} at {len(gaps):,} of its steps, such as "
                 f"{gaps[0]}, so their points stand at the total before. If it was written with "
@@ -97,7 +98,7 @@ class SavedLog:
             )
         return totals
 
-    def _first_reading(self) -> Iterator[_Row]:
+    def _first_pass(self) -> Iterator[_Row]:
         for index, path in enumerate(self._paths):
             for row in read_rows(path, self._check, partial(self._note_torn, path)):
                 self._row_counts[index] += 1
@@ -108,18 +109,18 @@ class SavedLog:
     def _note_torn(self, path: str, number: int) -> None:
         self.torn.append(f"{path}, line {number}")
 
-    def live_rows(self) -> Iterator[_Row]:
-        """Less what restarts void, which is all but a config."""
-        void_steps = iter(first_void_steps(self._restarts))
-        void_from = next(void_steps)
+    def kept_rows(self) -> Iterator[_Row]:
+        """Yield the rows that no restart discards. A restart never discards a config."""
+        discard_steps = iter(first_void_steps(self._restarts))
+        discard_from = next(discard_steps)
         for path, count, when in zip(self._paths, self._row_counts, self._times, strict=True):
             left = count
             for row in islice(read_rows(path, self._check), count):
                 left -= 1
                 when = row.setdefault("time", when)
                 if is_restart(row):
-                    void_from = next(void_steps, math.inf)
-                if row["step"] < void_from:
+                    discard_from = next(discard_steps, math.inf)
+                if row["step"] < discard_from:
                     yield row
                 elif "config" in row:
                     yield {"step": row["step"], "time": when, "values": {}, "config": row["config"]}
@@ -127,16 +128,16 @@ class SavedLog:
                 raise ValueError(f"{path} has lost rows since it was checked")
 
     def _rows_by_step(self) -> Iterator[_Row]:
-        """A backlog spills each kind apart, so a long run of one can stand before the others."""
+        """Merge the kinds by step. A backlog spills each kind separately, so they are unordered."""
 
         def rows_of(kind: str) -> Iterator[_Row]:
-            return (row for row in self.live_rows() if _kind_of(row) == kind)
+            return (row for row in self.kept_rows() if _kind_of(row) == kind)
 
         return heapq.merge(*map(rows_of, sorted(self._kinds)), key=itemgetter("step"))
 
     def _find_corrected(self, rows: Iterator[_Row]) -> None:
         bits = self._corrected = bytearray()
-        last: dict[str, tuple[int, int]] = {}  # each name's step, and its place among the points
+        last: dict[str, tuple[int, int]] = {}  # each name's step, and its index among the points
         at = self.size = 0
         for row in rows:
             self._note_row()

@@ -1,4 +1,4 @@
-"""One replay, from checking its files to its report. All of this runs on the user's thread."""
+"""`replay` checks the files, sends their values and reports. It runs on the user's thread."""
 
 import os
 from collections.abc import Hashable, Iterable, Iterator
@@ -14,8 +14,8 @@ from asynclog.core.state import Outcome
 from asynclog.errors import AsyncLogError
 from asynclog.outbox.queued import kind_of
 from asynclog.replaying import targets
-from asynclog.replaying.held import Held
-from asynclog.replaying.order import place_among_event_files, sort_jsonl
+from asynclog.replaying.held import TargetContents
+from asynclog.replaying.order import event_file_prefix, sort_jsonl
 from asynclog.replaying.report import Report, how_to_go_on
 from asynclog.replaying.saved_log import SavedLog
 from asynclog.replaying.sending import MEDIA, VALUES, Hung, Sending
@@ -58,28 +58,29 @@ def replay(
     values, media = (check_count(count, "each part of skip", least=0) for count in skip)
     files = _check_files([paths] if isinstance(paths, str | os.PathLike) else list(paths))
     sink = targets.parse_target(target)
-    targets.refuse_to_overlap(files, sink)
+    targets.check_target_is_not_input(files, sink)
     bar = partial(tqdm, disable=not progress, mininterval=0.5)
     with bar(desc="checking", unit=" rows", delay=1, leave=False) as checking:
         axis = getattr(sink, "axis", None)
         log = SavedLog(files, checking.update, axis if isinstance(axis, str) else None)
     if values + media > log.size:
         raise ValueError(f"cannot skip {values + media:,} values: the log has only {log.size:,}")
-    held = _read_target(None if values or media else sink)  # `skip` counts in the whole log
-    session = _Session(files, log, sink, outcome, (values, media), held)
+    # `skip` is a position in the whole log, so the target's contents must not be left out too.
+    contents = _read_target(None if values or media else sink)
+    session = _Session(files, log, sink, outcome, (values, media), contents)
     if session.has_work():  # else a new run or event file would be started for nothing
         session.open()
         with bar(desc="replay", unit=" values", total=log.size) as sending:
             session.run(sending)
-    report = session.conclude()
-    if isinstance(sink, Jsonl) and held.has_points:
+    report = session.report_or_raise()
+    if isinstance(sink, Jsonl) and contents.has_points:
         sort_jsonl(sink.path)
     return report
 
 
-def _read_target(sink: Sink | None) -> Held:
+def _read_target(sink: Sink | None) -> TargetContents:
     try:
-        return Held(sink)
+        return TargetContents(sink)
     except Exception as error:
         raise AsyncLogError(
             f"nothing was sent, as reading the target failed with {_describe(error)}"
@@ -110,31 +111,31 @@ class _Session:
         sink: Sink,
         outcome: Outcome | None,
         skip: tuple[int, int],
-        held: Held,
+        contents: TargetContents,
     ) -> None:
         self._files = files
         self._log = log
         self._outcome = outcome  # of the logged run, if it is known
         self._loop = Loop()
         self._diagnostics = Diagnostics(strict=False)
-        self._held, self._held_count = held, 0
-        self._prefix = place_among_event_files(held, log) if held.files else None
+        self._contents, self._held_count = contents, 0
+        self._prefix = event_file_prefix(contents, log) if contents.files else None
         context = ReplayContext(
             None, self._warn_once, lambda: True, self._loop, outcome, self._prefix
         )
         self._binding = Binding(sink, context)
         self._sending = Sending(self._binding, skip)
         self._left_out = 0  # by the sink's `only`, or of a kind that it does not take
-        self._is_resumed = targets.names_a_wandb_run(sink)
-        self._error: Exception | None = None  # of reading the log, or of a sink that hangs
+        self._is_resumed = targets.has_wandb_run_id(sink)
+        self._error: Exception | None = None  # from reading the log, or from a sink that hangs
         self._interrupt: KeyboardInterrupt | None = None
-        self._advice: str | None = None  # the sink's, for an upload that was not waited for
+        self._advice: str | None = None  # from the sink, if its upload was not waited for
         self._closed: Flag | None = None
 
     def has_work(self) -> bool:
-        if all(self._held.lacking(item) is None for item in self._log.items()):
+        if all(self._contents.missing_part(item) is None for item in self._log.items()):
             self._held_count = self._log.size
-            return bool(self._outcome) and not self._held.is_known
+            return bool(self._outcome) and not self._contents.is_known
         return True
 
     def open(self) -> None:
@@ -156,7 +157,7 @@ class _Session:
             bar.update(self._handled() - bar.n)
 
         def send() -> None:
-            self._sending.send(self._lacking(), update)
+            self._sending.send(self._items_to_send(), update)
 
         def flush() -> None:
             self._sending.wait(self._sending.command("flush"), update)
@@ -164,10 +165,10 @@ class _Session:
         def close() -> None:
             self._sending.wait(self._close(), update)
 
-        for stage in send, flush, close, close:  # the last waits on after a first Ctrl-C
+        for stage in send, flush, close, close:  # the second close keeps waiting after one Ctrl-C
             try:
                 stage()
-            except Exception as error:  # or a file has changed since it was checked
+            except Exception as error:  # the sink hangs, or a file changed after its check
                 self._error = error
                 if isinstance(error, Hung):
                     break
@@ -180,7 +181,7 @@ class _Session:
         self._sending.finish(self._close().is_set())
         update()
 
-    def conclude(self) -> Report:
+    def report_or_raise(self) -> Report:
         sending, report, arguments = self._sending, self._report(), self._target_arguments()
         error = self._error or sending.error
         if self._interrupt is None and error is None:
@@ -198,27 +199,27 @@ class _Session:
                 arguments += "--axis", axis
             files = list(map(os.path.abspath, self._files))
             done = sending.progress(VALUES).position, sending.progress(MEDIA).position
-            lines.append(how_to_go_on(files, arguments, *((0, 0) if self._held.is_known else done)))
+            lines.append(how_to_go_on(files, arguments, *((0, 0) if self._contents.is_known else done)))
         if self._interrupt is not None:
             self._interrupt.add_note("\n".join(lines))
             raise self._interrupt
         raise AsyncLogError("\n".join(lines)) from error
 
     def _close(self) -> Flag:
-        """Have the sink closed, once."""
+        """Ask for the sink to be closed, once. The flag is set when it has closed."""
         if self._closed is None:
             if self._is_resumed or not (self._interrupt or self._error or self._sending.error):
                 self._loop.outcome = self._outcome or "finished"
-            else:  # a new run that lacks something must not pass for a success
+            else:  # a new run that lacks something must not look like a success
                 self._loop.outcome = "killed" if self._interrupt else "failed"
             self._closed = self._sending.command("close")
         return self._closed
 
-    def _lacking(self) -> Iterator[Item]:
-        """The log's items, less what the target has already or does not take."""
+    def _items_to_send(self) -> Iterator[Item]:
+        """Yield the log's items, without those that the target already has or does not take."""
         options, takes_images = self._binding.options(), not isinstance(self._binding.target, Jsonl)
         for item in self._log.items(by_step=options.steps_only_rise):
-            if (rest := self._held.lacking(item)) is None:
+            if (rest := self._contents.missing_part(item)) is None:
                 self._held_count += count_values(item)
                 continue
             taken = options.select([rest]) if takes_images or kind_of(rest) is not Image else []
@@ -248,12 +249,12 @@ class _Session:
         )
 
     def _target_arguments(self) -> list[str]:
-        """Empty for a sink that no command line can name."""
+        """Name the target for a command line. The list is empty if no command can name it."""
         targets = [] if self._binding.is_wrapper else self._binding.replay_targets()
         return list(targets[0]) if targets else []
 
     def _warn_once(self, key: Hashable, message: str) -> None:
-        """Adding to a run that is there is what a replay is for."""
+        """Skip the warning that the target already has a run, which is normal for a replay."""
         if not is_second_run(key):
             self._diagnostics.warn_once(key, message)
 

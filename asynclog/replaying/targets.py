@@ -1,4 +1,4 @@
-"""The targets of a replay, as a command line names them."""
+"""This module turns the target of `asynclog replay` into a sink."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from asynclog.sinks.base import check_axis
 from asynclog.sinks.targets import to_sinks
 
 _OPTIONS = {"wandb": ("offline", "native_step"), "mlflow": ("tracking_uri", "experiment")}
-# Or a run would show this command's machine, code and output in place of its own.
+# Without these, a run would show this command's machine, code and output in location of its own.
 _WANDB_SETTINGS = {
     "console": "off",
     "disable_git": True,
@@ -25,7 +25,7 @@ _WANDB_SETTINGS = {
 
 
 def parse_target(target: object, axis: str | None = None, **options: Any) -> Sink:
-    """Besides the forms with a prefix, a target is what `AsyncLogger` takes."""
+    """Accept `wandb:`, `mlflow:` and `jsonl:` targets, and any target that `AsyncLogger` takes."""
     sink = _parse(target, **options)
     if axis is not None:
         if not isinstance(sink, TensorBoard | Wandb | MLflow):
@@ -51,7 +51,7 @@ def _parse(target: object, **options: Any) -> Sink:
         return Jsonl(rest)
     if isinstance(target, str) and target in _OPTIONS:
         raise ValueError(f"for {target}, write {target}:...; for a directory, write ./{target}")
-    if target == "TARGET":  # a logger's warning has it, for a sink that no command can name
+    if target == "TARGET":  # the placeholder in a logger's warning about a custom sink
         raise ValueError(
             "replace TARGET with where the values are to go; for a sink of your own, call "
             "asynclog.replay(path, sink) in Python; for a directory, write ./TARGET"
@@ -61,22 +61,22 @@ def _parse(target: object, **options: Any) -> Sink:
     return to_sinks([target])[0]
 
 
-def refuse_to_overlap(paths: Sequence[str], sink: object) -> None:
+def check_target_is_not_input(paths: Sequence[str], sink: object) -> None:
     if isinstance(sink, Jsonl | TensorBoard):
-        place = sink.path if isinstance(sink, Jsonl) else os.path.expanduser(sink.directory)
-        if os.path.exists(place) and any(os.path.samefile(place, path) for path in paths):
-            raise ValueError(f"{place} is both a file to send and the target")
+        location = sink.path if isinstance(sink, Jsonl) else os.path.expanduser(sink.directory)
+        if os.path.exists(location) and any(os.path.samefile(location, path) for path in paths):
+            raise ValueError(f"{location} is both a file to send and the target")
 
 
-def names_a_wandb_run(sink: object) -> bool:
-    """One that may exist already, and that the sink will resume and then finish."""
+def has_wandb_run_id(sink: object) -> bool:
+    """Tell whether the sink has a run id. It will resume that run if it exists, and finish it."""
     return isinstance(sink, Wandb) and bool(sink._init.get("id"))
 
 
 def keep_wandb_state(sink: Any) -> Outcome | None:
-    """The outcome that the run has, which finishing it again must repeat.
+    """Return the run's current outcome, so that finishing the run again can repeat it.
 
-    If it has none, or that cannot be learned, wandb is told to leave the run's state alone.
+    If the run has no outcome, or wandb cannot be asked, tell wandb to leave the state unchanged.
     """
     init = sink._init
     if not _is_online(init) and _appends_at_sync():
@@ -92,11 +92,11 @@ def keep_wandb_state(sink: Any) -> Outcome | None:
 
 
 def wandb_sync_advice(sink: object) -> str:
-    """Empty unless the sink has written an offline run."""
+    """Say how to upload the offline run that the sink has written. Return "" if there is none."""
     if not isinstance(sink, Wandb) or sink.run is None or not sink.run.offline:
         return ""
     directory, options, when = os.path.abspath(sink.run.settings.sync_dir), [], ","
-    if names_a_wandb_run(sink):
+    if has_wandb_run_id(sink):
         options = ["--append"] * _appends_at_sync()
         when = ", sync the run's earlier directories first (or they overwrite it), and then"
     command = command_line(["wandb", "sync", *options, directory])
@@ -104,7 +104,7 @@ def wandb_sync_advice(sink: object) -> str:
 
 
 def _appends_at_sync() -> bool:
-    """Whether this is an older wandb, which cannot resume offline, and has `sync --append`."""
+    """Tell whether this is an older wandb, which has `sync --append` and no offline resume."""
     with needs_extra("wandb"):
         from wandb.cli.cli import sync
     return any("--append" in each.opts for each in sync.params)
@@ -132,7 +132,7 @@ def _wandb_state(init: dict[str, Any]) -> Any:
 
 
 def _wandb(path: str, offline: bool = False, native_step: bool = False) -> Wandb:
-    """Two parts are a project and a run, as in wandb's own paths."""
+    """Parse the text after `wandb:`. Two parts are a project and a run, as in wandb's own paths."""
     parts = path.split("/")
     if len(parts) > 3 or not all(parts[:-1] or parts):
         raise ValueError(
@@ -143,7 +143,7 @@ def _wandb(path: str, offline: bool = False, native_step: bool = False) -> Wandb
     init: dict[str, Any] = {key: part for key, part in zip(keys, parts, strict=False) if part}
     if offline:
         init["mode"] = "offline"
-    # Offline too, or syncing it would overwrite the run's first rows.
+    # An offline run must resume too, or syncing it would overwrite the run's first rows.
     if "id" in init and not (offline and _appends_at_sync()):
         init["resume"] = "allow"
     return Wandb(native_step=native_step, settings=dict(_WANDB_SETTINGS), **init)

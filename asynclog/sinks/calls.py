@@ -1,7 +1,7 @@
-"""Calling a sink so that a retry loses nothing, and repeats nothing in a built-in sink.
+"""This module calls a sink so that a retry loses nothing, and repeats nothing in a built-in sink.
 
-A cursor notes how far one method has got with one item. The logger keeps a cursor for the sink that
-it calls, and for each built-in sink that this one calls on the same thread. Take a wrapper whose
+A cursor records how much of one item a method has written. The logger keeps a cursor for the sink
+that it calls, and for each built-in sink that this sink calls on the same thread. Say a wrapper's
 `write` passes a batch to sinks A and B, where B fails at row 3. The retry offers the wrapper the
 whole batch again. A's cursor is at the end, so A does nothing, and B goes on from row 3.
 """
@@ -22,17 +22,19 @@ from asynclog.errors import Rejected
 
 Method = Callable[..., object]
 Argument = Batch | Media | None  # None for a method that takes none, such as `close`
-# How much a destination holds. If that falls between attempts, it was emptied and is written again.
+# Measures a destination. If it shrinks between attempts, it was emptied, and is written again.
 Extent = Callable[[], int]
 
 
 class Cancelled(BaseException):
-    """The logger has given up waiting for the sink. It passes through a wrapper's `except`."""
+    """The logger has stopped waiting for the sink. A wrapper's `except Exception` lets it pass."""
 
 
 class TrackedRows(int):
-    """A count of rows that a cursor has already seen. If a wrapper yields it, it confirms nothing:
-    the wrapper may have more to do with those rows."""
+    """This counts rows that a cursor has already recorded.
+
+    If a wrapper yields it, it confirms nothing: the wrapper may have more to do with those rows.
+    """
 
 
 @dataclass(eq=False)
@@ -41,10 +43,10 @@ class _Cursor:
     item: Argument
     left: int  # values at the item's end that are neither written nor dropped
     confirms_rows: bool = False  # else the method writes all that it is given, or nothing
-    extent: int = 0  # once all was written
+    extent: int = 0  # the destination's size after the whole item was written
 
     def is_for(self, method: Method, item: Argument) -> bool:
-        """A retry brings the same item, an equal one that a wrapper has built anew, or its rest."""
+        """Match a retry, which brings the same item, an equal copy, or the item's unwritten end."""
         ours = self.item
         if method != self.method:
             return False
@@ -59,20 +61,20 @@ class _Cursor:
 
 
 class Supervisor(Protocol):
-    """Whoever makes a SinkCall, and decides what its failures mean."""
+    """The supervisor makes a SinkCall, and decides what its failures mean."""
 
     def note_progress(self, call: "SinkCall") -> None:
-        """The call's counts have changed. May raise Cancelled."""
+        """The call's counts have changed. This may raise Cancelled."""
 
     def note_refused(self, item: Batch | Media) -> None:
-        """This has been given up on."""
+        """The item is dropped, and will not be tried again."""
 
     def gives_up_on(self, call: "SinkCall", error: BaseException) -> bool:
-        """Whether the data that caused the error is to be dropped, and not tried again."""
+        """Tell whether to drop the data that caused the error, instead of trying it again."""
 
 
 class SinkCall:
-    """One call from a logger into its sink, over as many attempts as it takes. For one thread."""
+    """This is one call from a logger into its sink, with all its retries. One thread owns it."""
 
     def __init__(self, method: Method, item: Argument, supervisor: Supervisor) -> None:
         self.item = item
@@ -83,13 +85,13 @@ class SinkCall:
         self._outermost = _Cursor(method, item, self._size)
         self._latest = self._outermost  # the last cursor to move, or to fail
         self._error: BaseException | None = None
-        # The cursors beneath the outermost: those that this attempt has used, and the others.
+        # The inner sinks' cursors: those that this attempt has used, and the others.
         self._used: list[_Cursor] = []
         self._unused: list[_Cursor] = []
 
     @property
     def pending(self) -> int:
-        """Under a wrapper, this goes by the sink that was last at work."""
+        """Count the unwritten values. Under a wrapper, the inner sink that ran last decides."""
         return min(self._outermost.left, self._latest.left, self._size - self.dropped)
 
     @property
@@ -98,7 +100,7 @@ class SinkCall:
 
     @property
     def rest(self) -> Batch | Media:
-        """What the next attempt would be given."""
+        """Return the part of the item that the next attempt would get."""
         assert self.item is not None
         return self._outermost.rest(self.item) if isinstance(self.item, Batch) else self.item
 
@@ -108,7 +110,7 @@ class SinkCall:
         return self._latest is not self._outermost
 
     def attempt(self) -> None:
-        """Returns once all is written or dropped. Raises an error that is worth another try."""
+        """Return once all is written or dropped. Raise any error that is worth another try."""
         self._error, self._used, self._unused = None, [], self._used + self._unused
         known = set(self._unused)
         token = _current.set(self)
@@ -120,7 +122,7 @@ class SinkCall:
                 self._unused.clear()
 
     def run_inner(self, method: Method, item: Argument, extent: Extent) -> None:
-        """Within an attempt: give the method whatever it has not yet had of the item."""
+        """Within an attempt, give the method the part of the item that it has not written."""
         cursor = self._cursor_for(method, item)
         if not cursor.left and extent() < cursor.extent:
             cursor.left = count_values(item)
@@ -132,9 +134,10 @@ class SinkCall:
             cursor.extent = extent()
 
     def _cursor_for(self, method: Method, item: Argument) -> _Cursor:
-        """Within one attempt, a write that has finished is never matched: the repeat is meant.
+        """Find the cursor of an earlier try at this item, or make a new one.
 
-        One that has failed is matched, for a wrapper that does its own retries.
+        Within one attempt, a finished write is never matched, since the wrapper repeats it on
+        purpose. A failed write is matched, for a wrapper that does its own retries.
         """
         for cursor in self._used:
             if cursor.left and cursor.is_for(method, item):
@@ -149,7 +152,7 @@ class SinkCall:
         return cursor
 
     def _run(self, cursor: _Cursor, item: Argument) -> None:
-        """Hopeless data is dropped here, so that no wrapper is run again for each bad row."""
+        """Write the rest. Bad data is dropped here, so no wrapper runs again for each bad row."""
         used_before = len(self._used)
         while cursor.left:
             try:
@@ -159,19 +162,19 @@ class SinkCall:
                     run_to_end(cursor.method() if item is None else cursor.method(item))
                 cursor.left = 0
             except BaseException as error:
-                if error is self._error:  # from a sink beneath this one, and judged there
+                if error is self._error:  # an inner sink raised it, and it was handled there
                     raise
                 self._latest = cursor
                 if not self._supervisor.gives_up_on(self, error):
                     self._error = error
                     raise
                 self._drop_what_failed(cursor, item)
-                # For the sinks beneath this one, what follows is a retry.
+                # For the inner sinks, what follows is a retry.
                 self._unused[:0], self._used[used_before:] = self._used[used_before:], []
                 self._supervisor.note_progress(self)
 
     def _drop_what_failed(self, cursor: _Cursor, item: Argument) -> None:
-        """As little as possible: a row, if the method confirms rows."""
+        """Drop as little as possible: only one row, if the method confirms rows."""
         count = cursor.left
         if count and isinstance(item, Batch):
             item = cursor.rest(item)
@@ -202,7 +205,7 @@ _current: ContextVar[SinkCall | None] = ContextVar("asynclog_sink_call", default
 
 
 def call_once(method: Method, item: Argument = None, extent: Extent = lambda: 0) -> None:
-    """Run a sink's method to its end, less what it did in earlier attempts of the current call."""
+    """Run a sink's method to its end, but skip what it did in earlier attempts of this call."""
     if (call := _current.get()) is None:
         run_to_end(method() if item is None else method(item))
     else:
@@ -210,7 +213,7 @@ def call_once(method: Method, item: Argument = None, extent: Extent = lambda: 0)
 
 
 def run_to_end(result: object) -> None:
-    """If a method has only returned a generator, have it do its work."""
+    """If a method has returned a generator, run the generator so that the work is done."""
     for _ in _unfinished_work(result) or ():
         pass
 
@@ -238,5 +241,5 @@ def _unfinished_work(result: object) -> Iterator[object] | None:
             "make it a plain function, which may call asyncio.run()"
         )
     # Database cursors and files are iterators too, and a sink may end in `return db.execute(...)`.
-    is_by_product = hasattr(result, "fetchone") or hasattr(result, "readline")
-    return result if isinstance(result, Iterator) and not is_by_product else None
+    is_cursor_or_file = hasattr(result, "fetchone") or hasattr(result, "readline")
+    return result if isinstance(result, Iterator) and not is_cursor_or_file else None

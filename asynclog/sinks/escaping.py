@@ -1,4 +1,4 @@
-"""Some destinations forbid some names. These are escaped, so that no two names become one."""
+"""Names that a destination forbids are escaped here, so that no two names get the same key."""
 
 import hashlib
 import itertools
@@ -9,13 +9,13 @@ from functools import lru_cache
 from asynclog.limits import MAX_NAMES
 
 _DIGEST_LENGTH = 16
-_HASHED_START = 50  # characters: with the digest, a file name holds them however wide they are
+_HASHED_START = 50  # characters. With the digest, even wide ones fit in a file name
 
 
 def escaper(forbidden: str, max_length: int | None = None) -> Callable[[str], str]:
-    """Give a function that writes each match of `forbidden` as `_x<its UTF-8 in hex>_`.
+    """Return a function that writes each match of `forbidden` as `_x<its UTF-8 in hex>_`.
 
-    Whatever could be taken for such an escape is escaped too. A name that is then too long is
+    Text that looks like such an escape is escaped too. A name that is then too long is
     cut, and ends in a hash of the whole.
     """
     pattern = re.compile(f"(?:{forbidden})|_(?=x(?:[0-9a-f]{{2}})*(?:_|$|{forbidden}))")
@@ -31,10 +31,10 @@ def escaper(forbidden: str, max_length: int | None = None) -> Callable[[str], st
 
 
 class Spellings:
-    """This gives each name its key in one run: the name itself if that is allowed, else escaped.
+    """This gives each name its key in one run: the name itself if allowed, else an escaped name.
 
-    `has` tells whether the run already holds a key. A resumed run's curves go on under the keys
-    that they have. `renamed` is called with each name that does not stay as it is, and its key.
+    `has` tells whether the run already holds a key, so that a resumed run's curves continue under
+    their existing keys. `renamed` is called with the name and the key whenever they differ.
     """
 
     def __init__(
@@ -60,16 +60,16 @@ class Spellings:
                 self._renamed(name, key)
         return self._keys[name]
 
-    def withdraw(self, is_refused: Callable[[str], bool]) -> bool:
-        """Escape the names that the destination has refused after all. False if there are none."""
+    def escape_refused(self, is_refused: Callable[[str], bool]) -> bool:
+        """Escape the names that the destination refused. Return False if there are none."""
         kept = [name for name, key in self._keys.items() if key == name != self._escape(name)]
         refused = list(filter(is_refused, kept))
         for name in refused:
             del self._keys[name]  # its key stays taken, so the next candidate is chosen
         return bool(refused)
 
-    def flatten(self, is_refused: Callable[[str], bool]) -> bool:
-        """Replace the refused keys with ones that any file may have as its name. False if none."""
+    def flatten_refused(self, is_refused: Callable[[str], bool]) -> bool:
+        """Replace refused keys with valid file names. Return False if no key changed."""
         changed = False
         for name, key in self._keys.items():
             flat = _hashed(self._escape(name)[:_HASHED_START].replace("/", "_"), name)

@@ -1,4 +1,4 @@
-"""Appends to a local file, all or nothing."""
+"""These helpers append to a local file, all or nothing."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,7 @@ _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 
 def append(path: str, data: bytes) -> None:
-    """If the disk fills half-way, take the part back, so that a retry writes nothing twice.
+    """Append the data. If the disk fills half-way, truncate it, so that a retry repeats nothing.
 
     The file is opened again each time: others may append to it too, and network file systems
     publish a file when it is closed.

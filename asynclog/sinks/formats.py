@@ -1,10 +1,10 @@
-"""Tells which format a path's name promises, and warns if a sink is about to write another."""
+"""These helpers read a destination's path or URL: they detect its format, and hide passwords."""
 
 import os
 
 from asynclog.sinks.base import SinkContext
 
-# A list, because directories have dots too: `lr0.001`, `gpt2.small`, `v1.2`.
+# Only known suffixes count, because directory names have dots too: `lr0.001`, `gpt2.small`, `v1.2`.
 _JSON_LINES = {".jsonl", ".ndjson", ".jsonlines", ".ldjson"}
 _TEXT = {".jl", ".json", ".log", ".txt"}  # often JSON Lines in practice
 _COMPRESSED = {".7z", ".br", ".bz2", ".gz", ".lz4", ".tar", ".tgz", ".xz", ".zip", ".zst", ".zstd"}
@@ -14,7 +14,7 @@ _OBJECTS = {".npy", ".npz", ".pickle", ".pkl", ".pt", ".pth", ".toml", ".xml", "
 _OTHER_FORMATS = _COMPRESSED | _TABLES | _STORES | _OBJECTS
 
 
-def names_jsonl(path: str) -> bool:
+def is_jsonl_path(path: str) -> bool:
     """Tell whether a bare path means a JSON Lines file, and not a TensorBoard directory.
 
     Only `.jsonl` always does. A run that is resumed may have a directory with one of the other

@@ -1,4 +1,4 @@
-"""What makes each built-in sink safe to subclass, to wrap, and to share between loggers."""
+"""`guarded` makes a built-in sink safe to subclass, to wrap, and to share between loggers."""
 
 import dataclasses
 import os
@@ -33,7 +33,7 @@ def guarded(sink_class: S) -> S:
     - nothing runs before `open`, even under a wrapper that does not pass `open` on;
     - its `only` holds, even under a wrapper that hides it from the logger.
 
-    The sink's `close` must bear being called twice. What it needs for each logger, it keeps in that
+    The sink's `close` must be safe to call twice. The sink keeps its state for each logger in that
     logger's binding.
     """
     guard = _Guard(sink_class)
@@ -52,7 +52,7 @@ def _routed(function: Callable[..., object], route: Callable[..., object]) -> Ca
 
 
 class _Guard:
-    """Of one class. Each method takes a sink's unguarded method of that name, and its argument."""
+    """This guards one class. Each method takes the sink's unguarded method, and its argument."""
 
     def __init__(self, sink_class: type) -> None:
         # The built-in `open`. If a subclass overrides it, the logger has called that one already.
@@ -78,7 +78,7 @@ class _Guard:
             method()
 
     def close(self, method: MethodType) -> None:
-        """Without the lock: finishing a wandb run waits for other loggers' writes to it."""
+        """This takes no lock, since finishing a wandb run waits for other loggers' writes to it."""
         if self._is_open(method.__self__):
             method()
 
@@ -93,7 +93,7 @@ class _Guard:
                 call_once(method, taken, sink._extent)
 
     def _is_open(self, sink: object) -> bool:
-        """For the logger that is calling, if one is."""
+        """Tell whether the sink is open for the calling logger, or at all if no logger calls."""
         opened_by, binding = getattr(sink, _OPENED_BY, None), current_binding()
         if binding is None or opened_by == "user":
             return opened_by is not None
@@ -105,11 +105,11 @@ class _Guard:
         if self._open is not None:
             context = _context_without_logger() if binding is None else binding.context
             if binding is not None and sink is binding.target:
-                # A subclass has left `open` out, perhaps to keep the points that a restart voids.
+                # A subclass has left `open` out, perhaps to keep the points that a restart discards.
                 context = dataclasses.replace(context, resume_step=None)
             try:
                 self.open(MethodType(self._open, sink), context)
-            except ValueError as error:  # such as a finished run, which no retry will mend
+            except ValueError as error:  # such as a finished run, which no retry will fix
                 raise Rejected(str(error)) from error
         if binding is not None:
             binding.adopt(sink)

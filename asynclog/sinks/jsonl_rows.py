@@ -1,4 +1,4 @@
-"""Batches and media as rows of JSON Lines, and back. docs/sinks.md describes the format."""
+"""Batches and media are converted to JSON Lines rows and back. docs/sinks.md has the format."""
 
 import base64
 import dataclasses
@@ -32,12 +32,12 @@ def line(step: int, when: float, values: dict[str, Number], **extra: object) -> 
 
 
 def can_encode(item: Item) -> bool:
-    """Not an object that is meant for one sink, such as a `wandb.Table`."""
+    """Return False for an object that is meant for one sink, such as a `wandb.Table`."""
     return isinstance(item, Batch) or type(item.content) in _MEDIA_KEYS
 
 
 def to_lines(item: Item, **extra: object) -> str:
-    """Rows from which `Decoder` makes the same item again, with each point's own time."""
+    """Return rows from which `Decoder` rebuilds the same item, with each point's own time."""
     if isinstance(item, Media):
         key = _MEDIA_KEYS[type(item.content)]
         extra = {key: _media_as_json(item), **_axis_key(item.axis, item.total), **extra}
@@ -51,9 +51,10 @@ def to_lines(item: Item, **extra: object) -> str:
 
 
 class Decoder:
-    """Gives each name its index in `names`, to which it appends those that are new.
+    """A decoder turns rows into items. A name's id is its index in `names`, which it extends.
 
-    A log may have more names than there are ids. Before they can run out, it begins a new list.
+    A log may have more names than there are ids. Before the ids run out, the decoder starts a new
+    list.
     """
 
     def __init__(self, names: list[str]) -> None:
@@ -61,11 +62,11 @@ class Decoder:
         self._ids = {name: index for index, name in enumerate(names[:])}
 
     def to_items(self, rows: Iterable[JsonRow]) -> Iterator[Item]:
-        """Of rows that are known to be valid. Neighbouring scalars make one batch."""
-        for (only_scalars, axis), run in groupby(rows, _kind_of):
-            alike = list(run)
-            is_one = only_scalars and sum(len(row["values"]) for row in alike) <= ID_COUNT
-            for part in [alike] if is_one else ([row] for row in alike):
+        """Decode rows that are known to be valid. Consecutive rows of scalars make one batch."""
+        for (only_scalars, axis), same_kind in groupby(rows, _kind_of):
+            group = list(same_kind)
+            is_one_batch = only_scalars and sum(len(row["values"]) for row in group) <= ID_COUNT
+            for part in [group] if is_one_batch else ([row] for row in group):
                 totals = np.array([row["axis"][axis] for row in part if axis], np.float64)
                 if len(batch := self._to_batch(part)):
                     sizes = [len(row["values"]) for row in part if axis]
@@ -96,12 +97,12 @@ def _axis_key(axis: str | None, total: float | None) -> dict[str, Any]:
 
 
 def _kind_of(row: JsonRow) -> tuple[bool, str | None]:
-    """Whether it has only scalars, and its axis."""
+    """Return whether the row has only scalars, and its axis."""
     return row.keys().isdisjoint(_MEDIA_KEYS.values()), next(iter(row.get("axis", ())), None)
 
 
 def _rows_of_calls(batch: Batch) -> Iterator[tuple[int, dict[str, Number]]]:
-    """The index of each one's first point, and its values."""
+    """Group points by step and time. Yield each group's first index, and its values."""
     names = list(map(batch.names.__getitem__, batch.ids.tolist()))
     numbers = to_python(batch.values, batch.remainders)
     for start, end in pairwise(run_bounds(batch.steps, batch.times).tolist()):

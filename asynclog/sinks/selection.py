@@ -1,4 +1,4 @@
-"""A sink's `only`: the names that it takes."""
+"""This module applies a sink's `only` option, which selects the names that the sink takes."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -27,7 +27,7 @@ def check_only(only: Only) -> Globs | None:
 
 
 def select(item: Item, globs: Globs | None) -> Item | None:
-    """The part of the item that has these names, if any. A config always passes."""
+    """Return the part of the item whose names match, or None. A config always passes."""
     if globs is None:
         return item
     if isinstance(item, Media):

@@ -1,4 +1,4 @@
-"""From what users pass to `AsyncLogger`, to sinks."""
+"""This module turns the targets that users pass to `AsyncLogger` into sinks."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from asynclog.sinks.wandb import Wandb
 
 
 class Callback(BuiltInSink):
-    """Calls a function for each row."""
+    """This sink calls a function for each row."""
 
     _keeps_steps = True
 
@@ -36,7 +36,7 @@ def to_sinks(targets: Sequence[object]) -> list[Sink]:
 
 
 def may_take_wandb_objects(sinks: Sequence[Sink], targets: Sequence[object]) -> bool:
-    """`None` counts too: on all ranks but the first, that is what the target `wandb.run` is."""
+    """A `None` target counts too, because `wandb.run` is None on all ranks but the first."""
     return any(target is None for target in targets) or any(
         isinstance(s, Wandb | Tracker) for s in sinks
     )
@@ -45,7 +45,7 @@ def may_take_wandb_objects(sinks: Sequence[Sink], targets: Sequence[object]) -> 
 def _to_sink(target: object) -> Sink:
     if isinstance(target, str | os.PathLike):
         path = os.fspath(target)
-        return Jsonl(path) if formats.names_jsonl(path) else TensorBoard(path)
+        return Jsonl(path) if formats.is_jsonl_path(path) else TensorBoard(path)
     if is_summary_writer(target):
         return TensorBoard(target)
     if is_wandb_object(target) and hasattr(target, "define_metric"):

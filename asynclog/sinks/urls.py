@@ -2,8 +2,8 @@
 
 import re
 
-# A password may hold a `/`, as SQLAlchemy allows. A port and a path that holds a `@` are not one,
-# and neither is the `::` that chains fsspec's URLs.
+# A password may hold a `/`, as SQLAlchemy allows. A port followed by a path with a `@` is not a
+# password, and neither is the `::` that chains fsspec's URLs.
 _USER = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<user>[^/:@\s]*)(?::(?!\d+/|:)\S*|[^/\s]*)@")
 _SECRET = re.compile(
     r"(?<=[?&;])[^=&;\s]*(?:pass|pwd|secret|token|key|sig|odbc|credential|auth(?!or=))[^&;\s]*[&;]?",
@@ -12,7 +12,7 @@ _SECRET = re.compile(
 
 
 def without_passwords(text: str) -> str:
-    """A database's URL keeps its user. An HTTP one does not, as tokens are put there too."""
+    """Remove secrets from URLs in the text. An HTTP URL also loses its user, often a token."""
 
     def public(match: re.Match[str]) -> str:
         scheme = match["scheme"]

@@ -1,4 +1,4 @@
-"""How names are spelled in an MLflow run."""
+"""This module turns names into keys that MLflow accepts."""
 
 import json
 import os
@@ -14,43 +14,43 @@ from asynclog.sinks.mlflow.failures import refused_files
 _MAX_KEY_LENGTH = 250
 _MAX_FILE_NAME_BYTES = 255
 _MAX_PATH_BYTES = 750  # object stores allow 1,024, with the run's own prefix
-# What every release of MLflow takes, on every platform. Runs hold these spellings, so they must not
+# What every release of MLflow takes, on every platform. Stored runs hold these keys, so they must not
 # change. Keys are also paths: no empty, `.` or `..` parts.
 _key_of = escaper(r"[^\w.\- /]|^/|/\Z|(?<=/)/|^\.|(?<=/)\.", max_length=_MAX_KEY_LENGTH)
 
 
 class Keys:
-    """Of one run. Only a name that needs escaping makes these ask the server what the run holds."""
+    """This holds one run's keys. It asks the server about the run only if a name needs escaping."""
 
     def __init__(self, client: Any, run_id: str, warn_once: WarnOnce) -> None:
-        held = cache(lambda: client.get_run(run_id).data)
-        spellings = partial(_spellings, warn_once)
-        self.metrics = spellings("metric", _is_valid_key, lambda key: key in held().metrics)
-        self.parameters = spellings("parameter", _is_valid_key, lambda key: key in held().params)
-        self.artifacts = spellings(
+        run_data = cache(lambda: client.get_run(run_id).data)
+        names_for = partial(_escaped_names, warn_once)
+        self.metrics = names_for("metric", _is_valid_key, lambda key: key in run_data().metrics)
+        self.parameters = names_for("parameter", _is_valid_key, lambda key: key in run_data().params)
+        self.artifacts = names_for(
             "artifact", _is_valid_path, lambda key: bool(client.list_artifacts(run_id, key))
         )
 
 
-def respell(spellings: Spellings, refusal: str) -> bool:
-    """Give other keys to the names that a refusal quotes. False if there are none to give.
+def respell(names: Spellings, refusal: str) -> bool:
+    """Give new keys to the names that the server's error quotes. Return False if none changed.
 
     A server may be stricter than its client, if it is older or on Windows. A file store has no
     room for a key of over 255 bytes, nor for both `loss` and `loss/aux`.
     """
     if is_refused := refused_files(refusal):
-        return spellings.flatten(is_refused)
-    return spellings.withdraw(lambda name: json.dumps(name) in refusal or f"'{name}'" in refusal)
+        return names.flatten_refused(is_refused)
+    return names.escape_refused(lambda name: json.dumps(name) in refusal or f"'{name}'" in refusal)
 
 
 def count_stored(sent: Iterable[str], refusal: str) -> int:
-    """How many keys of a refused request were stored even so: a file store goes one by one."""
+    """Count the keys that a refused request did store. A file store writes them one by one."""
     if (is_refused := refused_files(refusal)) is None:
         return 0
     return next((index for index, key in enumerate(sent) if is_refused(key)), 0)
 
 
-def _spellings(
+def _escaped_names(
     warn_once: WarnOnce, kind: str, accepts: Callable[[str], bool], has: Callable[[str], bool]
 ) -> Spellings:
     def renamed(name: str, key: str) -> None:
@@ -76,7 +76,7 @@ def _is_valid_key(name: str) -> bool:
 
 
 def _is_valid_path(name: str) -> bool:
-    """For an artifact, which may become a file or part of a URL."""
+    """Check an artifact's name, which may become a file name or part of a URL."""
     forbidden = set("\\#%?" + '<>:"|*' * (os.name == "nt"))
     parts = name.split("/")
     return (
