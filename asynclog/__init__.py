@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from asynclog.graphs import Captured
     from asynclog.logger import AsyncLogger, restore_logger
     from asynclog.replaying import replay
-    from asynclog.replaying.report import Report as ReplayReport
+    from asynclog.replaying.session import Report as ReplayReport
     from asynclog.sinks.reading import read_config, read_jsonl, read_table
     from asynclog.summary_writer import SummaryWriter
     from asynclog.syncs import find_syncs
@@ -58,7 +58,7 @@ _HOMES = {
     "Captured": "graphs",
     "Epoch": "epoch",
     "Pending": "copies",
-    "ReplayReport": "replaying.report:Report",
+    "ReplayReport": "replaying.session:Report",
     "Spike": "watch.spikes",
     "SummaryWriter": "summary_writer",
     "SyncReport": "syncs.report:Report",

@@ -22,7 +22,7 @@ from asynclog.core.spans import NO_SPAN, Span
 from asynclog.core.tasks import SummaryRequest
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError
-from asynclog.sinks.selection import Only, check_only
+from asynclog.sinks.base import Only, check_only
 from asynclog.timing.progress_bar import RunningValues
 from asynclog.timing.throughput import Throughput
 

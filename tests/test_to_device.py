@@ -287,7 +287,7 @@ class TestOnAGpu:
     @pytest.mark.parametrize("pinned", [False, True])
     @pytest.mark.parametrize("most_staged", [0, 2**25, 2**28])
     def test_a_host_that_runs_ahead_piles_nothing_up(self, most_staged, pinned, monkeypatch):
-        monkeypatch.setattr(uploads, "_MOST_STAGED_BYTES", most_staged)
+        monkeypatch.setattr(uploads, "_MAX_STAGED_BYTES", most_staged)
         source = torch.empty(4 * LARGE, pin_memory=pinned)
         firsts = torch.zeros(30, device="cuda")
 

@@ -105,7 +105,7 @@ def test_kept_or_dropped_unread_they_hold_no_memory_once_they_have_arrived(fake_
         if step % 5 == 4:
             fake_device.finish()
     assert [pending.item() for pending in kept] == list(range(50))
-    assert len(downloads._under_way) + sum(map(len, downloads._spare_slots.values())) <= 20
+    assert len(downloads._in_flight) + sum(map(len, downloads._spare_slots.values())) <= 20
 
 
 def test_threads_may_share_them(device):

@@ -20,6 +20,7 @@ from asynclog.core.entries import (
     Entries,
     combine_by_name,
     join,
+    names_in,
     select,
     sort_by,
 )
@@ -27,7 +28,6 @@ from asynclog.core.exact import Number, split_any, to_python
 from asynclog.core.metrics import Kind, count_of, rate_of, total_of
 from asynclog.core.names import Names, check_name
 from asynclog.core.spans import NO_SPAN
-from asynclog.core.tables import names_in
 from asynclog.core.tasks import Count
 from asynclog.runtime.diagnostics import Diagnostics
 

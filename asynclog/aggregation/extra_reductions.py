@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from asynclog.core.entries import Entries
+from asynclog.core.entries import Entries, names_in
 from asynclog.core.names import ID_COUNT, Names
-from asynclog.core.rules import USERS_RULES, Rule
-from asynclog.core.tables import names_in
+from asynclog.core.rules import USER_RULES, Rule
 
 
 class ExtraReductions:
@@ -17,7 +16,7 @@ class ExtraReductions:
         self._is_needed = names.has_extra_reductions
         # By id: how many rules it has, or 0 until it has been seen, and the id for each.
         self._sizes = np.zeros(ID_COUNT if self._is_needed else 0, np.uint8)
-        self._ids = np.zeros((len(self._sizes), len(USERS_RULES)), np.uint16)
+        self._ids = np.zeros((len(self._sizes), len(USER_RULES)), np.uint16)
 
     def apply(self, entries: Entries) -> Entries:
         """Each entry is followed by its copies. Gives `entries` itself if no name needs this."""

@@ -6,11 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from asynclog.core.entries import NO_STEP, Entries, as_dict, select, sort_by
+from asynclog.core.entries import NO_STEP, Entries, as_dict, last_of_each, select, sort_by
 from asynclog.core.exact import Number
 from asynclog.core.names import ID_COUNT, Names
 from asynclog.core.rules import Rule
-from asynclog.core.tables import last_of_each
 from asynclog.errors import NonFiniteError
 from asynclog.runtime.diagnostics import Diagnostics
 
@@ -87,7 +86,9 @@ class Monitor:
         if self._policy == "raise" and self.first_error is None:
             bad = points[["name", "step", "value"]][~np.isfinite(points["value"])]
             for id, step, value in bad[:1].tolist():
-                self.first_error = f"{self._names.table[id]!r} is {value} at step {step} on another rank"
+                self.first_error = (
+                    f"{self._names.table[id]!r} is {value} at step {step} on another rank"
+                )
 
     def check_media(self, cases: Iterable[Case]) -> None:
         """Report histograms and images whose tensors had a NaN or inf, once for each name."""

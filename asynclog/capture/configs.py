@@ -43,12 +43,18 @@ def config(value: Any, warn_once: Callable[[Hashable, str], None]) -> Draft:
     copier = _Copier()
     copied = copier.entry(partial(_top_level, value), "", ())
     if replaced := copier.replaced:
-        named = "; ".join(replaced[:_NAMED_IN_WARNING]) + ("; ..." if replaced[_NAMED_IN_WARNING:] else "")
+        named = "; ".join(replaced[:_NAMED_IN_WARNING]) + (
+            "; ..." if replaced[_NAMED_IN_WARNING:] else ""
+        )
         warn_once(("config", named), f"the config has a short text in place of {named}")
     elif not isinstance(copied, dict):
-        warn_once("config", f"a config has named parts, so {_type_name(value)} stands under 'config'")
+        warn_once(
+            "config", f"a config has named parts, so {_type_name(value)} stands under 'config'"
+        )
     copied = copied if isinstance(copied, dict) else {"config": copied}
-    return Draft(copier.tensors, lambda *arrived: Config(_fill_in_tensors(copied, arrived)), copier.nbytes)
+    return Draft(
+        copier.tensors, lambda *arrived: Config(_fill_in_tensors(copied, arrived)), copier.nbytes
+    )
 
 
 def _top_level(value: Any) -> Any:

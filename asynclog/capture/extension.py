@@ -18,9 +18,9 @@ from asynclog.capture.outline import CLOSE, OPEN
 from asynclog.capture.plans import COLUMN, CallPlan, DeviceGroup, Leaves
 from asynclog.capture.validation import INTEGERS, LOWEST_USUAL_ADDRESS, PLAIN_TENSORS
 from asynclog.core.entries import NO_STEP
-from asynclog.device.kernel import MOST_PER_LAUNCH, NO_LAUNCH
-from asynclog.device.reuse import MOST_HELD_BYTES
-from asynclog.device.ring import DTYPES, LAP, LET_GO_EVERY, Ring
+from asynclog.device.kernel import MAX_PER_LAUNCH, NO_LAUNCH
+from asynclog.device.reuse import MAX_HELD_BYTES
+from asynclog.device.ring import DTYPES, LAP, RELEASE_EVERY, Ring
 from asynclog.device.torch_private import DLPACK_TABLE
 from asynclog.limits import MAX_NESTING
 
@@ -46,8 +46,8 @@ def module() -> Any:
             CLOSE,
             flatten,
             LAP,
-            MOST_HELD_BYTES,
-            LET_GO_EVERY,
+            MAX_HELD_BYTES,
+            RELEASE_EVERY,
             MAX_NESTING,
             NO_STEP,
             BY_THREAD,
@@ -73,7 +73,7 @@ def read_run(run: Run, ring: Ring, rows: bytearray) -> tuple[int, int, int]:
 def compile_plan(plan: CallPlan, examples: Leaves, ring: Ring) -> object:
     """The plan in the extension's form, or None if it leaves such calls to Python."""
     on_devices = [group for group in plan.groups if isinstance(group, DeviceGroup)]
-    if len(on_devices) > 1 or plan.device_size > MOST_PER_LAUNCH:
+    if len(on_devices) > 1 or plan.device_size > MAX_PER_LAUNCH:
         return None
     copy, launch = None, NO_LAUNCH.direct
     for group in on_devices:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from asynclog.capture import images, media, wandb_objects
-from asynclog.capture.flattening import Call
+from asynclog.capture.flattening import FlatCall
 from asynclog.capture.media import Draft
 from asynclog.core.media import is_wandb_object
 from asynclog.core.names import Names
@@ -21,7 +21,7 @@ class Extras:
         # Text does not claim its name, as other media do: "n/a" may be a number at the next step.
         self._text_names: set[str] = set()
 
-    def drafts(self, call: Call, summary_only: bool) -> list[tuple[str, Draft]]:
+    def drafts(self, call: FlatCall, summary_only: bool) -> list[tuple[str, Draft]]:
         """The call's media as they are now, with their names. Warns of all that is left out."""
         for name, length in call.too_long.items():
             self._warn_once(

@@ -31,22 +31,22 @@ from asynclog.core.names import check_name
 from asynclog.limits import MAX_NESTING, MAX_VALUES_PER_CALL, MAX_VECTOR_LENGTH
 
 
-class Call(NamedTuple):
+class FlatCall(NamedTuple):
     names: list[str]  # one for each number
     leaves: list[Any]  # plain numbers and tensors. A vector stays whole, and has several names
     media: dict[str, Any]  # text, pictures and wandb's objects
     too_long: dict[str, int]  # the vectors that are left out, with their lengths
 
 
-def flatten(value: object, name: object) -> Call:
+def flatten(value: object, name: object) -> FlatCall:
     """Return what `log(value, name=name)` records, or raise its error. This has no side effects."""
     check_value_is_first(value, name)
     if isinstance(name, list | tuple):
-        return Call(*_named_vector(value, name), {}, {})
+        return FlatCall(*_named_vector(value, name), {}, {})
     prefix = None if name is None else check_name(name)
     bare_name = prefix or "loss"
     if not _is_compound(value, bare_name):
-        return Call([bare_name], [plain(value, repr(bare_name))], {}, {})
+        return FlatCall([bare_name], [plain(value, repr(bare_name))], {}, {})
     walk = _Walk()
     walk.add(value, prefix, 0)
     names = [*walk.call.names, *walk.call.media]
@@ -66,10 +66,10 @@ def key_text(key: object) -> object:
 
 
 class _Walk:
-    """This fills in a `Call`, depth first."""
+    """This fills in a `FlatCall`, depth first."""
 
     def __init__(self) -> None:
-        self.call = Call([], [], {}, {})
+        self.call = FlatCall([], [], {}, {})
         self._parts = 0
 
     def add(self, value: Any, prefix: str | None, depth: int) -> None:

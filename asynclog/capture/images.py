@@ -1,7 +1,7 @@
 """Images are scaled to bytes on their device, and then laid out in a grid by the worker."""
 
 import io
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from asynclog.capture import media, protocols
-from asynclog.capture.media import CHANNELS, Draft, as_tensor, image_axes
+from asynclog.capture.media import Draft, as_tensor
 from asynclog.core.media import Image
 
+_CHANNELS = (1, 3, 4)
 _GRID_COLUMNS = 8
 # A model's output overshoots its range a little. So a value is outside the range only beyond a
 # margin, and the range is wrong only if more than a small fraction of the values are outside.
@@ -49,8 +50,8 @@ def image(
         if fraction > _MAX_CLIPPED_FRACTION:
             warn_once(
                 ("clipped", what),
-                f"{fraction:.0%} of the image {what} is clipped, as floats run from 0 or -1 to 1 and "
-                "integers from 0 to 255: pass value_range=(black, white)",
+                f"{fraction:.0%} of the image {what} is clipped, as floats run from 0 or -1 to 1 "
+                "and integers from 0 to 255: pass value_range=(black, white)",
             )
         return Image(_grid([tile for part in parts for tile in part]))
 
@@ -80,14 +81,29 @@ def _batch(value: Any, what: str, layout: str | None, value_range: Range | None)
         value, own_range = _from_pil(value)
         layout, value_range = "HWC"[: value.ndim], value_range or own_range
     tensor = as_tensor(value, what)
-    axes = image_axes(tensor.shape, layout, what)
+    axes = _axes(tensor.shape, layout, what)
     for axis in "NC":
         if axis not in axes:
             tensor, axes = tensor[None], axis + axes
     tensor = tensor.permute([axes.index(axis) for axis in "NHWC"])
-    if tensor.shape[3] not in CHANNELS:
+    if tensor.shape[3] not in _CHANNELS:
         raise ValueError(f"{what} has {tensor.shape[3]} channels: an image has 1, 3 or 4")
     return _Batch(tensor, value_range)
+
+
+def _axes(shape: Sequence[int], axes: str | None, what: str) -> str:
+    if axes is None and len(shape) in (2, 3, 4):
+        if len(shape) == 2:
+            return "HW"
+        channels_last = shape[-3] not in _CHANNELS and shape[-1] in _CHANNELS
+        return ("NHWC" if channels_last else "NCHW")[-len(shape) :]
+    given = (axes or "").upper()
+    if not (len(set(given)) == len(given) == len(shape) and set("HW") <= set(given) <= set("NCHW")):
+        raise ValueError(
+            f"{what} has shape {tuple(shape)} and layout {axes!r}: an image is HW, CHW or HWC, "
+            "and a batch NHW, NCHW or NHWC"
+        )
+    return given
 
 
 def _render(figure: Any) -> Any:

@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from asynclog.capture.validation import is_one_run, plain_tensor, to_tensor, without_gaps
+from asynclog.capture.validation import (
+    contiguous_in_any_order,
+    is_plain_contiguous,
+    plain_tensor,
+    to_tensor,
+)
 from asynclog.core.media import Histogram, Text
 from asynclog.device import devices, driver, reuse
 from asynclog.device import histogram as kernel
 
-CHANNELS = (1, 3, 4)
 # Work on a tensor takes temporaries of several times its size, so it is done a chunk at a time.
 _CHUNK = 2**23  # the most elements in a chunk; float32 counts this far exactly
 _HOST_CHUNK = 2**18
@@ -92,11 +96,11 @@ def _for_each_chunk(
     return results
 
 
-def quick_histogram(value: Any, what: str, bins: int) -> Draft:
+def kernel_histogram(value: Any, what: str, bins: int) -> Draft:
     """Do the same as `histogram`, but with our kernels if they can read the value."""
     if isinstance(value, torch.Tensor) and value.is_cuda and value.dtype in kernel.TYPES:
-        is_usual = is_one_run(value) and not value.is_neg()
-        tensor = value if is_usual else without_gaps(as_tensor(value, what))
+        is_usual = is_plain_contiguous(value) and not value.is_neg()
+        tensor = value if is_usual else contiguous_in_any_order(as_tensor(value, what))
         if (counter := kernel.load(tensor.get_device())) is not None:
             try:
                 result = counter.start(tensor, bins)
@@ -155,21 +159,6 @@ def _count(chunk: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
     if devices.is_host(chunk):
         return torch.bincount(index, minlength=bins + 1)[:bins]
     return torch.histc(index + 0.5, bins + 1, 0, bins + 1)[:bins].long()
-
-
-def image_axes(shape: Sequence[int], axes: str | None, what: str) -> str:
-    if axes is None and len(shape) in (2, 3, 4):
-        if len(shape) == 2:
-            return "HW"
-        channels_last = shape[-3] not in CHANNELS and shape[-1] in CHANNELS
-        return ("NHWC" if channels_last else "NCHW")[-len(shape) :]
-    given = (axes or "").upper()
-    if not (len(set(given)) == len(given) == len(shape) and set("HW") <= set(given) <= set("NCHW")):
-        raise ValueError(
-            f"{what} has shape {tuple(shape)} and layout {axes!r}: an image is HW, CHW or HWC, "
-            "and a batch NHW, NCHW or NHWC"
-        )
-    return given
 
 
 def text(value: object, what: str) -> Draft:

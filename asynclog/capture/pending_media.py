@@ -7,7 +7,7 @@ from asynclog.capture.media import Draft
 from asynclog.core.media import Media
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device import devices
-from asynclog.device.host_copy import HostCopy
+from asynclog.device.downloads import HostCopy
 
 
 class PendingMedia(Task):

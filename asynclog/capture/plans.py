@@ -21,8 +21,8 @@ from torch import Tensor
 from asynclog.capture.validation import INTEGERS
 from asynclog.core.names import WEIGHT_ID
 from asynclog.device import devices
-from asynclog.device.events import Layout, layout_of
 from asynclog.device.ring import DTYPES
+from asynclog.device.transfers import Layout, layout_of
 
 # One for each value of a call. `code` is an index into DTYPES, or one of the two below.
 COLUMN = np.dtype([("name", np.uint16), ("code", np.uint8), ("unused", np.uint8)])

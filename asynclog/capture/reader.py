@@ -50,7 +50,7 @@ class QueueReader:
         tasks += [self._urgent.popleft() for _ in range(len(self._urgent))]
         taken = _Taken(tasks, self.position)
         try:
-            with driver.sparing_graph_captures() as may_query:
+            with driver.capture_safe_queries() as may_query:
                 if (may_query and self._take_finished(taken)) or self.skip_unfinished:
                     self._take_items(taken, skips=True)
             return self._to_entries(taken)

@@ -77,7 +77,7 @@ class Recorder:
                 self._record,
                 plans.by_call_key,
                 plans.ring.held,
-                plans.ring.let_go,
+                plans.ring.release_storages,
                 queue,
                 queue.lock.acquire,
                 queue.lock.release,

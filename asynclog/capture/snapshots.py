@@ -21,7 +21,6 @@ from asynclog.capture.plans import (
     NumberGroup,
 )
 from asynclog.capture.validation import LOWEST_USUAL_ADDRESS, PLAIN_TENSORS, is_backed
-from asynclog.device.events import layout_of
 from asynclog.device.kernel import CELL_BYTES
 from asynclog.device.ring import LAP, Copies, Ring
 from asynclog.device.torch_private import (
@@ -31,6 +30,7 @@ from asynclog.device.torch_private import (
     tensor_guard,
     without_dispatch_modes,
 )
+from asynclog.device.transfers import layout_of
 
 # Takes a call's leaves and its position, and a list to which it adds the copies that it starts.
 # Gives the values that were read on the host. Raises PlanMismatch.

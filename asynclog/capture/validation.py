@@ -147,7 +147,7 @@ def contiguous(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_contiguous() else _prepare_for_copy(tensor).contiguous()
 
 
-def is_one_run(tensor: torch.Tensor) -> bool:
+def is_plain_contiguous(tensor: torch.Tensor) -> bool:
     """Test quickly whether a kernel may read all elements, at least one, from `data_ptr()` on."""
     try:
         if type(tensor) not in PLAIN_TENSORS or not tensor.is_contiguous() or tensor.is_nested:
@@ -157,7 +157,7 @@ def is_one_run(tensor: torch.Tensor) -> bool:
         return False
 
 
-def without_gaps(tensor: torch.Tensor) -> torch.Tensor:
+def contiguous_in_any_order(tensor: torch.Tensor) -> torch.Tensor:
     """Make it contiguous, in any order. A transposed or channels-last tensor needs no copy."""
     by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return tensor.permute(by_stride).contiguous()

@@ -98,7 +98,9 @@ class _Increments:
         copied.data = []
         copied = _copy(copied, {})
         copied.data = self._rows.copy()
-        copied.is_bound = lambda: self._inherit_upload_state(copied)  # the first thing that `run.log` asks
+        copied.is_bound = lambda: self._inherit_upload_state(
+            copied
+        )  # the first thing that `run.log` asks
         return copied
 
     def _inherit_upload_state(self, copied: Any) -> bool:

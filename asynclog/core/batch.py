@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.core.entries import ENTRY, Entries, Indices, run_bounds
-from asynclog.core.exact import Floats, Number, as_places, to_python
+from asynclog.core.exact import Floats, Number, as_x_values, to_python
 from asynclog.core.media import Media
 from asynclog.core.pickling import pickled_with
 
@@ -67,7 +67,7 @@ class Batch:
     @property
     def x_values(self) -> NDArray[np.int64]:
         """The steps or, with an axis, the totals as whole numbers."""
-        return self.steps if self.totals is None else as_places(self.totals)
+        return self.steps if self.totals is None else as_x_values(self.totals)
 
     @cached_property
     def row_bounds(self) -> Indices:

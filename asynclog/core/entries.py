@@ -4,6 +4,7 @@ An entry is one logged value, or any number of them already combined: the two ha
 so combining can go on in stages and in any grouping.
 """
 
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -199,3 +200,44 @@ def _fold(
         span = slice(starts[run], ends[run])
         exact = exactly(to_python(values[span], rests[span]))
         result["value"][run], result["rest"][run] = split(exact)
+
+
+def row_width(ids: NDArray[np.uint16]) -> int:
+    """If the ids repeat one row of distinct names, return the row's length. Otherwise return 0."""
+    packed = ids.tobytes()
+    names = array("H", packed + packed[: ids.itemsize])  # so that `index` finds the first again
+    width = names.index(names[0], 1) if packed else 0
+    repeats = width and packed == packed[: width * ids.itemsize] * (len(ids) // width)
+    return width if repeats and len(set(names[:width])) == width else 0
+
+
+def table_width(entries: Entries) -> int:
+    """Return the row length if the entries form a table, and otherwise 0.
+
+    Most loops log the same names at every step. Such entries form a table, with a row for each
+    step, if they are in call order and each name's steps rise. A table needs no sorting and has
+    nothing to combine, and its last row holds each name's newest value.
+    """
+    if width := row_width(entries["name"]):
+        step, order = entries["step"], entries["order"]
+        if (step[width:] > step[:-width]).all() and (order[1:] >= order[:-1]).all():
+            return width
+    return 0
+
+
+def last_of_each(entries: Entries) -> Entries:
+    """Return the last entry of each name, by rising id."""
+    if width := row_width(entries["name"]):
+        row = entries[-width:]
+        ids = row["name"].tolist()
+        return row if ids == sorted(ids) else sort_by(row, "name")
+    last = np.full(int(entries["name"].max(initial=0)) + 1, -1)
+    last[entries["name"]] = np.arange(len(entries))  # of repeated indices, the last wins
+    return entries.take(last[last >= 0])
+
+
+def names_in(ids: NDArray[np.uint16]) -> list[int]:
+    """Return each id once, in rising order."""
+    if width := row_width(ids):
+        return sorted(ids[:width].tolist())
+    return np.flatnonzero(np.bincount(ids)).tolist()

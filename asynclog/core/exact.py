@@ -14,7 +14,7 @@ Number = int | float
 Floats = NDArray[np.float64]
 
 EXACT_BELOW = 2.0**53
-LAST_PLACE = math.nextafter(2.0**63, 0)  # the highest float that fits an int64
+MAX_X_VALUE = math.nextafter(2.0**63, 0)  # the highest float that fits an int64
 
 
 def split(integer: int) -> tuple[float, float]:
@@ -30,9 +30,9 @@ def split_any(number: Number) -> tuple[float, float]:
     return split(number) if type(number) is int else (float(number), math.nan)
 
 
-def as_places(totals: ArrayLike) -> NDArray[np.int64]:
+def as_x_values(totals: ArrayLike) -> NDArray[np.int64]:
     """Convert a counter's totals to integer x values, rounded down."""
-    return np.minimum(totals, LAST_PLACE).astype(np.int64)
+    return np.minimum(totals, MAX_X_VALUE).astype(np.int64)
 
 
 def plain_total(total: float) -> Number:

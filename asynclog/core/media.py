@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.core.exact import as_places
+from asynclog.core.exact import as_x_values
 from asynclog.core.pickling import pickled_with
 
 
@@ -80,7 +80,7 @@ class Media:
     @property
     def x_value(self) -> int:
         """The step or, with an axis, the total as a whole number."""
-        return self.step if self.total is None else int(as_places(self.total))
+        return self.step if self.total is None else int(as_x_values(self.total))
 
 
 def is_wandb_object(value: object) -> bool:

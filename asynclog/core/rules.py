@@ -21,7 +21,7 @@ class Rule(IntEnum):
 
 Rules = tuple[Rule, ...]
 
-USERS_RULES = {rule.name.lower(): rule for rule in Rule if rule < Rule.RMS}
+USER_RULES = {rule.name.lower(): rule for rule in Rule if rule < Rule.RMS}
 
 
 def parse_rules(reduce: Reduce) -> dict[str, Rules]:
@@ -39,13 +39,13 @@ def find_rules(name: str, patterns: Mapping[str, Rules]) -> Rules:
 
 
 def _parse(pattern: str, given: Any) -> Rules:
-    # A set is refused, since the order matters. Hydra's lists are sequences, but not of type `list`.
+    # A set is refused, since the order matters. Hydra's lists are sequences, but not `list`s.
     words = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-    if not words or not all(isinstance(word, str) and word in USERS_RULES for word in words):
+    if not words or not all(isinstance(word, str) and word in USER_RULES for word in words):
         raise ValueError(
-            f"reduce[{pattern!r}] is {given!r}: use one of {', '.join(USERS_RULES)}, "
+            f"reduce[{pattern!r}] is {given!r}: use one of {', '.join(USER_RULES)}, "
             "or a tuple of them"
         )
     if len(set(words)) < len(words):
         raise ValueError(f"reduce[{pattern!r}] is {given!r}, which has a rule twice")
-    return tuple(USERS_RULES[word] for word in words)
+    return tuple(USER_RULES[word] for word in words)

@@ -7,17 +7,57 @@ own code reads it, so it has an event of its own.
 from collections import defaultdict, deque
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from asynclog.core.locks import reentrant_lock
-from asynclog.device import devices, events, pinned, reuse
-from asynclog.device.host_copy import HostCopy
+from asynclog.device import devices, pinned, reuse, transfers
 
 # Each download stays here until it has arrived, even if the user drops it, so that its pinned
 # memory is not reused too soon.
-_under_way: deque["Download"] = deque()
-_spare_slots: defaultdict[object, list[events.Slot]] = defaultdict(list)
+_in_flight: deque["Download"] = deque()
+_spare_slots: defaultdict[object, list[transfers.Slot]] = defaultdict(list)
 _lock = reentrant_lock()
+
+
+class HostCopy:
+    """This copies a tensor's current value to pinned buffers, in pieces if the tensor is large.
+
+    `is_private` means that the user cannot change the tensor, so a CPU tensor needs no copy.
+    """
+
+    def __init__(self, tensor: torch.Tensor, is_private: bool) -> None:
+        self._pieces: list[tuple[torch.Tensor, int]] = []  # a buffer, and how many bytes it holds
+        if devices.is_host(tensor):
+            self._tensor = tensor if is_private else tensor.clone()
+            return
+        reuse.protect(tensor)
+        self._tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        per_piece = pinned.PIECE_BYTES // tensor.element_size()
+        is_large = tensor.numel() > per_piece
+        for piece in tensor.reshape(-1).split(per_piece) if is_large else [tensor]:
+            buffer = pinned.borrow(piece.nbytes, tensor.device)
+            self._pieces.append((buffer, piece.nbytes))
+            _view_like(buffer, piece).copy_(piece, non_blocking=True)
+
+    def take(self) -> torch.Tensor:
+        """Return the copy, and give the buffers back. The device must have finished copying."""
+        if not self._pieces:
+            return self._tensor
+        # NumPy joins them, because torch would use its whole thread pool for a large tensor. The
+        # spare byte is for an empty tensor, as torch cannot view an empty array as another dtype.
+        parts = (buffer.numpy()[:nbytes] for buffer, nbytes in self._pieces)
+        joined = np.concatenate([*parts, np.zeros(1, np.uint8)])
+        tensor = _view_like(torch.from_numpy(joined), self._tensor)
+        self._tensor, self._pieces, pieces = tensor, [], self._pieces
+        for buffer, _ in pieces:
+            pinned.give_back(buffer)
+        return tensor
+
+
+def _view_like(memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return memory[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
 
 
 class Download:
@@ -40,11 +80,11 @@ class Download:
                 "call again: give it the graph's output after each replay()",
             )
         with _lock:
-            while _under_way and _under_way[0].has_arrived():
-                _under_way.popleft()
+            while _in_flight and _in_flight[0].has_arrived():
+                _in_flight.popleft()
         self._copy = _OneElement(tensor) if is_number else _WholeTensor(tensor)
         self._copy.event.record(stream)
-        _under_way.append(self)
+        _in_flight.append(self)
 
     def has_arrived(self) -> bool:
         if self._copy is not None:
@@ -70,7 +110,7 @@ class _OneElement:
             self._slot = self._spare.pop()
         except IndexError:
             memory = pinned.borrow(tensor.nbytes, tensor.device)
-            self._slot = events.Slot(memory[: tensor.nbytes], tensor)
+            self._slot = transfers.Slot(memory[: tensor.nbytes], tensor)
         self._held = reuse.storages_to_hold((tensor,))
         self._slot.target.copy_(tensor, True)
         self.event = self._slot.event

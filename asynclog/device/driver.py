@@ -3,17 +3,22 @@
 import ctypes
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
+from importlib.resources import files
 from threading import get_ident
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
+from asynclog.device.torch_private import current_device
+from asynclog.runtime.diagnostics import warn
+
 _CAPTURE_MODE_RELAXED = 2
 _NOT_READY = 600
+_MIN_CAPABILITY = (6, 0)  # the target of the PTX
 
 _querying: set[int] = set()  # the threads that are querying events
 _capturing: WeakSet[object] = WeakSet()  # the graphs being captured, on ROCm only
@@ -102,7 +107,7 @@ def milliseconds_between(start: int, end: int) -> float | None:
 
 
 @contextmanager
-def sparing_graph_captures() -> Iterator[bool]:
+def capture_safe_queries() -> Iterator[bool]:
     """Yield whether this thread may query events without breaking another's CUDA graph capture.
 
     On NVIDIA GPUs it always may. On ROCm, a capture that begins meanwhile waits for this block.
@@ -118,7 +123,7 @@ def sparing_graph_captures() -> Iterator[bool]:
         _querying.discard(get_ident())
 
 
-def follow_graph_captures() -> None:
+def track_graph_captures() -> None:
     """Patch `CUDAGraph` to record captures, for ROCm.
 
     Most ROCm releases have no relaxed capture mode, and no way to see another thread's capture.
@@ -147,5 +152,59 @@ def follow_graph_captures() -> None:
     graph_class.capture_begin, graph_class.capture_end = capture_begin, capture_end
 
 
+class Module:
+    """A module is one PTX file, loaded on one device. Any thread may use it."""
+
+    def __init__(self, index: int, ptx: bytes, kernels: tuple[str, ...]) -> None:
+        self.index = index
+        self.context = primary_context(index)
+        with current(self.context):
+            module = create("cuModuleLoadData", ptx)
+            self.functions = {
+                name: create("cuModuleGetFunction", module, name.encode()) for name in kernels
+            }
+
+
+class Launcher:
+    """This launches kernels that share one struct argument, on one stream and one thread."""
+
+    def __init__(
+        self, module: Module, kernels: Sequence[str], threads: int, stream: int, nbytes: int
+    ) -> None:
+        self.argument = bytearray(nbytes)  # the struct. A launch takes a copy
+        config = LaunchConfig((1, 1, 1), (threads, 1, 1), 0, stream, None, 0)
+        arguments = ctypes.byref(ctypes.pointer(ctypes.c_char.from_buffer(self.argument)))
+        self._calls = [
+            (ctypes.byref(config), module.functions[x], arguments, None) for x in kernels
+        ]
+        self._module, self._grid = module, config.grid
+        self._launch = library().cuLaunchKernelEx
+
+    def launch(self, blocks: int) -> None:
+        """Launch each of the kernels, in order."""
+        self._grid[0] = blocks
+        is_current = current_device() == self._module.index
+        for arguments in self._calls:
+            if not is_current or self._launch(*arguments):
+                # This thread has another context, or none yet.
+                with current(self._module.context):
+                    call("cuLaunchKernelEx", *arguments)
+
+
+@cache
+def load_module(index: int, package: str, file: str, kernels: tuple[str, ...]) -> Module | None:
+    """Load a PTX file that `scripts/build-kernels` made. Return None if the GPU cannot run it.
+
+    Loading waits for the device, once.
+    """
+    if torch.version.hip or torch.cuda.get_device_capability(index) < _MIN_CAPABILITY:
+        return None
+    try:
+        return Module(index, files(package).joinpath(file).read_bytes(), kernels)
+    except (OSError, AttributeError, DriverError) as error:
+        warn(f"the kernels of {file} are not usable ({error}), so slower torch ops do their work")
+        return None
+
+
 if torch.version.hip is not None:
-    follow_graph_captures()
+    track_graph_captures()

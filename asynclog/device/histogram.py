@@ -13,7 +13,7 @@ import torch
 
 from asynclog.core.exact import Floats
 from asynclog.core.media import Histogram
-from asynclog.device import devices, driver, modules, pinned, reuse
+from asynclog.device import devices, driver, pinned, reuse
 from asynclog.device.torch_private import dtypes_named, raw_stream
 from asynclog.limits import MAX_BINS
 
@@ -29,7 +29,7 @@ _KERNELS = ("survey", "count")
 _ARGUMENTS = struct.Struct("6P")
 
 # A launcher, the address of its scratch memory, that memory, and the stream.
-_StreamState = tuple[modules.Launcher, int, torch.Tensor, torch.Stream]
+_StreamState = tuple[driver.Launcher, int, torch.Tensor, torch.Stream]
 
 
 class Result:
@@ -66,7 +66,7 @@ class Result:
 class HistogramKernel:
     """This holds the kernels and their buffers for one device. Any thread may use it."""
 
-    def __init__(self, module: modules.Module) -> None:
+    def __init__(self, module: driver.Module) -> None:
         reuse.ignore_needless_warning()
         self._module = module
         self._device = torch.device("cuda", module.index)
@@ -97,7 +97,7 @@ class HistogramKernel:
         return result
 
     def _prepare(self, stream: int) -> _StreamState:
-        launcher = modules.Launcher(self._module, _KERNELS, _THREADS, stream, _ARGUMENTS.size)
+        launcher = driver.Launcher(self._module, _KERNELS, _THREADS, stream, _ARGUMENTS.size)
         scratch = torch.zeros(_SCRATCH_WORDS, dtype=torch.int64, device=self._device)
         return launcher, scratch.data_ptr(), scratch, devices.stream_finder(self._device)()[1]
 
@@ -114,5 +114,5 @@ class HistogramKernel:
 @cache
 def load(index: int) -> HistogramKernel | None:
     devices.refuse_capture(torch.device("cuda", index))
-    module = modules.load(index, __package__, "histogram.ptx", _KERNELS)
+    module = driver.load_module(index, __package__, "histogram.ptx", _KERNELS)
     return None if module is None else HistogramKernel(module)

@@ -16,8 +16,8 @@ from asynclog.device import driver, pinned
 
 CELL_BYTES = 16
 # A launch copies all of its argument block, used or not, and the block is limited to 4 KB.
-MOST_PER_LAUNCH = 500
-_CAPACITIES = (4, 64, MOST_PER_LAUNCH)
+MAX_PER_LAUNCH = 500
+_CAPACITIES = (4, 64, MAX_PER_LAUNCH)
 _HEADER = "PP"  # the first cell and the stamp. P is the fastest `struct` code for 8 bytes
 _NON_BLOCKING_STREAM = 1
 
@@ -70,8 +70,8 @@ class Kernel:
     def gather(self, addresses: Sequence[int], cell: int, stamp: int, stream: int) -> None:
         """Copy the scalar at each address into the cells from address `cell` on."""
         with driver.current(self._context):  # this thread may have another context, or none
-            for at in range(0, len(addresses), MOST_PER_LAUNCH):
-                chunk = addresses[at : at + MOST_PER_LAUNCH]
+            for at in range(0, len(addresses), MAX_PER_LAUNCH):
+                chunk = addresses[at : at + MAX_PER_LAUNCH]
                 spare = self.spare_launches[len(chunk)]
                 ready = spare.pop(stream, None) or self._prepare(len(chunk), stream)
                 pack_into, words, _, *arguments = ready
@@ -80,7 +80,7 @@ class Kernel:
                 spare[stream] = ready
 
     def one_launch(self, count: int, ring: int) -> OneLaunch:
-        if count > MOST_PER_LAUNCH:
+        if count > MAX_PER_LAUNCH:
             return NO_LAUNCH
         direct = DirectLaunch(
             launch=driver.address_of("cuLaunchKernelEx"),
@@ -106,7 +106,7 @@ class Kernel:
 
     def _self_test(self) -> None:
         """Run each variant on known bytes. That also warms it up, as a first launch is slow."""
-        size = MOST_PER_LAUNCH
+        size = MAX_PER_LAUNCH
         buffer = pinned.borrow(size * (CELL_BYTES + 4), torch.device("cuda", self._index))
         words = buffer.numpy().view(np.uint32)
         cells, known = words[: size * 4].reshape(size, 4), words[size * 4 : size * 5]

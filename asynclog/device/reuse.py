@@ -1,8 +1,8 @@
 """This module keeps a tensor's memory from being reused before the device has copied it.
 
-torch gives freed memory straight back to the stream that allocated it. If we read on another stream,
-the first stream's next tensor can overwrite the value. torch does not say which stream allocated a
-tensor, so all memory that torch owns is protected, in one of two ways:
+torch gives freed memory straight back to the stream that allocated it. If we read on another
+stream, the first stream's next tensor can overwrite the value. torch does not say which stream
+allocated a tensor, so all memory that torch owns is protected, in one of two ways:
 
 - A small storage is held until the value has arrived. That is cheap, and unlike the tensor, its
   storage keeps no autograd graph alive.
@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from asynclog.device import devices
 
-MOST_HELD_BYTES = 4096
+MAX_HELD_BYTES = 4096
 
 
 def storages_to_hold(tensors: tuple[Tensor, ...]) -> list[UntypedStorage]:
@@ -28,7 +28,7 @@ def storages_to_hold(tensors: tuple[Tensor, ...]) -> list[UntypedStorage]:
         storage = tensor.untyped_storage()
         if storage is not previous:
             previous = storage
-            if storage.nbytes() > MOST_HELD_BYTES:
+            if storage.nbytes() > MAX_HELD_BYTES:
                 protect(tensor)
             # A storage that is not resizable borrows its memory, as the outputs of
             # `reduce-overhead` do. If we held it, the compiler would think it is still in use.

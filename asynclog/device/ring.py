@@ -31,7 +31,7 @@ from asynclog.limits import MAX_VALUES_PER_CALL
 _CELLS = 2**18  # 4 MiB
 # A call's cells are contiguous. A call near the end of a lap continues into the spare cells.
 LAP = _CELLS - MAX_VALUES_PER_CALL - 1
-LET_GO_EVERY = 16  # calls. Releasing the storages of several calls together is cheaper
+RELEASE_EVERY = 16  # calls. Releasing the storages of several calls together is cheaper
 
 _FLOAT8S = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _PLAIN = ("float64", "float32", "float16", "int64", "int32", "int16", "int8")
@@ -86,10 +86,10 @@ class Ring:
         for copy in copies:
             cell, stamp, tensors = copy
             copy[2] = storages_to_hold(tensors) if self.stamps[2 * cell] < stamp else None
-        if len(self.held) % LET_GO_EVERY < len(copies):
-            self.let_go()
+        if len(self.held) % RELEASE_EVERY < len(copies):
+            self.release_storages()
 
-    def let_go(self) -> None:
+    def release_storages(self) -> None:
         """Drop the held storages that the device has finished reading.
 
         The worker must not call this: torch.compile's CUDA graphs expect no frees on other threads.
@@ -124,7 +124,7 @@ class Ring:
         A call that Ctrl-C stopped before it was queued may still write. The memory is then never
         reused.
         """
-        self.let_go()
+        self.release_storages()
         for transfer in self._transfers.values():
             transfer.release()
         memory, self._memory = self._memory, None  # first, or Ctrl-C could give it back twice

@@ -136,7 +136,7 @@ def versions_of(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
     ]
 
 
-def is_only_traced() -> bool:
+def is_being_exported() -> bool:
     """Tell whether a model is being traced or exported, so that ops now become part of it."""
     # In compiled code, `torch.compiler.is_exporting()` of torch 2.11 is always true.
     return _is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)

@@ -30,7 +30,7 @@ _ONE_THREAD_BYTES = 16 * 2**20
 _ONE_THREAD_ELEMENTS = 2**15  # torch copies up to this many on one thread
 _HUGE_BYTES = 2**30  # more than this is probably a dataset, and must not need its memory twice
 _SIDE_STREAMS = 2  # for each GPU
-_MOST_STAGED_BYTES = 256 * 2**20  # for each side stream
+_MAX_STAGED_BYTES = 256 * 2**20  # for each side stream
 
 
 def upload(batch: Any, device: torch.device, map_tensors: Mapper = map_leaves) -> Any:
@@ -138,7 +138,7 @@ class _SideStream:
             if all(tensor.is_pinned() for tensor in tensors):
                 return False
         self._staged_bytes += _nbytes(tensors)
-        return self._staged_bytes <= _MOST_STAGED_BYTES
+        return self._staged_bytes <= _MAX_STAGED_BYTES
 
     def _order(self, first: torch.Stream, then: torch.Stream) -> torch.Event:
         """Make future work on `then` wait for all work that is now queued on `first`."""

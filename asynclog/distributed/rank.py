@@ -7,10 +7,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-from asynclog.core.entries import NO_STEP, Entries, join, separate_layers
+from asynclog.core.entries import NO_STEP, Entries, join, names_in, separate_layers
 from asynclog.core.metrics import Kind
 from asynclog.core.names import Names
-from asynclog.core.tables import names_in
 from asynclog.core.tasks import Barrier, Request, SummaryRequest, TotalsRequest
 from asynclog.distributed.job import Job
 from asynclog.distributed.late_steps import StepMarker

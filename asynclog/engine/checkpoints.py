@@ -29,7 +29,9 @@ def save(pipeline: Pipeline) -> dict[str, Any]:
     totals, highest = pipeline.find_totals(None)  # first, so that no slow sink keeps ranks apart
     pipeline.drain_for_checkpoint()
     pipeline.diagnostics.run_deferred()
-    if (fault := pipeline.monitor.fault) is not None:  # the loop may have caught its first error
+    if (
+        fault := pipeline.monitor.first_error
+    ) is not None:  # the loop may have caught its first error
         raise NonFiniteError(f"{fault}, so this is no state to resume from")
     steps, under_way = pipeline.recorder.steps, pipeline.counters.frameworks_step
     with pipeline.recorder.queue.lock:

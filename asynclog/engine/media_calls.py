@@ -17,7 +17,7 @@ def histogram(pipeline: Pipeline, name: str, value: Any, step: Any, bins: int) -
         bins = check_count(bins, "bins")
     if bins > MAX_BINS:
         raise ValueError(f"{name!r} asks for {bins} bins, and the limit is {MAX_BINS}")
-    count = media.quick_histogram if pipeline.allows_kernels else media.histogram
+    count = media.kernel_histogram if pipeline.allows_kernels else media.histogram
     _record(pipeline, "histogram", name, step, lambda what: count(value, what, bins))
 
 

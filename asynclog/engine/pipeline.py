@@ -190,7 +190,7 @@ class Pipeline:
     def flush(self, timeout: float | None = None) -> bool:
         complete = self.drain(timeout)
         if not self._has_no_threads():  # a forked child must free none of the device's memory
-            self._ring.let_go()
+            self._ring.release_storages()
         self.diagnostics.run_deferred()
         return complete
 

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from asynclog.core.metrics import Kind, amount_of
 from asynclog.core.names import Names
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.sinks.selection import Globs, matches
+from asynclog.sinks.base import Globs, matches
 
 
 class UnusedOptions:

@@ -171,9 +171,9 @@ class Worker:
                 self._reach(int(points["step"].max()))
         except Exception as error:
             self._survive(error)
-            self._summaries.note_loss()
+            self._summaries.mark_incomplete()
         if self._reader.lost_from_spans:
-            self._summaries.note_loss(self._reader.lost_from_spans)
+            self._summaries.mark_incomplete(self._reader.lost_from_spans)
             self._reader.lost_from_spans.clear()
         self._run(tasks)
         try:
@@ -230,9 +230,11 @@ class Worker:
             self._monitor.note_latest(totals)
 
         curves = self._summaries.curves
-        renamed = curves.rename_for(own) + ([] if alone else curves.rename_for(points))
+        renamed = curves.rename_summaries_for(own) + (
+            [] if alone else curves.rename_summaries_for(points)
+        )
         extras: list[Extra] = [(_BEFORE_ALL, batch) for batch in renamed]
-        extras += [(at, curves.keep_apart(item)) for at, item in media]
+        extras += [(at, curves.rename_media_if_taken(item)) for at, item in media]
         extras += [(at, curves.to_batch(each)) for at, each in summaries if len(each.entries)]
         extras.sort(key=itemgetter(0))
         self._note_summaries()

@@ -24,7 +24,7 @@ from asynclog.outbox.saving import Saver
 from asynclog.outbox.sender import Sender
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.binding import Binding
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 
 HANG_S = 20.0  # a call into a sink that does nothing for this long gets a warning
 

@@ -21,7 +21,7 @@ from asynclog.sinks.base import Translate
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.jsonl_rows import can_encode, line
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 
 _CHUNK_BYTES = 2**20
 

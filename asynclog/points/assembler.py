@@ -16,9 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.core.batch import Item
-from asynclog.core.entries import ENTRY, NO_STEP, Entries, Indices
+from asynclog.core.entries import ENTRY, NO_STEP, Entries, Indices, row_width
 from asynclog.core.layers import LayerItem
-from asynclog.core.tables import row_width
 from asynclog.core.tasks import Barrier
 from asynclog.limits import HOLD_S, MAX_STEP, RANK_TIMEOUT_S
 

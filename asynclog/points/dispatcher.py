@@ -17,7 +17,7 @@ from asynclog.points.layer_feed import LayerFeed
 from asynclog.points.streams import Stream
 from asynclog.points.windows import Windows
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.sinks.selection import Globs
+from asynclog.sinks.base import Globs
 
 
 class View:

@@ -13,8 +13,8 @@ from asynclog.core.layers import NO_POINT, Block, widened
 from asynclog.limits import MOST_THINNED_NAMES, THINNED_WINDOW_S
 from asynclog.points.assembler import Tick
 from asynclog.points.streams import StepOrder, Stream
+from asynclog.sinks.base import Globs, matches
 from asynclog.sinks.binding import SinkOptions
-from asynclog.sinks.selection import Globs, matches
 
 _RAMP = 4  # a window lasts at most this part of the run so far, so that a short run has a curve too
 

@@ -12,9 +12,8 @@ import numpy as np
 
 from asynclog.core.axis import step_of
 from asynclog.core.batch import Item, batch_of
-from asynclog.core.entries import NO_ENTRIES, Entries, join, run_bounds, sort_by
+from asynclog.core.entries import NO_ENTRIES, Entries, join, run_bounds, sort_by, table_width
 from asynclog.core.names import Names
-from asynclog.core.tables import table_width
 from asynclog.limits import MAX_STEP
 from asynclog.points.assembler import QUIET_S, Assembler, Extra, Tick
 

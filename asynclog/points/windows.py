@@ -6,9 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.core.axis import step_of
-from asynclog.core.entries import NO_ENTRIES, WINDOW, Entries, combine, join, run_starts, sort_by
+from asynclog.core.entries import (
+    NO_ENTRIES,
+    WINDOW,
+    Entries,
+    combine,
+    join,
+    run_starts,
+    sort_by,
+    table_width,
+)
 from asynclog.core.names import Names
-from asynclog.core.tables import table_width
 from asynclog.limits import HOLD_S
 from asynclog.points.assembler import Tick
 

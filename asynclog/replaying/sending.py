@@ -20,7 +20,7 @@ from asynclog.outbox.sender import Retries, Sender
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.outages import Cause, asked_wait, cause_of
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 
 _POLL_S = 0.1
 _HUNG_S = 2 * STALL_S  # in one call of the sink's

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
@@ -14,20 +15,71 @@ from asynclog.core.state import Outcome
 from asynclog.errors import AsyncLogError
 from asynclog.outbox.queued import kind_of
 from asynclog.replaying import targets
-from asynclog.replaying.held import TargetContents
-from asynclog.replaying.order import event_file_prefix, sort_jsonl
-from asynclog.replaying.report import Report, how_to_go_on
 from asynclog.replaying.saved_log import SavedLog
 from asynclog.replaying.sending import MEDIA, VALUES, Hung, Sending
+from asynclog.replaying.target_contents import TargetContents, event_file_prefix, sort_jsonl
 from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.runtime.shell import command_line
 from asynclog.sinks import Jsonl, Sink, Wandb
-from asynclog.sinks.base import Loop, check_count, is_second_run
+from asynclog.sinks.base import Loop, ReplayContext, check_count, is_second_run
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
-from asynclog.sinks.replaying import ReplayContext
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 
 _Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    """This counts what a replay did. A value is one point, config, text, histogram or image."""
+
+    __module__, __qualname__ = "asynclog", "ReplayReport"  # for pickles
+
+    target: str
+    sent: int = 0
+    skipped: int = 0  # an earlier replay has dealt with them
+    left_out: int = 0  # the target does not take their kind or their name
+    refused: int = 0
+    unsent: int = 0
+    torn: tuple[str, ...] = ()  # lines whose row was cut off
+    held: int = 0  # the target has them or newer ones, or a restart in it has discarded them
+    advice: str = ""  # what the user must do to see them
+
+    def __str__(self) -> str:
+        lines = [f"Sent {_values(self.sent)} to {self.target}"]
+        if self.skipped:
+            lines.append(f"Skipped {_values(self.skipped)}, as asked")
+        if self.held:
+            lines.append(
+                f"Left out {_values(self.held)} that it has already, or that a later job replaced"
+            )
+        if self.left_out:
+            lines.append(
+                f"Left out {_values(self.left_out)} of a kind or name that it takes none of"
+            )
+        if self.torn:
+            others = f", and {len(self.torn) - 1:,} more" * (len(self.torn) > 1)
+            lines.append(f"Passed over a row that was cut off: {self.torn[0]}{others}")
+        if self.refused:
+            lines.append(f"It refused {_values(self.refused)}")
+        if self.unsent:
+            lines.append(f"It still lacks {_values(self.unsent)}")
+        if self.advice and self.sent:
+            lines.append(self.advice)
+        return "\n".join(lines)
+
+
+def how_to_resume(paths: list[str], target: list[str], values: int, media: int) -> str:
+    if not target:
+        return f"To go on from there, pass skip=({values}, {media})"
+    skip = ["--skip", f"{values},{media}"] if values or media else []
+    return "To go on from there, run\n    " + command_line(
+        ["asynclog", "replay", *paths, *target, *skip]
+    )
+
+
+def _values(count: int) -> str:
+    return f"{count:,} value{'s' * (count != 1)}"
 
 
 def replay(
@@ -199,7 +251,9 @@ class _Session:
                 arguments += "--axis", axis
             files = list(map(os.path.abspath, self._files))
             done = sending.progress(VALUES).position, sending.progress(MEDIA).position
-            lines.append(how_to_go_on(files, arguments, *((0, 0) if self._contents.is_known else done)))
+            lines.append(
+                how_to_resume(files, arguments, *((0, 0) if self._contents.is_known else done))
+            )
         if self._interrupt is not None:
             self._interrupt.add_note("\n".join(lines))
             raise self._interrupt

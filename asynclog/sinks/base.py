@@ -1,15 +1,20 @@
 """The contract between a logger and a sink."""
 
 import numbers
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, get_args, runtime_checkable
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Literal, Protocol, TypeVar, get_args, runtime_checkable
+
+import numpy as np
 
 from asynclog.core.batch import Batch, Item
-from asynclog.core.exact import Number, as_places
+from asynclog.core.exact import Number, as_x_values
+from asynclog.core.media import Config, Media
 from asynclog.core.names import check_name
 from asynclog.core.state import Outcome
-from asynclog.sinks.selection import Globs
+from asynclog.limits import MAX_NAMES
 
 SECOND_RUN_CURE = (
     "call load_state_dict() or pass resume_step= to continue it, pass distributed=True if these "
@@ -19,6 +24,10 @@ SECOND_RUN_CURE = (
 Layers = Literal["all", "thinned", "none"]  # how much of a watch a sink takes
 WarnOnce = Callable[[Hashable, str], None]  # takes a key for the problem, and the message
 Translate = Callable[[Item], list[Item] | None]  # gives the items to save in the place of one
+Only = str | Iterable[str] | None  # a sink's `only`, as users give it
+Globs = tuple[str, ...]
+
+AnyItem = TypeVar("AnyItem", bound=Batch | Media)
 
 
 class Loop:
@@ -71,7 +80,18 @@ class SinkContext:
         axis = own_axis or self._axis
         if axis is None or not self.resume_step:
             return self.resume_step
-        return int(as_places(float(self._totals[axis]))) + 1 if axis in self._totals else None
+        return int(as_x_values(float(self._totals[axis]))) + 1 if axis in self._totals else None
+
+
+@dataclass(frozen=True)
+class ReplayContext(SinkContext):
+    """A sink is opened with this context when it gets a saved log, and not a live run.
+
+    Its `outcome` is only for a run that the sink starts. An existing run already has an outcome.
+    """
+
+    saved_outcome: Outcome | None = None  # how the logged run ended, if the user has said so
+    file_prefix: str | None = None  # for event files that must sort before those of a later job
 
 
 @runtime_checkable
@@ -163,3 +183,27 @@ def check_axis(axis: str | None) -> str | None:
 
 def check_every(every: int | None) -> int | None:
     return None if every is None else check_count(every, "every")
+
+
+def check_only(only: Only) -> Globs | None:
+    if only is None:
+        return None
+    globs = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str) else (only,)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"only takes names or globs, as in ['loss', 'val/*'], not {only!r:.80}")
+    return globs
+
+
+def select(item: AnyItem, globs: Globs | None) -> AnyItem | None:
+    """Return the part of the item whose names match, or None. A config always passes."""
+    if globs is None:
+        return item
+    if isinstance(item, Media):
+        return item if isinstance(item.content, Config) or matches(item.name, globs) else None
+    taken = [id for id in np.unique(item.ids).tolist() if matches(item.names[id], globs)]
+    return item.take(np.isin(item.ids, taken)) if taken else None
+
+
+@lru_cache(maxsize=4 * MAX_NAMES)
+def matches(name: str, globs: Globs) -> bool:
+    return name in globs or any(fnmatchcase(name, glob) for glob in globs)

@@ -13,9 +13,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from asynclog.core.batch import Batch, Item
-from asynclog.sinks.base import BuiltInSink, Layers, Sink, SinkContext, Translate
+from asynclog.sinks.base import BuiltInSink, Globs, Layers, Sink, SinkContext, Translate, select
 from asynclog.sinks.calls import call_once, run_to_end
-from asynclog.sinks.selection import Globs, select
 
 T = TypeVar("T")
 

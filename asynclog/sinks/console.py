@@ -11,9 +11,8 @@ from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media, Text
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.runtime import terminal
-from asynclog.sinks.base import BuiltInSink, Layers, check_every
+from asynclog.sinks.base import BuiltInSink, Layers, Only, check_every, check_only
 from asynclog.sinks.guard import guarded
-from asynclog.sinks.selection import Only, check_only
 
 
 @guarded

@@ -30,7 +30,7 @@ def escaper(forbidden: str, max_length: int | None = None) -> Callable[[str], st
     return escape
 
 
-class Spellings:
+class EscapedNames:
     """This gives each name its key in one run: the name itself if allowed, else an escaped name.
 
     `has` tells whether the run already holds a key, so that a resumed run's curves continue under

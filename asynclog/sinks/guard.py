@@ -13,10 +13,9 @@ from asynclog.core.batch import Batch
 from asynclog.core.media import Media
 from asynclog.errors import Rejected
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.sinks.base import BuiltInSink, SinkContext
+from asynclog.sinks.base import BuiltInSink, SinkContext, select
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.calls import TrackedRows, call_once
-from asynclog.sinks.selection import select
 
 S = TypeVar("S", bound=type)
 
@@ -105,7 +104,7 @@ class _Guard:
         if self._open is not None:
             context = _context_without_logger() if binding is None else binding.context
             if binding is not None and sink is binding.target:
-                # A subclass has left `open` out, perhaps to keep the points that a restart discards.
+                # A subclass has skipped `open`, perhaps to keep the points that a restart discards.
                 context = dataclasses.replace(context, resume_step=None)
             try:
                 self.open(MethodType(self._open, sink), context)

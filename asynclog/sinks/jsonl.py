@@ -7,19 +7,20 @@ from dataclasses import replace
 from asynclog.core.batch import Batch
 from asynclog.core.media import Config, Histogram, Media, Text
 from asynclog.core.pickling import pickled_by_arguments
-from asynclog.sinks import files, formats
+from asynclog.sinks import files, paths
 from asynclog.sinks.base import (
     SECOND_RUN_CURE,
     BuiltInSink,
+    Only,
     SinkContext,
     WarnOnce,
     check_every,
+    check_only,
     ignore_warning,
 )
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.jsonl_rows import line, to_lines
-from asynclog.sinks.selection import Only, check_only
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 
 
 @guarded
@@ -43,7 +44,7 @@ class Jsonl(BuiltInSink):
 
     def open(self, context: SinkContext) -> None:
         self._warn_once = context.warn_once
-        formats.check_jsonl_name(self.path, context)
+        paths.check_jsonl_name(self.path, context)
         self._size = 0
         self.restart(context)
         self._append([])

@@ -51,7 +51,7 @@ def is_restart(row: dict[str, Any]) -> bool:
     return bool(row.get("resume") == 1)  # pandas writes `true` back as 1.0
 
 
-def first_void_steps(restarts: list[int]) -> list[float]:
+def first_discarded_steps(restarts: list[int]) -> list[float]:
     """Return the first discarded step of the rows before each restart, and after the last."""
     return list(accumulate(reversed(restarts), min, initial=math.inf))[::-1]
 

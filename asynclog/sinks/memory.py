@@ -6,9 +6,8 @@ from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import Config, Media
 from asynclog.core.pickling import pickled_by_arguments
-from asynclog.sinks.base import BuiltInSink, SinkContext, check_every
+from asynclog.sinks.base import BuiltInSink, Only, SinkContext, check_every, check_only
 from asynclog.sinks.guard import guarded
-from asynclog.sinks.selection import Only, check_only
 
 History = dict[str, list[tuple[int, Number]]]
 

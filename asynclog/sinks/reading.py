@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from asynclog.core.exact import split
 from asynclog.limits import LAST_TIME
-from asynclog.sinks.jsonl_reader import first_void_steps, is_restart, read_rows
+from asynclog.sinks.jsonl_reader import first_discarded_steps, is_restart, read_rows
 from asynclog.sinks.memory import History
+from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard.files import is_remote
 from asynclog.sinks.tensorboard.reader import EventRows, is_event_file
-from asynclog.sinks.urls import without_passwords
 
 _Row = dict[str, Any]
 # For each name: the numbers of the rows that have it, and its values there.
@@ -159,7 +159,9 @@ class Curves:
     def _take_live(self) -> dict[str, list[Curve]]:
         """Return the pieces of each curve that no restart discards."""
         live = defaultdict(list)
-        for part, discard_from in zip(self._parts, first_void_steps(self._restarts), strict=True):
+        for part, discard_from in zip(
+            self._parts, first_discarded_steps(self._restarts), strict=True
+        ):
             for name in list(part):
                 numbers, values = part.pop(name)
                 piece = Curve(np.asarray(numbers), self._as_array(values))

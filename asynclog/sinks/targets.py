@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from asynclog.core.batch import Batch
 from asynclog.core.exact import Number
 from asynclog.core.media import is_wandb_object
-from asynclog.sinks import formats
+from asynclog.sinks import paths
 from asynclog.sinks.base import BuiltInSink, Sink, check_every
 from asynclog.sinks.calls import run_to_end
 from asynclog.sinks.jsonl import Jsonl
@@ -45,7 +45,7 @@ def may_take_wandb_objects(sinks: Sequence[Sink], targets: Sequence[object]) -> 
 def _to_sink(target: object) -> Sink:
     if isinstance(target, str | os.PathLike):
         path = os.fspath(target)
-        return Jsonl(path) if formats.is_jsonl_path(path) else TensorBoard(path)
+        return Jsonl(path) if paths.is_jsonl_path(path) else TensorBoard(path)
     if is_summary_writer(target):
         return TensorBoard(target)
     if is_wandb_object(target) and hasattr(target, "define_metric"):

@@ -14,17 +14,18 @@ from asynclog.errors import Gone
 from asynclog.sinks.base import (
     BuiltInSink,
     Layers,
+    Only,
     SinkContext,
     WarnOnce,
     check_axis,
     check_every,
+    check_only,
     ignore_warning,
 )
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.guard import guarded
 from asynclog.sinks.mlflow.runs import Store
-from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.tensorboard import is_summary_writer, records
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
 from asynclog.sinks.wandb import runs

@@ -22,9 +22,9 @@ from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError, Rejected
 from asynclog.points.windows import UNMERGED
 from asynclog.sinks.base import BuiltInSink
+from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.given import WritersFile
-from asynclog.sinks.urls import without_passwords
 from asynclog.summary_writer.saving import to_items
 
 

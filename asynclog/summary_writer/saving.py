@@ -7,7 +7,7 @@ from typing import Any
 from tensorboard.util.tensor_util import make_ndarray
 
 from asynclog.core.batch import Item
-from asynclog.replaying.checks import RowCheck
+from asynclog.replaying.saved_log import RowCheck
 from asynclog.sinks.jsonl_rows import Decoder
 
 

@@ -13,7 +13,7 @@ from asynclog.core.names import Names
 from asynclog.core.spans import Span
 from asynclog.runtime import terminal
 from asynclog.runtime.terminal import INDENT, priority
-from asynclog.sinks.selection import Globs, matches
+from asynclog.sinks.base import Globs, matches
 
 _REDRAW_S = 0.25
 # A bar moves on to the next, shorter format when its first value, or any in `only`, does not fit.

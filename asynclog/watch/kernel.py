@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from asynclog.device import modules
+from asynclog.device import driver
 from asynclog.device.torch_private import raw_stream
 
 MOST_TENSORS = 168  # of one launch
@@ -21,11 +21,11 @@ _CHUNK = 32768
 _ARGUMENT_BYTES = 16 + 24 * MOST_TENSORS
 
 
-def load(index: int) -> modules.Module | None:
-    return modules.load(index, __package__, "sums.ptx", tuple(KERNELS.values()))
+def load(index: int) -> driver.Module | None:
+    return driver.load_module(index, __package__, "sums.ptx", tuple(KERNELS.values()))
 
 
-def launch(module: modules.Module, table: Tensor, first: int, tensors: Sequence[Tensor]) -> None:
+def launch(module: driver.Module, table: Tensor, first: int, tensors: Sequence[Tensor]) -> None:
     """Add each tensor to a row of the table, from row `first` on.
 
     The tensors are contiguous and not empty, and have one dtype.
@@ -36,6 +36,6 @@ def launch(module: modules.Module, table: Tensor, first: int, tensors: Sequence[
         words += tensor.data_ptr(), size, blocks | row << 32
         blocks += (size + _CHUNK - 1) // _CHUNK
     kernels, stream = [KERNELS[tensors[0].dtype]], raw_stream(module.index)
-    launcher = modules.Launcher(module, kernels, _THREADS, stream, _ARGUMENT_BYTES)
+    launcher = driver.Launcher(module, kernels, _THREADS, stream, _ARGUMENT_BYTES)
     struct.pack_into(f"{len(words)}P", launcher.argument, 0, *words)
     launcher.launch(blocks)

@@ -17,9 +17,9 @@ from asynclog.device.torch_private import (
     count_dispatch_modes,
     define_effect,
     forward_hooks_of,
+    is_being_exported,
     is_dtensor,
     is_in_backward,
-    is_only_traced,
     without_dispatch_modes,
 )
 from asynclog.watch.context import Context
@@ -141,7 +141,7 @@ class _Hook:
             if not is_dynamo_compiling():
                 self._note_call()
             return
-        if is_only_traced() or (tensor := _first_float(output)) is None:
+        if is_being_exported() or (tensor := _first_float(output)) is None:
             return
         if not is_dynamo_compiling():
             self.see(tensor)

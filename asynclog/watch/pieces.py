@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asynclog.capture.validation import is_one_run, plain_tensor, without_gaps
+from asynclog.capture.validation import contiguous_in_any_order, is_plain_contiguous, plain_tensor
 from asynclog.device.ring import DTYPES
 from asynclog.device.torch_private import is_dtensor, sparse_parts
 from asynclog.watch.sums import Piece
@@ -18,7 +18,7 @@ def to_piece(tensor: Tensor, layer: int) -> Piece:
     """Raises TypeError or ValueError for what cannot be read."""
     if is_dtensor(tensor):
         tensor = _local(tensor)
-    if is_one_run(tensor) and tensor.dtype in _FLOATS:
+    if is_plain_contiguous(tensor) and tensor.dtype in _FLOATS:
         return Piece(layer, tensor.numel(), tensor)
     tensor = tensor.detach()
     if tensor.is_nested:
@@ -28,7 +28,9 @@ def to_piece(tensor: Tensor, layer: int) -> Piece:
         tensor = _summed_values(tensor) if tensor.is_sparse else tensor.values()
     tensor = plain_tensor(tensor.abs() if tensor.is_complex() else tensor, "it")
     # An empty shard has its part in the ranks' sums too, and a zero adds nothing.
-    return Piece(layer, size, without_gaps(tensor) if tensor.numel() else tensor.new_zeros(1))
+    return Piece(
+        layer, size, contiguous_in_any_order(tensor) if tensor.numel() else tensor.new_zeros(1)
+    )
 
 
 def count_shards(tensor: Any) -> int:

@@ -12,7 +12,7 @@ from asynclog.capture.recorder import UNQUEUED, Recorder
 from asynclog.core.entries import Entries, join
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device import devices
-from asynclog.device.host_copy import HostCopy
+from asynclog.device.downloads import HostCopy
 from asynclog.watch.alarm import Alarm
 from asynclog.watch.assembly import Signals
 from asynclog.watch.origin import Origin

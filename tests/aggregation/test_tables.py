@@ -4,8 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asynclog.core.entries import ENTRY
-from asynclog.core.tables import last_of_each, names_in, row_width, table_width
+from asynclog.core.entries import ENTRY, last_of_each, names_in, row_width, table_width
 
 rows = st.lists(st.sampled_from([0, 1, 2, 256, 257]), max_size=4)
 near_tables = st.builds(lambda row, count, rest: row * count + rest, rows, st.integers(0, 3), rows)

@@ -109,7 +109,7 @@ def rocm_graph(monkeypatch):
 
     assert {"capture_begin", "capture_end"} <= set(vars(torch.cuda.CUDAGraph))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    driver.follow_graph_captures()
+    driver.track_graph_captures()
     return Graph()
 
 
@@ -127,7 +127,7 @@ def test_on_rocm_nothing_is_queried_in_a_capture(fake_device, memory, rocm_graph
 
 
 def test_on_rocm_a_capture_waits_for_the_queries_under_way(rocm_graph):
-    with driver.sparing_graph_captures() as may_query:
+    with driver.capture_safe_queries() as may_query:
         (thread := threading.Thread(target=rocm_graph.capture_begin)).start()
         thread.join(0.05)
         assert may_query and not rocm_graph.is_capturing

@@ -9,12 +9,12 @@ import torch
 
 from asynclog import AsyncLogger, SummaryWriter
 from asynclog.device import reuse
-from asynclog.device.ring import LET_GO_EVERY
+from asynclog.device.ring import RELEASE_EVERY
 from support import tensorboard
 from support.interrupts import each_point
 from support.waiting import run_script
 
-LARGE = reuse.MOST_HELD_BYTES  # elements
+LARGE = reuse.MAX_HELD_BYTES  # elements
 
 
 @pytest.fixture(params=["kernel", "events"])
@@ -98,10 +98,10 @@ def test_a_signal_handler_protects_only_what_it_logs(fake_device, logger, monkey
 @pytest.mark.parametrize("fake_transfer", ["kernel"])
 def test_letting_go_in_the_middle_of_letting_go(fake_device, logger):
     """As a signal handler does, or a `flush` on another thread."""
-    let_go, unread = logger._pipeline._ring.let_go, []
+    release_storages, unread = logger._pipeline._ring.release_storages, []
 
     def handler():
-        let_go()
+        release_storages()
         unread.append(log_and_free(logger, 1))
 
     for point in each_point(handler):
@@ -109,7 +109,7 @@ def test_letting_go_in_the_middle_of_letting_go(fake_device, logger):
         for _ in range(3):
             log_and_free(logger, 0)
         fake_device.finish()
-        point.run(let_go)
+        point.run(release_storages)
         assert all(each() is not None for each in unread)
     fake_device.resume()
 
@@ -240,7 +240,7 @@ def test_device_memory_stays_flat(logger, history):
         torch.cuda.synchronize()
         allocated.append(torch.cuda.memory_allocated())
     smallest_block = 512  # of torch's allocator
-    assert max(allocated) - allocated[0] < LET_GO_EVERY * smallest_block
+    assert max(allocated) - allocated[0] < RELEASE_EVERY * smallest_block
     assert len(history()["a"]) == 200
 
 

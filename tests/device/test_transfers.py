@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning
 from asynclog.capture.measures import Measures
-from asynclog.device import driver, events, kernel, pinned
+from asynclog.device import driver, kernel, pinned, transfers
 from asynclog.sinks import Memory
 from support.device import FakeSlot
 from support.interrupts import ctrl_c, each_point
@@ -101,8 +101,10 @@ def test_a_lone_tensor_that_changes_its_shape(device, logger, history):
 
 
 def test_slots_are_used_again(fake_device, logger, history, monkeypatch):
-    made, new_slot = [], events.EventTransfer.new_slot
-    monkeypatch.setattr(events.EventTransfer, "new_slot", lambda *a: made.append(1) or new_slot(*a))
+    made, new_slot = [], transfers.EventTransfer.new_slot
+    monkeypatch.setattr(
+        transfers.EventTransfer, "new_slot", lambda *a: made.append(1) or new_slot(*a)
+    )
     fake_device.resume()
     for step in range(30):
         with torch.inference_mode(step == 0):

@@ -14,7 +14,7 @@ from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.cli import main
 from asynclog.replaying import sending
 from asynclog.sinks import Jsonl, MLflow, TensorBoard, Wandb
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 from support import tensorboard, wandb
 from support.saved_logs import EVERYTHING, IN_EVERYTHING, curve_rows, row, write_log
 from support.waiting import run_script

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, read_jsonl, read_table, replay
-from asynclog.replaying import order
+from asynclog.replaying import target_contents
 from asynclog.sinks import TensorBoard
 from support import tensorboard
 from support.saved_logs import EVERYTHING, row, write_log
@@ -95,7 +95,11 @@ def test_while_the_next_job_is_running(target, logged):
 
 
 def test_a_row_that_comes_while_a_file_is_sorted_is_kept(monkeypatch):
-    saved, find, rows = save(range(2), 1), order._first_late_step, [row(3, {"loss": 2}, time=1e10)]
+    saved, find, rows = (
+        save(range(2), 1),
+        target_contents._first_late_step,
+        [row(3, {"loss": 2}, time=1e10)],
+    )
     job("run.jsonl", [2], 2)
 
     def meanwhile(log):
@@ -104,7 +108,7 @@ def test_a_row_that_comes_while_a_file_is_sorted_is_kept(monkeypatch):
         rows.clear()
         return find(log)
 
-    monkeypatch.setattr(order, "_first_late_step", meanwhile)
+    monkeypatch.setattr(target_contents, "_first_late_step", meanwhile)
     replay(saved, "run.jsonl")
     assert read_jsonl("run.jsonl")["loss"] == curve((range(2), 1), (range(2, 4), 2))
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.replaying.report import how_to_go_on
+from asynclog.replaying.session import how_to_resume
 from asynclog.runtime import shell
 from asynclog.sinks.wandb.runs import sync_advice
 from support.faults import Faulty
@@ -61,7 +61,7 @@ def test_powershell_reads_each_word_as_it_is(windows):
 
 
 def test_each_kind_of_command(windows):
-    assert how_to_go_on(["a b"], ["c"], 3, 4).endswith('asynclog replay "a b" c --skip "3,4"')
+    assert how_to_resume(["a b"], ["c"], 3, 4).endswith('asynclog replay "a b" c --skip "3,4"')
     run = SimpleNamespace(settings=SimpleNamespace(sync_dir="a b"))
     assert f'--include-online "{Path("a b").absolute()}"' in sync_advice(run)
     logger = AsyncLogger(Faulty(OSError()), spill_dir="a b")

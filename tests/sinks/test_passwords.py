@@ -12,7 +12,7 @@ from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.cli import main
 from asynclog.replaying import sending
 from asynclog.sinks import MLflow, TensorBoard, Tracker
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 from support.faults import replay_command, spilled_files
 from support.saved_logs import curve_rows, write_log
 from support.waiting import eventually

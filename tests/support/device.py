@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from asynclog.capture import snapshots
 from asynclog.core.locks import reentrant_lock
-from asynclog.device import clocks, devices, downloads, driver, events, kernel, transfers
+from asynclog.device import clocks, devices, downloads, driver, kernel, transfers
 
 _NEEDLESS_FUNCTIONS = (
     "cuCtxPushCurrent_v2",
@@ -29,8 +29,8 @@ class FakeDevice:
         monkeypatch.setattr(devices, "is_host", lambda tensor: False)
         monkeypatch.setattr(devices, "new_event", lambda _: FakeEvent(self))
         monkeypatch.setattr(devices, "stream_finder", lambda _: lambda: (0, None))
-        monkeypatch.setattr(events, "Slot", FakeSlot)
-        monkeypatch.setattr(downloads, "_under_way", deque())
+        monkeypatch.setattr(transfers, "Slot", FakeSlot)
+        monkeypatch.setattr(downloads, "_in_flight", deque())
         monkeypatch.setattr(downloads, "_spare_slots", defaultdict(list))
         monkeypatch.setattr(devices, "device_in_use", lambda: None)
         monkeypatch.setattr(clocks, "_clocks", {None: FakeClock(self)})
@@ -128,7 +128,7 @@ class FakeClock:
         pass
 
 
-class FakeSlot(events.Slot):
+class FakeSlot(transfers.Slot):
     """The copy reads its source at once, as later CPU ops do not wait. It writes at the event."""
 
     def __init__(self, memory, like):

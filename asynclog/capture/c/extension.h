@@ -25,7 +25,7 @@ typedef struct {
     // The C functions behind methods that are called for each tensor, and take no arguments.
     PyCFunction is_neg, storage_offset, untyped_storage, nbytes, resizable;
     PyObject *open, *close, *flatten;
-    long long lap, most_held_bytes, let_go_every, max_nesting, no_step, by_thread;
+    long long lap, max_held_bytes, release_every, max_nesting, no_step, by_thread;
     long long lowest_usual_address;
 } Constants;
 extern Constants constants;

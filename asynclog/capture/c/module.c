@@ -25,7 +25,7 @@ static PyObject *configure(PyObject *module, PyObject *arguments) {
     Constants given;
     if (!PyArg_ParseTuple(arguments, "OOOOOOOOLLLLLLL", &table, &tensor, &storage,
                           &given.tensor_type, &given.parameter_type, &given.open, &given.close,
-                          &given.flatten, &given.lap, &given.most_held_bytes, &given.let_go_every,
+                          &given.flatten, &given.lap, &given.max_held_bytes, &given.release_every,
                           &given.max_nesting, &given.no_step, &given.by_thread,
                           &given.lowest_usual_address)) {
         return NULL;

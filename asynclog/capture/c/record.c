@@ -10,7 +10,7 @@ enum {
     PYTHON_RECORD,
     KNOWN_PLANS,
     HELD,
-    LET_GO,
+    RELEASE_STORAGES,
     QUEUE,
     ACQUIRE_LOCK,
     RELEASE_LOCK,
@@ -89,8 +89,8 @@ static bool hold_storages(PyObject *parts, const Plan *plan, PyObject *storages,
     Py_XDECREF(entry);
     Py_XDECREF(cell);
     Py_XDECREF(stamp);
-    if (!is_held || PyList_Size(held) % constants.let_go_every) return is_held;
-    return discard(PyObject_CallNoArgs(PART(LET_GO)));
+    if (!is_held || PyList_Size(held) % constants.release_every) return is_held;
+    return discard(PyObject_CallNoArgs(PART(RELEASE_STORAGES)));
 }
 
 static bool find_span(PyObject *spans, long long *span) {

@@ -49,7 +49,7 @@ static bool check_storage(PyObject *tensor, const Leaf *leaf, Storage *last, PyO
     if (!to_integer(constants.nbytes(storage, NULL), &last->nbytes) || !last->nbytes) return false;
     long long is_resizable;
     return leaf->kind == HOST_TENSOR ||
-           (last->nbytes <= constants.most_held_bytes &&
+           (last->nbytes <= constants.max_held_bytes &&
             to_integer(constants.resizable(storage, NULL), &is_resizable) &&
             (!is_resizable || PyList_Append(to_hold, storage) == 0));
 }

@@ -16,7 +16,7 @@ from typing import Any
 from asynclog.errors import Rejected
 from asynclog.sinks.base import WarnOnce
 from asynclog.sinks.outages import BUSY_STATUSES
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 
 _CONNECT_S = 5.0
 _WARN_AFTER_S = 5.0

@@ -8,14 +8,14 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from asynclog.sinks.base import WarnOnce
-from asynclog.sinks.escaping import Spellings, escaper
+from asynclog.sinks.escaping import EscapedNames, escaper
 from asynclog.sinks.mlflow.failures import refused_files
 
 _MAX_KEY_LENGTH = 250
 _MAX_FILE_NAME_BYTES = 255
 _MAX_PATH_BYTES = 750  # object stores allow 1,024, with the run's own prefix
-# What every release of MLflow takes, on every platform. Stored runs hold these keys, so they must not
-# change. Keys are also paths: no empty, `.` or `..` parts.
+# What every release of MLflow takes, on every platform. Stored runs hold these keys, so they must
+# not change. Keys are also paths: no empty, `.` or `..` parts.
 _key_of = escaper(r"[^\w.\- /]|^/|/\Z|(?<=/)/|^\.|(?<=/)\.", max_length=_MAX_KEY_LENGTH)
 
 
@@ -23,16 +23,16 @@ class Keys:
     """This holds one run's keys. It asks the server about the run only if a name needs escaping."""
 
     def __init__(self, client: Any, run_id: str, warn_once: WarnOnce) -> None:
-        run_data = cache(lambda: client.get_run(run_id).data)
+        stored = cache(lambda: client.get_run(run_id).data)
         names_for = partial(_escaped_names, warn_once)
-        self.metrics = names_for("metric", _is_valid_key, lambda key: key in run_data().metrics)
-        self.parameters = names_for("parameter", _is_valid_key, lambda key: key in run_data().params)
+        self.metrics = names_for("metric", _is_valid_key, lambda key: key in stored().metrics)
+        self.parameters = names_for("parameter", _is_valid_key, lambda key: key in stored().params)
         self.artifacts = names_for(
             "artifact", _is_valid_path, lambda key: bool(client.list_artifacts(run_id, key))
         )
 
 
-def respell(names: Spellings, refusal: str) -> bool:
+def replace_refused(names: EscapedNames, refusal: str) -> bool:
     """Give new keys to the names that the server's error quotes. Return False if none changed.
 
     A server may be stricter than its client, if it is older or on Windows. A file store has no
@@ -52,7 +52,7 @@ def count_stored(sent: Iterable[str], refusal: str) -> int:
 
 def _escaped_names(
     warn_once: WarnOnce, kind: str, accepts: Callable[[str], bool], has: Callable[[str], bool]
-) -> Spellings:
+) -> EscapedNames:
     def renamed(name: str, key: str) -> None:
         warn_once(
             ("mlflow names", kind),
@@ -60,7 +60,7 @@ def _escaped_names(
             "too: MLflow forbids the name, or this run already has that spelling",
         )
 
-    return Spellings(accepts=accepts, escape=_escape, has=has, renamed=renamed)
+    return EscapedNames(accepts=accepts, escape=_escape, has=has, renamed=renamed)
 
 
 def _is_valid_key(name: str) -> bool:

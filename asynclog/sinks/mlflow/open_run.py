@@ -60,7 +60,7 @@ class OpenRun:
             self._write_config(media.content)
         elif isinstance(media.content, Image | Text | Histogram):
             upload = partial(self._log_artifact, media)
-            self._send(upload, lambda _: self._keys.artifacts.withdraw(media.name.__eq__))
+            self._send(upload, lambda _: self._keys.artifacts.escape_refused(media.name.__eq__))
 
     def end(self, outcome: Outcome, unless_ended: bool = False) -> None:
         def request() -> None:
@@ -114,7 +114,7 @@ class OpenRun:
             nonlocal points
             sent = (self._keys.metrics.key_of(name) for name, *_ in points)
             points = points[keys.count_stored(sent, refusal) :]
-            return keys.respell(self._keys.metrics, refusal)
+            return keys.replace_refused(self._keys.metrics, refusal)
 
         self._send(request, rename)
 
@@ -132,7 +132,7 @@ class OpenRun:
             new = [Param(key, text) for key, text in wanted.items() if key not in known]
             self._client.log_batch(self.id, params=new, synchronous=True)
 
-        self._send(request, lambda refusal: keys.respell(self._keys.parameters, refusal))
+        self._send(request, lambda refusal: keys.replace_refused(self._keys.parameters, refusal))
 
     def _log_artifact(self, media: Media) -> None:
         content, path = media.content, f"{self._keys.artifacts.key_of(media.name)}/{media.step}"

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from asynclog.core.state import Outcome
 from asynclog.runtime import terminal
 from asynclog.sinks.base import WarnOnce
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 
 ENDED = ("FINISHED", "FAILED", "KILLED")
 _BEST_FIRST: tuple[Outcome, ...] = ("finished", "killed", "failed")

@@ -11,10 +11,13 @@ from asynclog.errors import Rejected, needs_extra
 from asynclog.sinks.base import (
     BuiltInSink,
     Layers,
+    Only,
+    ReplayContext,
     SinkContext,
     check_axis,
     check_every,
     check_layers,
+    check_only,
 )
 from asynclog.sinks.binding import current_binding, recall, remember
 from asynclog.sinks.guard import guarded
@@ -33,9 +36,7 @@ from asynclog.sinks.mlflow.runs import (
     start_run,
     start_system_metrics,
 )
-from asynclog.sinks.replaying import ReplayContext
-from asynclog.sinks.selection import Only, check_only
-from asynclog.sinks.urls import without_passwords
+from asynclog.sinks.paths import without_passwords
 
 
 @guarded

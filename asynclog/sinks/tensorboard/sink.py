@@ -11,28 +11,29 @@ import numpy as np
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.entries import run_bounds
-from asynclog.core.exact import LAST_PLACE
+from asynclog.core.exact import MAX_X_VALUE
 from asynclog.core.media import Media
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.errors import Gone
-from asynclog.sinks import formats
+from asynclog.sinks import paths
 from asynclog.sinks.base import (
     SECOND_RUN_CURE,
     BuiltInSink,
+    Only,
+    ReplayContext,
     SinkContext,
     WarnOnce,
     check_axis,
     check_every,
+    check_only,
 )
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.guard import _lock_of, guarded
-from asynclog.sinks.replaying import ReplayContext
-from asynclog.sinks.selection import Only, check_only
+from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.config_tag import ConfigTag
 from asynclog.sinks.tensorboard.files import EventFiles, RemoteFiles, absolute, is_remote
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
-from asynclog.sinks.urls import without_passwords
 
 
 class AxisCheck:
@@ -50,7 +51,7 @@ class AxisCheck:
             self._warn_once(
                 ("axis tie", batch.axis),
                 f"{name!r} has several steps at which {batch.axis!r} is {place:,}, and TensorBoard "
-                f"shows only the last: {'count in larger units' if place == LAST_PLACE else fix}",
+                f"shows only the last: {'count in larger units' if place == MAX_X_VALUE else fix}",
             )
 
     def _find_tie(self, batch: Batch) -> tuple[str, int] | None:
@@ -118,7 +119,7 @@ class TensorBoard(BuiltInSink):
                 self.restart(context)
         else:
             shown = without_passwords(self.directory)
-            formats.check_directory_name(shown, context)
+            paths.check_directory_name(shown, context)
             if self._open_files(context) and context.resume_step is None:
                 context.warn_once(
                     ("second run", self.directory),
@@ -159,7 +160,7 @@ class TensorBoard(BuiltInSink):
         directory = without_passwords(self._opened_at or self.directory)
         with suppress(OSError):  # the working directory may be gone
             directory = absolute(directory)
-        return [directory + "/" * formats.has_jsonl_suffix(directory)]
+        return [directory + "/" * paths.has_jsonl_suffix(directory)]
 
     def _open_files(self, context: SinkContext) -> bool:
         """Return whether the directory already holds a run."""

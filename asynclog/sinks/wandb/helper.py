@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from asynclog.core.batch import Batch
-from asynclog.core.tables import names_in
+from asynclog.core.entries import names_in
 from asynclog.sinks.wandb.rows import log_row, rows_of
 from asynclog.sinks.wandb.service import wait_for_service
 

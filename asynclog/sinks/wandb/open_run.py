@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from asynclog.core.batch import Batch
+from asynclog.core.entries import names_in
 from asynclog.core.exact import plain_total
 from asynclog.core.media import Media
-from asynclog.core.tables import names_in
 from asynclog.errors import Gone, Rejected
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.wandb import hooks, runs, service

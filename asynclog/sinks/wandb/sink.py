@@ -10,14 +10,15 @@ from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks.base import (
     BuiltInSink,
     Layers,
+    Only,
     SinkContext,
     check_axis,
     check_every,
     check_layers,
+    check_only,
 )
 from asynclog.sinks.binding import recall, remember
 from asynclog.sinks.guard import guarded
-from asynclog.sinks.selection import Only, check_only
 from asynclog.sinks.wandb import hooks, runs
 from asynclog.sinks.wandb.open_run import OpenRun
 

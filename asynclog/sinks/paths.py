@@ -1,6 +1,7 @@
 """These helpers read a destination's path or URL: they detect its format, and hide passwords."""
 
 import os
+import re
 
 from asynclog.sinks.base import SinkContext
 
@@ -12,6 +13,14 @@ _TABLES = {".arrow", ".csv", ".feather", ".orc", ".parquet", ".tsv", ".xls", ".x
 _STORES = {".db", ".duckdb", ".h5", ".hdf5", ".sqlite", ".sqlite3"}
 _OBJECTS = {".npy", ".npz", ".pickle", ".pkl", ".pt", ".pth", ".toml", ".xml", ".yaml", ".yml"}
 _OTHER_FORMATS = _COMPRESSED | _TABLES | _STORES | _OBJECTS
+
+# A password may hold a `/`, as SQLAlchemy allows. A port followed by a path with a `@` is not a
+# password, and neither is the `::` that chains fsspec's URLs.
+_USER = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<user>[^/:@\s]*)(?::(?!\d+/|:)\S*|[^/\s]*)@")
+_SECRET = re.compile(
+    r"(?<=[?&;])[^=&;\s]*(?:pass|pwd|secret|token|key|sig|odbc|credential|auth(?!or=))[^&;\s]*[&;]?",
+    re.I,
+)
 
 
 def is_jsonl_path(path: str) -> bool:
@@ -53,3 +62,13 @@ def check_jsonl_name(path: str, context: SinkContext) -> None:
 def _suffix(path: str) -> str:
     """The suffix is empty if the path ends in a separator, and so plainly names a directory."""
     return os.path.splitext(path)[1].lower()
+
+
+def without_passwords(text: str) -> str:
+    """Remove secrets from URLs in the text. An HTTP URL also loses its user, often a token."""
+
+    def public(match: re.Match[str]) -> str:
+        scheme = match["scheme"]
+        return f"{scheme}://" if scheme.startswith("http") else f"{scheme}://{match['user']}@"
+
+    return _SECRET.sub("", _USER.sub(public, text)).rstrip("?&") if "://" in text else text
