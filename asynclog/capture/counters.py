@@ -7,9 +7,7 @@ follows once the step is known. It has a mark of the device's clock, for the rat
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Container
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +16,6 @@ from torch import Tensor
 from asynclog.capture import validation
 from asynclog.capture.open_spans import BY_THREAD
 from asynclog.capture.recorder import UNQUEUED, Recorder
-from asynclog.capture.steps import NameIds
 from asynclog.core.entries import NO_STEP
 from asynclog.core.metrics import amount_of, count_of
 from asynclog.core.names import check_name
@@ -28,20 +25,16 @@ from asynclog.device.clocks import Clock, current_clock
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
-_MAX_WAITING = 1_000  # calls of one counter, past which no `log` seems to be coming
-
 
 class Counters:
     """Any of the user's threads may call this."""
 
-    def __init__(self, recorder: Recorder, diagnostics: Diagnostics, has_ranks: bool) -> None:
+    def __init__(self, recorder: Recorder, diagnostics: Diagnostics) -> None:
         self.capture: Callable[[str, Any, int | None], None] | None = None  # for a CUDA graph
-        self.frameworks_step: int | None = None  # the one under way, while an integration trains
         # In a resumed run, the counters that have their totals. None if no total is missing.
         self.resumed: Container[str] | None = None
         self._recorder = recorder
         self._diagnostics = diagnostics
-        self._new_counter = partial(_Counter, recorder, diagnostics, has_ranks)
         self._by_name: dict[str, _Counter] = {}
         self.tags = itertools.count(BY_THREAD - 1, -1)  # which no span has for its id
         self.forward: Callable[[str, Any, int | None], None] | None = None  # in a child process
@@ -53,7 +46,7 @@ class Counters:
             name = check_name(name)
             if self.forward is None:
                 self._recorder.names.register([count_of(name)])
-            self._by_name.setdefault(name, self._new_counter(name))
+            self._by_name.setdefault(name, _Counter(self._recorder, name))
             self.warn_unless_among(self.resumed, name)
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             step = validation.check_step(step, f"the step of {name!r}")
@@ -65,8 +58,6 @@ class Counters:
         if self.capture is not None and devices.in_capture():
             self.capture(name, n, step)
             return
-        if step is None and (step := self._recorder.steps.fixed) is None:
-            step = self.frameworks_step
         counter, tag = self._by_name[name], next(self.tags)
         try:
             self._recorder.record(n, None, counter.label, 1, tag)
@@ -87,38 +78,18 @@ class Counters:
 
     def last_step(self, name: str) -> int | None:
         """None if this process itself does not count that."""
-        return self._by_name[name]._last_step if name in self._by_name else None
-
-    def stop_waiting(self) -> None:
-        with self._recorder.queue.lock:
-            self._recorder.collect()
-            for counter in list(self._by_name.values()):
-                counter.stop_waiting(None)
+        return self._by_name[name].calls.last_step if name in self._by_name else None
 
 
 class _Counter:
-    """Finds the step of each call. Its state changes under the queue's lock.
+    """The calls of one name. Its state changes under the queue's lock."""
 
-    Without a step, a call goes with the `log` before it if the loop logs and then counts, and
-    otherwise with the next. Such a loop shows by logging a name again that it had logged before its
-    first count.
-    """
-
-    def __init__(
-        self, recorder: Recorder, diagnostics: Diagnostics, has_ranks: bool, name: str
-    ) -> None:
+    def __init__(self, recorder: Recorder, name: str) -> None:
         self.label = amount_of(name).source
+        self.calls = recorder.clock.calls(name)
         self._name = name
         self._recorder = recorder
-        self._diagnostics = diagnostics
-        self._has_ranks = has_ranks
-        self._waiting: deque[_Call] = deque()
         self._last_mark: tuple[Clock | None, Any] = None, None
-        self._last_step = NO_STEP
-        self._names_before: NameIds | None = None  # empty once they have proved not to come again
-        # Since the last call: whether there was a `log`, and whether it had one of those names.
-        self._has_seen_log = self._follows_log = False
-        self._pace = _Pace()
 
     def add(self, tag: int, step: int | None) -> None:
         recorder, clock = self._recorder, current_clock()
@@ -126,86 +97,13 @@ class _Counter:
             mark = clock, clock.mark()
             (last_clock, start), self._last_mark = self._last_mark, mark
             marks = start if last_clock is clock else None, mark[1]
-            self._waiting.append(_Call(self._name, tag, recorder.spans.of_caller(), clock, *marks))
-            if step is None:
-                self._find_step()
-            else:
-                self._take(step)
+            call = _Call(self._name, tag, recorder.spans.of_caller(), clock, *marks)
+            recorder.clock.end(self.calls, partial(self._submit, call), call.span_id, step)
 
-    def see_log(self, step: int, names: NameIds) -> None:
-        if step >= self._recorder.steps.current:  # else it is late, as an evaluation may be
-            self._take(step)
-            self._pace.note_log(step)
-            self._has_seen_log = True
-            self._follows_log = not names.isdisjoint(self._names_before or ())
-            if self._follows_log or not self._names_before:
-                self._recorder.step_waiters.discard(self)
-
-    def stop_waiting(self, span_id: int | None) -> None:
-        """At an epoch's end they take its last step. Otherwise the loop may have gone further."""
-        steps = self._recorder.steps
-        if span_id is None and steps.fixed is None:
-            # Ranks must agree on the steps, and one that never logs has only its calls to go by.
-            self._guess_steps(1 if self._has_ranks else 0)
-        elif any(span_id in (None, call.span_id) for call in self._waiting.copy()):
-            self._take(max(steps.current_or(0), self._last_step))
-
-    def _find_step(self) -> None:
-        steps = self._recorder.steps
-        self._recorder.step_waiters.add(self)
-        self._pace.calls += 1
-        if self._names_before is None:
-            self._names_before = steps.logged_names()
-            self._follows_log = bool(self._names_before)
-        if self._follows_log:
-            self._take(steps.current_or(0))
-        elif self._has_seen_log:
-            self._names_before = frozenset()
-        elif len(self._waiting) >= _MAX_WAITING:
-            self._guess_steps(1)
-        self._has_seen_log = self._follows_log = False
-
-    def _guess_steps(self, usual_pace: float) -> None:
-        """They go on from the last call's step at the loop's pace, if that is known."""
-        steps = self._recorder.steps
-        if self._waiting and self._has_ranks and not steps.logged_names():
-            self._diagnostics.warn_once(
-                "counts without steps",
-                f"this rank counts {self._name!r} but logs nothing, so each count is taken for one "
-                "step: set logger.step in the loop, or pass the step",
-            )
-        before = max(self._last_step, steps.current_or(0) - 1)
-        pace = self._pace.steps_per_call or usual_pace
-        for number in range(1, len(self._waiting) + 1):
-            self._take_one(min(before + max(math.ceil(number * pace), 1), MAX_STEP))
-
-    def _take(self, step: int) -> None:
-        while self._waiting:
-            self._take_one(step)
-
-    def _take_one(self, step: int) -> None:
-        """Ctrl-C may stop this, and a signal handler may run it again in the middle."""
-        with suppress(IndexError):
-            if (call := self._waiting[0]).position == UNQUEUED:
-                call.step = self._last_step = step
-                self._recorder.queue.submit(call)
-            if self._waiting[0] is call:
-                del self._waiting[0]
-
-
-class _Pace:
-    """How far the loop's step moves for each call, as the last two `log` calls have shown."""
-
-    def __init__(self) -> None:
-        self.steps_per_call: float | None = None
-        self.calls = 0  # since the last `log` at a new step
-        self._step = NO_STEP
-
-    def note_log(self, step: int) -> None:
-        if step > self._step:
-            if self.calls and self._step != NO_STEP:
-                self.steps_per_call = (step - self._step) / self.calls
-            self._step, self.calls = step, 0
+    def _submit(self, call: "_Call", step: int) -> None:
+        if call.position == UNQUEUED:
+            call.step = step
+            self._recorder.queue.submit(call)
 
 
 class _Call(Task):

@@ -20,7 +20,8 @@ from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.plans import CallPlan, Leaves
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.snapshots import PlanMismatch
-from asynclog.capture.steps import NameIds, StepCounter, StepWaiters
+from asynclog.capture.step_clock import StepClock
+from asynclog.capture.steps import LogListeners, NameIds, StepCounter
 from asynclog.core.entries import NO_STEP
 from asynclog.core.names import check_name
 from asynclog.core.spans import NO_SPAN
@@ -30,7 +31,7 @@ from asynclog.device.ring import Copies
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
-UNQUEUED = -1  # the position of a task that is meant for `submit_once`
+UNQUEUED = -1  # the position of a task that Ctrl-C could cause to be submitted twice
 
 _DEFAULT_WEIGHT = 1  # compared by identity, which is safe for a tensor too
 _REAL = (int, float)
@@ -52,11 +53,13 @@ class Recorder:
         diagnostics: Diagnostics,
         *,
         first_step: int | None,
+        has_ranks: bool,
         takes_wandb_objects: bool,
     ) -> None:
         self.queue = queue
         self.steps = StepCounter(first_step)
-        self.step_waiters = StepWaiters()
+        self.log_listeners = LogListeners()
+        self.clock = StepClock(queue, self.steps, self.log_listeners, diagnostics, has_ranks)
         self.spans = OpenSpans()
         # `channel` sets these: the first in a parent process, and the second in its children.
         self.collect: Callable[[], None] = lambda: None
@@ -83,7 +86,7 @@ class Recorder:
                 queue.lock.release,
                 queue.items,
                 self.steps,
-                self.step_waiters,
+                self.log_listeners,
                 self.spans,
                 diagnostics.deferred,
                 diagnostics.run_deferred,
@@ -181,8 +184,8 @@ class Recorder:
                     queue.items.extend((record, *media))
                 else:
                     queue.items.append(record)
-                if self.step_waiters and not summary_only:
-                    self.step_waiters.see_log(step, plan.name_ids)
+                if self.log_listeners and not summary_only:
+                    self.log_listeners.see_log(step, plan.name_ids)
         finally:
             if copies:  # where the host is the bottleneck, the device has read them by now
                 cell, stamp, _ = first = copies[0]
@@ -222,8 +225,8 @@ class Recorder:
         with self.queue.lock:
             self.collect()
             self.steps.fix(step)
-            if self.step_waiters and step is not None:
-                self.step_waiters.stop_waiting()
+            if self.log_listeners and step is not None:
+                self.clock.release()
 
     def measure(self, source: str, name: str) -> Measure:
         """Where the values go that the method `source` measures under this name."""
@@ -232,12 +235,11 @@ class Recorder:
         with self.queue.lock:
             return self._measures.add(source, check_name(name))
 
-    def stop_waiting_for_steps(self, span_id: int | None = None) -> None:
-        """Give the current step to the measurements that have ended: all, or those of a span."""
+    def stop_waiting_for_steps(self, only_counts: bool = False) -> None:
+        """Queue all that has been measured so far, also in child processes."""
         with self.queue.lock:
-            if span_id is None:
-                self.collect()
-            self.step_waiters.stop_waiting(span_id)
+            self.collect()
+            self.clock.release(only_counts)
 
     def columns_for(self, names: list[str], numbers: Leaves) -> bytes:
         """For a record that a child process has sent. Under the queue's lock."""

@@ -1,4 +1,7 @@
-"""Which step a value gets when it is given none."""
+"""Which step `log`, media and summaries get when they are given none.
+
+Counts, timers and watches get theirs from `step_clock.py`, which listens to `log`.
+"""
 
 from collections.abc import Hashable
 from itertools import repeat
@@ -9,9 +12,7 @@ from asynclog.limits import MAX_STEP
 
 NameIds = frozenset[int]
 
-_MAX_WAITERS = 1_000
 _NO_NAMES: NameIds = frozenset()
-_NOWHERE = NO_STEP, _NO_NAMES
 
 
 class StepCounter:
@@ -53,9 +54,8 @@ class StepCounter:
         self._highest_counted = NO_STEP
         self._restored = dict.fromkeys(names, self._first)
         self._last_by_name = dict(self._restored)
-        # A curve is a series that never moves the step on: media, a timer, an epoch's summaries.
-        # Each has its last step, and the names of the last `log` that it took a step from.
-        self._last_by_curve: dict[Hashable, tuple[int, NameIds]] = {}
+        # A curve is a series that never moves the step on: media, or an epoch's summaries.
+        self._last_by_curve: dict[Hashable, int] = {}
 
     def current_or(self, default: int) -> int:
         step = self.current if (fixed := self.fixed) is None else fixed
@@ -113,25 +113,11 @@ class StepCounter:
 
     def place(self, curve: Hashable, given: int | None = None, default: int = 0) -> int:
         """The step of a curve's next point. `default` is for when there is no current step yet."""
-        last, names = self._last_by_curve.get(curve, _NOWHERE)
+        last = self._last_by_curve.get(curve, NO_STEP)
         step = self.current_or(default) if given is None else given
         if step < last and given is None and self.fixed is None and self.current != NO_STEP:
             step = max(last, self._highest_counted)
-        self._last_by_curve[curve] = step, names
-        return step
-
-    def follow(self, curve: Hashable, step: int, names: NameIds) -> int | None:
-        """The step of a curve's point that goes with a `log` of these names at `step`.
-
-        None if that `log` is behind the curve, as a late evaluation is. A curve goes back only with
-        the names that it followed before: then the user has started their steps again.
-        """
-        last, followed = self._last_by_curve.get(curve, _NOWHERE)
-        if self.fixed is not None:
-            step = self.fixed
-        elif step < last and names.isdisjoint(followed):
-            return None
-        self._last_by_curve[curve] = step, names
+        self._last_by_curve[curve] = step
         return step
 
     def _note_given_names(self) -> None:
@@ -143,37 +129,20 @@ class StepCounter:
         self.given_names, self.more_given_names = _NO_NAMES, None
 
 
-class StepWaiter(Protocol):
-    """A measurement, such as a timer's, that takes the step of the next `log`.
-
-    It discards itself once it has dealt with its step, so that Ctrl-C cannot lose it on the way.
-    """
-
-    def see_log(self, step: int, names: NameIds) -> None: ...
-
-    def stop_waiting(self, span_id: int | None) -> None:
-        """Take the current step, if it has ended and belongs to this span (None: to any)."""
+class LogListener(Protocol):
+    def see_log(self, step: int, names: NameIds) -> None:
+        """This runs inside `log`, under the queue's lock, once the call is queued."""
 
 
-class StepWaiters(dict[StepWaiter, None]):
-    """An ordered set. Any thread may add and discard; the rest is under the queue's lock."""
+class LogListeners(dict[LogListener, None]):
+    """An ordered set. Any thread may add and discard. While it is empty, it costs `log` no call."""
 
-    @property
-    def crowded(self) -> bool:
-        """So many are waiting that no `log` seems to be coming."""
-        return len(self) >= _MAX_WAITERS
+    def add(self, listener: LogListener) -> None:
+        self[listener] = None
 
-    def add(self, waiter: StepWaiter) -> None:
-        self[waiter] = None
-
-    def discard(self, waiter: StepWaiter) -> None:
-        self.pop(waiter, None)
+    def discard(self, listener: LogListener) -> None:
+        self.pop(listener, None)
 
     def see_log(self, step: int, names: NameIds) -> None:
-        for waiter in list(self):
-            waiter.see_log(step, names)
-
-    def stop_waiting(self, span_id: int | None = None) -> None:
-        """For when the next `log` cannot be waited for. Those that still run may yet see one."""
-        for waiter in list(self):
-            waiter.stop_waiting(span_id)
+        for listener in list(self):
+            listener.see_log(step, names)

@@ -33,7 +33,7 @@ def save(pipeline: Pipeline) -> dict[str, Any]:
         fault := pipeline.monitor.first_error
     ) is not None:  # the loop may have caught its first error
         raise NonFiniteError(f"{fault}, so this is no state to resume from")
-    steps, under_way = pipeline.recorder.steps, pipeline.counters.frameworks_step
+    steps, under_way = pipeline.recorder.steps, pipeline.recorder.clock.framework_step
     with pipeline.recorder.queue.lock:
         step, is_set = steps.current_or(NO_STEP), steps.fixed is not None
         names = sorted(pipeline.names.table[id] for id in steps.names_at(step))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from asynclog.capture.recorder import Recorder
-from asynclog.capture.steps import NameIds, StepWaiters
+from asynclog.capture.steps import LogListeners, NameIds
 from asynclog.core.entries import NO_STEP
 from asynclog.core.names import Names
 from asynclog.runtime.diagnostics import Diagnostics
@@ -22,7 +22,7 @@ class RecordedLoop(Loop):
     ) -> None:
         self.has_ranks = has_ranks
         self._steps = recorder.steps
-        self._waiters = recorder.step_waiters
+        self._listeners = recorder.log_listeners
         self._names = names
         self._diagnostics = diagnostics
         self._catch_up = catch_up
@@ -45,20 +45,17 @@ class RecordedLoop(Loop):
             self._catch_up(ids)
 
     def at_next_log(self, action: Callable[[int], None]) -> None:
-        self._waiters.add(_Waiter(action, self._waiters, self._diagnostics))
+        self._listeners.add(_Listener(action, self._listeners, self._diagnostics))
 
 
 @dataclass(unsafe_hash=True)  # so that asking twice for one action adds it once
-class _Waiter:
+class _Listener:
     action: Callable[[int], None]
-    waiters: StepWaiters = field(compare=False)
+    listeners: LogListeners = field(compare=False)
     diagnostics: Diagnostics = field(compare=False)
 
-    def stop_waiting(self, span_id: int | None) -> None:
-        """Only a real `log` will do."""
-
     def see_log(self, step: int, names: NameIds) -> None:
-        self.waiters.discard(self)  # first, as the action may ask again
+        self.listeners.discard(self)  # first, as the action may ask again
         try:
             self.action(step)
         except Exception as error:  # a sink's failure must not end the training

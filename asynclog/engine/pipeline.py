@@ -105,9 +105,10 @@ class Pipeline:
             PlanCache(names, self._ring),
             diagnostics,
             first_step=resume_step,
+            has_ranks=job is not None,
             takes_wandb_objects=takes_wandb_objects,
         )
-        self.counters = Counters(self.recorder, diagnostics, has_ranks=job is not None)
+        self.counters = Counters(self.recorder, diagnostics)
         self.channel = Channel(self.recorder, self.counters, self._note_loss)
         self._serves_children = serves_children
         self._load_kernel_early()
@@ -143,6 +144,7 @@ class Pipeline:
         self._worker = Worker(
             self._queue,
             self._reader,
+            self.recorder.clock,
             names,
             self.monitor,
             self.summaries,
@@ -274,6 +276,8 @@ class Pipeline:
         self.wait_for(request)
         self._start = start
         self.counters.restart()
+        with self._queue.lock:
+            self.recorder.clock.restart()
 
     def expect_totals(self, *, of_all_counters: bool = True) -> None:
         """This run resumes without a state, so a counter that lacks its total gets a warning."""
@@ -285,7 +289,7 @@ class Pipeline:
         """That counter's total or, with None, those of all. And the highest step so far."""
         request = TotalsRequest(counter)
         try:
-            self.counters.stop_waiting()
+            self.recorder.stop_waiting_for_steps(only_counts=True)
             self._queue.submit(request)
         except AsyncLogError:
             if (closing := self._queue.closing_barrier) is None or self.state is State.ORPHANED:

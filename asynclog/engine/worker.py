@@ -15,6 +15,7 @@ from asynclog.aggregation.monitor import Case, Monitor
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
+from asynclog.capture.step_clock import StepClock
 from asynclog.core.axis import has_steps
 from asynclog.core.entries import (
     NO_ENTRIES,
@@ -47,6 +48,7 @@ class Worker:
         self,
         queue: CallQueue,
         reader: QueueReader,
+        step_clock: StepClock,
         names: Names,
         monitor: Monitor,
         summaries: Summaries,
@@ -62,6 +64,7 @@ class Worker:
         self.highest_step = NO_STEP  # of all that this rank has logged
         self._queue = queue
         self._reader = reader
+        self._step_clock = step_clock
         self._names = names
         self._counts = Counts(names, diagnostics)
         self._extra_reductions = ExtraReductions(names, ranks.rank or 0)
@@ -152,7 +155,7 @@ class Worker:
             busy |= self._dispatcher.watch_sinks() | self._ranks.keeps_worker_awake
             if self._finished:
                 self.thread.stop()
-            elif not busy and self._queue.park_worker():
+            elif not busy and self._queue.park_worker() and not self._step_clock.is_waiting:
                 return
             else:
                 self.thread.nap(TICK_S)
@@ -162,6 +165,7 @@ class Worker:
         tasks: list[Task] = []
         points = NO_ENTRIES
         try:
+            self._step_clock.release_overdue()
             entries = self._reader.take(tasks)
             self._run([task for task in tasks if task.runs_first])
             tasks = [task for task in tasks if not task.runs_first]

@@ -62,8 +62,9 @@ class Feed:
                 self._log_or_warn(name, value, step, results)
 
     def note_step(self, step: int | None) -> None:
-        """The step under way, for the script's own counts. None once training is over."""
-        self.logger._pipeline.counters.frameworks_step = step
+        """The step under way, for the script's own counts and timers, and for a watch. None once
+        training is over."""
+        self.logger._recorder.clock.framework_step = step
 
     def has_logged(self, name: str, step: int) -> bool:
         return self._last_steps.get(name) == step

@@ -127,9 +127,8 @@ class AsyncLogCallback(pl.Callback):
             logger = self._own_logger = _logger_for(trainer)
         else:
             logger = self._feed.logger
-        step = partial(lightning_private.current_step, trainer)
         self.watch = self._watch = watching.start(
-            logger, pl_module, trainer.optimizers, self._watch_options, step
+            logger, pl_module, trainer.optimizers, self._watch_options
         )
 
     def on_train_batch_start(
@@ -137,6 +136,8 @@ class AsyncLogCallback(pl.Callback):
     ) -> None:
         if self._feed is not None:
             self._feed.note_step(lightning_private.current_step(trainer))
+        elif self._own_logger is not None:
+            Feed(self._own_logger).note_step(lightning_private.current_step(trainer))
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Any

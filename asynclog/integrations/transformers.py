@@ -194,7 +194,7 @@ class _Reporter(TrainerCallback):
         self._end_watch()  # an exception may have left one open
         if self._watch_options is not None and self._feed.is_active:
             watched = self._trainer.model, kwargs["optimizer"], self._watch_options
-            self.watch = watching.start(self._feed.logger, *watched, self._coming_step)
+            self.watch = watching.start(self._feed.logger, *watched)
             vars(self._trainer)["watch"] = self.watch
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:

@@ -1,7 +1,7 @@
 """The option `watch` of the frameworks' integrations."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from asynclog import AsyncLogger, Watch
@@ -23,24 +23,14 @@ def check_option(watch: Option) -> dict[str, Any] | None:
 
 
 def start(
-    logger: AsyncLogger,
-    model: Any,
-    optimizers: Any,
-    options: dict[str, Any],
-    step: Callable[[], int],
+    logger: AsyncLogger, model: Any, optimizers: Any, options: dict[str, Any]
 ) -> Watch | None:
-    """`step` gives the framework's number for the optimizer step that is under way.
-
-    Returns None, after a warning, if the framework's model or optimizer cannot be watched.
-    """
+    """Returns None, after a warning, if the framework's model or optimizer cannot be watched."""
     try:
-        watch = logger.watch(model, optimizers, **options)
+        return logger.watch(model, optimizers, **options)
     except CannotWatch as error:
         _go_on_without(error)
         return None
-    assert watch._watcher is not None
-    watch._watcher.take_steps_from(step)
-    return watch
 
 
 def follow(watch: Watch | None, optimizers: Sequence[Any]) -> bool:

@@ -6,11 +6,11 @@ marks at once, however long the fetch took, so the time between them is the time
 
 import time
 from collections.abc import Callable, Generator, Iterable, Sized
+from functools import partial
 from typing import Any, TypeVar
 
-from asynclog.capture.recorder import Recorder
+from asynclog.capture.recorder import UNQUEUED, Recorder
 from asynclog.capture.records import Record, float_record
-from asynclog.capture.steps import NameIds
 from asynclog.core.spans import Span
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device.clocks import Clock, current_clock
@@ -32,6 +32,7 @@ class Throughput(Task):
     ) -> None:
         self._recorder = recorder
         self._values = values
+        self._span_id = span.id
         self._index = index
         self._shown = shown
         self._title = f"{span.name} {index}"
@@ -39,7 +40,7 @@ class Throughput(Task):
         self.wait = recorder.measure("track", f"{prefix}/data_wait")
         self.rate = recorder.measure("track", f"{prefix}/steps_per_second")
         self.totals = progress_bar.Totals()
-        self._curve = self.wait.source, self.wait.name
+        self._calls = recorder.clock.calls((self.wait.source, self.wait.name))
 
     def batches(
         self, iterable: Iterable[T], total: int | None, move: Callable[[T], T] | None
@@ -56,47 +57,45 @@ class Throughput(Task):
         if self.totals.steps:
             progress_bar.print_report(self._title, self.totals, self._values)
 
-    def follow(self, iteration: "_Iteration", step: int, names: NameIds) -> None:
-        """Give an iteration the step of a `log` in it."""
-        if iteration.step is None:
-            iteration.step = self._recorder.steps.follow(self._curve, step, names)
-        if iteration.step is not None:
-            self._recorder.step_waiters.discard(iteration)
-
     def _measure(
         self, iterable: Iterable[T], bar: progress_bar.Bar, move: Callable[[T], T] | None
     ) -> Generator[T, None, None]:
-        clock = current_clock()
+        clock, step_clock, queue = current_clock(), self._recorder.clock, self._recorder.queue
         asked, began = clock.mark(), time.perf_counter()
         try:
             for batch in iterable:
                 iteration = _Iteration(self, clock, asked, time.perf_counter() - began)
+                set_step = partial(self._set_step, iteration)
                 try:
-                    self._recorder.step_waiters.add(iteration)
+                    step_clock.begin(self._calls, set_step)
                     yield batch if move is None else move(batch)
-                finally:
-                    self._recorder.step_waiters.discard(iteration)
+                except BaseException:  # as when the loop breaks out
+                    step_clock.cancel(self._calls, set_step)
+                    raise
                 bar.advance()
-                asked = self._finish(iteration)
+                asked = iteration.done = clock.mark()
+                with queue.lock:
+                    step_clock.end(self._calls, set_step, self._span_id, iteration.step)
                 if clock.device is None and (clock := current_clock()).device is not None:
                     asked = clock.mark()  # the first step has only now started the device
                 began = time.perf_counter()
         finally:
-            if self._shown and not self._recorder.queue.closed:
-                self._recorder.queue.submit(self)
+            if self._shown and not queue.closed:
+                with queue.lock:  # the report needs every iteration
+                    self._calls.release(default=self._index)
+                    queue.submit(self)
 
-    def _finish(self, iteration: "_Iteration") -> Any:
-        iteration.done = iteration.clock.mark()
-        with self._recorder.queue.lock:
-            if iteration.step is None:  # nothing was logged, as in validation
-                iteration.step = self._recorder.steps.place(self._curve, default=self._index)
-            self._recorder.queue.submit(iteration)
-        return iteration.done
+    def _set_step(self, iteration: "_Iteration", step: int) -> None:
+        if iteration.position == UNQUEUED:
+            iteration.step = step
+            if iteration.done is not None:
+                self._recorder.queue.submit(iteration)
 
 
 class _Iteration(Task):
     """One step: the batch was asked for, it came, and the work on it was done."""
 
+    position = UNQUEUED
     size = 2
 
     def __init__(self, throughput: Throughput, clock: Clock, asked: Any, wait_s: float) -> None:
@@ -109,12 +108,6 @@ class _Iteration(Task):
         self._wait_ms = wait_s * 1e3
         self._step_ms = self._idle_ms = 0.0  # known once it has arrived
         self._time = time.time()
-
-    def see_log(self, step: int, names: NameIds) -> None:
-        self._throughput.follow(self, step, names)
-
-    def stop_waiting(self, span_id: int | None) -> None:
-        """It waits only while it runs. `Throughput._finish` sees to one that had no `log`."""
 
     def has_arrived(self) -> bool:
         step_ms = self.clock.milliseconds(self._asked, self.done)

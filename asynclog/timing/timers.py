@@ -7,12 +7,9 @@ from typing import Any
 from asynclog.capture.measures import Measure
 from asynclog.capture.recorder import UNQUEUED, Recorder
 from asynclog.capture.records import Record, float_record
-from asynclog.capture.steps import NameIds
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.tasks import Task
 from asynclog.device.clocks import current_clock
-
-_MAX_LATE_LOGS = 16  # that a timing lets pass, since each `log` looks at all that wait
 
 
 class Timer:
@@ -26,10 +23,7 @@ class Timer:
 
     @uncompiled
     def __enter__(self) -> None:
-        timing = _Timing(self._recorder, self._measure, self._step)
-        if self._step is None:
-            self._recorder.step_waiters.add(timing)
-        self._running.append(timing)
+        self._running.append(_Timing(self._recorder, self._measure, self._step))
 
     @uncompiled
     def __exit__(
@@ -42,7 +36,7 @@ class Timer:
         if kind is None:
             timing.stop()
         else:
-            self._recorder.step_waiters.discard(timing)
+            timing.cancel()
 
 
 class _Timing(Task):
@@ -54,12 +48,13 @@ class _Timing(Task):
         self._recorder = recorder
         self._measure = measure
         self._step = step
-        self._curve = measure.source, measure.name
-        self._late_logs = 0
+        self._calls = recorder.clock.calls((measure.source, measure.name))
         self._span_id = recorder.spans.of_caller()
         self._end: Any = None
         self._ms: float | None = None
         self._time = time.time()
+        if step is None:
+            recorder.clock.begin(self._calls, self._set_step)
         self._clock = current_clock()
         self._start = self._clock.mark()
 
@@ -67,31 +62,16 @@ class _Timing(Task):
         end, recorder = self._clock.mark(), self._recorder
         with recorder.queue.lock:
             self._end = end
-            if self._step is not None or recorder.steps.fixed is not None:
-                self._take(recorder.steps.place(self._curve, self._step))
-            elif recorder.step_waiters.crowded:
-                recorder.stop_waiting_for_steps()
+            recorder.clock.end(self._calls, self._set_step, self._span_id, self._step)
 
-    def see_log(self, step: int, names: NameIds) -> None:
-        steps = self._recorder.steps
-        if self._step is not None:  # Ctrl-C stopped an earlier call
-            self._take(self._step)
-        elif (followed := steps.follow(self._curve, step, names)) is not None:
-            self._take(followed)
-        elif self._late_logs < _MAX_LATE_LOGS:
-            self._late_logs += 1
-        else:
-            self._take(steps.place(self._curve))
+    def cancel(self) -> None:
+        self._recorder.clock.cancel(self._calls, self._set_step)
 
-    def stop_waiting(self, span_id: int | None) -> None:
-        if self._end is not None and span_id in (None, self._span_id):
-            self._take(self._recorder.steps.place(self._curve, self._step))
-
-    def _take(self, step: int) -> None:
-        self._step = step
-        if self._end is not None:
-            self._recorder.submit_once(self)
-        self._recorder.step_waiters.discard(self)
+    def _set_step(self, step: int) -> None:
+        if self.position == UNQUEUED:
+            self._step = step
+            if self._end is not None:
+                self._recorder.queue.submit(self)
 
     def has_arrived(self) -> bool:
         self._ms = self._clock.milliseconds(self._start, self._end)

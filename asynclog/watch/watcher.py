@@ -1,6 +1,6 @@
 """The parts of one watch that run in the loop, put together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -8,6 +8,7 @@ from functools import partial
 from torch import nn
 from torch.optim import Optimizer
 
+from asynclog.capture.step_clock import OptimizerSteps
 from asynclog.core.locks import run_with_lock
 from asynclog.core.tasks import FunctionTask
 from asynclog.device.torch_private import count_autograd_nodes
@@ -24,7 +25,6 @@ from asynclog.watch.parameters import Parameters, holdings
 from asynclog.watch.reading import Measurement, Route, Ticket
 from asynclog.watch.statistics import Layers, source_of
 from asynclog.watch.stepper import Stepper
-from asynclog.watch.steps import StepFollower
 from asynclog.watch.table import Table
 
 _STEPS_OF_GRACE = 10  # for each watched module to be called
@@ -51,7 +51,6 @@ class Watcher:
         self.model = model
         self._every = every
         self._table, self._context = table, context
-        self._given_step: Callable[[], int | None] = lambda: context.recorder.steps.fixed
         self._of_parameters = [each for each in statistics if source_of(each) != "output"]
         of_outputs = [each for each in statistics if source_of(each) == "output"]
         self._modules = Layers(
@@ -60,7 +59,7 @@ class Watcher:
         self._outputs = Outputs(model, modules, context, self._send_skipped)
         self._steppers: list[Stepper] = []
         self._optimizer_hooks = ExitStack()
-        self._follower = StepFollower(context)
+        self._steps = OptimizerSteps(clock := context.recorder.clock)
         signals = Signals.of(context.scope, context.names)
 
         with ExitStack() as undo:
@@ -70,8 +69,9 @@ class Watcher:
             self._backward = BackwardOrder(self._parameters.by_name, self._warn_of_no_step)
             undo.callback(self._backward.finish)
             self._outputs.hook(undo)
-            undo.callback(context.recorder.step_waiters.discard, self._follower)
-            context.recorder.step_waiters.add(self._follower)
+            undo.callback(clock.stop_listening, self._steps)
+            with context.recorder.queue.lock:
+                clock.listen(self._steps)
             self._undo = undo.pop_all()
         alarm = Alarm(self._backward, table, statistics)
         self._route = Route(context.recorder, signals, table.serials, alarm)
@@ -93,10 +93,6 @@ class Watcher:
         self._steppers += [Stepper(index, self._every, self, self._context) for index in further]
         for optimizer, stepper in zip(optimizers, self._steppers, strict=True):
             OptimizerHooks(optimizer, stepper, self._optimizer_hooks)
-
-    def take_steps_from(self, source: Callable[[], int]) -> None:
-        """For a framework that knows them."""
-        self._given_step = source
 
     def load_kernel(self) -> None:
         """That waits for the device, which is better done early than in the loop or a capture."""
@@ -163,7 +159,7 @@ class Watcher:
     def new_ticket(self, optimizer: int | None, again: bool = False) -> Ticket:
         ticket = Ticket(self._route)
         with self._context.recorder.queue.lock:
-            self._follower.place(optimizer, ticket.take_step, self._given_step(), again)
+            self._steps.add(optimizer, ticket.take_step, again)
         return ticket
 
     def keep_for_replays(self, measurement: Measurement, optimizer: int | None) -> None:
@@ -183,7 +179,7 @@ class Watcher:
 
     def note_further_pass(self) -> None:
         self.take_outputs(in_capture=False)
-        self._follower.pass_over_nodes()
+        self._steps.ignore_nodes()
 
     def _send_replay(
         self, measurement: Measurement, optimizer: int | None, serial: int, step: int | None
@@ -216,10 +212,10 @@ class Watcher:
             if outputs := self.take_outputs(in_capture=False):
                 measurement = replace(self.new_measurement(), outputs=outputs, makes_points=False)
                 self.new_ticket(0).send(measurement)
-            self._follower.stop_waiting(None)  # so that what follows moves no other step
+            self._steps.release()  # so that what follows moves no other step
             for stepper in self._steppers:
                 stepper.search_last_backward()
-        self._follower.stop_waiting(None)
+        self._steps.release()
         self._context.recorder.queue.submit(FunctionTask(self._table.draw_soon))
 
     def _warn_of_silent_modules(self) -> None:

@@ -24,7 +24,7 @@ def test_timings_make_way_for_the_users_names(fake_device, logger, history, user
             logger.log(mine, 0)
         with logger.epoch(0) as epoch:
             for step in epoch.track([1, 2], quiet=True):
-                with logger.timer("block"):
+                with logger.timer("block", step):
                     fake_device.work(2)
                 logger.log(mine, step)
     curves = history()
@@ -225,5 +225,5 @@ def test_timers_do_not_pile_up_behind_late_steps(logger, history):
         with logger.timer("block"):
             pass
         logger.log(1, step, name=name)
-    assert len(logger._recorder.step_waiters) < 20
+    assert len(logger._recorder.log_listeners) < 20
     assert [step for step, _ in history()["time/block"]] == [500]

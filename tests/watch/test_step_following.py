@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.watch import steps
+from asynclog.capture import step_clock
 
 ORDERS = """
     FBOL FBLO FLBO FLSBO FSBOL FBOK FBKO FKSBO FBMLO FLBMO RFBOL RFLBO FBOVL VFLBO FBTOTL
@@ -146,7 +146,7 @@ def test_an_evaluation_with_gradients_between_the_step_and_its_loss(logger, hist
 @pytest.mark.parametrize("letters", ["FBOC", "FBCO", "FCBO", "FBO"])
 @pytest.mark.parametrize("resume_step", [None, 50])
 def test_a_loop_that_gives_no_steps(memory, letters, resume_step, monkeypatch):
-    monkeypatch.setattr(steps, "_MOST_WAITING", 2)
+    monkeypatch.setattr(step_clock, "_MAX_WAITING", 2)
     numbers = range(resume_step or 0, (resume_step or 0) + 5)
     with AsyncLogger(memory, resume_step=resume_step) as logger:
         Loop(logger, 30).watch().run(letters, numbers)
@@ -169,7 +169,7 @@ def test_a_loop_that_counts_from_1_finds_its_step_after_a_flush(logger, history)
 
 
 def test_counting_that_has_passed_a_loss_for_each_epoch_goes_on(logger, history, monkeypatch):
-    monkeypatch.setattr(steps, "_MOST_WAITING", 2)
+    monkeypatch.setattr(step_clock, "_MAX_WAITING", 2)
     loop = Loop(logger, 30).watch()
     for epoch in range(3):
         loop.run("FBO", range(5 * epoch, 5 * epoch + 5))
@@ -191,7 +191,8 @@ def test_a_fixed_step_decides(logger, history):
         logger.step = step
         loop.run("FBO", [step])
     assert history()["grad_max/w"] == own_numbers([5, 7, 20])
-    assert not logger._recorder.step_waiters  # so `log` has nothing more to do
+    logger.log(1.0)
+    assert not logger._recorder.log_listeners  # so `log` has nothing more to do
     logger.step = None
     loop.run("FBLO", [21, 22, 25])
     assert history()["grad_max/w"][3:] == own_numbers([21, 22, 25])
@@ -220,9 +221,10 @@ def test_two_optimizers(logger, history, letters, log_every):
     assert history()["grad_max/w"] == history()["grad_max/v"] == own_numbers(range(7))
 
 
-def test_many_optimizer_steps_to_each_of_the_loops(logger, history):
-    Loop(logger, 30).watch().run("FBOFBOFBOL", range(4))
-    assert history()["grad_max/w"] == own_numbers(range(4))
+def test_many_optimizer_steps_to_each_of_the_loops_are_not_merged(logger, history):
+    with pytest.warns(AsyncLogWarning, match="numbers them itself: set logger.step"):
+        Loop(logger, 30).watch().run("FBOFBOFBOL", range(4))
+        assert history()["grad_max/w"] == [(step, step // 3) for step in range(12)]
 
 
 def test_a_step_that_the_loop_gives_up_after_measuring(logger, history):

@@ -16,7 +16,7 @@ enum {
     RELEASE_LOCK,
     QUEUE_ITEMS,
     STEPS,
-    STEP_WAITERS,
+    LOG_LISTENERS,
     SPANS,
     DEFERRED,
     RUN_DEFERRED,
@@ -128,10 +128,10 @@ static bool enqueue(PyObject *parts, const Plan *plan, const Snapshot *snapshot,
     if (!step) return false;
     call->step = PyLong_AsLongLong(step);
     bool is_queued = queue_call(plan, snapshot, call, PART(QUEUE_ITEMS));
-    PyObject *waiters = PART(STEP_WAITERS);
-    if (is_queued && PyDict_Size(waiters)) {
+    PyObject *listeners = PART(LOG_LISTENERS);
+    if (is_queued && PyDict_Size(listeners)) {
         is_queued =
-            discard(PyObject_CallMethodObjArgs(waiters, names.see_log, step, plan->name_ids, NULL));
+            discard(PyObject_CallMethodObjArgs(listeners, names.see_log, step, plan->name_ids, NULL));
     }
     Py_DECREF(step);
     return is_queued;
