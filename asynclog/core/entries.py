@@ -47,7 +47,7 @@ SPAN = "tag"
 # - distributed: how far all ranks must be before the entry is written. A negative number marks a
 #   late entry, and counts how often its name has gone back to a lower step.
 WATERMARK = "tag"
-# - delivery: the number of the entry's window of `every` steps. In a watch's table, of its row.
+# - delivery: the number of the entry's window of `every` steps.
 WINDOW = "tag"
 
 Entries = NDArray[np.void]

@@ -53,10 +53,10 @@ from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks.base import Sink, SinkContext, is_second_run
 from asynclog.sinks.binding import opening
-from asynclog.watch.assembly import Quorum
 from asynclog.watch.context import Context, Graph
 from asynclog.watch.handle import Watches
-from asynclog.watch.tables import Tables
+from asynclog.watch.matching import Quorum
+from asynclog.watch.observer import Observers
 
 
 class Pipeline:
@@ -138,9 +138,9 @@ class Pipeline:
         self.summaries = Summaries(names, diagnostics)
         self._totals = Totals(names, start.totals)
         world, timeout_s = (1, 0.0) if job is None else (job.world, job.rank_timeout)
-        tables = Tables(names, diagnostics, Quorum(world, timeout_s, self._note_lost_layers))
+        observers = Observers(names, diagnostics, Quorum(world, timeout_s, self._note_lost_layers))
         shared = Context(self.recorder, names, diagnostics, world > 1, self.allows_kernels, Graph())
-        self.watches = Watches(tables, shared, self.drain)
+        self.watches = Watches(observers, shared, self.drain)
         self._worker = Worker(
             self._queue,
             self._reader,
@@ -150,7 +150,7 @@ class Pipeline:
             self.summaries,
             self._totals,
             self.ranks,
-            tables,
+            observers,
             self._dispatcher,
             self.unused_options.other_names,
             diagnostics,

@@ -17,6 +17,7 @@ from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.step_clock import StepClock
 from asynclog.core.axis import has_steps
+from asynclog.core.batch import Batch
 from asynclog.core.entries import (
     NO_ENTRIES,
     NO_STEP,
@@ -26,17 +27,16 @@ from asynclog.core.entries import (
     select,
     separate_layers,
 )
-from asynclog.core.layers import Block, LayerItem
 from asynclog.core.media import Media
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier, Count, Start, SummaryRequest, Task, TotalsRequest
 from asynclog.distributed.base import Ranks
 from asynclog.limits import TICK_S
-from asynclog.points.assembler import Extra
+from asynclog.points.assembler import Extra, Watched
 from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
-from asynclog.watch.tables import Tables
+from asynclog.watch.observer import Observers
 
 _BEFORE_ALL = -1  # as a position
 
@@ -54,7 +54,7 @@ class Worker:
         summaries: Summaries,
         totals: Totals,
         ranks: Ranks,
-        tables: Tables,
+        observers: Observers,
         dispatcher: Dispatcher,
         other_names: set[str],
         diagnostics: Diagnostics,
@@ -72,9 +72,9 @@ class Worker:
         self._monitor = monitor
         self._summaries = summaries
         self._ranks = ranks
-        self._tables = tables
+        self._observers = observers
         self._dispatcher = dispatcher
-        self._other_names = other_names  # it notes those of media there
+        self._other_names = other_names  # the worker adds the names of media
         self._diagnostics = diagnostics
         self._media: list[tuple[int, Media]] = []  # of this tick, with their positions
         self._nonfinite_media: list[tuple[str, int, float]] = []  # of those: name, step, element
@@ -151,7 +151,7 @@ class Worker:
             before = self._reader.position
             self._tick()
             busy = self._reader.position != before or self._dispatcher.is_holding
-            busy |= self._tables.waits_for_time
+            busy |= self._observers.is_holding
             busy |= self._dispatcher.watch_sinks() | self._ranks.keeps_worker_awake
             if self._finished:
                 self.thread.stop()
@@ -243,13 +243,12 @@ class Worker:
         extras.sort(key=itemgetter(0))
         self._note_summaries()
         barriers = self._barriers if settled else ()
-        blocks = self._through_tables(layers, barriers)
-        for item in (*blocks, *(item for _, item in extras)):
-            if isinstance(item, Block):
+        watched = self._observe(layers, barriers)
+        for _, item in watched:
+            if isinstance(item, Batch):
                 self._reach(int(item.steps.max()))
-            elif isinstance(item, Media):
-                self._other_names.add(item.name)
-        self._dispatcher.push(points, extras, blocks, barriers, None if alone else own)
+        self._other_names.update(x.name for _, x in (*watched, *extras) if isinstance(x, Media))
+        self._dispatcher.push(points, extras, watched, barriers, None if alone else own)
         return settled
 
     def _note_summaries(self) -> None:
@@ -257,13 +256,13 @@ class Worker:
         for request in [each for each in self._ended if each.done.is_set()]:
             self._ended.remove(request)
             values = as_dict(request.entries, self._names)
-            titles = self._summaries.curves.output_names(request.span.name, list(values))
-            self._monitor.latest.update(zip(titles, values.values(), strict=True))
+            output_names = self._summaries.curves.output_names(request.span.name, list(values))
+            self._monitor.latest.update(zip(output_names, values.values(), strict=True))
 
-    def _through_tables(self, layers: Entries, barriers: Sequence[Barrier]) -> list[LayerItem]:
-        hurry, closes = any(x.ends_windows for x in barriers), any(x.closes for x in barriers)
+    def _observe(self, layers: Entries, barriers: Sequence[Barrier]) -> list[Watched]:
+        flush, close = any(x.ends_windows for x in barriers), any(x.closes for x in barriers)
         try:
-            return self._tables.push(layers, time.monotonic(), hurry, closes)
+            return self._observers.push(layers, time.monotonic(), flush, close)
         except Exception as error:
             self._survive(error)
             return []

@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 
 from asynclog.core.batch import Item
 from asynclog.core.entries import ENTRY, NO_STEP, Entries, Indices, row_width
-from asynclog.core.layers import LayerItem
 from asynclog.core.tasks import Barrier
 from asynclog.limits import HOLD_S, MAX_STEP, RANK_TIMEOUT_S
 
 QUIET_S = 30.0
 
 Extra = tuple[int, Item]  # a position in the queue, and media or a summary, which no window reduces
+Watched = tuple[str, Item]  # the scope of a watch, and its points or media
 
 _ID_COUNT = np.iinfo(ENTRY["name"]).max + 1
 
@@ -34,7 +34,7 @@ class Tick(NamedTuple):
     entries: Entries  # of all ranks
     own: Entries | None  # with other ranks: this rank's new entries, which are ahead of `entries`
     extras: Sequence[Extra]  # sorted by position
-    layers: Sequence[LayerItem]
+    watched: Sequence[Watched]  # the assembler ignores their steps
     now: float
     is_awaited: bool  # a caller waits for the sinks, so nothing waits for HOLD_S
     wanted: Sequence[int]  # the caller needs these names' points, so they are final
@@ -61,14 +61,14 @@ class Assembler:
         entries: Entries,
         own: Entries | None,
         extras: Sequence[Extra],
-        layers: Sequence[LayerItem],
+        watched: Sequence[Watched],
         barriers: Sequence[Barrier],
         now: float,
     ) -> Tick:
-        is_quiet = self._has_gone_quiet(bool(len(entries) or extras or layers), own, now)
+        is_quiet = self._has_gone_quiet(bool(len(entries) or extras or watched), own, now)
         releases_all = is_quiet or any(barrier.ends_windows for barrier in barriers)
         wanted = [name for barrier in barriers for name in barrier.wanted]
-        return Tick(entries, own, extras, layers, now, bool(barriers), wanted, releases_all)
+        return Tick(entries, own, extras, watched, now, bool(barriers), wanted, releases_all)
 
     def follow(self, tick: Tick) -> None:
         """Record the tick's steps. The methods below need this, and nothing else does."""

@@ -2,19 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from asynclog.core.batch import Item
+import numpy as np
+
+from asynclog.core.axis import steps_of
+from asynclog.core.batch import Batch, Item
 from asynclog.core.entries import Entries
 from asynclog.core.flag import Flag
-from asynclog.core.layers import LayerItem
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import FRESH, Barrier, Start
 from asynclog.outbox import Outbox
-from asynclog.points.assembler import Assembler, Extra, Tick
+from asynclog.points.assembler import Assembler, Extra, Tick, Watched
 from asynclog.points.axes import Axis, Gate
-from asynclog.points.layer_feed import LayerFeed
-from asynclog.points.streams import Stream
+from asynclog.points.downsampling import Downsampler
+from asynclog.points.streams import StepOrder, Stream
 from asynclog.points.windows import Windows
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.sinks.base import Globs
@@ -23,18 +26,24 @@ from asynclog.sinks.base import Globs
 class View:
     """Gives one sink its part of a stream, on its axis. The worker owns it."""
 
-    def __init__(self, outbox: Outbox, every: int, axis: str | None) -> None:
+    def __init__(self, outbox: Outbox, names: Names, every: int, axis: str | None) -> None:
         """`every` and `axis` are the logger's."""
         self._outbox = outbox
+        self._names = names
         self._defaults = every, axis
         self._sink_count = len(outbox.binding.sinks)
         self.options = outbox.binding.options(every, axis)
         self.gate: Gate | None = None  # the dispatcher sets it if the sink has an axis
-        self._layer_feed = LayerFeed()
+        self._downsamplers: dict[str, Downsampler] = {}  # by the scope of a watch
+        # If the sink's steps only rise:
+        self._step_order = StepOrder()  # holds the watches' items
+        self._highest_step = 0  # of all items so far
 
     @property
     def is_holding(self) -> bool:
-        return self._layer_feed.is_holding or (self.gate is not None and self.gate.is_holding)
+        parts: list[Downsampler | StepOrder | Gate | None]
+        parts = [*self._downsamplers.values(), self._step_order, self.gate]
+        return any(part is not None and part.is_holding for part in parts)
 
     def update_options(self) -> None:
         """A wrapper may show the sinks beneath it only at its first write."""
@@ -44,9 +53,33 @@ class View:
 
     def push(self, items: list[Item], stream: Stream, tick: Tick) -> None:
         """Take the items that the stream gave in this tick."""
-        layers = self._layer_feed.push(tick, self.options, stream, items)
-        items = self.options.select(items) + layers
+        watched = [] if self.options.layers == "none" else self._downsample(tick)
+        if self.options.steps_only_rise:
+            for item in items:
+                self._reach(item)
+            in_order = self._step_order.push([(0, item) for item in watched], stream, tick)
+            watched = [self._at_highest_step(item) for _, item in in_order]
+        items = self.options.select(items) + watched
         self._outbox.put(items if self.gate is None else self.gate.push(items, tick))
+
+    def _downsample(self, tick: Tick) -> list[Item]:
+        for scope, _ in tick.watched:
+            if scope not in self._downsamplers:
+                self._downsamplers[scope] = Downsampler(self.options, self._names, tick.now)
+        due: list[Item] = []
+        for scope, downsampler in self._downsamplers.items():
+            due += downsampler.push([item for of, item in tick.watched if of == scope], tick)
+        return due
+
+    def _reach(self, item: Item) -> None:
+        self._highest_step = max(self._highest_step, int(steps_of(item).max()))
+
+    def _at_highest_step(self, item: Item) -> Item:
+        """A watch's window ends behind the loop's newest points, and the sink would refuse it."""
+        self._reach(item)
+        if isinstance(item, Batch):
+            return replace(item, steps=np.full_like(item.steps, self._highest_step))
+        return replace(item, step=self._highest_step)
 
 
 class Dispatcher:
@@ -108,7 +141,7 @@ class Dispatcher:
         self,
         entries: Entries,
         extras: Sequence[Extra],
-        layers: Sequence[LayerItem],
+        watched: Sequence[Watched],
         barriers: Sequence[Barrier],
         own: Entries | None = None,
     ) -> None:
@@ -117,7 +150,7 @@ class Dispatcher:
         With other ranks, `entries` are those of all ranks, and `own` are this rank's new ones.
         """
         self._update_views()
-        tick = self._assembler.begin_tick(entries, own, extras, layers, barriers, self._clock())
+        tick = self._assembler.begin_tick(entries, own, extras, watched, barriers, self._clock())
         if self._axes or not all(stream.takes_corrections for stream in self._streams):
             self._assembler.follow(tick)
         for axis in self._axes.values():
@@ -146,7 +179,7 @@ class Dispatcher:
         self._windows = windows  # by `every`
         self._axes: dict[str, Axis] = {}  # by counter
         self._streams: dict[Stream, list[View]] = {}
-        self._views = [View(each, *self._defaults) for each in self._outboxes]
+        self._views = [View(each, self._names, *self._defaults) for each in self._outboxes]
         for view in self._views:
             every, counter = view.options.every, view.options.axis
             if every not in windows:

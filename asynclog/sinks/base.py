@@ -200,8 +200,10 @@ def select(item: AnyItem, globs: Globs | None) -> AnyItem | None:
         return item
     if isinstance(item, Media):
         return item if isinstance(item.content, Config) or matches(item.name, globs) else None
-    taken = [id for id in np.unique(item.ids).tolist() if matches(item.names[id], globs)]
-    return item.take(np.isin(item.ids, taken)) if taken else None
+    is_taken = np.bincount(item.ids).astype(bool)  # by id: first, whether the batch has it
+    ids = is_taken.nonzero()[0]
+    is_taken[ids] = [matches(item.names[id], globs) for id in ids.tolist()]
+    return item.take(is_taken.take(item.ids)) if is_taken.any() else None
 
 
 @lru_cache(maxsize=4 * MAX_NAMES)

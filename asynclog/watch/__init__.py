@@ -1,8 +1,8 @@
-"""`logger.watch`: statistics of every layer at every step.
+"""`logger.watch` logs statistics of every layer at every optimizer step.
 
     the user's threads              |  the worker
-    stepper, outputs -> sums -------|-> reading -> the ranks -> assembly -> table -> delivery
-              losses -> steps ------|-> alarm                        spikes, heat map
+    stepper, outputs -> sums -------|-> reading -> the ranks -> matching -> observer -> views
+              losses -> steps ------|-> alarm                               spikes, heatmap
 
-`watcher` joins the parts on the left, `tables` those on the right, and users hold a `handle`.
+`watcher` connects the parts on the left, and users hold a `handle`.
 """

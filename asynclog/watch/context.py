@@ -1,4 +1,4 @@
-"""What the parts of one watch need from their logger."""
+"""The context holds what the parts of one watch need from their logger."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,15 +11,14 @@ from asynclog.core.names import Names
 from asynclog.core.state import State
 from asynclog.errors import AsyncLogError
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.watch.pieces import to_piece
-from asynclog.watch.sums import Piece
+from asynclog.watch.sums import Piece, to_piece
 
-# Sends what a graph has measured. Takes the replay's serial number, and its step if that is known.
+# This sends what a graph has measured. It takes the replay's number, and its step if that is known.
 Replay = Callable[[int, int | None], None]
 
 
 class Graph:
-    """The CUDA graph that is being captured under `logger.capture()`."""
+    """This represents the CUDA graph that is being captured under `logger.capture()`."""
 
     parts: list[Replay] | None = None  # None outside that block
 
@@ -40,8 +39,8 @@ class Context:
     has_ranks: bool
     allows_kernel: bool
     graph: Graph
-    scope: str = ""  # a part of its names, if the logger has several watches
-    logger: object = None  # which would close if nothing held it
+    scope: str = ""  # a part of the watch's names, if the logger has several watches
+    logger: object = None  # this reference keeps the logger from closing
 
     @property
     def is_open(self) -> bool:
@@ -49,7 +48,7 @@ class Context:
 
     @property
     def shared_step(self) -> int | None:
-        """The loop's, if all ranks are sure to see it change alike."""
+        """This is the loop's step, or None if the ranks could see it change at different times."""
         steps = self.recorder.steps
         return steps.fixed if self.has_ranks else steps.current_or(NO_STEP)
 
@@ -57,9 +56,9 @@ class Context:
         self.diagnostics.warn_once(("watch", self.scope, key), message)
 
     def pieces(
-        self, what: str, tensors: Iterable[tuple[int, Tensor]], titles: Sequence[str]
+        self, what: str, tensors: Iterable[tuple[int, Tensor]], layer_names: Sequence[str]
     ) -> list[Piece]:
-        """Of tensors with their layers. One that cannot be read must not end the training."""
+        """Take (layer, tensor) pairs. An unreadable tensor must not end the training."""
         pieces = []
         for layer, tensor in tensors:
             try:
@@ -67,7 +66,7 @@ class Context:
             except (TypeError, ValueError) as error:
                 self.warn_once(
                     ("unreadable", what),
-                    f"watch leaves out the {what} of {titles[layer]!r}, and any like it, so "
+                    f"watch leaves out the {what} of {layer_names[layer]!r}, and any like it, so "
                     f"{'grad_norm/total and ' * (what == 'gradient')}the search for NaN must do "
                     f"without them: {str(error).partition(':')[0]}",
                 )

@@ -1,4 +1,4 @@
-"""What `logger.watch` gives, and a logger's register of its watches."""
+"""`logger.watch` returns a `Watch`. `Watches` starts and lists the watches of one logger."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,55 +15,54 @@ from asynclog.errors import AsyncLogError
 from asynclog.sinks.base import check_count
 from asynclog.watch.context import Context
 from asynclog.watch.model import choose_modules, unwrap
+from asynclog.watch.observer import Observer, Observers
 from asynclog.watch.optimizers import check_optimizers
 from asynclog.watch.spikes import Spike
 from asynclog.watch.statistics import check_statistics
-from asynclog.watch.table import Table
-from asynclog.watch.tables import Tables
 from asynclog.watch.watcher import Watcher
 
 
 class Watch:
-    """Made by `AsyncLogger.watch`. It goes on until it, or its logger, is closed.
+    """`AsyncLogger.watch` makes this. It measures until you close it or its logger.
 
-    A copy, as in that of a model which holds one, is closed and empty.
+    A copy of a watch is closed and empty. Copying a model that holds a watch makes such a copy.
     """
 
     __module__ = "asynclog"  # for pickles
 
     _watcher: Watcher | None = None
-    _table: Table | None = None
+    _observer: Observer | None = None
     _statistics: Sequence[str] = ()
-    _catch_up: Callable[[], object]
+    _flush: Callable[[], object]
 
     @uncompiled
     def measure(self, optimizer: Optimizer | None = None) -> None:
         """Take this step's gradients now, and not as the last backward pass left them.
 
-        Call it if your loop completes them itself, as with an all-reduce of its own. Given one of
-        several optimizers, it takes only that one's.
+        Call it if your loop completes the gradients itself, as with an all-reduce of its own.
+        If you pass one of several optimizers, it takes only that optimizer's gradients.
         """
         if self._watcher is not None and self._watcher.is_open:
             self._watcher.measure(optimizer)
 
     @property
     def spikes(self) -> list[Spike]:
-        """Those of `grad_norm/total` that have arrived, on the rank that writes. Never waits."""
-        return [] if self._table is None else self._table.spikes.copy()
+        """List the spikes of `grad_norm/total` so far, on the rank that writes. It never waits."""
+        return [] if self._observer is None else self._observer.spikes.copy()
 
     @uncompiled
     def heatmap(self, statistic: str = "grad_norm") -> Any:
-        """A PIL image of that statistic, by layer and step. It waits for the steps so far."""
-        if self._table is None:
+        """Return a PIL image of the statistic, by layer and step. It waits for the steps so far."""
+        if self._observer is None:
             raise AsyncLogError("this is a copy of a watch, and has none of its values")
         if statistic not in self._statistics:
             watched = ", ".join(self._statistics)
             raise ValueError(f"{statistic!r:.60} is not watched: use one of {watched}")
-        self._catch_up()
-        return self._table.picture(statistic)
+        self._flush()
+        return self._observer.picture(statistic)
 
     def close(self) -> None:
-        """Take the hooks off, and log the heat map. Idempotent."""
+        """Remove the hooks, and log the heat map. A second call does nothing."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -77,20 +76,20 @@ class Watch:
     ) -> None:
         if self._watcher is not None:
             self._watcher.close(has_failed=kind is not None)
-            self._watcher = None  # and with it the model
+            self._watcher = None  # this frees the model too
 
     def __reduce__(self) -> tuple[type["Watch"], tuple[()]]:
         return Watch, ()
 
 
 class Watches:
-    """Of one logger. For the user's threads."""
+    """Each logger has one, which only the user's threads use."""
 
-    def __init__(self, tables: Tables, context: Context, catch_up: Callable[[], object]) -> None:
+    def __init__(self, observers: Observers, context: Context, flush: Callable[[], object]) -> None:
         self.graph = context.graph
-        self._tables = tables
+        self._observers = observers
         self._context = context
-        self._catch_up = catch_up
+        self._flush = flush
         self._by_scope: WeakValueDictionary[str, Watcher] = WeakValueDictionary()
 
     def start(
@@ -116,10 +115,10 @@ class Watches:
         context = replace(self._context, scope=scope, logger=logger)
 
         watch = Watch()
-        watch._table, watch._statistics = self._tables.table(scope), statistics
-        watch._catch_up = self._catch_up
+        watch._observer, watch._statistics = self._observers.get(scope), statistics
+        watch._flush = self._flush
         watch._watcher = self._by_scope[scope] = Watcher(
-            model, optimizers, modules, statistics, every, watch._table, context
+            model, optimizers, modules, statistics, every, watch._observer, context
         )
         return watch
 
@@ -131,7 +130,7 @@ class Watches:
             watcher.load_kernel()
 
     def _free_scope(self, kind: str) -> str:
-        """The first watch's names have none. Those of one beside it have its model's class."""
+        """The first watch has no scope in its names. A further watch has its model's class."""
         taken = {scope for scope, each in list(self._by_scope.items()) if each.is_open}
         scopes = itertools.chain(["", kind], (f"{kind}-{n}" for n in itertools.count(2)))
         return next(scope for scope in scopes if scope not in taken)

@@ -1,23 +1,27 @@
-"""Drawing one statistic as a picture of layers by steps.
+"""A heat map shows one statistic by layer and step. `History` keeps the values for it.
 
 Layers differ by orders of magnitude, so a cell's colour is its value over that layer's own median.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_ROWS = 160  # beyond that, neighbouring layers share one
+from asynclog.core.exact import Floats
+from asynclog.watch.statistics import widened
+
+_MOST_BINS = 400
+_MOST_ROWS = 160  # beyond that, neighbouring layers share a row
 _PLOT_WIDTH, _LEAST_PLOT_HEIGHT = 800, 320
 _LEAST_ROW_HEIGHT, _MOST_ROW_HEIGHT = 13, 26
 _MARGIN, _TOP, _BOTTOM = 12, 52, 72
 _LONGEST_LABEL = 60
 _TICKS = 8
 
-# Colours, at these powers of the base. They stand for a value over its layer's median.
+# These are the colours for a value over its layer's median, at these powers of the base.
 _STOPS = {
     -2: (33, 76, 150),
     -1: (116, 169, 214),
@@ -28,8 +32,48 @@ _STOPS = {
 _NONFINITE, _MISSING, _ORIGIN, _INK = (20, 20, 20), (205, 205, 205), (214, 0, 170), (40, 40, 40)
 
 
+class Bin(NamedTuple):
+    first_step: int
+    last_step: int
+    steps: int
+    peaks: NDArray[np.float32]  # see `History.add`
+
+    def merged(self, later: "Bin") -> "Bin":
+        peaks = np.fmax(widened(self.peaks, len(later.peaks), np.nan), later.peaks)
+        return Bin(self.first_step, later.last_step, self.steps + later.steps, peaks)
+
+
+class History:
+    """This keeps the whole run in bounded memory: when the bins are full, neighbours merge.
+
+    Only the worker adds steps. Any thread may copy `bins`.
+    """
+
+    def __init__(self) -> None:
+        self.bins: list[Bin] = []
+        self._steps_per_bin = 1
+
+    def add(self, step: int, row: Floats) -> None:
+        """A bin keeps each column's greatest decimal logarithm.
+
+        That is inf for a value of NaN or inf, and NaN where there is no value.
+        """
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logarithms = np.log10(np.where(np.isnan(row), np.inf, row)).astype(np.float32)
+        bins = self.bins
+        is_correction = bool(bins) and bins[-1].last_step == step
+        new = Bin(step, step, not is_correction, logarithms)
+        if is_correction or (bins and bins[-1].steps < self._steps_per_bin):
+            bins[-1] = bins[-1].merged(new)
+        elif len(bins) < _MOST_BINS:
+            bins.append(new)
+        else:
+            self.bins = [*map(Bin.merged, bins[::2], bins[1::2]), new]
+            self._steps_per_bin *= 2
+
+
 class Cells(NamedTuple):
-    """A row for each layer, and a column for each bin of steps."""
+    """The cells have a row for each layer, and a column for each bin of steps."""
 
     layers: Sequence[str]
     steps: Sequence[tuple[int, int]]  # each bin's first and last
@@ -37,15 +81,27 @@ class Cells(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """Where the first NaN or inf began."""
+    """The mark shows where the first NaN or inf began."""
 
-    rows: Sequence[int]
+    layer: str
     step: int
     caption: str
 
+    def rows_among(self, layers: Sequence[str]) -> list[int]:
+        """Return the layer's own row, or else the row of that module's first parameter."""
+        rows = [at for at, layer in enumerate(layers) if layer == self.layer]
+        return rows or [at for at, x in enumerate(layers) if x.startswith(f"{self.layer}.")][:1]
+
+
+def cells_of(bins: Sequence[Bin], layers: Mapping[int, str]) -> Cells:
+    """`layers` maps the columns to show to their labels."""
+    columns, width = list(layers), max(layers, default=-1) + 1
+    peaks = np.array([widened(each.peaks, width, np.nan)[columns] for each in bins], np.float32)
+    return Cells(list(layers.values()), [(x.first_step, x.last_step) for x in bins], peaks.T)
+
 
 def draw(title: str, cells: Cells, mark: Mark | None, base: float) -> Any:
-    """A PIL image. Neighbouring colours of its legend differ by the factor `base`."""
+    """Return a PIL image. Neighbouring colours of its legend differ by the factor `base`."""
     from PIL import Image, ImageDraw
 
     group = max(math.ceil(len(cells.layers) / _MOST_ROWS), 1)
@@ -64,10 +120,10 @@ def draw(title: str, cells: Cells, mark: Mark | None, base: float) -> Any:
     pen.text((left, _MARGIN), _legible(f"{title}, over each layer's own median"), _INK)
     colours = Image.fromarray(_colours(cells, group, base))
     picture.paste(colours.resize((_PLOT_WIDTH, height), Image.Resampling.NEAREST), (left, _TOP))
-    marked = {row // group for row in mark.rows} if mark else set()
+    marked = {row // group for row in mark.rows_among(cells.layers)} if mark else set()
     for row, (label, width) in enumerate(zip(labels, widths, strict=True)):
-        place = left - _MARGIN // 2 - width, _TOP + row * row_height + (row_height - 12) // 2
-        pen.text(place, label, _ORIGIN if row in marked else _INK)
+        position = left - _MARGIN // 2 - width, _TOP + row * row_height + (row_height - 12) // 2
+        pen.text(position, label, _ORIGIN if row in marked else _INK)
     _draw_steps(pen, cells.steps, left, _TOP + height)
     _draw_legend(pen, left, _TOP + height + 36, base)
 
@@ -82,7 +138,7 @@ def draw(title: str, cells: Cells, mark: Mark | None, base: float) -> Any:
 
 
 def _colours(cells: Cells, group: int, base: float) -> NDArray[np.uint8]:
-    """A group of layers shows the one that is furthest from its median."""
+    """A group of layers shows the layer that is furthest from its median."""
     usual = np.ma.median(np.ma.masked_invalid(cells.logarithms), axis=1, keepdims=True).filled(0)
     relative = (cells.logarithms - usual) / math.log10(base)
     is_always_zero = ~np.isfinite(relative).any(axis=1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Launches the kernels of sums.cu, whose layouts are repeated here."""
+"""This module launches the kernels of sums.cu. The constants here must match that file."""
 
 import struct
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from asynclog.device import driver
 from asynclog.device.torch_private import raw_stream
 
-MOST_TENSORS = 168  # of one launch
+MOST_TENSORS = 168  # in one launch
 KERNELS = {
     torch.float32: "sum_float32",
     torch.float16: "sum_float16",

@@ -1,4 +1,4 @@
-"""A model's modules and parameters, under the names that they have without any wrapper."""
+"""This module lists a model's modules and parameters, and leaves wrappers out of their names."""
 
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -31,7 +31,7 @@ class Node(NamedTuple):
 
 
 def unwrap(module: nn.Module) -> list[nn.Module]:
-    """The module, and each that it only wraps. That of DDP and the like is called `module`."""
+    """Return the module, and each module that it only wraps. DDP calls its child `module`."""
     children = dict(module.named_children())
     if "_fsdp_wrapped_module" in children:
         raise CannotWatch(
@@ -45,7 +45,7 @@ def unwrap(module: nn.Module) -> list[nn.Module]:
 
 
 def walk(model: nn.Module, parents_first: bool = True) -> Iterator[Node]:
-    """Each module once, in the order of their declaration."""
+    """Yield each module once, in the order of declaration."""
     seen: set[int] = set()
 
     def visit(name: str, outermost: nn.Module) -> Iterator[Node]:
@@ -61,7 +61,7 @@ def walk(model: nn.Module, parents_first: bool = True) -> Iterator[Node]:
 
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """A tied one comes once, under its first name."""
+    """A tied parameter appears once, under its first name."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
     for node in walk(model):
         for part, parameter in node.module.named_parameters(recurse=False):
@@ -74,7 +74,7 @@ def is_fully_sharded(model: nn.Module) -> bool:
 
 
 def choose_modules(model: nn.Module, outputs: object) -> dict[str, nn.Module]:
-    """Those to hook, by name, each after its children.
+    """Return the modules to hook, by name, each after its children.
 
     A hook goes on the outermost wrapper, which keeps it out of code that is compiled or recomputed.
     But the loop may call the model itself through any of its wrappers.
@@ -85,7 +85,7 @@ def choose_modules(model: nn.Module, outputs: object) -> dict[str, nn.Module]:
     nodes = [node for node in walk(model, parents_first=False) if _can_be_hooked(node.module)]
     chosen: set[str] = set()
     for each in wanted:
-        if not (found := [node.name for node in nodes if _is_meant(node, each)]):
+        if not (found := [node.name for node in nodes if _matches(node, each)]):
             some = ", ".join([f"{x.name} ({type(x.module).__name__})" for x in nodes if x.name][:6])
             has = f"It has {some} ..." if some else "It has none that takes hooks"
             raise ValueError(f"no module of the model fits outputs={each!r:.80}. {has}")
@@ -97,7 +97,7 @@ def choose_modules(model: nn.Module, outputs: object) -> dict[str, nn.Module]:
     }
 
 
-def _is_meant(node: Node, wanted: object) -> bool:
+def _matches(node: Node, wanted: object) -> bool:
     if isinstance(wanted, str):
         return node.name == wanted or bool(node.name and fnmatchcase(node.name, wanted))
     if isinstance(wanted, nn.Module):
@@ -108,7 +108,7 @@ def _is_meant(node: Node, wanted: object) -> bool:
 
 
 def _can_be_hooked(module: nn.Module) -> bool:
-    """TorchScript takes no hooks, and a ModuleList, for one, is never called."""
+    """TorchScript takes no hooks, and a container such as ModuleList is never called."""
     if isinstance(module, torch.jit.ScriptModule):
         return False
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)

@@ -1,4 +1,4 @@
-"""Hearing of an optimizer's backward passes and steps, also of steps that a GradScaler skips."""
+"""These hooks report an optimizer's backward passes and steps, even if a GradScaler skips one."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,19 +22,19 @@ _hooked: "WeakSet[OptimizerHooks]" = WeakSet()
 
 class Listener(Protocol):
     def see_backward(self, accumulates: bool) -> Callable[[], None] | None:
-        """A pass of autograd begins, over any model. Returns what to call when it has ended."""
+        """An autograd pass begins, over any model. Return a callback for its end."""
 
     def see_scale(self, scale: Tensor) -> None:
-        """A scaler begins its step. Gradients that it has not yet unscaled have this in them."""
+        """A scaler begins its step. Unless it has unscaled the gradients, they have this scale."""
 
     def see_unscaling(self, scale: Tensor) -> None:
-        """The gradients are about to be divided by this."""
+        """The gradients are about to be divided by this scale."""
 
     def see_gradients(self) -> None:
-        """They are as the optimizer gets them. It may be called again before the step is over."""
+        """The gradients are ready for the optimizer. This may be called twice in one step."""
 
     def see_step(self, scale: Tensor | None, found_inf: Tensor | None, is_skipped: bool) -> None:
-        """It is over. A fused optimizer skips by itself, if `found_inf` says so."""
+        """The step is over. A fused optimizer skips by itself, if `found_inf` says so."""
 
     def see_further_pass(self) -> None:
         """The optimizer has called its closure once more, as LBFGS does."""
@@ -55,7 +55,7 @@ def check_optimizers(given: object) -> list[Optimizer]:
 
 
 def unwrap(optimizer: Any) -> Any:
-    """The innermost one. A wrapper's own `step` may run no hooks, or not be called at all.
+    """Return the innermost optimizer. A wrapper's `step` may run no hooks, or never be called.
 
     Accelerate and Lightning name it `optimizer`. In others, such as Lookahead and SAM, it is the
     attribute that holds the same parameters.
@@ -69,14 +69,14 @@ def unwrap(optimizer: Any) -> Any:
 
 
 class OptimizerHooks:
-    """For the thread that steps."""
+    """The thread that steps the optimizer owns this."""
 
     def __init__(self, optimizer: Optimizer, listener: Listener, undo: ExitStack) -> None:
         self.optimizer = optimizer
-        self._scale: Tensor | None = None  # as a GradScaler last had it
+        self._scale: Tensor | None = None  # the GradScaler's last scale
         self._listener = listener
         self._has_stepped = False
-        self._thread: int | None = None  # that took the last step
+        self._thread: int | None = None  # the one that took the last step
         undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
         undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
         undo.callback(_hooked.discard, self)
@@ -84,7 +84,7 @@ class OptimizerHooks:
         _wrap_torch()
 
     def before_backward(self, accumulates: bool) -> Callable[[], None] | None:
-        """Another thread's pass is part of another training, and may end while this one clips."""
+        """Another thread's pass is part of another training, and may end during our clipping."""
         is_ours = self._thread in (None, get_ident())
         return self._listener.see_backward(accumulates) if is_ours else None
 
@@ -166,14 +166,14 @@ def _wrap_scaler(scaler_class: Any) -> None:
 
     @wraps(unscale)
     def watched_unscale(self: Any, optimizer: Any, *args: object, **kwargs: object) -> Any:
-        _tell(self, scaler_class, "unscale_", optimizer, OptimizerHooks.before_unscale)
+        _notify(self, scaler_class, "unscale_", optimizer, OptimizerHooks.before_unscale)
         return unscale(self, optimizer, *args, **kwargs)
 
     @wraps(step)
     def watched_step(self: Any, optimizer: Any, *args: object, **kwargs: object) -> Any:
-        told = _tell(self, scaler_class, "step", optimizer, OptimizerHooks.before_scaler_step)
+        notified = _notify(self, scaler_class, "step", optimizer, OptimizerHooks.before_scaler_step)
         result = step(self, optimizer, *args, **kwargs)
-        for hooks in told:
+        for hooks in notified:
             uncompiled(hooks.after_scaler_step)()
         return result
 
@@ -191,14 +191,14 @@ def _wrap_new_scaler(scaler_class: Any, /, **options: object) -> None:
 
 
 @uncompiled
-def _tell(
+def _notify(
     scaler: Any,
     owner: type,
     name: str,
     optimizer: Any,
     method: Callable[[OptimizerHooks, Tensor], None],
 ) -> list[OptimizerHooks]:
-    """`owner.name` is being called. If it is through `super()`, the subclass has told already."""
+    """Report a call of `owner.name`, unless a subclass has reported it and called `super()`."""
     found = [hooks for hooks in list(_hooked) if hooks.optimizer is unwrap(optimizer)]
     if not found or (scale := scale_of(scaler)) is None:
         return []

@@ -1,4 +1,4 @@
-"""Forward hooks that measure modules' outputs, in eager and in compiled code alike."""
+"""These forward hooks measure modules' outputs, in eager and in compiled code alike."""
 
 import itertools
 from collections import OrderedDict
@@ -25,27 +25,27 @@ from asynclog.device.torch_private import (
 from asynclog.watch.context import Context
 from asynclog.watch.sums import Sums, row_of
 
-_MOST_CALLS = 2**17  # of one step. Their rows take 6 MiB
-# Between the ops that it fuses, the compiler keeps these in float32. To hand one over would round
-# it, and so change the training. Its sums are taken inside the graph instead.
+_MOST_CALLS = 2**17  # in one step. Their rows take 6 MiB
+# Between the ops that it fuses, the compiler keeps these in float32. Passing such a tensor to our
+# op would round it, and so change the training. Its sums are taken inside the graph instead.
 _ROUNDED = (torch.bfloat16, torch.float16)
 
-_serials = itertools.count()
-_hooks: "WeakValueDictionary[int, _Hook]" = WeakValueDictionary()  # by serial
+_hook_ids = itertools.count()
+_hooks: "WeakValueDictionary[int, _Hook]" = WeakValueDictionary()  # by hook id
 
 
 class Passes(Sums):
-    """The outputs of one step's forward passes, with a row for each call of a module."""
+    """This holds the sums of one step's outputs, with a row for each call of a module."""
 
     def __init__(self, allows_kernel: bool, step: int | None) -> None:
         super().__init__(allows_kernel)
-        self.step = step  # the loop's, at the last
+        self.step = step  # the loop's step at the last call
         self.seen_forward: set[int] = set()  # layers
-        self.forward_order: list[int] | None = None  # of the layers, if the rows have another
+        self.forward_order: list[int] | None = None  # of the layers, if the rows are in another
 
 
 class Outputs:
-    """Any thread may run a forward pass, and autograd's do to recompute one."""
+    """Any thread may run a forward pass, and autograd's threads may recompute one."""
 
     def __init__(
         self,
@@ -56,10 +56,10 @@ class Outputs:
     ) -> None:
         """`send_skipped` gets the outputs of a batch that the loop has dropped, with its step."""
         self.is_wanted = True  # the coming step is to be measured
-        self.unseen = dict(enumerate(modules))  # the names of those whose hook has not yet run
+        self.unseen = dict(enumerate(modules))  # the modules whose hook has not yet run
         self._model = model
         self._modules = modules
-        self._titles = list(modules)
+        self._layer_names = list(modules)
         self._context = context
         self._send_skipped = send_skipped
         self._lock = context.recorder.queue.lock
@@ -73,7 +73,7 @@ class Outputs:
             undo.callback(module.register_forward_hook(_Hook(self, layer)).remove)
 
     def take(self, in_capture: bool) -> list[Passes]:
-        """Since the last call. A pass in evaluation mode counts only if the step had no other."""
+        """Return the new passes. Evaluation mode counts only if the step had no other pass."""
         with self._lock:
             found = [self._passes.pop((in_capture, mode), None) for mode in (True, False)]
         return [each for each in found if each is not None][:1]
@@ -82,7 +82,7 @@ class Outputs:
         self._first_calls[layer] = None
 
     def see(self, layer: int, output: Tensor, size: int = 0) -> None:
-        """With a `size`, it is the sums of an output of so many elements."""
+        """With a `size`, `output` is the row of sums for an output with that many elements."""
         in_capture = devices.in_capture()
         if not (self.is_wanted or in_capture) or not self._context.is_open:
             return
@@ -98,8 +98,8 @@ class Outputs:
             elif layer in passes.seen_forward:  # it is being recomputed
                 return
             elif passes.forward_order is None:
-                # By reentrant checkpointing, whose first pass looks like an evaluation.
-                passes.forward_order = [*self._first_calls, *range(len(self._titles))]
+                # This is reentrant checkpointing, whose first pass looks like an evaluation.
+                passes.forward_order = [*self._first_calls, *range(len(self._layer_names))]
             if passes.count >= _MOST_CALLS:
                 self._context.warn_once(
                     "too many outputs",
@@ -109,14 +109,14 @@ class Outputs:
             elif size:
                 passes.add_row(layer, size, output)
             else:
-                passes.add(self._context.pieces("output", [(layer, output)], self._titles))
+                passes.add(self._context.pieces("output", [(layer, output)], self._layer_names))
 
     def _current_passes(self, in_capture: bool) -> Passes:
-        """If the loop's step has moved on, and no gradient is left of them, they were skipped."""
+        """The loop has dropped a batch if its step has moved on, and no gradient is left."""
         key, step = (in_capture, self._model.training), self._context.shared_step
         passes = self._passes.get(key)
         if passes is not None and passes.step != step and key == (False, True):
-            # The step that is set comes before its pass, and the one that is logged after it.
+            # The loop sets `logger.step` before a pass, but logs a step after the pass.
             own = step if self._context.recorder.steps.fixed is None else passes.step
             passes.step = step
             is_dropped = all(parameter.grad is None for parameter in self._model.parameters())
@@ -131,10 +131,10 @@ class _Hook:
     def __init__(self, outputs: Outputs, layer: int) -> None:
         self.see = partial(outputs.see, layer)
         self._note_call = partial(outputs.note_call, layer)
-        serial = next(_serials)
-        _hooks[serial] = self
+        hook_id = next(_hook_ids)
+        _hooks[hook_id] = self
         # For compiled code. An int would be a constant, and each block would need its own graph.
-        self._serial = torch.tensor(serial, device="cpu")
+        self._hook_id = torch.tensor(hook_id, device="cpu")
 
     def __call__(self, module: nn.Module, inputs: object, output: object) -> None:
         if not torch.is_grad_enabled():
@@ -149,13 +149,13 @@ class _Hook:
         local: Any = tensor.detach()
         local = local.to_local() if is_dtensor(local) else local
         if local.dtype in _ROUNDED and local.numel() > 0:
-            _see_in_graph(self._serial, row_of(local), local.numel())
+            _see_in_graph(self._hook_id, row_of(local), local.numel())
         else:
-            _see_in_graph(self._serial, local, 0)
+            _see_in_graph(self._hook_id, local, 0)
 
 
 def _first_float(output: object) -> Tensor | None:
-    """Of a tuple or a mapping, that is as a rule the hidden state."""
+    """In a tuple or a mapping, the first float tensor is usually the hidden state."""
     if isinstance(output, Tensor):
         return output if output.is_floating_point() or output.is_complex() else None
     if isinstance(output, dict):
@@ -166,20 +166,20 @@ def _first_float(output: object) -> Tensor | None:
     return None
 
 
-def _see(serial: Tensor, output: Tensor, size: int) -> None:
-    if (hook := _hooks.get(int(serial))) is not None:
+def _see(hook_id: Tensor, output: Tensor, size: int) -> None:
+    if (hook := _hooks.get(int(hook_id))) is not None:
         hook.see(output, size)
 
 
 _see_in_graph = define_effect(
-    "asynclog::watch", "(Tensor serial, Tensor output, SymInt size) -> ()", _see
+    "asynclog::watch", "(Tensor hook_id, Tensor output, SymInt size) -> ()", _see
 )
 
 
 def _keep_out_of_copies(hooks: Any) -> Callable[[], None]:
-    """Have `deepcopy` and `pickle` leave our hooks out of this dict. Gives what undoes that.
+    """Have `deepcopy` and `pickle` leave our hooks out of this dict. Return an undo function.
 
-    So an average of the model is not watched, and a saved one loads without asynclog.
+    So an averaged copy of the model is not watched, and a saved model loads without asynclog.
     """
 
     def others() -> list[tuple[int, object]]:

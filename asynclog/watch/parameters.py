@@ -1,4 +1,4 @@
-"""A model's parameters, shared out among its optimizers, and taking their sums."""
+"""This module assigns a model's parameters to its optimizers, and measures them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,13 +9,12 @@ from torch.optim import Optimizer
 from asynclog.device.torch_private import is_dtensor
 from asynclog.watch.context import Context
 from asynclog.watch.model import named_parameters
-from asynclog.watch.pieces import count_shards
 from asynclog.watch.statistics import Layers
-from asynclog.watch.sums import Sums
+from asynclog.watch.sums import Sums, count_shards
 
 
 def holdings(optimizers: Sequence[Optimizer]) -> list[list[int]]:
-    """The ids of each one's parameters."""
+    """Return the ids of each optimizer's parameters."""
     return [[id(p) for group in x.param_groups for p in group["params"]] for x in optimizers]
 
 
@@ -26,7 +25,7 @@ def gradients_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 class Parameters:
-    """As they are now. It is made anew when the optimizers' holdings change."""
+    """The watcher builds this again whenever an optimizer's set of parameters changes."""
 
     def __init__(
         self,
@@ -42,12 +41,12 @@ class Parameters:
         self._context = context
 
         layer_of = {id(tensor): layer for layer, tensor in enumerate(tensors)}
-        # For each optimizer: the layers that it steps, and those whose weights go with its step.
+        # For each optimizer: the layers that it steps, and those whose weights are measured then.
         self._stepped = [
             sorted({layer_of[x] for x in ids if x in layer_of}) for ids in self.holdings
         ]
         others = set(range(len(tensors))).difference(*self._stepped[1:])
-        self._weighed = [sorted({*self._stepped[0], *others}), *self._stepped[1:]]
+        self._weight_layers = [sorted({*self._stepped[0], *others}), *self._stepped[1:]]
 
         shards = list(map(count_shards, tensors))
         if not context.has_ranks and max(shards, default=1) > 1:
@@ -73,7 +72,7 @@ class Parameters:
         tensors = self._tensors
         return [
             (x, tensors[x])
-            for x in self._weighed[optimizer]
+            for x in self._weight_layers[optimizer]
             if not nn.parameter.is_lazy(tensors[x])
         ]
 
@@ -81,7 +80,7 @@ class Parameters:
         return {layer: self.local(layer) for layer, _ in self.gradients(optimizer)}
 
     def local(self, layer: int) -> Tensor:
-        """This rank's part of its weight."""
+        """Return this rank's part of the layer's weight."""
         weight: Any = self._tensors[layer].detach()
         return weight.to_local() if is_dtensor(weight) else weight
 

@@ -1,4 +1,4 @@
-"""One optimizer step's sums, on their way from the device to the worker."""
+"""Two tasks bring the worker a measurement: first its sums, and later its step."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -13,30 +13,29 @@ from asynclog.core.entries import Entries, join
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device import devices
 from asynclog.device.downloads import HostCopy
-from asynclog.watch.alarm import Alarm
-from asynclog.watch.assembly import Signals
-from asynclog.watch.origin import Origin
+from asynclog.watch.alarm import Alarm, Origin
+from asynclog.watch.observer import Observer
 from asynclog.watch.outputs import Passes
 from asynclog.watch.statistics import Layers, Source
 from asynclog.watch.sums import Sums, Table, Totals, to_totals
 
-# At a lower scale than this, an overflow is not the scale's doing, and skipping will not cure it.
+# Below this scale, an overflow is not caused by the scale, and skipping cannot fix it.
 _LEAST_USEFUL_SCALE = 2.0**-10
 
 
 @dataclass
 class Measurement:
-    """On the device. That of a CUDA graph is filled anew by each replay."""
+    """This holds one optimizer step's sums on the device. Each replay of a graph refills it."""
 
     parameters: Layers
     modules: Layers
     outputs: list[Passes] = field(default_factory=list)
     sums: dict[Source, Sums] = field(default_factory=dict)  # of the parameters
     makes_points: bool = True  # if not, it is only searched for NaN
-    # What a GradScaler did.
+    # With a GradScaler:
     scale: Tensor | None = None
-    divisor: Tensor | None = None  # that was still in the gradients
-    found_inf: Tensor | None = None  # it left the skipping to the optimizer
+    divisor: Tensor | None = None  # the scale that was still in the gradients
+    found_inf: Tensor | None = None  # if the scaler left the skipping to the optimizer
     was_skipped: bool = False
 
     def tables(self) -> Iterator[tuple[Source, Table]]:
@@ -47,72 +46,72 @@ class Measurement:
 
 
 class Route(NamedTuple):
-    """What all readings of one watch have in common."""
+    """All measurements of one watch go to these."""
 
     recorder: Recorder
-    signals: Signals
-    serials: Iterator[int]
+    observer: Observer
     alarm: Alarm
 
 
 class Ticket:
-    """Joins a measurement and its step, which come in either order. For the user's threads."""
+    """The user's threads give this a measurement and its step, in either order."""
 
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._note = _StepNote(route)
+        self._step_task = _StepTask(route)
 
     def take_step(self, step: int, is_guess: bool) -> None:
-        """Under the queue's lock."""
-        self._note.step, self._note.is_guess = step, is_guess
-        self._submit_note()
+        """The caller holds the queue's lock."""
+        self._step_task.step, self._step_task.is_guess = step, is_guess
+        self._submit_step()
 
     def send(self, measurement: Measurement) -> None:
-        """Copy it to the host, as it is in stream order. Nothing on the device is kept."""
-        recorder, reading = self._route.recorder, _Reading(measurement, self._route)
+        """Copy the sums to the host in stream order, and keep no tensor on the device."""
+        recorder, sums = self._route.recorder, _SumsTask(measurement, self._route)
         with recorder.queue.lock:
             if measurement.makes_points:
-                reading.serial = next(self._route.serials)
-            recorder.submit_once(reading)
-            self._note.reading = reading
-            self._submit_note()
+                sums.sequence_number = next(self._route.observer.sequence_numbers)
+            recorder.submit_once(sums)
+            self._step_task.sums = sums
+            self._submit_step()
 
-    def _submit_note(self) -> None:
-        if self._note.step is not None and self._note.reading is not None:
-            self._route.recorder.submit_once(self._note)
+    def _submit_step(self) -> None:
+        if self._step_task.step is not None and self._step_task.sums is not None:
+            self._route.recorder.submit_once(self._step_task)
 
 
-class _StepNote(Task):
+class _StepTask(Task):
     position = UNQUEUED
-    runs_first = True  # so that where a NaN began is told before the loss that it spoilt
+    runs_first = True  # so that the origin of a NaN is reported before the NaN loss
 
     def __init__(self, route: Route) -> None:
         self.step: int | None = None
         self.is_guess = False
-        self.reading: _Reading | None = None
+        self.sums: _SumsTask | None = None
         self._route = route
 
     def run(self, worker: TaskHandler) -> None:
-        assert self.step is not None and self.reading is not None
-        if (origin := self.reading.origin) is not None:
-            self._route.alarm.sound(origin, self.step, worker)
-        if (serial := self.reading.serial) is not None:
-            worker.send_layers(self._route.signals.step_is(serial, self.step, self.is_guess))
+        assert self.step is not None and self.sums is not None
+        if (origin := self.sums.origin) is not None:
+            self._route.alarm.report(origin, self.step, worker)
+        if (number := self.sums.sequence_number) is not None:
+            signals = self._route.observer.signals
+            worker.send_layers(signals.step_is(number, self.step, self.is_guess))
 
 
-class _Reading(Task):
+class _SumsTask(Task):
     position = UNQUEUED
-    runs_first = True  # as its note does
+    runs_first = True  # so that it runs before its step's task
 
     def __init__(self, measurement: Measurement, route: Route) -> None:
-        self.serial: int | None = None  # if it makes points
+        self.sequence_number: int | None = None  # if it makes points
         self.origin: Origin | None = None  # once it has run
         m, tables = measurement, [each for each in measurement.tables() if each[1].rows]
         of_scaler = {"scale": m.scale, "divisor": m.divisor, "found_inf": m.found_inf}
         scalars = {name: x for name, x in of_scaler.items() if x is not None}
         tensors = [*(table.sums for _, table in tables), *scalars.values()]
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
-        # No tensor is private: a graph's are written again.
+        # No tensor is private, since a graph writes its tensors again.
         self._tables = [(source, HostCopy(x.sums, False), x.rows) for source, x in tables]
         self._scalars = {name: HostCopy(x, False) for name, x in scalars.items()}
         self._events = list(map(devices.record_event, devices.devices_of(tensors)))
@@ -131,20 +130,20 @@ class _Reading(Task):
         taken = {of: x for of, x in totals.items() if not is_skipped or of in ("weight", "output")}
 
         suspects = totals if scalars.get("scale", 1) < _LEAST_USEFUL_SCALE else taken
-        titles = self._parameters.layer_names, self._modules.layer_names
-        self.origin = self._route.alarm.search(suspects, *titles, self._forward_order)
-        if self.serial is not None:
+        layer_names = self._parameters.layer_names, self._modules.layer_names
+        self.origin = self._route.alarm.search(suspects, *layer_names, self._forward_order)
+        if self.sequence_number is not None:
             with np.errstate(all="ignore"):
                 entries = join(self._to_entries(taken, scalars.get("divisor", 1)))
-            entries["step"], entries["time"] = self.serial, self._time
+            entries["step"], entries["time"] = self.sequence_number, self._time
             worker.send_layers(entries)
-            worker.send_layers(self._route.signals.all_is_sent(self.serial))
+            worker.send_layers(self._route.observer.signals.all_is_sent(self.sequence_number))
 
     def _take_totals(self) -> dict[Source, Totals]:
         by_source: dict[Source, list[Table]] = {}
         for source, copy, rows in self._tables:
             by_source.setdefault(source, []).append(Table(copy.take(), rows))
-        self._tables = []  # its note may keep this for long
+        self._tables = []  # the step's task may keep this task for a long time
         return {source: to_totals(tables) for source, tables in by_source.items()}
 
     def _to_entries(self, totals: dict[Source, Totals], divisor: float) -> Sequence[Entries]:

@@ -1,8 +1,8 @@
-"""The statistics that a watch can take: their names, and how each follows from the sums.
+"""This module names the statistics of a watch, and computes each from the sums.
 
-Each becomes entries with a rule and a weight, so the one accumulator combines them over
+Each statistic becomes entries with a rule and a weight, so `combine` reduces them over
 micro-batches and ranks. A norm is a root mean square over ranks, to which a shard gives its own
-norm times the root of the number of shards. So shards add up, and replicas count once.
+norm times the square root of the number of shards. So shards add up, and replicas count once.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,14 +31,21 @@ RULES = {
     "output_max": Rule.MAX,
 }
 DEFAULT_STATISTICS = ("grad_norm", "grad_max", "weight_norm")
-# In place of a weight of 0. Such an entry makes no point, unless others join it.
+# This replaces a weight of 0. Such an entry makes no point, unless it is combined with others.
 WEIGHTLESS = 1e-200
+NO_VALUE = -np.inf  # fills the gaps in a row of statistics, where NaN is a value
 
 _OF_OUTPUTS = ("output_rms", "output_max")
 
 
 def source_of(statistic: str) -> str:
     return statistic.partition("_")[0]
+
+
+def widened(row: NDArray[Any], width: int, fill: float) -> NDArray[Any]:
+    """Pad a row of statistics that was made before the last columns were added."""
+    missing = width - len(row)
+    return np.append(row, np.full(missing, fill, row.dtype)) if missing > 0 else row
 
 
 def check_statistics(stats: Any, has_outputs: bool) -> list[str]:
@@ -69,7 +76,7 @@ class Layers:
         self.layer_names = layer_names
         self.statistics = statistics
         self._roots = np.sqrt(shards)
-        # In one call, so that a model that is past the limit uses up no names.
+        # One call registers all, so that a model that is past the limit uses up no statistic's id.
         ids = names.register(
             [
                 Metric(Kind.STATISTIC, layer, RULES[statistic], statistic, scope)
@@ -81,7 +88,7 @@ class Layers:
         self._ids = dict(zip(statistics, by_statistic, strict=True))
 
     def entries(self, source: Source, totals: Totals) -> Iterator[Entries]:
-        """All but `update_ratio`. They lack their step, time and order."""
+        """Yield all statistics but `update_ratio`. The caller fills in the step and the time."""
         layer, size = totals.layer, totals.size
         for statistic in self.statistics:
             match statistic.removeprefix(source):

@@ -1,13 +1,14 @@
-"""Sums over a tensor's elements, from which every statistic follows. They are taken on its device.
+"""Every statistic follows from a few sums over a tensor's elements, which its device computes.
 
 Each tensor that is measured gets a row of a table there. sums.cu fills it on NVIDIA GPUs, and
 `_sum_by_torch` elsewhere.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,36 +16,39 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asynclog.capture.media import chunks
+from asynclog.capture.validation import contiguous_in_any_order, is_plain_contiguous, plain_tensor
 from asynclog.core.exact import Floats
 from asynclog.device import devices, driver
-from asynclog.device.torch_private import raw_stream
+from asynclog.device.ring import DTYPES
+from asynclog.device.torch_private import is_dtensor, raw_stream, sparse_parts
 from asynclog.watch import kernel
 
-# Those of a table. The first four are over the finite elements.
+# A table has these columns. The first four cover only the finite elements.
 COLUMNS = SQUARES, SCALED_SQUARES, LARGEST, NONZERO, NANS, INFINITIES = range(6)
-# Elements are divided by this for SCALED_SQUARES, which stands in when SQUARES has overflowed.
+# Elements are divided by this for SCALED_SQUARES, which is used if SQUARES has overflowed.
 _DIVISORS = {torch.float64: 2.0**600, torch.float32: 2.0**90}
 _LEAST_ROWS = 64  # of a table
+_FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
 
-# For each: a serial that rises in the order of measuring, and its piece's layer and size.
+# Each row has its position in the order of measuring, and its piece's layer and size.
 Rows = list[tuple[int, int, int]]
 
 
 class Piece(NamedTuple):
-    """A tensor to be measured."""
+    """A piece holds this rank's elements of a tensor, ready to be measured."""
 
     layer: int
-    size: int  # how many elements it stands for. A sparse tensor's zeros are not among `elements`
+    size: int  # how many elements it represents. A sparse tensor's zeros are not in `elements`
     elements: Tensor  # plain, real, contiguous and not empty
 
 
 class Table(NamedTuple):
     sums: Tensor
-    rows: Rows  # those in use
+    rows: Rows  # the rows in use
 
 
 class Totals(NamedTuple):
-    """Tables that have arrived, as columns, in the order of measuring.
+    """These are the sums on the host, as columns, in the order of measuring.
 
     `norm` and `largest` are NaN if an element is, and otherwise inf if one is infinite.
     """
@@ -62,8 +66,59 @@ class Totals(NamedTuple):
         return self.nans + self.infinities
 
 
+def to_piece(tensor: Tensor, layer: int) -> Piece:
+    """Raise TypeError or ValueError if the tensor cannot be read."""
+    if is_dtensor(tensor):
+        tensor = _local(tensor)
+    if is_plain_contiguous(tensor) and tensor.dtype in _FLOATS:
+        return Piece(layer, tensor.numel(), tensor)
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = tensor.contiguous().values()
+    size = tensor.numel()
+    if tensor.layout is not torch.strided:
+        tensor = _summed_values(tensor) if tensor.is_sparse else tensor.values()
+    tensor = plain_tensor(tensor.abs() if tensor.is_complex() else tensor, "it")
+    # An empty shard must still count in the ranks' mean, so it gets one zero.
+    return Piece(
+        layer, size, contiguous_in_any_order(tensor) if tensor.numel() else tensor.new_zeros(1)
+    )
+
+
+def count_shards(tensor: Any) -> int:
+    """Return the number of distinct parts of the tensor over all ranks."""
+    if not is_dtensor(tensor):
+        return 1
+    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in spread if not placement.is_replicate())
+
+
+def _local(tensor: Any) -> Tensor:
+    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    if any(size > 1 and placement.is_partial() for placement, size in spread):
+        raise ValueError(
+            "it is a sum that the ranks have yet to take, as under SequenceParallel. To count such "
+            "gradients, redistribute them to Replicate() after backward, and call watch.measure()"
+        )
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def _summed_values(sparse: Tensor) -> Tensor:
+    """Return the values of `coalesce()`, among zeros. `coalesce()` itself would wait."""
+    indices, values = sparse_parts(sparse)
+    if sparse.is_coalesced() or not len(values):
+        return values
+    offsets, *others = indices
+    for length, index in zip(sparse.shape[1:], others, strict=False):
+        offsets = offsets * length + index
+    ordered = offsets.sort().values
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return torch.zeros_like(wide).index_add_(0, torch.searchsorted(ordered, offsets), wide)
+
+
 class Sums:
-    """For one thread at a time."""
+    """This collects the sums of tensors in tables. Only one thread at a time may use it."""
 
     def __init__(self, allows_kernel: bool) -> None:
         self.tables: list[Table] = []
@@ -73,7 +128,7 @@ class Sums:
         self._open: dict[tuple[torch.device, int], Table] = {}
 
     def add(self, pieces: Sequence[Piece]) -> None:
-        """Measure them as they are now, in stream order."""
+        """Measure the pieces as they are now, in stream order."""
         groups: dict[tuple[torch.device, torch.dtype], list[Piece]] = {}
         for piece in pieces:
             groups.setdefault((piece.elements.device, piece.elements.dtype), []).append(piece)
@@ -87,7 +142,7 @@ class Sums:
             self.count += len(group)
 
     def add_row(self, layer: int, size: int, row: Tensor) -> None:
-        """One that `row_of` has made."""
+        """Add a row that `row_of` has made."""
         table = self._table_with_room(row.device, 1)
         table.sums[len(table.rows)].copy_(row)
         table.rows.append((self.count, layer, size))
@@ -114,7 +169,7 @@ class Sums:
 
 
 def row_of(tensor: Tensor) -> Tensor:
-    """Its sums, by torch ops that never wait, and that the compiler can fuse."""
+    """Compute the sums with torch ops that never wait, and that the compiler can fuse."""
     dtype = devices.widest_float(tensor.device)
     wide = tensor.to(dtype)
     finite = wide.nan_to_num(0.0, 0.0, 0.0).abs()
@@ -126,7 +181,7 @@ def row_of(tensor: Tensor) -> Tensor:
 
 
 def _sum_by_torch(tensor: Tensor, row: Tensor) -> None:
-    """A chunk at a time, as the temporaries are several times as large."""
+    """Sum one chunk at a time, as the temporaries are several times as large as the input."""
     first, *others = chunks(tensor.view(-1))
     row.copy_(row_of(first))
     for more in map(row_of, others):
@@ -136,14 +191,14 @@ def _sum_by_torch(tensor: Tensor, row: Tensor) -> None:
 
 
 def to_totals(tables: Sequence[Table]) -> Totals:
-    """Of tables whose sums are on the host, with one row or more."""
+    """The tables must be on the host, and have at least one row."""
     parts = []
     for table in tables:
         sums = table.sums.numpy()[: len(table.rows)].astype(np.float64).T
         with np.errstate(over="ignore"):
             scaled_norm = np.sqrt(sums[SCALED_SQUARES]) * _DIVISORS[table.sums.dtype]
         norm = np.where(np.isinf(sums[SQUARES]), scaled_norm, np.sqrt(sums[SQUARES]))
-        bad = np.select([sums[NANS] > 0, sums[INFINITIES] > 0], [np.nan, np.inf])
+        bad = np.where(sums[NANS] > 0, np.nan, np.where(sums[INFINITIES] > 0, np.inf, 0))
         columns = [np.transpose(table.rows), norm + bad, sums[LARGEST] + bad, sums[NONZERO:]]
         parts.append(np.vstack(columns))
     joined = np.hstack(parts)

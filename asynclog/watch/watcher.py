@@ -14,18 +14,16 @@ from asynclog.core.tasks import FunctionTask
 from asynclog.device.torch_private import count_autograd_nodes
 from asynclog.errors import AsyncLogError
 from asynclog.watch import kernel
-from asynclog.watch.alarm import Alarm
-from asynclog.watch.assembly import Signals
-from asynclog.watch.backward_order import BackwardOrder
+from asynclog.watch.alarm import Alarm, BackwardOrder
 from asynclog.watch.context import Context
 from asynclog.watch.model import CannotWatch, is_fully_sharded
+from asynclog.watch.observer import Observer
 from asynclog.watch.optimizers import OptimizerHooks, unwrap
 from asynclog.watch.outputs import Outputs, Passes
 from asynclog.watch.parameters import Parameters, holdings
 from asynclog.watch.reading import Measurement, Route, Ticket
 from asynclog.watch.statistics import Layers, source_of
 from asynclog.watch.stepper import Stepper
-from asynclog.watch.table import Table
 
 _STEPS_OF_GRACE = 10  # for each watched module to be called
 _LOCK_PATIENCE_S = 2.0
@@ -41,7 +39,7 @@ class Watcher:
         modules: dict[str, nn.Module],
         statistics: Sequence[str],
         every: int,
-        table: Table,
+        observer: Observer,
         context: Context,
     ) -> None:
         self.is_open = True
@@ -50,7 +48,7 @@ class Watcher:
         self.nodes_at_last_step = 0
         self.model = model
         self._every = every
-        self._table, self._context = table, context
+        self._observer, self._context = observer, context
         self._of_parameters = [each for each in statistics if source_of(each) != "output"]
         of_outputs = [each for each in statistics if source_of(each) == "output"]
         self._modules = Layers(
@@ -60,7 +58,6 @@ class Watcher:
         self._steppers: list[Stepper] = []
         self._optimizer_hooks = ExitStack()
         self._steps = OptimizerSteps(clock := context.recorder.clock)
-        signals = Signals.of(context.scope, context.names)
 
         with ExitStack() as undo:
             undo.push(self._optimizer_hooks)
@@ -73,8 +70,8 @@ class Watcher:
             with context.recorder.queue.lock:
                 clock.listen(self._steps)
             self._undo = undo.pop_all()
-        alarm = Alarm(self._backward, table, statistics)
-        self._route = Route(context.recorder, signals, table.serials, alarm)
+        alarm = Alarm(self._backward, observer, statistics)
+        self._route = Route(context.recorder, observer, alarm)
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Watch the steps of these, in place of any earlier optimizers."""
@@ -216,7 +213,7 @@ class Watcher:
             for stepper in self._steppers:
                 stepper.search_last_backward()
         self._steps.release()
-        self._context.recorder.queue.submit(FunctionTask(self._table.draw_soon))
+        self._context.recorder.queue.submit(FunctionTask(self._observer.draw_soon))
 
     def _warn_of_silent_modules(self) -> None:
         if names := list(self._outputs.unseen.values()):

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from torch.distributed import HashStore
 
 from asynclog import AsyncLogger, sinks
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, batch_of
 from asynclog.core.entries import ENTRY, NO_ENTRIES, join
-from asynclog.core.layers import Block
 from asynclog.core.media import Media, Text
 from asynclog.core.metrics import total_of
 from asynclog.core.names import Names
@@ -93,9 +92,9 @@ class Loop:
         self.extras.append((self.position, Media("note", step, 0, Text(""), 0)))
         self.position += 1
 
-    def turn(self, *barriers, own=None, layers=()):
+    def turn(self, *barriers, own=None, watched=()):
         entries, extras, self.entries, self.extras = self.entries, self.extras, [], []
-        self.dispatcher.push(join(entries), extras, layers, barriers, own)
+        self.dispatcher.push(join(entries), extras, watched, barriers, own)
 
     def wait(self, seconds):
         """As the worker, which sleeps unless something is held for a time."""
@@ -368,7 +367,7 @@ def test_a_rare_name_goes_before_the_media_and_the_layers_of_the_next_step():
     loop.log("val", 0)
     loop.log("loss", 1)
     loop.media(1)
-    loop.turn(layers=[Block("", ["norm"], np.array([1]), np.zeros(1), np.ones((1, 1)))])
+    loop.turn(watched=[("", batch_of(loop.entry("norm", 1, 1), loop.names.table))])
     assert not loop.server.items
     loop.log("loss", 2, then=0)
     assert loop.server.items == [("val", 0, 1), ("loss", 1, 1), ("note", 1, None), ("norm", 1, 1)]

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from asynclog import AsyncLogger, AsyncLogWarning, NonFiniteError
-from asynclog.watch import heatmap, history, table
+from asynclog.watch import heatmap, observer
 from support.waiting import eventually
 from support.waits import no_syncs
 from support.watching import ALL, Block, Reference, assert_curves, batches, make, train
@@ -304,7 +304,7 @@ def test_the_heat_map_shows_each_layer_against_its_own_median(logger, memory):
 
 
 def test_a_long_run_of_many_layers_keeps_its_one_spike(logger, monkeypatch):
-    monkeypatch.setattr(history, "_MOST_BINS", 4)
+    monkeypatch.setattr(heatmap, "_MOST_BINS", 4)
     monkeypatch.setattr(heatmap, "_MOST_ROWS", 3)
     gradients = np.ones((32, 6))
     gradients[9, 3] = 100
@@ -313,7 +313,7 @@ def test_a_long_run_of_many_layers_keeps_its_one_spike(logger, monkeypatch):
 
 
 def test_it_is_logged_now_and_then_and_at_the_end(memory, monkeypatch):
-    monkeypatch.setattr(table, "_FIRST_PICTURE_S", 0)
+    monkeypatch.setattr(observer, "_FIRST_PICTURE_S", 0)
     model, optimizer = make()
     model.add_module("ünï\n中" * 30, model.blocks.pop(0))
     with AsyncLogger(memory) as logger, warnings.catch_warnings():

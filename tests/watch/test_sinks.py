@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
-from asynclog.points import layer_feed
+from asynclog.points import downsampling
 from asynclog.sinks import Console, Memory, MLflow, Tracker, Wandb
 from support import tensorboard, wandb
 from support.ranks import loggers_in_one_process
@@ -61,6 +61,24 @@ def test_a_window_of_every_keeps_its_maximum():
     windowed.layers = ["its own", "meaning"]
     curves = run_watched(windowed, every=5)
     assert_curves(windowed.history, maxima(curves, [4, 9, 11]))
+
+
+def test_each_watch_and_the_logged_values_have_windows_of_their_own(memory):
+    models = [nn.ParameterDict({"w": torch.ones(())}) for _ in range(2)]
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0) for model in models]
+    with AsyncLogger(memory, every=2) as logger:
+        for model, optimizer in zip(models, optimizers, strict=True):
+            logger.watch(model, optimizer, stats="grad_norm")
+        for logger.step in range(8):
+            for stride, model, optimizer in zip((1, 2), models, optimizers, strict=True):
+                if logger.step % stride == 0:
+                    model["w"].grad = torch.tensor(8.0 - logger.step)
+                    optimizer.step()
+            if logger.step % 3 == 0:
+                logger.log({"loss": logger.step})
+    assert memory.history["grad_norm/w"] == [(1, 8), (3, 6), (5, 4), (7, 2)]
+    assert memory.history["grad_norm/ParameterDict/w"] == [(2, 8), (6, 4)]
+    assert memory.history["loss"] == [(3, 1.5), (6, 6)]
 
 
 def test_the_console_the_bar_and_the_summaries_get_none_of_it():
@@ -114,7 +132,7 @@ class Strict:
 
 def test_a_tracker_never_gets_an_earlier_step(monkeypatch):
     monkeypatch.setattr("asynclog.engine.worker.TICK_S", 0.002)
-    monkeypatch.setattr(layer_feed, "THINNED_WINDOW_S", 0.005)
+    monkeypatch.setattr(downsampling, "THINNED_WINDOW_S", 0.005)
     curves = run_watched(Tracker(tracker := Strict()), steps=60)
     totals = [
         values["grad_norm/total"] for _, values in tracker.rows if "grad_norm/total" in values
@@ -123,7 +141,7 @@ def test_a_tracker_never_gets_an_earlier_step(monkeypatch):
 
 
 def test_a_loop_that_stalls_still_shows_its_last_step(monkeypatch):
-    monkeypatch.setattr("asynclog.watch.table.HOLD_S", 0.01)
+    monkeypatch.setattr("asynclog.watch.observer.HOLD_S", 0.01)
     monkeypatch.setattr("asynclog.engine.worker.TICK_S", 0.01)
     model, optimizer = make()
     thinned = Memory()
@@ -136,7 +154,7 @@ def test_a_loop_that_stalls_still_shows_its_last_step(monkeypatch):
 
 
 def test_too_many_names_are_folded_into_their_modules(monkeypatch):
-    monkeypatch.setattr(layer_feed, "MOST_THINNED_NAMES", 30)
+    monkeypatch.setattr(downsampling, "MOST_THINNED_NAMES", 30)
     folded, chosen = Memory(), Memory(only="grad_*.weight")
     folded.layers = chosen.layers = "thinned"
     curves = run_watched(folded, chosen, steps=1)
@@ -174,7 +192,7 @@ def test_the_users_own_names_are_kept(memory):
     }
 
 
-def test_a_backlog_of_blocks_comes_back_whole_from_the_disk():
+def test_a_backlog_of_layers_comes_back_whole_from_the_disk():
     class Late(Memory):
         def write(self, batch):
             go.wait()
@@ -203,7 +221,7 @@ def test_bad_values_of_layers():
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_nan_and_inf_outlast_windows_thinning_and_folding(monkeypatch, bad):
-    monkeypatch.setattr(layer_feed, "MOST_THINNED_NAMES", 2)
+    monkeypatch.setattr(downsampling, "MOST_THINNED_NAMES", 2)
     windowed, thinned = Memory(every=3), Memory(every=3)
     thinned.layers = "thinned"
     model = nn.ModuleDict({"a": nn.ParameterList([torch.ones(()), torch.ones(())])})

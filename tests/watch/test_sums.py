@@ -10,7 +10,7 @@ import torch
 
 import asynclog
 from asynclog.watch import kernel, sums
-from asynclog.watch.pieces import to_piece
+from asynclog.watch.sums import to_piece
 from support.waits import no_syncs
 from support.watching import elements, largest, norm
 

@@ -1,30 +1,30 @@
-"""Putting ranks' values together by serial, when some are late, absent or out of step."""
+"""Matching values by sequence number, when some ranks are late, absent or out of step."""
 
 import numpy as np
 import pytest
 
 from asynclog.core.entries import ENTRY, NO_ENTRIES, join
 from asynclog.core.names import Names
-from asynclog.watch.assembly import Assembly, Quorum, Signals
+from asynclog.watch.matching import Matcher, Quorum, Signals
 
 
 class Writer:
     def __init__(self, world):
         self.signals, self.losses = Signals.of("", Names()), []
-        self.assembly = Assembly(self.signals, Quorum(world, 20, self.losses.append))
+        self.matcher = Matcher(self.signals, Quorum(world, 20, self.losses.append))
 
-    def rank(self, serial, value, step=None, is_guess=False):
+    def rank(self, number, value, step=None, is_guess=False):
         entry = np.zeros(1, ENTRY)
-        entry["name"], entry["step"], entry["value"] = 9, serial, value
-        note = NO_ENTRIES if step is None else self.signals.step_is(serial, step, is_guess)
-        return join([entry, self.signals.all_is_sent(serial), note])
+        entry["name"], entry["step"], entry["value"] = 9, number, value
+        note = NO_ENTRIES if step is None else self.signals.step_is(number, step, is_guess)
+        return join([entry, self.signals.all_is_sent(number), note])
 
     def push(self, now, *parts, flush=False, close=False):
-        whole = self.assembly.push(join(parts), now, flush, close)
-        return whole[["step", "value"]].tolist()
+        due = self.matcher.push(join(parts), now, flush, close)
+        return [(step, value) for step, each in due for value in join(each)["value"].tolist()]
 
 
-def test_a_serial_waits_for_all_ranks_and_for_its_step():
+def test_a_measurement_waits_for_all_ranks_and_for_its_step():
     writer, step = Writer(2), 2**62 + 1
     assert writer.push(0, writer.rank(0, 1.0, 0, is_guess=True), writer.rank(1, 3.0)) == []
     assert writer.push(1, writer.rank(0, 2.0, 7), writer.rank(1, 4.0)) == [(7, 1), (7, 2)]

@@ -1,0 +1,198 @@
+"""The observer makes a watch's values into points, and adds the total, spikes and heat maps.
+
+It runs after the ranks' merge, since only then do the shards of a layer add up. Its points bypass
+the assembler and the windows of logged values, as a watch's steps must not move those.
+"""
+
+import itertools
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from asynclog.core.batch import Item, batch_of
+from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, combine_by_name, join, select
+from asynclog.core.exact import Floats
+from asynclog.core.media import Image, Media, Text
+from asynclog.core.metrics import Kind, Metric, watch_name, watch_total
+from asynclog.core.names import ID_COUNT, MEASURED, Names, Rename, free_name
+from asynclog.limits import HOLD_S
+from asynclog.runtime.diagnostics import Diagnostics
+from asynclog.watch import heatmap
+from asynclog.watch.matching import Matcher, Quorum, Signals
+from asynclog.watch.spikes import Spike, SpikeFinder
+from asynclog.watch.statistics import NO_VALUE, RULES, WEIGHTLESS, source_of
+
+_FIRST_PICTURE_S, _PICTURE_EVERY_S = 60.0, 600.0
+_LEAST_WEIGHT = WEIGHTLESS * 1e20
+
+
+class Observer:
+    """Each watch has one. The worker owns it. Any thread may copy `spikes`, and call `picture`."""
+
+    def __init__(self, scope: str, names: Names, diagnostics: Diagnostics, quorum: Quorum) -> None:
+        self.signals = Signals.of(scope, names)
+        self.sequence_numbers = itertools.count()  # the user's threads number measurements with it
+        self.spikes: list[Spike] = []
+        self.mark: heatmap.Mark | None = None
+        self._scope = scope
+        self._names = names
+        self._diagnostics = diagnostics
+        self._matcher = Matcher(self.signals, quorum)
+        [self._total_id] = names.register([watch_total(scope)])
+        # The newest step is held, since another optimizer may add to it.
+        self._step, self._entries = NO_STEP, NO_ENTRIES
+        self._held_until = math.inf  # inf once it is released
+        # The spikes and the heat map need a step's values as a row, with a column for each metric.
+        self._columns: list[Metric] = []  # in the order in which they first had a value
+        self._column_of = np.full(ID_COUNT, -1, np.intp)  # by id
+        self._norm_columns = np.empty(0, np.intp)  # those that make up the total
+        self._norm_layers: list[str] = []
+        self._finder = SpikeFinder()
+        self._history = heatmap.History()
+        self._texts: list[Media] = []
+        self._draw_at = math.inf  # inf while the pictures are up to date
+        self._draw_delay_s = _FIRST_PICTURE_S
+        self._draws_soon = False
+
+    @property
+    def is_holding(self) -> bool:
+        return self._held_until < math.inf
+
+    def name_for(self, group: str, layer: str) -> str:
+        return watch_name(group, self._scope, layer)
+
+    def write_text(self, kind: str, step: int, text: str) -> None:
+        self._texts.append(self._media(self.name_for("watch", kind), step, Text(text), len(text)))
+
+    def draw_soon(self) -> None:
+        self._draws_soon = True
+
+    def push(self, entries: Entries, now: float, flush: bool, close: bool) -> list[Item]:
+        """Take this watch's entries of all ranks, and return the items that are due."""
+        points: list[Entries] = []
+        for step, parts in self._matcher.push(entries, now, flush, close):
+            if step == self._step:  # if that step is released already, this is a correction
+                parts = [self._entries, *parts]
+            elif self.is_holding:
+                points += self._release_step()
+            self._step, self._entries = step, combine_by_name(parts, self._names)
+            self._held_until = now + HOLD_S
+        if self.is_holding and (flush or now >= self._held_until):
+            points += self._release_step()
+
+        items: list[Item] = [batch_of(join(points), self._names.table)] if points else []
+        items += self._texts
+        self._texts = []
+        if points:
+            self._draw_at = min(self._draw_at, now + self._draw_delay_s)
+        is_last = close or (self._draws_soon and not self.is_holding)
+        self._draws_soon &= not is_last
+        if now >= self._draw_at or (is_last and self._draw_at < math.inf):
+            self._draw_at, self._draw_delay_s = math.inf, _PICTURE_EVERY_S
+            items += self._pictures()
+        return items
+
+    def picture(self, statistic: str) -> Any:
+        bins = self._history.bins.copy()  # first, so that no bin is wider than the columns
+        columns = self._columns.copy()
+        shown = [at for at, metric in enumerate(columns) if bins and metric.statistic == statistic]
+        shown.sort(key=lambda at: self._names.id_of(columns[at]) or 0)
+        cells = heatmap.cells_of(bins, {at: columns[at].source for at in shown})
+        base = 2 if source_of(statistic) == "weight" else 10  # weights change far less
+        return heatmap.draw(self.name_for(statistic, ""), cells, self.mark, base)
+
+    def _release_step(self) -> list[Entries]:
+        """Return the held step's points, with the total first."""
+        self._held_until = math.inf
+        points = select(self._entries, self._entries["weight"] > _LEAST_WEIGHT)
+        if not len(points):
+            return []
+        points["step"] = self._step
+        row = self._to_row(points)
+        self._history.add(self._step, row)
+        total = points[-1:].copy()
+        total["name"], total["value"] = self._total_id, self._total_of(row[self._norm_columns])
+        return [points] if total["value"].item() == NO_VALUE else [total, points]
+
+    def _to_row(self, points: Entries) -> Floats:
+        ids = points["name"].astype(np.intp)
+        if len(new := ids[self._column_of[ids] < 0]):
+            self._column_of[new] = np.arange(len(new)) + len(self._columns)
+            self._columns += [self._names.metrics[id] for id in new.tolist()]
+            self._norm_columns = np.flatnonzero([x.statistic == "grad_norm" for x in self._columns])
+            self._norm_layers = [self._columns[at].source for at in self._norm_columns.tolist()]
+        row = np.full(len(self._columns), NO_VALUE)
+        row[self._column_of[ids]] = points["value"]
+        return row
+
+    def _total_of(self, norms: Floats) -> float:
+        """Return the norm of all gradients, and report it if it is a spike."""
+        if not math.isfinite(largest := norms.max(initial=NO_VALUE).item()):
+            return float(largest)
+        norms = np.maximum(norms, 0)
+        with np.errstate(over="ignore"):
+            total = float(np.hypot.reduce(norms))
+        if spike := self._finder.see(self._step, total, norms, self._norm_layers):
+            self.spikes.append(spike)
+            self.write_text("spikes", self._step, str(spike))
+        return total
+
+    def _pictures(self) -> list[Media]:
+        """Draw one heat map each for the gradients, the weights, the updates and the outputs."""
+        in_use = {metric.statistic for metric in self._columns}
+        firsts = {source_of(x): x for x in reversed(RULES) if x in in_use}
+        step, pictures = self._history.bins[-1].last_step, []
+        for statistic in firsts.values():
+            pixels = np.asarray(self.picture(statistic))
+            name = self.name_for("heatmap", statistic)
+            pictures.append(self._media(name, step, Image(pixels), pixels.nbytes))
+        return pictures
+
+    def _media(self, wanted: str, step: int, content: object, nbytes: int) -> Media:
+        name = free_name(wanted, MEASURED, self._names.is_taken)
+        if name != wanted:
+            self._diagnostics.warn_once(*Rename(wanted, name, is_from_watch=True).warning)
+        return Media(name, step, time.time(), content, nbytes, is_automatic=True)
+
+
+class Observers:
+    """This passes each watch's entries to its observer. The worker owns it."""
+
+    def __init__(self, names: Names, diagnostics: Diagnostics, quorum: Quorum) -> None:
+        self._names = names
+        self._diagnostics = diagnostics
+        self._quorum = quorum
+        self._by_scope: dict[str, Observer] = {}
+        self._numbers: dict[str, int] = {}  # by scope, from 1
+        self._number_of = np.zeros(ID_COUNT, np.uint16)  # by id: the number of its scope
+        self._known = 0  # how many ids that covers
+
+    @property
+    def is_holding(self) -> bool:
+        return any(each.is_holding for each in list(self._by_scope.values()))
+
+    def get(self, scope: str) -> Observer:
+        """Any thread may call this. The worker does for a watch that only other ranks have."""
+        return self._by_scope.get(scope) or self._by_scope.setdefault(
+            scope, Observer(scope, self._names, self._diagnostics, self._quorum)
+        )
+
+    def push(
+        self, entries: Entries, now: float, flush: bool, close: bool
+    ) -> list[tuple[str, Item]]:
+        """Return the items that are due, each with the scope of its watch."""
+        if Kind.WATCH_TOTAL not in self._names.kinds:
+            return []
+        for metric in self._names.metrics[self._known :]:
+            if metric.is_from_watch:
+                number = self._numbers.setdefault(metric.scope, len(self._numbers) + 1)
+                self._number_of[self._known] = number
+            self._known += 1
+        numbers = self._number_of[entries["name"]]
+        return [
+            (scope, item)
+            for scope, number in self._numbers.items()
+            for item in self.get(scope).push(select(entries, numbers == number), now, flush, close)
+        ]
