@@ -148,7 +148,7 @@ class Epoch:
             raise outside_epoch("summary")
         self._pipeline.recorder.collect()
         request = self._final or self._request_summary(final=False, step=None)
-        self._pipeline.wait_for(request)
+        self._pipeline.barriers.wait_for(request)
         return as_dict(request.entries, self._pipeline.names)
 
     def __getitem__(self, name: str) -> Number:

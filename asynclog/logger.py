@@ -170,7 +170,7 @@ class AsyncLogger:
     @uncompiled
     def total(self, name: str) -> Number:
         """A counter's total so far, over all ranks. Waits for the device, but not for sinks."""
-        totals, _ = self._pipeline.find_totals(name := check_name(name))
+        totals, _ = checkpoints.find_totals(self._pipeline, name := check_name(name))
         return totals.get(name, 0)
 
     @uncompiled

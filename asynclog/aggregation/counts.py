@@ -16,7 +16,6 @@ from asynclog.core.entries import (
     ENTRY,
     NO_ENTRIES,
     NO_STEP,
-    SPAN,
     Entries,
     combine_by_name,
     join,
@@ -27,8 +26,7 @@ from asynclog.core.entries import (
 from asynclog.core.exact import Number, split_any, to_python
 from asynclog.core.metrics import Kind, count_of, rate_of, total_of
 from asynclog.core.names import Names, check_name
-from asynclog.core.spans import NO_SPAN
-from asynclog.core.tasks import Count
+from asynclog.core.tasks import Count, Tagged
 from asynclog.runtime.diagnostics import Diagnostics
 
 _SHORTEST_MS = 1e-6
@@ -37,11 +35,11 @@ _SHORTEST_MS = 1e-6
 class Counts:
     """The worker owns this, and keeps this rank's counts in it."""
 
-    def __init__(self, names: Names, diagnostics: Diagnostics) -> None:
+    def __init__(self, names: Names, diagnostics: Diagnostics, amounts: Tagged) -> None:
         self.sums = NO_ENTRIES  # an entry for each counter
         self._names = names
         self._diagnostics = diagnostics
-        self._amounts: dict[int, tuple[float, float]] = {}  # by tag, until their calls follow
+        self._amounts = amounts
         self._calls: list[Count] = []
         self._steps: dict[str, tuple[int, int]] = {}  # each counter's first and last
 
@@ -49,12 +47,7 @@ class Counts:
         self._calls.append(call)
 
     def merge_into(self, entries: Entries) -> Entries:
-        """Take the amounts out, and put in the counts and rates of the calls that were noted."""
-        if len(entries) and entries[SPAN].min() < NO_SPAN:
-            is_amount = entries[SPAN] < NO_SPAN
-            amounts = entries.compress(is_amount)[[SPAN, "value", "rest"]].tolist()
-            self._amounts.update((tag, (value, rest)) for tag, value, rest in amounts)
-            entries = entries.compress(~is_amount)
+        """Add the counts and rates of the calls that were noted."""
         if not self._calls:
             return entries
         calls, self._calls = self._calls, []
@@ -66,7 +59,8 @@ class Counts:
         return sort_by(join((entries, new)), "order")
 
     def _rows(self, call: Count, ids: list[int]) -> list[tuple[float, ...]]:
-        amount = self._amounts.pop(call.tag, None)  # a call that raised has none
+        numbers = self._amounts.pop(call.tag, None)  # a call that raised has none
+        amount = numbers[0][2:] if numbers else None
         if amount is None or not self._is_valid(call.counter, amount[0]):
             return []
         first, step = self._steps_for(call.counter, call.step)

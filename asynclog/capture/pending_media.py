@@ -1,4 +1,4 @@
-"""Media on its way from the device."""
+"""This task takes media, or a deferred call, from the device to the worker."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from asynclog.device.downloads import HostCopy
 
 
 class PendingMedia(Task):
-    """Made by the user's thread, finished by the worker."""
+    """The user's thread makes it, and the worker finishes it. Content of None is dropped."""
 
     _copies: Sequence[HostCopy] = ()
     _extremes: Sequence[HostCopy] = ()
@@ -34,7 +34,9 @@ class PendingMedia(Task):
         ends += [] if self._result is None else self._result.extremes()
         nonfinite = next((end for end in reversed(ends) if not math.isfinite(end)), None)
         content = self._finish(*[copy.take() for copy in self._copies])
-        worker.send_media(Media(*self._envelope, content, self.nbytes), self.position, nonfinite)
+        if content is not None:
+            media = Media(*self._envelope, content, self.nbytes)
+            worker.send_media(media, self.position, nonfinite)
 
     def _start_copies(self, draft: Draft) -> None:
         in_use = devices.devices_of([*draft.tensors, *draft.extremes])

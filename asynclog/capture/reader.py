@@ -1,7 +1,13 @@
-"""The worker's end of the queue: it takes what the device has finished, strictly in order."""
+"""The reader is the worker's end of the queue. It takes what the device has finished, in order.
+
+A task that needs numbers from the device, such as a count or a deferred call, records them under a
+tag before it is queued. The reader keeps those apart from the logged values, for that task.
+"""
 
 import math
 import time
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 
@@ -9,8 +15,9 @@ from asynclog.capture.extension import Run, read_run
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.records import DEVICE_SIZE, POSITION, SPAN_ID, Record, to_rows
 from asynclog.capture.rows import ROW, to_entries
-from asynclog.core.entries import NO_ENTRIES, Entries, join, sort_by
-from asynclog.core.tasks import Task
+from asynclog.core.entries import NO_ENTRIES, SPAN, Entries, join, sort_by
+from asynclog.core.spans import NO_SPAN
+from asynclog.core.tasks import Tagged, Task
 from asynclog.device import driver
 from asynclog.device.ring import Ring
 from asynclog.runtime.diagnostics import Diagnostics
@@ -19,7 +26,7 @@ _PATIENCE_S = 2.0  # with a device whose queries fail
 
 
 class _Taken:
-    """What has arrived in one turn."""
+    """Holds what has arrived in one tick."""
 
     def __init__(self, tasks: list[Task], position: int) -> None:
         self.tasks = tasks
@@ -29,13 +36,14 @@ class _Taken:
 
 
 class QueueReader:
-    """Owned by the worker. Any thread may read the counters, and set `skip_unfinished`."""
+    """The worker owns it. Any thread may read the counters, and set `skip_unfinished`."""
 
     def __init__(self, queue: CallQueue, ring: Ring, diagnostics: Diagnostics) -> None:
         self.position = 0  # the ring's cells before this one have been read
         self.media_bytes = 0  # taken so far
         self.lost = 0  # calls that the device never finished
         self.lost_from_spans: set[int] = set()  # their span ids; the worker empties it
+        self.tagged: Tagged = {}  # until each tag's task removes its numbers
         self.skip_unfinished = False  # `close` has run out of time
         self._failing_since = math.inf
         self._items, self._urgent = queue.items, queue.urgent
@@ -43,7 +51,7 @@ class QueueReader:
         self._diagnostics = diagnostics
 
     def take(self, tasks: list[Task]) -> Entries:
-        """The values that have arrived, up to the first call that has not.
+        """Return the values that have arrived, up to the first call that has not.
 
         Tasks are appended to `tasks`, where the caller still has them if decoding fails.
         """
@@ -53,12 +61,12 @@ class QueueReader:
             with driver.capture_safe_queries() as may_query:
                 if (may_query and self._take_finished(taken)) or self.skip_unfinished:
                     self._take_items(taken, skips=True)
-            return self._to_entries(taken)
+            return self._set_tagged_aside(self._to_entries(taken))
         finally:
             self.position = taken.position  # only now, as it lets new calls overwrite those cells
 
     def _take_finished(self, taken: _Taken) -> bool:
-        """Tells whether the rest will never arrive."""
+        """Return True if the rest will never arrive."""
         try:
             if not self._take_items(taken, skips=False):
                 self._ring.probe()
@@ -68,7 +76,7 @@ class QueueReader:
         return False
 
     def _take_items(self, taken: _Taken, skips: bool) -> bool:
-        """False if it stopped at one that has not arrived. With `skips`, those are lost instead."""
+        """Return False at an item that has not arrived. With `skips`, drop such items instead."""
         items, count = self._items, len(self._items)
         self._ring.collect(is_last_chance=skips)
         for _ in range(count):
@@ -141,8 +149,16 @@ class QueueReader:
             return sort_by(join(entries), "order")
         return entries[0] if entries else NO_ENTRIES
 
+    def _set_tagged_aside(self, entries: Entries) -> Entries:
+        if not len(entries) or entries[SPAN].min() >= NO_SPAN:
+            return entries
+        is_tagged = entries[SPAN] < NO_SPAN
+        numbers = entries.compress(is_tagged)[[SPAN, "name", "value", "rest"]].tolist()
+        self.tagged.update((tag, list(group)) for tag, group in groupby(numbers, itemgetter(0)))
+        return entries.compress(~is_tagged)
+
     def _has_failed_for_good(self, error: RuntimeError) -> bool:
-        """A query may also fail for a while, and is then tried again at the next turn."""
+        """A query may also fail for a while, and is then tried again at the next tick."""
         reason, now = str(error).partition("\n")[0], time.monotonic()
         if "captur" in reason.lower():  # another thread is capturing a graph
             return False

@@ -42,7 +42,7 @@ ENTRY = np.dtype(
 #
 # `tag` is filled and read by each stage under its own name:
 # - capture and aggregation: the id of the epoch that the value was logged in. Below NO_SPAN, the
-#   value is a counter's amount, and the number pairs it with its `Count` task.
+#   value belongs to the task with that tag: a count or a deferred call.
 SPAN = "tag"
 # - distributed: how far all ranks must be before the entry is written. A negative number marks a
 #   late entry, and counts how often its name has gone back to a lower step.

@@ -16,6 +16,9 @@ from asynclog.core.media import Media
 from asynclog.core.spans import Span
 from asynclog.core.state import CloseReason
 
+# By tag, the numbers that tasks are waiting for. Each has its tag, name id, value and rest.
+Tagged = dict[int, list[tuple[int, int, float, float]]]
+
 
 class Count(NamedTuple):
     """All about one call of `count` but its amount, which travels like a logged value."""

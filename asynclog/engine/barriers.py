@@ -1,4 +1,4 @@
-"""What `flush` and `close` do on their caller's thread: wait, give up, save, and say so."""
+"""The user's thread waits here for the background. At a deadline, it saves the rest and warns."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,11 +7,10 @@ from functools import partial
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.core.flag import Flag
-from asynclog.core.state import CloseReason
-from asynclog.core.tasks import Barrier
+from asynclog.core.state import CloseReason, State
+from asynclog.core.tasks import Barrier, Request
 from asynclog.distributed.base import Ranks
 from asynclog.engine.outcome import Ending
-from asynclog.engine.waiting import SecondsLeft, countdown, earliest, wait
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
 from asynclog.limits import (
@@ -21,7 +20,6 @@ from asynclog.limits import (
     STALL_S,
 )
 from asynclog.outbox import Outbox
-from asynclog.outbox.disk import Disk
 from asynclog.runtime import sigterm
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
@@ -30,6 +28,10 @@ _GRACE_S = 0.5  # past the deadline of `close`, for writing what the device did 
 _HANDOVER_S = 10.0  # past it, for the worker to pass on what it has, so that it can be saved
 _SAVED_BYTES_PER_S = 30 * 2**20  # of a backlog, roughly
 _LAST_TRY_S = 2.0  # past the default deadline, for the sinks' own `close`
+_SHORTEST_POLL_S = 0.0005
+_LONGEST_POLL_S = 0.05
+
+SecondsLeft = Callable[[], float]
 
 
 class Barriers:
@@ -42,7 +44,6 @@ class Barriers:
         worker: Worker,
         ranks: Ranks,
         outboxes: Sequence[Outbox],
-        disk: Disk,
         ending: Ending,
         diagnostics: Diagnostics,
         submit_last_tasks: Callable[[], None],
@@ -52,13 +53,12 @@ class Barriers:
         self._worker = worker
         self._ranks = ranks
         self._outboxes = outboxes
-        self._disk = disk
         self._ending = ending
         self._diagnostics = diagnostics
         self._submit_last_tasks = submit_last_tasks
 
     def drain(self, timeout: float | None) -> bool:
-        """Tells whether all that was logged has arrived."""
+        """Wait for the sinks, and return whether they have all that was logged."""
         barrier = self.put(own := Barrier())
         if not self.reach_sinks(barrier, timeout):
             ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
@@ -69,7 +69,9 @@ class Barriers:
         return self.lost_nothing()
 
     def drain_into_healthy_sinks(self) -> None:
-        """A sink that is down has had its warning, and keeps its backlog."""
+        """A checkpoint must not wait for a sink that is down. That sink keeps its backlog."""
+        if self._queue.state in (State.CLOSED, State.ORPHANED):
+            return
         if not self.reach_sinks(self.put(own := Barrier()), None, skips_outages=True):
             self._force(own)
 
@@ -83,7 +85,7 @@ class Barriers:
                 each.save_copy()
 
     def shut_down(self, barrier: Barrier, timeout: float | None) -> bool:
-        """Tells whether it was in time. If it is interrupted, the next `close` runs it again."""
+        """Return whether it was in time. If it is interrupted, the next `close` runs it again."""
         self.reach_sinks(barrier, timeout)
         ahead_of_sinks = self._missing_ahead_of_sinks(barrier)
         if not barrier.passed.is_set():
@@ -102,8 +104,9 @@ class Barriers:
             thread.join(max(grace(), 0))
         for each in self._outboxes:
             each.save()
-        self._disk.close()
-        self._disk.thread.join(_GRACE_S)
+        for disk in {each.disk for each in self._outboxes}:
+            disk.close()
+            disk.thread.join(_GRACE_S)
 
         if not in_time:
             what = "close()" if barrier.close_reason is CloseReason.REQUESTED else "closing"
@@ -129,7 +132,7 @@ class Barriers:
             saving_s = sum(x.nbytes + x.spilled_bytes for x in backlogs) / _SAVED_BYTES_PER_S
             left_s = sigterm.received_at() + SIGTERM_TOTAL_S - saving_s - time.monotonic()
             in_all = countdown(max(left_s, SIGTERM_LEAST_S))
-            deadline = earliest(countdown(SIGTERM_STALL_S, progress), in_all)
+            deadline = partial(_earliest, countdown(SIGTERM_STALL_S, progress), in_all)
         else:
             deadline = countdown(STALL_S + self._ranks.extra_patience_s, progress)
         while not barrier.is_queued and deadline() > 0:
@@ -143,20 +146,43 @@ class Barriers:
                 return False
         return not barrier.is_forced
 
-    def wait(self, done: Flag, deadline: SecondsLeft) -> bool:
-        def hurry() -> None:
+    def wait(self, done: Flag, deadline: SecondsLeft | None = None) -> bool:
+        """Return whether `done` was set in time, which by default is before the logger has closed.
+
+        Meanwhile it wakes the background threads: often at first, and then less so.
+        """
+        began, seconds_left = time.monotonic(), deadline or self._until_closed
+        while not done.is_set():
             self._worker.wake()
             self._ranks.hurry()
+            left = seconds_left()
+            if left <= 0:
+                return done.is_set()
+            poll = min(max((time.monotonic() - began) / 20, _SHORTEST_POLL_S), _LONGEST_POLL_S)
+            done.wait(min(poll, left))
+        return True
 
-        return wait(done, deadline, hurry)
+    def wait_for(self, request: Request) -> None:
+        """Wait as long as the device takes, like `.item()`. The ranks keep their own deadline."""
+        if self._queue.state is State.ORPHANED and not request.done.is_set():
+            raise AsyncLogError(
+                f"this logger belongs to another process, which has the {request.what}"
+            )
+        if not self.wait(request.done):
+            raise AsyncLogError(f"the logger was closed before this {request.what} was complete")
+        if request.error is not None:
+            raise AsyncLogError(request.error)
 
     def lost_nothing(self) -> bool:
         in_a_sink = any(each.lost_something for each in self._outboxes)
         among_ranks = self._ranks.lost or self._ranks.incomplete
         return not (in_a_sink or among_ranks or self._reader.lost or self._worker.failed)
 
+    def _until_closed(self) -> float:
+        return 0.0 if self._queue.state is State.CLOSED else 1.0
+
     def _force(self, barrier: Barrier) -> None:
-        """If a stuck call has kept it out of the queue, the points that are held must still go."""
+        """Queue a barrier that a stuck call has kept out, as the held points must still be sent."""
         if not barrier.is_queued:
             self._queue.put_barrier(barrier, self._submit_last_tasks, force=True)
             self._worker.wake()
@@ -206,6 +232,23 @@ class Barriers:
 
     def _threads(self) -> list[BackgroundThread]:
         return [self._worker.thread, *(each.sender.thread for each in self._outboxes)]
+
+
+def countdown(seconds: float, progress: Callable[[], object] = lambda: None) -> SecondsLeft:
+    """Return a deadline that starts again whenever the result of `progress` changes."""
+    seen, deadline = progress(), time.monotonic() + seconds
+
+    def seconds_left() -> float:
+        nonlocal seen, deadline
+        if (now := progress()) != seen:
+            seen, deadline = now, time.monotonic() + seconds
+        return deadline - time.monotonic()
+
+    return seconds_left
+
+
+def _earliest(*deadlines: SecondsLeft) -> float:
+    return min(seconds_left() for seconds_left in deadlines)
 
 
 def _unless_down(sink: Outbox, deadline: SecondsLeft) -> float:

@@ -1,4 +1,4 @@
-"""`state_dict` and `load_state_dict`.
+"""These functions read a logger's totals and state, and restart it from a state.
 
 A state is plain data with five keys:
 
@@ -15,10 +15,12 @@ from typing import Any
 from asynclog.aggregation.counts import check_totals
 from asynclog.capture.validation import check_step
 from asynclog.core.entries import NO_STEP
+from asynclog.core.exact import Number, to_python
 from asynclog.core.names import check_name
-from asynclog.core.tasks import Start
+from asynclog.core.state import State
+from asynclog.core.tasks import RestartRequest, Start, TotalsRequest
 from asynclog.engine.pipeline import Pipeline
-from asynclog.errors import NonFiniteError
+from asynclog.errors import AsyncLogError, NonFiniteError
 from asynclog.limits import MAX_STEP
 
 _KEYS = "resume_step", "step", "step_is_set", "last_names", "totals"
@@ -26,12 +28,11 @@ _KEYS = "resume_step", "step", "step_is_set", "last_names", "totals"
 
 def save(pipeline: Pipeline) -> dict[str, Any]:
     pipeline.recorder.stop_waiting_for_steps()
-    totals, highest = pipeline.find_totals(None)  # first, so that no slow sink keeps ranks apart
-    pipeline.drain_for_checkpoint()
+    totals, highest = find_totals(pipeline)  # first, so that no slow sink keeps ranks apart
+    pipeline.barriers.drain_into_healthy_sinks()
     pipeline.diagnostics.run_deferred()
-    if (
-        fault := pipeline.monitor.first_error
-    ) is not None:  # the loop may have caught its first error
+    # The loop may have caught the first error.
+    if (fault := pipeline.monitor.first_error) is not None:
         raise NonFiniteError(f"{fault}, so this is no state to resume from")
     steps, under_way = pipeline.recorder.steps, pipeline.recorder.clock.framework_step
     with pipeline.recorder.queue.lock:
@@ -67,7 +68,7 @@ def load(pipeline: Pipeline, state: Any, *, discards: bool = True) -> None:
     if resume_step:  # as with the option, a run from step 0 resumes nothing
         pipeline.diagnostics.held = {}
     start = Start(resume_step if discards and resume_step else None, totals)
-    pipeline.restart(start, resume_step - 1)
+    _restart(pipeline, start, resume_step - 1)
     with pipeline.recorder.queue.lock:
         pipeline.recorder.steps.restart(step, names)
         pipeline.recorder.steps.fix(step if state["step_is_set"] else None)
@@ -75,5 +76,39 @@ def load(pipeline: Pipeline, state: Any, *, discards: bool = True) -> None:
 
 def count_on_at_lower_steps(pipeline: Pipeline) -> None:
     """A framework's steps start again, and the totals go on from where they are."""
-    totals, highest = pipeline.find_totals(None)
-    pipeline.restart(Start(None, totals), highest)
+    totals, highest = find_totals(pipeline)
+    _restart(pipeline, Start(None, totals), highest)
+
+
+def find_totals(pipeline: Pipeline, counter: str | None = None) -> tuple[dict[str, Number], int]:
+    """Return that counter's total, or by default those of all, and the highest step so far."""
+    request, queue = TotalsRequest(counter), pipeline.recorder.queue
+    try:
+        pipeline.recorder.stop_waiting_for_steps(only_counts=True)
+        queue.submit(request)
+    except AsyncLogError:
+        if (closing := queue.closing_barrier) is None or pipeline.state is State.ORPHANED:
+            raise
+        if pipeline.ranks.writes and pipeline.barriers.wait(closing.passed):
+            return pipeline.totals.latest.copy(), pipeline.highest_step
+        raise AsyncLogError("the logger was closed before this total was complete") from None
+    pipeline.barriers.wait_for(request)
+    totals, sums = dict(pipeline.start.totals), request.entries
+    amounts = to_python(sums["value"], sums["rest"])
+    for id, amount in zip(sums["name"].tolist(), amounts, strict=True):
+        name = pipeline.names.metrics[id].source
+        totals[name] = totals.get(name, 0) + amount
+    return totals, request.highest_step
+
+
+def _restart(pipeline: Pipeline, start: Start, highest_step: int) -> None:
+    """Go on as a logger that was made with this start."""
+    pipeline.barriers.drain_into_healthy_sinks()
+    if pipeline.highest_step != NO_STEP:  # no rank may count on before all have got here
+        find_totals(pipeline)
+    pipeline.recorder.queue.submit(request := RestartRequest(start, highest_step))
+    pipeline.barriers.wait_for(request)
+    pipeline.start = start
+    pipeline.counters.restart()
+    with pipeline.recorder.queue.lock:
+        pipeline.recorder.clock.restart()

@@ -1,4 +1,4 @@
-"""What `histogram`, `image`, `text` and `config` do on the caller's thread."""
+"""`histogram`, `image`, `text` and `config` run these functions on the caller's thread."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Working out how a run ended, from what is going on as its logger closes."""
+"""This module decides how a run ended, from what is going on as its logger closes."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ _AFTERMATH_S = 120.0  # a process that is still there so long after SIGTERM was 
 
 
 class Ending:
-    """Made with the logger. An exception that is older than that did not end its run.
+    """It is made with the logger. An exception that is older than that did not end the run.
 
     So a second try that is made inside an `except` block can still finish.
     """
@@ -32,11 +32,11 @@ class Ending:
 
 
 def _uncaught() -> BaseException | None:
-    """Python sets it as it prints a traceback, which at a prompt ends nothing."""
+    """Python sets `last_value` as it prints a traceback. At a prompt, that ends no run."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _fingerprint(error: BaseException | None) -> object:
-    """Not the exception itself, whose traceback may hold a whole model."""
+    """Identify the exception without keeping it, as its traceback may hold a whole model."""
     traceback = getattr(error, "__traceback__", None)
     return id(error), type(error), traceback and traceback.tb_lineno

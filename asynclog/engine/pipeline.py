@@ -1,4 +1,4 @@
-"""All the parts of one logger, put together, and its life from open to closed."""
+"""A pipeline owns the parts of one logger: it builds them, flushes them and closes them."""
 
 import os
 import sys
@@ -17,19 +17,11 @@ from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.recorder import Recorder
-from asynclog.core.entries import NO_STEP
-from asynclog.core.exact import Number, to_python
+from asynclog.core.exact import Number
 from asynclog.core.names import Names
 from asynclog.core.rules import Reduce
 from asynclog.core.state import CloseReason, Outcome, State
-from asynclog.core.tasks import (
-    Barrier,
-    FunctionTask,
-    Request,
-    RestartRequest,
-    Start,
-    TotalsRequest,
-)
+from asynclog.core.tasks import Barrier, FunctionTask, Start
 from asynclog.device import devices, pinned
 from asynclog.device.ring import Ring
 from asynclog.device.transfers import Choice, TransferName
@@ -40,13 +32,9 @@ from asynclog.engine.outcome import Ending
 from asynclog.engine.unused_options import UnusedOptions
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
-from asynclog.limits import (
-    DEFAULT_BACKLOG_BYTES,
-    DEFAULT_SPILL_BYTES,
-    DEFAULT_SPILL_DIR,
-)
+from asynclog.limits import DEFAULT_BACKLOG_BYTES, DEFAULT_SPILL_BYTES
 from asynclog.outbox import Outbox, SinkStats, labels_of
-from asynclog.outbox.disk import Disk
+from asynclog.outbox.disk import Disk, check_spill_dir
 from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
@@ -88,20 +76,17 @@ class Pipeline:
         self._nothing_lost = True  # what `close` found
         self._ending = Ending()
         # A run from step 0 resumes nothing. Its script may only have found no checkpoint.
-        self._start = start = Start(resume_step or None, totals or {})
+        self.start = start = Start(resume_step or None, totals or {})
         self.unused_options = UnusedOptions(names, start.totals, diagnostics)
-        if not isinstance(spill_dir, str | os.PathLike | None):
-            raise TypeError(f"spill_dir must be a path, not {spill_dir!r:.80}")
-        if "://" in (spill_path := os.fspath(spill_dir or DEFAULT_SPILL_DIR)):
-            raise ValueError(f"spill_dir must be a local directory, not {spill_path!r}")
+        spill_dir = check_spill_dir(spill_dir)
 
         self._ring = Ring(transfer)
         self.allows_kernels = self._ring.allows_kernels
         self._queue = CallQueue(diagnostics, self._unpark_worker)
-        self._reader = QueueReader(self._queue, self._ring, diagnostics)
+        self.reader = QueueReader(self._queue, self._ring, diagnostics)
         self.recorder = Recorder(
             self._queue,
-            Backpressure(self._queue, self._reader, self._must_wait_for_sinks, self._wake_worker),
+            Backpressure(self._queue, self.reader, self._must_wait_for_sinks, self._wake_worker),
             PlanCache(names, self._ring),
             diagnostics,
             first_step=resume_step,
@@ -123,11 +108,12 @@ class Pipeline:
         )
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
-        disk = Disk(spill_path, spill_bytes)
-        self._outboxes = [
-            Outbox(label, binding, backlog_bytes, disk, diagnostics, is_proxy)
-            for label, binding in zip(labels_of(bindings), bindings, strict=True)
-        ]
+        self._outboxes: list[Outbox] = []
+        if bindings:  # or the disk's thread would have nothing to do
+            disk = Disk(spill_dir, spill_bytes)
+            for label, binding in zip(labels_of(bindings), bindings, strict=True):
+                outbox = Outbox(label, binding, backlog_bytes, disk, diagnostics, is_proxy)
+                self._outboxes.append(outbox)
         clock = time.monotonic if job is None else job.clock
         self._dispatcher = Dispatcher(self._outboxes, every, names, diagnostics, clock, axis, start)
         diagnostics.holds = None
@@ -136,32 +122,31 @@ class Pipeline:
 
         self.monitor = Monitor(names, diagnostics, on_nonfinite, self.ranks.rank)
         self.summaries = Summaries(names, diagnostics)
-        self._totals = Totals(names, start.totals)
+        self.totals = Totals(names, start.totals)
         world, timeout_s = (1, 0.0) if job is None else (job.world, job.rank_timeout)
         observers = Observers(names, diagnostics, Quorum(world, timeout_s, self._note_lost_layers))
         shared = Context(self.recorder, names, diagnostics, world > 1, self.allows_kernels, Graph())
         self.watches = Watches(observers, shared, self.drain)
         self._worker = Worker(
             self._queue,
-            self._reader,
+            self.reader,
             self.recorder.clock,
             names,
             self.monitor,
             self.summaries,
-            self._totals,
+            self.totals,
             self.ranks,
             observers,
             self._dispatcher,
             self.unused_options.other_names,
             diagnostics,
         )
-        self._barriers = Barriers(
+        self.barriers = Barriers(
             self._queue,
-            self._reader,
+            self.reader,
             self._worker,
             self.ranks,
             self._outboxes,
-            disk,
             self._ending,
             diagnostics,
             self.recorder.stop_waiting_for_steps,
@@ -181,7 +166,7 @@ class Pipeline:
 
     @property
     def highest_step(self) -> int:
-        """Of all that the worker has taken from this rank."""
+        """This is the highest step that the worker has taken from this rank."""
         return self._worker.highest_step
 
     def stats(self) -> dict[str, SinkStats]:
@@ -197,25 +182,20 @@ class Pipeline:
         return complete
 
     def drain(self, timeout: float | None = None) -> bool:
-        """`flush`, but it leaves deferred errors for the user's next call."""
+        """Flush, but leave deferred errors for the user's next call."""
         if self._has_no_threads():
             return self._nothing_lost
-        return self._barriers.drain(timeout)
-
-    def drain_for_checkpoint(self) -> None:
-        """Training must not stand still at each checkpoint for as long as a sink is down."""
-        if not self._has_no_threads():
-            self._barriers.drain_into_healthy_sinks()
+        return self.barriers.drain(timeout)
 
     def drain_or_save(self) -> None:
-        """For when the process may end at any moment, or may go on."""
+        """Call this when the process may end at any moment, or may go on."""
         if not self._has_no_threads():
-            self._barriers.drain_or_save()
+            self.barriers.drain_or_save()
 
     def close(
         self, reason: CloseReason, timeout: float | None = None, outcome: Outcome | None = None
     ) -> bool:
-        """Write what is left, and end the threads. Tells whether all that was logged has arrived.
+        """Write what is left, and end the threads. Return whether all that was logged has arrived.
 
         Only a close that was REQUESTED raises deferred errors. The others warn of them, as raising
         would hide the user's own exception, or find nobody to catch it.
@@ -227,17 +207,17 @@ class Pipeline:
             if reason not in (CloseReason.SIGNAL, CloseReason.COLLECTED):  # which may be mid-step
                 for watcher in self.watches.open_watchers():
                     watcher.close(has_failed=outcome != "finished")
-            barrier = self._barriers.put(Barrier(CloseReason.EXCEPTION if is_cut_short else reason))
+            barrier = self.barriers.put(Barrier(CloseReason.EXCEPTION if is_cut_short else reason))
             if barrier.is_queued:
                 self.channel.close(waits=False)
-            in_time = self._barriers.shut_down(barrier, timeout)
+            in_time = self.barriers.shut_down(barrier, timeout)
             self.channel.close(waits=True)
             self.diagnostics.warn_held()
             if outcome == "finished" and in_time and self.ranks.writes:
                 self.unused_options.warn(self._dispatcher.only_by_sink)
-            if in_time and not self._reader.lost and not self._queue.items:
+            if in_time and not self.reader.lost and not self._queue.items:
                 self._ring.release()
-            self._nothing_lost = in_time and self._barriers.lost_nothing()
+            self._nothing_lost = in_time and self.barriers.lost_nothing()
             self._queue.state = State.CLOSED
             if reason is CloseReason.REQUESTED and not is_cut_short:  # so on a thread of the user's
                 pinned.release_spare()
@@ -250,7 +230,7 @@ class Pipeline:
         return self._nothing_lost
 
     def close_in_background(self, is_too_late: Callable[[], bool] = sys.is_finalizing) -> None:
-        """For a finalizer, which may run on any thread, under any lock, or with globals gone."""
+        """A finalizer calls this, perhaps on any thread, under any lock, or with globals gone."""
         if not is_too_late() and self.state is State.OPEN:
             lifecycle.register(self, self.token)  # the collector has cleared weak references
             self._queue.submit_urgent(FunctionTask(self._start_closer))
@@ -261,60 +241,17 @@ class Pipeline:
             self.channel.open()
 
     def orphan(self, ticket: object = None) -> None:
-        """In a copy in another process, which must not write, wait or raise the parent's errors."""
+        """A copy in another process must not write, wait or raise the parent's errors."""
         self._nothing_lost = True
         self._queue.orphan()
         self.channel.orphan(ticket)
         self.diagnostics.set_deferred_aside()
 
-    def restart(self, start: Start, highest_step: int) -> None:
-        """Go on as a logger that was made with this start."""
-        self.drain_for_checkpoint()
-        if self.highest_step != NO_STEP:  # no rank may count on before all have got here
-            self.find_totals(None)
-        self._queue.submit(request := RestartRequest(start, highest_step))
-        self.wait_for(request)
-        self._start = start
-        self.counters.restart()
-        with self._queue.lock:
-            self.recorder.clock.restart()
-
     def expect_totals(self, *, of_all_counters: bool = True) -> None:
         """This run resumes without a state, so a counter that lacks its total gets a warning."""
-        self.counters.resumed = self._start.totals if of_all_counters else None
+        self.counters.resumed = self.start.totals if of_all_counters else None
         for counter in self._dispatcher.axes:
-            self.counters.warn_unless_among(self._start.totals, counter)
-
-    def find_totals(self, counter: str | None) -> tuple[dict[str, Number], int]:
-        """That counter's total or, with None, those of all. And the highest step so far."""
-        request = TotalsRequest(counter)
-        try:
-            self.recorder.stop_waiting_for_steps(only_counts=True)
-            self._queue.submit(request)
-        except AsyncLogError:
-            if (closing := self._queue.closing_barrier) is None or self.state is State.ORPHANED:
-                raise
-            if self.ranks.writes and self._barriers.wait(closing.passed, self._until_closed):
-                return self._totals.latest.copy(), self.highest_step
-            raise AsyncLogError("the logger was closed before this total was complete") from None
-        self.wait_for(request)
-        totals, sums = dict(self._start.totals), request.entries
-        amounts = to_python(sums["value"], sums["rest"])
-        for id, amount in zip(sums["name"].tolist(), amounts, strict=True):
-            name = self.names.metrics[id].source
-            totals[name] = totals.get(name, 0) + amount
-        return totals, request.highest_step
-
-    def wait_for(self, request: Request) -> None:
-        """As long as the device takes, like `.item()`. The ranks keep a deadline of their own."""
-        if self.state is State.ORPHANED and not request.done.is_set():
-            raise AsyncLogError(
-                f"this logger belongs to another process, which has the {request.what}"
-            )
-        if not self._barriers.wait(request.done, self._until_closed):
-            raise AsyncLogError(f"the logger was closed before this {request.what} was complete")
-        if request.error is not None:
-            raise AsyncLogError(request.error)
+            self.counters.warn_unless_among(self.start.totals, counter)
 
     # Capture and the ranks need the worker and the dispatcher, which are made after them. So they
     # are given these three methods instead.
@@ -326,7 +263,7 @@ class Pipeline:
         self._worker.unpark()
 
     def _must_wait_for_sinks(self) -> bool:
-        """Not while an error is deferred: the call must go on, to raise it."""
+        """A call must not wait while an error is deferred: it must go on, to raise that error."""
         return self._dispatcher.needs_backpressure and not self.diagnostics.deferred
 
     def _note_lost_layers(self, why: str) -> None:
@@ -338,12 +275,11 @@ class Pipeline:
 
     def _catch_up(self, wanted: Sequence[int] = ()) -> None:
         if not self._has_no_threads():
-            self._barriers.reach_sinks(
-                self._barriers.put(Barrier(ends_windows=False, wanted=wanted)), None
-            )
+            barrier = self.barriers.put(Barrier(ends_windows=False, wanted=wanted))
+            self.barriers.reach_sinks(barrier, None)
 
     def _load_kernel_early(self) -> None:
-        """Loading it waits for the device, which is better done here than in the loop."""
+        """Loading the kernel waits for the device, which is better done here than in the loop."""
         device = devices.device_in_use()
         try:
             if device is not None and not devices.is_capturing(device):
@@ -352,9 +288,6 @@ class Pipeline:
             raise
         except RuntimeError:  # the device has failed, as `log` will tell
             pass
-
-    def _until_closed(self) -> float:
-        return 0.0 if self.state is State.CLOSED else 1.0
 
     def _has_no_threads(self) -> bool:
         return self.state in (State.CLOSED, State.ORPHANED)

@@ -66,7 +66,7 @@ class Worker:
         self._reader = reader
         self._step_clock = step_clock
         self._names = names
-        self._counts = Counts(names, diagnostics)
+        self._counts = Counts(names, diagnostics, reader.tagged)
         self._extra_reductions = ExtraReductions(names, ranks.rank or 0)
         self._totals = totals
         self._monitor = monitor
@@ -133,7 +133,7 @@ class Worker:
         if self.highest_step != NO_STEP:  # otherwise they are those of ranks that are ahead
             self._ranks.forget_counts()
         self.highest_step = highest_step
-        self._counts = Counts(self._names, self._diagnostics)
+        self._counts = Counts(self._names, self._diagnostics, self._reader.tagged)
         self._totals.restart(start.totals)
         self._monitor.restart()
         self._dispatcher.restart(start)

@@ -1,4 +1,4 @@
-"""Adapters for training frameworks. Each imports its framework.
+"""These modules adapt training frameworks. Each imports its framework.
 
 `feed` takes a framework's reports into an AsyncLogger, and `relay` to the user's own trackers.
 """

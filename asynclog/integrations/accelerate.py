@@ -50,7 +50,7 @@ def log_in_background(accelerator: Accelerator, *, uploads: bool = True) -> None
 
 
 def set_uploads(is_on: bool) -> bool:
-    """Choose how Accelerate's loaders in this process move batches. Gives the earlier choice.
+    """Choose how Accelerate's loaders in this process move batches. Return the earlier choice.
 
     The loaders have no hook for that, and are made anew when a run resumes. Their `non_blocking`
     would let a source change under the copy, and leave the copy in line with the GPU's work.
@@ -67,7 +67,7 @@ def _upload_and_send(batch: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
 
 @pickled_with(logger="_logger", uploads="_uploads")
 class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]
-    """For `Accelerator(log_with=AsyncLogTracker(logger))`. Give `accelerator.log` the tensors.
+    """Pass it as `Accelerator(log_with=AsyncLogTracker(logger))`. It takes tensors as they are.
 
     `accelerator.end_training()` flushes the logger, and does not close it. Until then, all prepared
     loaders in the process move their batches without a wait, unless `uploads` is False.

@@ -1,17 +1,21 @@
-"""Copies a call's arguments for later, when numbers replace their one-element tensors."""
+"""A deferred call keeps a copy of its arguments, in which numbers replace one-element tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from asynclog.capture.validation import plain_tensor
+from asynclog.capture.flattening import flatten
+from asynclog.capture.validation import check_step, plain_tensor
+from asynclog.core.batch import Item
 from asynclog.core.exact import Number
 from asynclog.limits import MAX_NESTING
+from asynclog.sinks.jsonl_rows import Decoder
 
 _IMMUTABLE = (type(None), int, float, str, np.generic)
-_BYTES_PER_LEAF = 100  # roughly
+_BYTES_PER_CALL, _BYTES_PER_LEAF = 1000, 100  # roughly
 
 
 class _Placeholder(NamedTuple):
@@ -22,22 +26,58 @@ class _Placeholder(NamedTuple):
 
 
 class Arguments:
-    """Holds a copy of a call's arguments. Raises TypeError or ValueError if it cannot copy them."""
+    """Holds a copy of a call's arguments. Raises TypeError or ValueError if it cannot copy them.
+
+    The user's thread makes it, and removes `scalars` and `arrays` to send them to the worker. Once
+    the worker has called `fill`, any thread may read it.
+    """
 
     def __init__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self.scalars: dict[str, Any] = {}
         self.arrays: list[torch.Tensor] = []
-        self.nbytes = 0
+        self.nbytes = _BYTES_PER_CALL
+        self._numbers: dict[str, Number] = {}
         self._copy = _map_leaves((args, kwargs), self._copy_leaf)
 
-    def filled(self, numbers: dict[str, Number], arrays: tuple[torch.Tensor, ...]) -> Any:
-        def fill(leaf: object) -> object:
-            if not isinstance(leaf, _Placeholder):
-                return leaf
-            at = leaf.position
-            return arrays[at] if leaf.kind is None else leaf.kind(numbers[str(at)])
+    def fill(self, numbers: dict[str, Number], arrays: list[torch.Tensor]) -> None:
+        """Take the numbers for `scalars`, and the host's copies of `arrays`."""
+        self._numbers, self.arrays = numbers, arrays
 
-        return _map_leaves(self._copy, fill)
+    def get(self) -> Any:
+        """Return the args and kwargs. They are new each time, as a tracker may change them."""
+        return _map_leaves(self._copy, self._fill_leaf)
+
+    def step_after(self, last_step: int) -> int:
+        """Return the step of a call like `log(values, step)`. By default it follows `last_step`.
+
+        Raises TypeError or ValueError if the call has something else in the place of a step.
+        """
+        args, kwargs = self._copy
+        step = self._fill_leaf(kwargs.get("step", args[1] if len(args) > 1 else None))
+        if isinstance(step, float) and step.is_integer():  # Lightning's, from a metric named "step"
+            step = int(step)
+        return last_step + bool(args or kwargs) if step is None else check_step(step, "step")
+
+    def to_items(self, last_step: int, time: float) -> list[Item] | None:
+        """Return the numbers and text of such a call, or None for a call of any other form."""
+        args, kwargs = self.get()
+        if not args and not kwargs:  # such as `save()`, which holds nothing to lose
+            return []
+        values = next((x for x in (*args, *kwargs.values()) if isinstance(x, Mapping)), None)
+        with suppress(TypeError, ValueError):
+            call, step = flatten(values, None), self.step_after(last_step)
+            leaves = (x.reshape(-1).tolist() if hasattr(x, "reshape") else [x] for x in call.leaves)
+            numbers = dict(zip(call.names, (x for leaf in leaves for x in leaf), strict=True))
+            texts = {name: text for name, text in call.media.items() if isinstance(text, str)}
+            row = {"step": step, "time": time, "values": numbers, "text": texts}
+            return list(Decoder([]).to_items([row]))
+        return None
+
+    def _fill_leaf(self, leaf: object) -> object:
+        if not isinstance(leaf, _Placeholder):
+            return leaf
+        at = leaf.position
+        return self.arrays[at] if leaf.kind is None else leaf.kind(self._numbers[str(at)])
 
     def _copy_leaf(self, leaf: object) -> object:
         self.nbytes += _BYTES_PER_LEAF

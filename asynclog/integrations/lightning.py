@@ -1,4 +1,4 @@
-"""Lightning: what a module gives `self.log`, at every step, without waiting for the device."""
+"""This callback logs a Lightning module's values at every step, with no wait for the device."""
 
 import os
 from argparse import Namespace
@@ -91,7 +91,7 @@ class AsyncLogCallback(pl.Callback):
             router.take_over(self._every_step)
 
     def _join_loggers(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Again as each loop starts, since the script may have set `trainer.logger` meanwhile."""
+        """This runs again as each loop starts, since the script may have set `trainer.logger`."""
         feeds = [each.feed for each in trainer.loggers if isinstance(each, _Adapter)]
         if self._feed is not None and self._feed not in feeds:
             trainer.loggers = [*trainer.loggers, _Adapter(self._feed, trainer)]
@@ -101,7 +101,7 @@ class AsyncLogCallback(pl.Callback):
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Not `state_dict`: Lightning would refuse two of these callbacks, or miss them later."""
+        """With `state_dict`, Lightning would refuse two of these callbacks, or miss them later."""
         if self._feed is not None:
             lightning_private.log_batch_now(trainer)
             checkpoint.setdefault(_STATES, []).append(self._feed.state_dict())
@@ -111,7 +111,7 @@ class AsyncLogCallback(pl.Callback):
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Only for training: a test of an older checkpoint must discard nothing."""
+        """Only training resumes, as a test of an older checkpoint must discard nothing."""
         if self._feed is not None and trainer.state.fn == "fit" and checkpoint.get("global_step"):
             callbacks = vars(trainer)["callbacks"]
             ours = [x for x in callbacks if isinstance(x, AsyncLogCallback) and x._feed is not None]
@@ -218,7 +218,7 @@ def _logger_for(trainer: pl.Trainer) -> AsyncLogger:
 
 
 class _Adapter(pl.loggers.Logger):
-    """Stands among the trainer's loggers during a stage, where `LearningRateMonitor` finds it too.
+    """This is one of the trainer's loggers during a stage, so `LearningRateMonitor` finds it too.
 
     With no name and no version, it leaves checkpoints where they are without a logger.
     """

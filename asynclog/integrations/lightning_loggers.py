@@ -1,4 +1,4 @@
-"""Feeding one of a Lightning trainer's own loggers from the background."""
+"""These classes call one of a Lightning trainer's own loggers, at once or in the background."""
 
 from inspect import signature
 from typing import Any
@@ -12,18 +12,18 @@ from asynclog.sinks.wandb.user_rows import AddedRows
 
 
 class StockLogger:
-    """Calls it as Lightning does."""
+    """Calls the logger at once, as Lightning does."""
 
     def __init__(self, logger: Any) -> None:
         self.logger = logger
 
     def log(self, values: dict[str, Any], step: Any) -> None:
-        """For a step that Lightning would log too."""
+        """Log and save a step that Lightning would log too."""
         self.logger.log_metrics(metrics=read_now(values), step=int(step))
         self.logger.save()
 
     def log_between(self, values: dict[str, Any], step: Any) -> None:
-        """For any other. Saving costs more than logging, so it keeps to Lightning's own pace."""
+        """Take any other step. This never saves, as saving costs more than logging."""
 
     def wait(self) -> None: ...
 
@@ -59,7 +59,7 @@ class BackgroundLogger(StockLogger):
 
 
 def in_background(logger: Any, trainer: Any) -> StockLogger:
-    """Unless a call that comes late, and from another thread, could do harm."""
+    """The logger stays synchronous if a late call from another thread could do harm."""
     held = list(getattr(logger, "__dict__", {}).values())
     if any(each is trainer or each is trainer.lightning_module for each in held):
         reason = "holds the trainer or the module, whose state would have moved on"

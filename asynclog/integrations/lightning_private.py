@@ -1,4 +1,4 @@
-"""The part of the Lightning integration that depends on Lightning's private names.
+"""This part of the Lightning integration depends on Lightning's private names.
 
 Lightning's logger connector reads each tensor before a logger or the progress bar sees it, and the
 public hooks show neither validation's per-step values nor the step that loggers get. So for the
@@ -35,7 +35,7 @@ NAMES = (  # paths from a trainer; if one is missing, the connector is left as i
 
 
 def stop_reading(trainer: Any, adapter_class: type) -> "_Router | None":
-    """Have adapters get tensors at every step. None if that cannot be done."""
+    """Have adapters get tensors at every step. Return None if that cannot be done."""
     try:
         attrgetter(*NAMES)(trainer)
     except AttributeError:
@@ -70,17 +70,17 @@ def restore(trainer: Any) -> None:
 
 
 def current_step(trainer: Any) -> int:
-    """Where Lightning's own loggers put this batch's values."""
+    """Return the step at which Lightning's own loggers put this batch's values."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 def is_between_epochs(trainer: Any) -> bool:
-    """Then Lightning logs what it has reduced over an epoch or a validation."""
+    """Between epochs, Lightning logs what it has reduced over an epoch or a validation."""
     return getattr(getattr(trainer, "_logger_connector", None), "_first_loop_iter", True) is None
 
 
 def synced(trainer: Any) -> set[str]:
-    """The names whose values Lightning or torchmetrics has reduced over the ranks."""
+    """Return the names whose values Lightning or torchmetrics has reduced over the ranks."""
     try:
         results: Any = trainer._results or {}
         on_step = not is_between_epochs(trainer)
@@ -104,7 +104,7 @@ def _without_reads(stock: Any) -> type:
 
         @property
         def metrics(self) -> Any:
-            """Lightning's own, but with tensors for the progress bar."""
+            """Return Lightning's metrics, but with tensors for the progress bar."""
             results = self.trainer._results
             shown = [result for _, result in results.valid_items() if result.meta.prog_bar]
             if not shown:
@@ -125,7 +125,7 @@ def _without_reads(stock: Any) -> type:
 
         @property
         def progress_bar_metrics(self) -> dict[str, Any]:
-            """Only the bar makes do with older values, and not in the line that it leaves."""
+            """Only the bar may get older values, and not for its last line of an epoch."""
             metrics, bar = super().progress_bar_metrics, self.router.bar
             may_lag = bar.is_asking and not is_between_epochs(self.trainer)
             return bar.arrived(metrics) if may_lag else _read(metrics)
@@ -171,7 +171,7 @@ class _Router:
     def send(
         self, metrics: Mapping[str, Any], step: Any, *, is_due: bool, only_ours: bool = False
     ) -> None:
-        """`is_due`: Lightning itself would log now."""
+        """`is_due` says that Lightning itself would log now."""
         if not metrics:
             return
         trainer, values = self._trainer, dict(metrics)
@@ -217,7 +217,7 @@ class _BarValues:
         self._patch = None if bar is None else Patch(bar, "get_metrics", self._ask)
 
     def arrived(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        """The metrics, with each tensor replaced by the newest number of that name, if any."""
+        """Replace each tensor with the newest number of its name, or else leave it out."""
         tensors = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
         if not tensors:
             return dict(metrics)
@@ -245,7 +245,7 @@ class _BarValues:
 
 
 def _not_yet_sent(values: Mapping[str, Any], sent: dict[str, Any]) -> dict[str, Any]:
-    """It notes them as sent."""
+    """Return the values that are new, and add them to `sent`."""
     fresh = {name: value for name, value in values.items() if not _is_same(value, sent.get(name))}
     sent.update(fresh)
     return fresh

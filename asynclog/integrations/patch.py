@@ -1,4 +1,4 @@
-"""Standing in for one method of one object."""
+"""A patch replaces one method of one object."""
 
 from collections.abc import Callable
 from functools import partial, update_wrapper

@@ -1,4 +1,4 @@
-"""transformers: Trainer's own curves, at every optimizer step, without waiting for the device.
+"""This mixin logs Trainer's own curves at every optimizer step, with no wait for the device.
 
 Trainer's own logging goes on as it is set. The private names in use are `_prepare_input`,
 `_maybe_log_save_evaluate`, `_save_checkpoint` and `_globalstep_last_logged`.
@@ -115,7 +115,7 @@ class AsyncLogTrainerMixin(_Base):
             return super().evaluation_loop(*args, **kwargs)
 
     def _prepare_input(self, data: Any) -> Any:
-        """It moves what the loader has not, as when Accelerate did not prepare that loader."""
+        """Trainer moves here what the loader has not, as when Accelerate did not prepare it."""
         prepare = super()._prepare_input
         is_ours_to_move = self._uploads and uploading.is_stock(prepare, Trainer._prepare_input)
         if is_ours_to_move and isinstance(data, torch.Tensor) and data.is_cpu:
@@ -137,7 +137,7 @@ class AsyncLogTrainerMixin(_Base):
     def _maybe_log_save_evaluate(
         self, tr_loss: torch.Tensor, grad_norm: Any, *args: Any, **kwargs: Any
     ) -> None:
-        """It follows each step. No public hook sees the norm from before clipping."""
+        """This runs after each step. No public hook sees the norm from before clipping."""
         self._reporter.add_grad_norm(grad_norm)
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
         self._nan_filter.total = tr_loss
@@ -173,7 +173,7 @@ class _Reporter(TrainerCallback):
         self._pending[_LOSS] = loss
 
     def add_grad_norm(self, norm: Any) -> None:
-        """Trainer passes it once more at the end of an epoch."""
+        """Trainer passes the norm once more at the end of an epoch."""
         step = self._trainer.state.global_step
         if hasattr(norm, "full_tensor"):  # on every rank: with FSDP2 it may be a partial DTensor
             norm = norm.full_tensor()
@@ -218,7 +218,7 @@ class _Reporter(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Evaluation results, the run's totals, and whatever else is given to `Trainer.log`."""
+        """Log evaluation results, the run's totals, and all else that `Trainer.log` is given."""
         values = {_name(str(key)): value for key, value in kwargs["logs"].items()}
         for name in (_LOSS, _GRAD_NORM):  # the logger has had each step's own
             if self._feed.has_logged(name, state.global_step):

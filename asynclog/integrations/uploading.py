@@ -1,4 +1,4 @@
-"""The option `uploads` of the frameworks' integrations.
+"""This module implements the integrations' option `uploads`.
 
 A batch is uploaded just before the framework moves it. The framework then finds those tensors in
 place, and moves whatever is left in its own way.
@@ -31,7 +31,7 @@ def upload_first(batch: Any, device: Device, *, enters_dataclasses: bool = False
 
 
 def is_stock(method: object, function: Callable[..., object]) -> bool:
-    """Whether a bound method is the framework's own function, and not the user's."""
+    """Tell whether a bound method is the framework's own function, and not the user's."""
     return getattr(method, "__func__", None) is function
 
 

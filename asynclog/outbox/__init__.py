@@ -56,7 +56,7 @@ class Outbox:
         self.binding = binding
         file_stem = re.sub(r"[^\w-]", "_", label)[-50:]
         self.backlog = Backlog(max_bytes, disk, file_stem)
-        self._saver = Saver(self.backlog, disk, file_stem, binding)
+        self._saver = Saver(self.backlog, disk, file_stem, binding, keeps_order=is_proxy)
         self.sender = Sender(
             label,
             binding,
@@ -65,7 +65,7 @@ class Outbox:
             on_refused=self._saver.keep_refused,
             keeps_order=is_proxy,
         )
-        self._disk = disk
+        self.disk = disk
         self._diagnostics = diagnostics
         self._is_proxy = is_proxy
         self._last_error: BaseException | None = None
@@ -169,12 +169,11 @@ class Outbox:
         return since is not None and time.monotonic() - since > HANG_S
 
     def _make_room(self) -> None:
-        backlog, may_drop, by_age = self.backlog, self.may_drop, self.binding.drops_by_age
+        backlog, may_drop = self.backlog, self.may_drop
         behind = f"{self.label} is {backlog.max_bytes:,} bytes behind"
         dropped = backlog.spill(may_drop)
         if may_drop:
-            kinds, drop = backlog.kinds_by_value(), backlog.drop_to_fit
-            dropped += drop(*kinds) if by_age else sum(map(drop, kinds))
+            dropped += sum(map(backlog.drop_to_fit, backlog.kinds_by_value()))
         if dropped:
             error = backlog.disk_error
             self._diagnostics.warn_once(
@@ -182,13 +181,13 @@ class Outbox:
                 behind
                 + (f", and no more can go to disk ({error})" if error else "")
                 + ", so its oldest values are being dropped"
-                + ("" if by_age else ", media first")
+                + ("" if self._is_proxy else ", media first")
                 + "; stats() counts them"
                 + ("" if self._is_proxy else ", and strict=True would wait instead"),
             )
         elif backlog.spilled_bytes and self._last_error is None and not self._has_hung:
             self._diagnostics.warn_once(
-                (self.label, "spill"), f"{behind}, so its backlog goes on in {self._disk.path}"
+                (self.label, "spill"), f"{behind}, so its backlog goes on in {self.disk.path}"
             )
 
     def _report(self, error: BaseException, is_dropped: bool) -> None:

@@ -177,23 +177,21 @@ class Backlog:
                     dropped += count
         return dropped
 
-    def drop_to_fit(self, *kinds: Kind) -> int:
+    def drop_to_fit(self, kind: Kind) -> int:
         """Drop the oldest from memory, as the last steps matter most, but never a kind's newest.
 
         Tells how many values that was.
         """
         with self._lock:
-            queues, dropped, passed = [self._queues[kind] for kind in kinds], 0, []
-            while self.full and (long_queues := [queue for queue in queues if len(queue) > 1]):
-                queue = min(long_queues, key=lambda queue: queue[0].number)
+            queue, dropped, passed = self._queues[kind], 0, []
+            while self.full and len(queue) > 1:
                 if _is_movable(oldest := queue.popleft()):
                     self.nbytes -= oldest.nbytes
                     dropped += oldest.pending
                     self.settle(oldest, dropped=oldest.pending)
                 else:
                     passed.append(oldest)
-            for each in reversed(passed):
-                self._queues[each.kind].appendleft(each)
+            queue.extendleft(reversed(passed))
             return dropped
 
     def drop_all(self) -> None:

@@ -1,4 +1,4 @@
-"""One logger's directory for what its sinks cannot take yet."""
+"""Each logger has one directory for what its sinks cannot take yet."""
 
 import errno
 import os
@@ -10,12 +10,21 @@ from functools import partial
 from pathlib import Path
 
 from asynclog.core.flag import Flag
+from asynclog.limits import DEFAULT_SPILL_DIR
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks import files
 
 _PATIENCE_S = 5.0  # for one file operation
 _REST_S = 5.0  # after a write has failed
 _POLL_S = 0.05
+
+
+def check_spill_dir(spill_dir: object) -> str:
+    if not isinstance(spill_dir, str | os.PathLike | None):
+        raise TypeError(f"spill_dir must be a path, not {spill_dir!r:.80}")
+    if "://" in (path := os.fspath(spill_dir or DEFAULT_SPILL_DIR)):
+        raise ValueError(f"spill_dir must be a local directory, not {path!r}")
+    return path
 
 
 def append_privately(path: str, data: bytes) -> None:

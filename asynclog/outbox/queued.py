@@ -1,6 +1,7 @@
 """What waits in a backlog: items and commands in memory, and segments of items on disk."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -19,6 +20,17 @@ _PART_SIZE = 2_000  # values or rows at a time, as Python's objects take twenty 
 _MOST_VALUED = Histogram, Text, Batch, Config  # rising. Images and all else come before them
 
 Kind = type  # Batch, Command, or the class of some media's content
+
+
+class DeferredCall(ABC):
+    """A call that the loop would have made itself. It is a `Media`'s content, and its sink runs it.
+
+    It holds all its own values. A file cannot hold a call, so it is never spilled.
+    """
+
+    @abstractmethod
+    def to_items(self, time: float) -> list[Item] | None:
+        """Return the items to save if the call is never made, or None if it cannot be saved."""
 
 
 @dataclass(frozen=True)

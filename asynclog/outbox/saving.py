@@ -13,11 +13,11 @@ from pathlib import Path
 from asynclog.core.batch import Item
 from asynclog.core.flag import Flag
 from asynclog.core.locks import reentrant_lock
+from asynclog.core.media import Media
 from asynclog.outbox.backlog import Backlog
 from asynclog.outbox.disk import Disk, append_privately
-from asynclog.outbox.queued import Queued, Restart, Segment, encode
+from asynclog.outbox.queued import DeferredCall, Queued, Restart, Segment, encode
 from asynclog.runtime.shell import command_line
-from asynclog.sinks.base import Translate
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.jsonl_rows import can_encode, line
@@ -29,13 +29,19 @@ Append = Callable[[str, bytes], None]
 
 
 class Saver:
-    """Any thread may use it. The most valued kinds go first, in case room or time runs out."""
+    """Any thread may use it.
 
-    def __init__(self, backlog: Backlog, disk: Disk, file_stem: str, binding: Binding) -> None:
+    Without `keeps_order`, the most valued kinds go first, in case room or time runs out.
+    """
+
+    def __init__(
+        self, backlog: Backlog, disk: Disk, file_stem: str, binding: Binding, keeps_order: bool
+    ) -> None:
         self._backlog = backlog
         self._disk = disk
         self._file_stem = file_stem
         self._binding = binding
+        self._keeps_order = keeps_order
         self._lock = reentrant_lock()  # SIGTERM and the user may both be closing
         self._error: Exception | None = None  # why something could not be saved
         self._paths: list[str] = []
@@ -131,13 +137,13 @@ class Saver:
                     self._backlog.finish(each)
 
     def _chunks(self, first: Sequence[Item]) -> Iterator[tuple[list[Queued | Segment], bytes]]:
-        translate, saved, chunk = self._binding.translator(), [], bytearray()
+        saved, chunk = [], bytearray()
         queues = [self._backlog.contents(kind) for kind in self._backlog.kinds_by_value()[::-1]]
         queues.insert(0, [Queued.of(-1, item) for item in first])
         in_order = heapq.merge(*queues, key=attrgetter("number"))
-        for each in in_order if translate else itertools.chain(*queues):
+        for each in in_order if self._keeps_order else itertools.chain(*queues):
             try:
-                data = self._to_bytes(each, translate)
+                data = self._to_bytes(each)
             except Exception as error:  # it must not cost what follows
                 data, self._error = None, error
             if data is not None:
@@ -148,7 +154,7 @@ class Saver:
                 saved, chunk = [], bytearray()
         yield saved, bytes(chunk)
 
-    def _to_bytes(self, each: Queued | Segment, translate: Translate | None) -> bytes | None:
+    def _to_bytes(self, each: Queued | Segment) -> bytes | None:
         """None if it cannot be saved, or need not be."""
         if isinstance(each, Segment):
             return (
@@ -161,7 +167,9 @@ class Saver:
             return None
         # The sinks beneath a wrapper may each have got to another row.
         item = each.call.rest if each.call and self._binding.is_wrapper else each.unwritten
-        items = [item] if translate is None else translate(item)
+        items: list[Item] | None = [item]
+        if isinstance(item, Media) and isinstance(item.content, DeferredCall):
+            items = item.content.to_items(item.time)
         return _encode(items) if items is not None and all(map(can_encode, items)) else None
 
     def _remove_copies(self) -> None:

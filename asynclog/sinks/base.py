@@ -23,7 +23,6 @@ SECOND_RUN_CURE = (
 
 Layers = Literal["all", "thinned", "none"]  # how much of a watch a sink takes
 WarnOnce = Callable[[Hashable, str], None]  # takes a key for the problem, and the message
-Translate = Callable[[Item], list[Item] | None]  # gives the items to save in the place of one
 Only = str | Iterable[str] | None  # a sink's `only`, as users give it
 Globs = tuple[str, ...]
 

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from asynclog.core.batch import Batch, Item
-from asynclog.sinks.base import BuiltInSink, Globs, Layers, Sink, SinkContext, Translate, select
+from asynclog.sinks.base import BuiltInSink, Globs, Layers, Sink, SinkContext, select
 from asynclog.sinks.calls import call_once, run_to_end
 
 T = TypeVar("T")
@@ -55,10 +55,6 @@ class Binding:
     @property
     def is_wrapper(self) -> bool:
         return any(sink is not self.target for sink in self.sinks)
-
-    @property
-    def drops_by_age(self) -> bool:
-        return getattr(type(self.target), "_drops_by_age", False)
 
     @property
     def _built_in(self) -> list[BuiltInSink]:
@@ -113,10 +109,6 @@ class Binding:
 
     def replay_targets(self) -> list[list[str]]:
         return [x for sink in self._built_in if (x := self.run(sink._replay_arguments))]
-
-    def translator(self) -> Translate | None:
-        target: Any = self.target
-        return target._translator() if hasattr(type(target), "_translator") else None
 
     def run(self, function: Callable[[], T]) -> T:
         """Meanwhile, this is the thread's current binding.

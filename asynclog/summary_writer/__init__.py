@@ -1,4 +1,4 @@
-"""torch's `SummaryWriter`, without the waits.
+"""This is torch's `SummaryWriter`, without the waits.
 
 A call that we can make without waiting, and that torch is sure to accept, is queued: a scalar takes
 the logger's fast path, and other tensors become `drafts`. Every other call is torch's own, and so
@@ -31,7 +31,7 @@ _PLAIN_VALUES = frozenset(
 
 
 class BadArgumentError(TypeError, ValueError, AssertionError, NotImplementedError):
-    """Caught by code that expects the logger's errors, and by code that expects torch's."""
+    """Code that expects the logger's errors catches this, and so does code that expects torch's."""
 
     def __reduce__(self) -> tuple[type[ValueError], tuple[object, ...]]:
         return ValueError, self.args  # pickles hold public names only
@@ -168,7 +168,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         super().close()
 
     def stats(self) -> dict[str, SinkStats]:
-        """As `AsyncLogger.stats`, while the writer is open."""
+        """Return the same as `AsyncLogger.stats`, while the writer is open."""
         return {} if self._event_queue is None else self._event_queue.pipeline.stats()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -210,7 +210,7 @@ def _defer(
     walltime: Any,
     file_writer: Any = None,
 ) -> bool:
-    """Queue the value without waiting for it. False if the call is left to torch."""
+    """Queue the value without waiting for it. Return False if the call is left to torch."""
     events = (file_writer or writer._get_file_writer()).event_writer
     if not isinstance(events, QueuedEventWriter) or not _may_bypass(events.queue, method):
         return False
@@ -228,7 +228,7 @@ def _add_image(
 
 
 def _run_for(writer: SummaryWriter, main_tag: str, tag: str) -> Any:
-    """The file writer for one curve of `add_scalars`, named and kept as torch does it."""
+    """Return the file writer for one curve of `add_scalars`, named and kept as torch does it."""
     directory = writer._get_file_writer().get_logdir()
     directory += "/" + main_tag.replace("/", "_") + "_" + tag
     runs: Any = writer.all_writers
@@ -242,7 +242,7 @@ def _run_for(writer: SummaryWriter, main_tag: str, tag: str) -> Any:
 
 
 def _admit(queue: EventQueue, tag: str) -> bool:
-    """Whether a new tag may take the fast path. torch has no limits on tags, but that path has."""
+    """Tell whether a new tag may take the fast path, which limits tags where torch does not."""
     fits = 0 < len(tag_text(tag)) <= MAX_NAME_LENGTH and len(queue.scalar_tags) < MAX_NAMES
     if fits and _may_bypass(queue, "add_scalar"):
         queue.scalar_tags.add(tag)
@@ -250,7 +250,7 @@ def _admit(queue: EventQueue, tag: str) -> bool:
 
 
 def _may_bypass(queue: EventQueue, method: str) -> bool:
-    """Not if a library has patched torch's writer to see what is logged, as trackers do."""
+    """Return False if a library has patched torch's writer to see what is logged."""
     file_writer = tensorboard.FileWriter
     for function in (getattr(_Stock, method), file_writer.add_summary, file_writer.add_event):
         # Not `__module__`, which functools.wraps copies to a patch.

@@ -1,6 +1,6 @@
-"""Taking a value without waiting for it, to make torch's `Summary` of it once it has arrived.
+"""A draft takes a value without waiting, and makes torch's `Summary` once it has arrived.
 
-Each function gives None unless it is sure that torch accepts the form of the call.
+Each function returns None unless it is sure that torch accepts the form of the call.
 """
 
 import math
@@ -101,7 +101,7 @@ def _copied(tensor: torch.Tensor, summarize: Callable[[Any], Any]) -> Draft:
 
 
 def _image_summary(tag: str, axes: str, tensor: torch.Tensor) -> Any:
-    """As torch's `summary.image`, which makes three float32 copies of the whole image."""
+    """Do what torch's `summary.image` does, without its three float32 copies of the image."""
     if tensor.dtype is torch.uint8:
         pixels = tensor.numpy()
     else:
@@ -125,7 +125,7 @@ def _uploaded(edges: tuple[float, ...], device: torch.device) -> torch.Tensor:
 
 
 def _equal_edges(extremes: torch.Tensor, count: int) -> torch.Tensor:
-    """By NumPy's own arithmetic, so that a value on an edge falls into the same bin."""
+    """Use NumPy's own arithmetic, so that a value on an edge falls into the same bin."""
     low, high = extremes
     margin = (low == high) * 0.5
     low, high = low - margin, high + margin
@@ -138,7 +138,7 @@ def _equal_edges(extremes: torch.Tensor, count: int) -> torch.Tensor:
 def _histogram_summary(
     tag: str, finite: Histogram, extremes: list[float], size: int, max_bins: int | None
 ) -> Any:
-    """With the bins joined and trimmed as torch does it, an empty one first."""
+    """Join and trim the bins as torch does, with an empty one first."""
     counts, edges = finite.counts, finite.edges
     if max_bins is not None and len(counts) > max_bins:
         firsts = np.arange(0, len(counts), len(counts) // max_bins)

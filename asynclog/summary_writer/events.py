@@ -1,4 +1,4 @@
-"""The one queue that all of a writer's events pass through, whichever method made them.
+"""All of a writer's events pass through one queue, whichever method made them.
 
 torch's file writers stay, and create the files. But each gets a `QueuedEventWriter` in place of its
 event writer, whose own thread would write out of order with ours, and dies at the first disk error.
@@ -7,8 +7,9 @@ event writer, whose own thread would write out of order with ours, and dies at t
 import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -20,6 +21,7 @@ from asynclog.core.media import Media
 from asynclog.core.state import CloseReason, State
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError, Rejected
+from asynclog.outbox.queued import DeferredCall
 from asynclog.points.windows import UNMERGED
 from asynclog.sinks.base import BuiltInSink
 from asynclog.sinks.paths import without_passwords
@@ -57,11 +59,12 @@ class EventQueue:
     def adopt(self, file_writer: Any) -> None:
         file_writer.flush()  # the events of `purge_step` must come before any of ours
         file = WritersFile(file_writer)
+        prefix = os.path.basename(file.directory) + "/" if self._sink.files else ""
         self._sink.files.append(file)
-        file_writer.event_writer = QueuedEventWriter(self, file_writer.event_writer, file)
+        file_writer.event_writer = QueuedEventWriter(self, file_writer.event_writer, file, prefix)
 
     def put(self, draft: Draft) -> bool:
-        """False if the queue has closed, as it has for code that runs late in the exit."""
+        """Return False if the queue has closed, as it has for code that runs late in the exit."""
         try:
             self.recorder.record_media("", 0, draft)
         except AsyncLogError:
@@ -79,19 +82,20 @@ class EventQueue:
 
 
 class QueuedEventWriter:
-    """Stands in for TensorBoard's `EventFileWriter`."""
+    """Replaces TensorBoard's `EventFileWriter`."""
 
-    def __init__(self, queue: EventQueue, stock: Any, file: WritersFile) -> None:
+    def __init__(self, queue: EventQueue, stock: Any, file: WritersFile, prefix: str) -> None:
         self.queue = queue
         self._stock = stock
         self._file = file
+        self._prefix = prefix
 
     @uncompiled
     def add_event(self, event: Any) -> None:
         if not isinstance(event, Event):
             raise TypeError(f"add_event takes an event_pb2.Event, not {type(event).__name__}")
         data = event.SerializeToString()
-        write = _Write(self._file, lambda: data)
+        write = _Write(self._file, self._prefix, lambda: data)
         if not self.queue.put(Draft([], lambda: write, len(data))):
             write.run()
             self._file.flush()
@@ -107,7 +111,7 @@ class QueuedEventWriter:
             return event.SerializeToString()
 
         def finish(*arrived: Any) -> _Write:
-            return _Write(self._file, partial(serialize, *arrived))
+            return _Write(self._file, self._prefix, partial(serialize, *arrived))
 
         return self.queue.put(draft._replace(finish=finish))
 
@@ -124,12 +128,20 @@ class QueuedEventWriter:
         return getattr(object.__getattribute__(self, "_stock"), name)
 
 
-class _Write(NamedTuple):
+@dataclass
+class _Write(DeferredCall):
     file: WritersFile
+    prefix: str  # of its saved names. For a curve of `add_scalars`, this is its directory's name
     serialize: Callable[[], bytes]
 
     def run(self, item: Item | None = None) -> None:
         self.file.append(records.frame([self.serialize()]), item)
+
+    def to_items(self, time: float) -> list[Item] | None:
+        try:
+            return to_items(Event.FromString(self.serialize()), self.prefix) or None
+        except (Rejected, ValueError, OSError):  # the last is Pillow's, for a damaged image
+            return None
 
 
 class _Sink(BuiltInSink):
@@ -155,20 +167,6 @@ class _Sink(BuiltInSink):
 
     def _replay_arguments(self) -> list[str]:
         return [without_passwords(self.files[0].directory)]
-
-    def _translator(self) -> Callable[[Item], list[Item] | None]:
-        return self._translate
-
-    def _translate(self, item: Item) -> list[Item] | None:
-        """For saving. A curve of `add_scalars` gets its directory's name as a prefix."""
-        if isinstance(item, Batch):
-            return [item]
-        file, serialize = cast(_Write, item.content)
-        prefix = "" if file is self.files[0] else os.path.basename(file.directory) + "/"
-        try:
-            return to_items(Event.FromString(serialize()), prefix) or None
-        except (Rejected, ValueError, OSError):  # the last is Pillow's, for a damaged image
-            return None
 
 
 _Sink.__name__ = "SummaryWriter"  # what warnings and `stats` call it

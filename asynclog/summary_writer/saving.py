@@ -1,4 +1,4 @@
-"""What an event that could not be written holds, in the form that is saved."""
+"""This module turns an event that could not be written into items that can be saved."""
 
 import base64
 import io

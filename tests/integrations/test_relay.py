@@ -78,6 +78,13 @@ def test_a_call_with_an_object_is_made_at_once_and_in_its_turn(tracker):
     assert tracker.calls == [({"first": 1}, None), ({"image": image, "loss": 1}, None)]
 
 
+def test_large_integers_stay_exact(device, tracker):
+    values = {"host": torch.tensor(-(2**60) - 1), "device": torch.tensor(2**60 + 1, device=device)}
+    tracker.log(values)
+    assert tracker.count() == 1
+    assert tracker.calls[0][0] == {"host": -(2**60) - 1, "device": 2**60 + 1}
+
+
 def test_nan_passes_in_silence(tracker):
     tracker.log({"loss": torch.tensor(float("nan"))})
     assert tracker.count() == 1 and np.isnan(tracker.calls[0][0]["loss"])
@@ -141,6 +148,33 @@ def test_an_outage_is_retried_whatever_its_class(cause):
     assert tracker.calls == [({"loss": 1}, 3)]
 
 
+def test_a_retry_gets_the_values_that_a_failed_try_has_removed():
+    class Popping(Tracker):
+        failures = 1
+
+        def log(self, values, step=None):
+            loss, self.failures = values.pop("loss"), self.failures - 1
+            if self.failures >= 0:
+                raise ConnectionError
+            super().log({"loss": loss}, step)
+
+    relay = Relay(tracker := Popping(), later="log")
+    with pytest.warns(AsyncLogWarning, match="retried"):
+        tracker.log({"loss": torch.ones(())}, 3)
+        relay.close()
+    assert tracker.calls == [({"loss": 1}, 3)]
+
+
+def test_a_call_whose_numbers_never_arrive_costs_no_other_call(fake_device):
+    relay = Relay(tracker := Tracker(), later="log")
+    tracker.log({"loss": torch.ones(())}, 0)
+    tracker.log({"lr": 0.5}, 1)
+    with pytest.warns(AsyncLogWarning, match="wait for the device") as caught:
+        assert not relay.close(timeout=0.1)
+    assert len(caught) == 1
+    assert tracker.calls == [({"lr": 0.5}, 1)]
+
+
 def test_a_tracker_that_is_bound_to_its_thread_loses_nothing():
     class InSqlite:
         def log(self, value):
@@ -184,7 +218,7 @@ def test_a_long_outage_costs_only_the_oldest_calls(monkeypatch):
     for step in range(1, 100):
         tracker.log({"loss": torch.tensor(step)}, step)
     relay._pipeline.flush(0)
-    eventually(lambda: sum(outbox.backlog.counts) == 200 and not outbox.backlog.full)
+    eventually(lambda: sum(outbox.backlog.counts) == 100 and not outbox.backlog.full)
     tracker.is_down = False
     assert not relay.close()
     assert tracker.calls[-15:] == [({"loss": step}, step) for step in range(85, 100)]

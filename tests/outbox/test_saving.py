@@ -252,7 +252,7 @@ def test_calls_that_a_framework_made_for_its_tracker(monkeypatch):
     relay = Relay(tracker := Tracker(), later="log")
     with pytest.warns(AsyncLogWarning) as caught:
         tracker.log({}, 3)
-        eventually(lambda: relay._sink.done)
+        eventually(lambda: relay._sink.last_done)
         tracker.log({"lr": 0.5})
         tracker.log({"loss": torch.tensor(0.5), "top": {"1": 3}, "phase": "warm-up"}, 7)
         tracker.log({"loss": 0.25}, step=9.0)

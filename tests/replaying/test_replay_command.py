@@ -148,7 +148,7 @@ def test_the_command_in_a_loggers_warning_delivers_and_ends_the_run(server):
             logger.log(step, step)
         logger._pipeline._loop.outcome = "failed"
         assert not logger.close(0.5)
-    for thread in logger._pipeline._barriers._threads():
+    for thread in logger._pipeline.barriers._threads():
         thread.join(60)
     assert (server.status, server.metrics) == ("RUNNING", [])
     server.refuse = lambda *_: None

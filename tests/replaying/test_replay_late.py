@@ -189,7 +189,7 @@ def test_a_write_that_was_both_delivered_and_saved():
     with pytest.warns(AsyncLogWarning, match="asynclog replay") as caught:
         assert not logger.close(0.5)
     release.set()
-    for thread in logger._pipeline._barriers._threads():
+    for thread in logger._pipeline.barriers._threads():
         thread.join(60)
     replay(*str(caught[-1].message).split()[-2:])
     assert read("run")["loss"] == curve((range(5), 0.5))
