@@ -177,6 +177,7 @@ class Calls:
 
     def reset(self) -> None:
         self.last_step = NO_STEP  # of a measurement
+        self._is_new = True  # no measurement has had to find its step yet
         self._is_listening = False
         self._names = _NO_NAMES  # that it follows
         self._last_names = _NO_NAMES  # of the log that last gave a step. Only these may go back
@@ -198,11 +199,14 @@ class Calls:
         self.running[callback] = None
 
     def add(self, callback: Callback, span_id: int, step: int | None) -> None:
+        is_new = self._is_new
         if step is None:
-            was_running = callback in self.running
+            self._is_new, was_running = False, callback in self.running
             self._catch_up()
             has_had_log = was_running and callback not in self.running
             step = self._logged_step if has_had_log else self._open_step
+        else:
+            self._others = []
         self.running.pop(callback, None)
         self._calls_at_step += 1
         if step is not None:
@@ -213,7 +217,7 @@ class Calls:
             self._calls_since += 1
             if self._has_followed:
                 self._names_before = _NO_NAMES
-            elif self.last_step == NO_STEP and self._names_before and len(self.waiting) == 1:
+            elif is_new and self._names_before:
                 # Timers often stand between the forward pass and the log, and counts seldom do.
                 self._first = count_autograd_nodes(), self._clock.has_just_begun or self.is_counter
                 if self.is_counter and self._clock.has_ranks:  # another may ask for the total
@@ -223,7 +227,16 @@ class Calls:
         self._log_count, self._has_followed, self._open_step = 0, False, None
 
     def see_log(self, log: _Log) -> None:
-        if self._names and log.names.isdisjoint(self._names):
+        is_other = bool(self._names) and log.names.isdisjoint(self._names)
+        if (
+            is_other
+            and self._first
+            and self._first[0] == log.nodes
+            and log.step > self._logged_step
+        ):
+            # No forward pass has run since the first measurement, as when that timed an evaluation.
+            self._names, self._names_before, is_other = log.names, _NO_NAMES, False
+        if is_other:
             self._others.append(log)
         else:
             if self._first is not None and log.step != self._logged_step:
@@ -284,7 +297,7 @@ class Calls:
     def _adopt(self, logs: Sequence[_Log]) -> None:
         """Follow other names too, as those that were followed have not come."""
         for log in _of_the_loop(logs):
-            if log.step >= max(self.last_step, self._logged_step):
+            if self.last_step == NO_STEP or log.step >= max(self.last_step, self._logged_step):
                 self._follow(log)
         self._others = []
 
@@ -355,7 +368,7 @@ class OptimizerSteps:
         self._logs: deque[_Log] = deque(maxlen=_MAX_LOGS)  # since the last optimizer step
         self.see_log = self._logs.append  # this is inside `log`, so all thought is left for later
         self._thread: int | None = None  # that steps. Each counts its own nodes
-        self._optimizers: set[Hashable] = set()
+        self._seen_optimizers: set[Hashable] = set()
         self._names = _NO_NAMES  # that keep up with the optimizer
         self._newcomers = _NO_NAMES  # have come once while those did not
         self._early_logs: list[_Log] = []  # came before the first forward pass
@@ -378,7 +391,7 @@ class OptimizerSteps:
         clock, given = self._clock, self._clock.given_step()
         (clock.listen if given is None else clock.stop_listening)(self)
         self._thread = get_ident()
-        self._optimizers.add(optimizer)
+        self._seen_optimizers.add(optimizer)
         nodes, logs = count_autograd_nodes(), self._take_logs()
         if self._first is None:
             self._first = clock.steps.current_or(0)
@@ -420,6 +433,8 @@ class OptimizerSteps:
         if self._first is None:
             self._early_logs = [log for log in logs if log.nodes == self._first_nodes]
             logs = logs[len(self._early_logs) :]
+        names = self._names  # an evaluation may share one with the loss, such as the learning rate
+        logs = [x for x in logs if x.names & names in (_NO_NAMES, x.names, names)]
         if not logs:
             return []
         if not (found := [log for log in logs if not log.names.isdisjoint(self._names)]):
@@ -479,7 +494,9 @@ class OptimizerSteps:
         went_back, self._last_logged = step < self._last_logged, step
         starts_anew = last is None or went_back or (self._is_guessing and step > last)
         # Of several optimizers, one may well step more often than the loop, as a GAN's critic does.
-        needed = min(sum(x in each.optimizers for each in self.waiting) for x in self._optimizers)
+        needed = min(
+            sum(x in each.optimizers for each in self.waiting) for x in self._seen_optimizers
+        )
         if not is_certain and needed > (step + 1 if last is None or went_back else step - last):
             self._clock.diagnostics.warn_once(
                 "coarse steps",
@@ -506,11 +523,14 @@ class OptimizerSteps:
         self._last_was_counted = True
 
     def _give(self, step: int) -> None:
+        if not self.waiting:  # a signal handler has flushed
+            return
         oldest = self.waiting[0]
         oldest.step = self._last = step
         for callback in oldest.callbacks:  # before it leaves, so that Ctrl-C loses none
             callback(step, self._is_guessing)
-        del self.waiting[0]
+        if self.waiting and self.waiting[0] is oldest:
+            del self.waiting[0]
 
 
 def _of_the_loop(logs: Sequence[_Log]) -> list[_Log]:

@@ -327,3 +327,40 @@ def test_ctrl_c_in_a_log_loses_and_moves_no_measurement(letters):
             loop.run("L" + after, [3])
             loop.run(letters, range(4, 6))
         assert_placed(memory.history, letters, range(6))
+
+
+def test_a_timer_around_an_evaluation_takes_the_evaluations_step(logger, history):
+    loop = Loop(logger)
+    for step in range(300):
+        loop.run("FL", [step], log_every=10)
+        if step % 100 == 99:
+            loop.run("T", [step])
+            logger.log(0.5, step, name="score")
+    assert steps_of(history()["time/block"]) == [99, 199, 299]
+
+
+def test_an_evaluation_that_shares_a_name_with_the_loss_moves_no_watch(logger, history):
+    loop = Loop(logger, watches=True)
+    for step in range(40):
+        if step % 15 == 0:
+            logger.log({"val/loss": 1, "lr": 0.1}, step)
+        loop.run("FO", [step])
+        if step % 10 == 0:
+            logger.log({"loss": 1, "lr": 0.1}, step)
+    assert_placed(history(), "O", range(40))
+
+
+def test_a_new_timer_follows_a_second_phase_that_counts_from_0_again(logger, history):
+    run(logger, "FL", range(30))
+    run(logger, "TFL", range(10), name="finetuning")
+    assert_placed(history(), "T", range(10))
+
+
+def test_a_loop_that_sets_its_step_leaves_no_logs_behind(logger):
+    with logger.epoch(0) as epoch:
+        for step in epoch.track(range(50), quiet=True):
+            logger.step = step
+            for name in ("loss", "lr", "norm"):
+                logger.log(0, name=name)
+        [source] = logger._recorder.clock._sources
+        assert not source._others
