@@ -344,12 +344,15 @@ def test_under_sync_tensorboard_each_value_arrives_once(tmp_path, imported_first
 
         {"asynclog.SummaryWriter" if imported_first else ""}
         wandb.init(sync_tensorboard=True)
-        with asynclog.SummaryWriter("run") as writer:
-            for step in range(20):
-                writer.add_scalar("loss", torch.tensor(float(step)), step)
+        for name in ("train", "val"):  # given only one, wandb waits 10 s for a second directory
+            with asynclog.SummaryWriter(f"runs/{{name}}") as writer:
+                for step in range(20):
+                    writer.add_scalar("loss", torch.tensor(float(step)), step)
         wandb.finish()
     """)
-    assert wandb.curve(wandb.rows(tmp_path), "loss") == [(step, step) for step in range(20)]
+    for name in ("train", "val"):
+        curve = wandb.curve(wandb.rows(tmp_path), f"{name}/loss")
+        assert curve == [(step, step) for step in range(20)]
 
 
 def test_a_loop_that_outruns_the_disk_waits_and_loses_nothing(monkeypatch):

@@ -384,7 +384,12 @@ def our_threads():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("held_by_its_sink", [False, True])
-def test_forgotten_loggers_are_drained_and_leave_nothing_behind(device, held_by_its_sink):
+def test_forgotten_loggers_are_drained_and_leave_nothing_behind(
+    device, held_by_its_sink, monkeypatch
+):
+    monkeypatch.setattr("asynclog.engine.worker.TICK_S", 0.1)
+    monkeypatch.setattr("asynclog.points.windows.HOLD_S", 0.2)
+
     class Trainer:
         def __init__(self, memory):
             self.logger = AsyncLogger(memory, *[self.on_row] * held_by_its_sink)
