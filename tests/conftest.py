@@ -10,7 +10,7 @@ from tensorboard.summary.writer import event_file_writer
 
 from asynclog import AsyncLogger
 from asynclog.sinks import Memory
-from support import mlflow_server
+from support import contract, mlflow_server
 from support.device import FakeDevice
 from support.offline import OFFLINE
 
@@ -24,7 +24,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Stock writers' files of one second are read in the order of their serials, with "10" before "9".
 event_file_writer._global_uid = event_file_writer.AtomicCounter(10**6)
-gc.freeze()  # tests that collect garbage need not walk all of torch
+gc.freeze()  # no collection of garbage need walk all of torch
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in filter(contract.is_internal, items):
+        item.add_marker("internal")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # nor the frameworks that the tests have imported since
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """`-n auto` runs the tests in this process if they may time a GPU, or need the terminal."""
+    may_time_gpu = "not cuda" not in config.option.markexpr and torch.cuda.is_available()
+    if may_time_gpu or config.option.capture == "no" or config.option.trace:
+        return 0
+    return min(os.cpu_count(), 4)  # each worker and its children load torch
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ import inspect
 from importlib import import_module
 from pathlib import Path
 
-from asynclog.syncs.report import Report, Wait
+from asynclog import SyncReport, Wait
 
 RECORD = Path(__file__).parent / "data" / "public-api.txt"
 INTEGRATIONS = ("lightning", "transformers", "accelerate")
@@ -32,7 +32,7 @@ def describe(path, value):
 
 
 def public_api():
-    exported = {"find_syncs.Report.over": Report.over, "find_syncs.Wait": Wait}
+    exported = {"find_syncs.Report.over": SyncReport.over, "find_syncs.Wait": Wait}
     for module in map(import_module, MODULES):
         exported |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     return [line for item in exported.items() for line in describe(*item)]

@@ -187,6 +187,8 @@ def test_a_stalled_rank_delays_points_by_the_deadline_and_then_rejoins():
     reports = torchrun(
         3,
         """
+        from support.clock import JobClock
+
         clock = JobClock(world)
         logger = clock.logger("run.jsonl", rank_timeout=3, summary_timeout=5)
         dist.barrier()
@@ -229,6 +231,8 @@ def test_a_killed_rank_hangs_nobody(victim):
         3,
         f"""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or torchrun would end the others at once
+        from support.clock import JobClock
+
         clock = JobClock(world)
         logger = clock.logger("run.jsonl", rank_timeout=3)
         dist.barrier()

@@ -11,6 +11,8 @@ from benchmarks.__main__ import PARTS
 from benchmarks.spread import estimate, midmean
 from support.waiting import run_python, run_script
 
+pytestmark = pytest.mark.internal  # some benchmarks use private names
+
 
 @pytest.mark.slow
 def test_the_parts_run_and_their_file_shows_the_same():

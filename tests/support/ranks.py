@@ -18,7 +18,6 @@ PRELUDE = """
 import json, os, signal, sys, time, warnings
 import torch, torch.distributed as dist
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, read_jsonl
-from support.clock import JobClock
 from support.waiting import eventually
 
 warned = []
