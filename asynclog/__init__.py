@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from asynclog.syncs.report import Report as SyncReport
     from asynclog.syncs.report import Wait
     from asynclog.watch.handle import Watch
-    from asynclog.watch.spikes import Spike
+    from asynclog.watch.observer import Spike
 
 __version__ = "0.2.0"
 
@@ -59,7 +59,7 @@ _HOMES = {
     "Epoch": "epoch",
     "Pending": "copies",
     "ReplayReport": "replaying.session:Report",
-    "Spike": "watch.spikes",
+    "Spike": "watch.observer",
     "SummaryWriter": "summary_writer",
     "SyncReport": "syncs.report:Report",
     "Wait": "syncs.report",

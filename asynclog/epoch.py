@@ -16,15 +16,14 @@ from asynclog.capture import torch_compile
 from asynclog.capture.open_spans import outside_epoch
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.copies import Device, check_device, to_device
-from asynclog.core.entries import as_dict
+from asynclog.core.entries import NO_SPAN, Span, as_dict
 from asynclog.core.exact import Number
-from asynclog.core.spans import NO_SPAN, Span
 from asynclog.core.tasks import SummaryRequest
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError
 from asynclog.sinks.base import Only, check_only
 from asynclog.timing.progress_bar import RunningValues
-from asynclog.timing.throughput import Throughput
+from asynclog.timing.timers import Throughput
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from asynclog.capture import validation
 from asynclog.capture.flattening import flatten
-from asynclog.core.spans import NO_SPAN
+from asynclog.core.entries import NO_SPAN
 from asynclog.device import devices
 from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError

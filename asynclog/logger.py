@@ -10,14 +10,14 @@ from weakref import WeakValueDictionary
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from asynclog.aggregation.counts import check_totals
+from asynclog.aggregation.derived import check_totals
 from asynclog.aggregation.monitor import OnNonFinite, check_on_nonfinite
 from asynclog.capture import torch_compile
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.capture.validation import check_step
 from asynclog.core.exact import Number
+from asynclog.core.metrics import Reduce
 from asynclog.core.names import check_name
-from asynclog.core.rules import Reduce
 from asynclog.core.state import CloseReason, Outcome
 from asynclog.device.torch_private import TRACES_SETTERS
 from asynclog.device.transfers import Choice, TransferName

@@ -8,8 +8,8 @@ import numpy as np
 
 from asynclog.core.entries import NO_STEP, Entries, as_dict, last_of_each, select, sort_by
 from asynclog.core.exact import Number
+from asynclog.core.metrics import Rule
 from asynclog.core.names import ID_COUNT, Names
-from asynclog.core.rules import Rule
 from asynclog.errors import NonFiniteError
 from asynclog.runtime.diagnostics import Diagnostics
 

@@ -12,6 +12,8 @@ from asynclog.core.entries import (
     NO_STEP,
     SPAN,
     Entries,
+    Span,
+    Summary,
     combine,
     join,
     names_in,
@@ -22,7 +24,6 @@ from asynclog.core.entries import (
 from asynclog.core.media import Config, Histogram, Image, Media, Text
 from asynclog.core.metrics import Kind
 from asynclog.core.names import Names, free_name
-from asynclog.core.spans import Span, Summary
 from asynclog.runtime.diagnostics import Diagnostics
 
 _REMEMBERED_BYTES = 4 * 2**20

@@ -14,8 +14,7 @@ import torch
 
 from asynclog.capture.flattening import flatten
 from asynclog.capture.open_spans import BY_THREAD
-from asynclog.capture.outline import CLOSE, OPEN
-from asynclog.capture.plans import COLUMN, CallPlan, DeviceGroup, Leaves
+from asynclog.capture.plans import CLOSE, COLUMN, OPEN, CallPlan, DeviceGroup, Leaves
 from asynclog.capture.validation import INTEGERS, LOWEST_USUAL_ADDRESS, PLAIN_TENSORS
 from asynclog.core.entries import NO_STEP
 from asynclog.device.kernel import MAX_PER_LAUNCH, NO_LAUNCH

@@ -4,7 +4,7 @@ import threading
 import weakref
 from typing import NamedTuple
 
-from asynclog.core.spans import NO_SPAN, Span
+from asynclog.core.entries import NO_SPAN, Span
 from asynclog.errors import AsyncLogError
 
 BY_THREAD = -1  # in place of a span's id: it depends on who asks

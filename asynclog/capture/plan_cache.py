@@ -1,21 +1,37 @@
-"""Remembering call plans, so that only the first call of each form is checked in full."""
+"""The plan cache lets a call skip the full check if an earlier call had the same signature.
 
+A call's signature is `(name, whether the weight is a number)`. For a mapping, `OPEN` and its keys
+follow. The keys of an inner mapping stand between `OPEN` and `CLOSE`:
+
+    call                            signature                                         leaves
+    log({"a": {"b": x}, "c": y})    (None, True, OPEN, "a", OPEN, "b", CLOSE, "c")    (x, y)
+
+The extension builds the same signatures, in `c/signature.c`.
+"""
+
+from collections.abc import Mapping
 from operator import is_
 from typing import Any
 
 from torch import Tensor
 
 from asynclog.capture import extension
-from asynclog.capture.outline import Key, is_unambiguous
-from asynclog.capture.plans import CallPlan, Leaves, make_plan
+from asynclog.capture.flattening import flatten
+from asynclog.capture.plans import CLOSE, OPEN, CallPlan, Leaves, make_plan
 from asynclog.capture.snapshots import TakeSnapshot, snapshot_function
 from asynclog.core.names import WEIGHT_ID, Names
 from asynclog.device.ring import Ring
+from asynclog.limits import MAX_NESTING, MAX_VALUES_PER_CALL
 
 _MAX_CACHED_COLUMNS = 200_000
 _COLUMNS_PER_ENTRY = 4  # an entry's own memory, counted in columns
 
 Prepared = tuple[CallPlan, TakeSnapshot, object]  # the last is the plan in the extension's form
+
+
+Key = tuple[object, ...]
+
+USUAL_LEAVES = (Tensor, float, int)
 
 
 class PlanCache:
@@ -61,3 +77,49 @@ class PlanCache:
             self._by_form.clear()
             self._cached_columns = 0
         cache[key] = prepared
+
+
+def outline(value: Any, name: Any, weights: Leaves) -> tuple[Key | None, Leaves]:
+    """The key is None if the call can have none. The full check will tell what is wrong."""
+    key: list[object] = [tuple(name) if type(name) is list else name, not weights]
+    leaves: list[Any] = []
+    try:
+        if not _is_mapping(value):
+            leaves.append(value)
+        elif not _add_mapping(value, key, leaves, 0):
+            return None, ()
+    except Exception:
+        flatten(value, name)  # if a mapping is at fault, this raises a clearer error
+        raise
+    try:
+        hash(whole := tuple(key))
+    except TypeError:
+        return None, ()
+    return whole, (*leaves, *weights)
+
+
+def is_unambiguous(key: Key) -> bool:
+    """Only strings will do as names: 1, 1.0 and True are one key to a dict, and three names."""
+    name, _, *inside = key
+    names = name if type(name) is tuple else () if name is None else (name,)
+    return all(isinstance(each, str) or each is OPEN or each is CLOSE for each in (*names, *inside))
+
+
+def _add_mapping(mapping: Any, key: list[object], leaves: list[Any], depth: int) -> bool:
+    """False if it is too deep or too large, as when it contains itself."""
+    if depth == MAX_NESTING or len(key) > MAX_VALUES_PER_CALL:
+        return False
+    key.append(OPEN)
+    for name, value in mapping.items():
+        key.append(name)
+        if _is_mapping(value):
+            if not _add_mapping(value, key, leaves, depth + 1):
+                return False
+            key.append(CLOSE)
+        else:
+            leaves.append(value)
+    return True
+
+
+def _is_mapping(value: object) -> bool:
+    return type(value) not in USUAL_LEAVES and isinstance(value, (dict, Mapping))

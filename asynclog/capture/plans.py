@@ -31,6 +31,8 @@ HOST_INTEGER = HOST_FLOAT + 1
 
 Leaves = tuple[Any, ...]
 
+OPEN, CLOSE = object(), object()  # they bracket a mapping's keys in a signature: see plan_cache.py
+
 
 class DeviceGroup(NamedTuple):
     """The tensors on one device, which one transfer copies to neighbouring cells of the ring."""

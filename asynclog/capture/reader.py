@@ -13,10 +13,16 @@ import numpy as np
 
 from asynclog.capture.extension import Run, read_run
 from asynclog.capture.queue import CallQueue
-from asynclog.capture.records import DEVICE_SIZE, POSITION, SPAN_ID, Record, to_rows
-from asynclog.capture.rows import ROW, to_entries
-from asynclog.core.entries import NO_ENTRIES, SPAN, Entries, join, sort_by
-from asynclog.core.spans import NO_SPAN
+from asynclog.capture.records import (
+    DEVICE_SIZE,
+    POSITION,
+    ROW,
+    SPAN_ID,
+    Record,
+    to_entries,
+    to_rows,
+)
+from asynclog.core.entries import NO_ENTRIES, NO_SPAN, SPAN, Entries, join, sort_by
 from asynclog.core.tasks import Tagged, Task
 from asynclog.device import driver
 from asynclog.device.ring import Ring

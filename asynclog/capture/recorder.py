@@ -12,19 +12,16 @@ from asynclog.capture.backpressure import Backpressure
 from asynclog.capture.extras import Extras
 from asynclog.capture.flattening import flatten
 from asynclog.capture.measures import Measure, Measures
-from asynclog.capture.media import Draft
+from asynclog.capture.media import Draft, PendingMedia
 from asynclog.capture.open_spans import BY_THREAD, OpenSpans
-from asynclog.capture.outline import OPEN, USUAL_LEAVES, Key, outline
-from asynclog.capture.pending_media import PendingMedia
-from asynclog.capture.plan_cache import PlanCache
-from asynclog.capture.plans import CallPlan, Leaves
+from asynclog.capture.plan_cache import USUAL_LEAVES, Key, PlanCache, outline
+from asynclog.capture.plans import OPEN, CallPlan, Leaves
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.snapshots import PlanMismatch
 from asynclog.capture.step_clock import StepClock
 from asynclog.capture.steps import LogListeners, NameIds, StepCounter
-from asynclog.core.entries import NO_STEP
+from asynclog.core.entries import NO_SPAN, NO_STEP
 from asynclog.core.names import check_name
-from asynclog.core.spans import NO_SPAN
 from asynclog.core.tasks import Task
 from asynclog.device import devices
 from asynclog.device.ring import Copies

@@ -1,4 +1,8 @@
-"""Python's record of one call, and how the worker turns many of them into rows at once."""
+"""The worker turns queued calls into rows, one for each value, and then rows into entries.
+
+A call is queued as a record: a tuple from Python, or packed bytes from the extension. A row is an
+entry whose value is not decoded yet, and may still be in the ring.
+"""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -8,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.capture.plans import COLUMN, HOST_FLOAT, HOST_INTEGER, Leaves
-from asynclog.capture.rows import IN_WORD, ROW, Rows
-from asynclog.core.entries import SPAN
+from asynclog.core.entries import ENTRY, NO_SPAN, SPAN, Entries
 from asynclog.core.exact import EXACT_BELOW, Floats, split
-from asynclog.core.spans import NO_SPAN
-from asynclog.device.ring import LAP
+from asynclog.core.names import WEIGHT_ID
+from asynclog.device.ring import DTYPES, LAP, Ring, decode
 
 # A record is a plain tuple of plain values, which the garbage collector stops tracking. It never
 # does so for objects or named tuples, and a long queue of those would set off its full collections,
@@ -27,6 +30,26 @@ WEIGHT: Final = 5  # NaN if it is on a device, and so has a column
 SPAN_ID: Final = 6
 HOST_VALUES: Final = 7  # for the other columns
 _FIELD_COUNT = 8
+
+# `Row` in c/runs.c is the same. From `step` on, so is ENTRY, with `value` for `word`.
+ROW = np.dtype(
+    [
+        ("name", np.uint16),
+        ("code", np.uint8),  # an index into DTYPES; beyond it, the word is a float64 with its rest
+        ("is_first", np.bool_),  # of its call
+        ("cell", np.int32),  # of the ring, or IN_WORD
+        ("step", np.int64),
+        ("time", np.float64),
+        ("word", np.uint64),  # the value's bytes
+        ("rest", np.float64),
+        ("weight", np.float64),  # NaN if it is on a device, and so has a row
+        ("order", np.int64),  # the value's position
+        (SPAN, np.int64),
+    ]
+)
+IN_WORD = -1
+
+Rows = NDArray[np.void]
 
 
 def float_record(
@@ -80,4 +103,37 @@ def _read_host(numbers: list[float], is_integer: NDArray[np.bool_]) -> tuple[Flo
     rests = np.where(is_integer, 0.0, np.nan)
     for index in np.flatnonzero(is_integer & (np.abs(values) >= EXACT_BELOW)).tolist():
         rests[index] = split(int(numbers[index]))[1]
+    return values, rests
+
+
+def to_entries(rows: Rows, ring: Ring) -> Entries:
+    """Of rows that have arrived. They become the entries, in place."""
+    cells, codes, words = rows["cell"], rows["code"].copy(), rows["word"]
+    if (in_ring := cells != IN_WORD).any():
+        words[in_ring] = ring.read(cells[in_ring])
+    entries = rows.view(ENTRY)
+    values, rests = entries["value"], entries["rest"]
+    for code in np.flatnonzero(np.bincount(codes)[:HOST_FLOAT]).tolist():
+        chosen = codes == code
+        values[chosen], rests[chosen] = _widen(decode(words[chosen], DTYPES[code]))
+
+    # A weight that came through the ring goes to the other rows of its call, and makes no entry.
+    if (is_weight := rows["name"] == WEIGHT_ID).any():
+        calls = np.cumsum(rows["is_first"]) - 1
+        weights = rows["weight"][rows["is_first"]]
+        weights[calls[is_weight]] = values[is_weight]
+        entries["weight"] = weights[calls]
+        entries = entries.compress(~is_weight)
+    entries["reporters"] = entries["rank"] = 0
+    return entries
+
+
+def _widen(numbers: NDArray[np.generic]) -> tuple[Floats, Floats | float]:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        values = numbers.astype(np.float64)
+    if numbers.dtype.kind == "f":
+        return values, np.nan
+    rests = np.zeros(len(values))
+    for index in np.flatnonzero(np.abs(values) >= EXACT_BELOW).tolist():
+        rests[index] = split(numbers[index].item())[1]
     return values, rests

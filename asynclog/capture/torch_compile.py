@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from asynclog.capture.flattening import key_text
 from asynclog.capture.open_spans import outside_epoch
 from asynclog.capture.recorder import Recorder
-from asynclog.core.spans import NO_SPAN
+from asynclog.core.entries import NO_SPAN
 from asynclog.device.torch_private import define_effect, hidden_from_compiler
 from asynclog.errors import AsyncLogError
 from asynclog.limits import MAX_NESTING, MAX_VECTOR_LENGTH

@@ -6,15 +6,15 @@ so combining can go on in stages and in any grouping.
 
 from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asynclog.core.exact import EXACT_BELOW, Number, split, to_python
-from asynclog.core.metrics import Kind
+from asynclog.core.metrics import Kind, Rule
 from asynclog.core.names import Names
-from asynclog.core.rules import Rule
 
 ENTRY = np.dtype(
     [
@@ -55,6 +55,28 @@ Indices = NDArray[np.intp]
 
 NO_ENTRIES: Entries = np.empty(0, ENTRY)
 NO_STEP = -1  # the step of a value that goes into a summary only
+NO_SPAN = 0  # the span id of a value logged outside every epoch
+
+
+@dataclass(eq=False)
+class Span:
+    """A span accumulates one epoch. The worker replaces `entries`; any thread may read them."""
+
+    id: int
+    name: str
+    entries: Entries = field(default_factory=lambda: NO_ENTRIES)
+    incomplete: bool = False  # values that belong in it may have been lost
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A summary holds a span's values, reduced over all ranks and ready to be written."""
+
+    epoch_name: str
+    step: int
+    time: float
+    entries: Entries
+    corrects: bool = False  # it replaces an earlier summary that lacked some ranks
 
 
 def join(parts: Iterable[Entries]) -> Entries:
@@ -119,8 +141,8 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
     several = ends - starts > 1
     rules = names.rules.take(result["name"])
     with np.errstate(all="ignore"):  # NaN and inf are values like any other
-        for field in ("weight", "reporters"):
-            result[field] = np.add.reduceat(entries[field], starts)
+        for column in ("weight", "reporters"):
+            result[column] = np.add.reduceat(entries[column], starts)
         for rule in set(rules[several].tolist()):
             (runs,) = (several & (rules == rule)).nonzero()
             if rule in (Rule.MEAN, Rule.RATE):
@@ -148,8 +170,8 @@ def _keep_last(entries: Entries, starts: Indices, runs: Indices, result: Entries
     # The lowest rank wins, and within a rank the latest entry. The remainder is the entry's index.
     precedence = np.arange(count) - entries["rank"].astype(np.int64) * count
     chosen = np.maximum.reduceat(precedence, starts)[runs] % count
-    for field in ("value", "rest", "rank"):
-        result[field][runs] = entries[field][chosen]
+    for column in ("value", "rest", "rank"):
+        result[column][runs] = entries[column][chosen]
 
 
 def _keep_heaviest(

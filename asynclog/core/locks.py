@@ -1,4 +1,4 @@
-"""Takes locks so that Ctrl-C cannot leave them held, as `log` and `close` require.
+"""These locks and events stay usable if Ctrl-C interrupts `log` or `close`.
 
 A KeyboardInterrupt can come right after any call into C, and so before the result of `acquire` is
 stored. Here, one call both takes the lock and notes that: `held.extend(map(acquire, ...))`.
@@ -8,6 +8,7 @@ import _thread
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -42,3 +43,44 @@ def reentrant_lock() -> "threading.RLock":
     Python 3.14 runs signal handlers between a built-in `__enter__` and the block.
     """
     return _GuardedRLock() if sys.version_info >= (3, 14) else threading.RLock()
+
+
+class Wakeup:
+    """Wakes one waiter, now or at its next wait. Safe in signal handlers and finalizers.
+
+    It is a bare lock: a timed `SimpleQueue.get` can block for ever in Python 3.11.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # released while a notification is pending
+        self._lock.acquire()
+
+    def notify(self) -> None:
+        with suppress(RuntimeError):  # a notification is pending already
+            self._lock.release()
+
+    def wait(self, seconds: float) -> None:
+        self._lock.acquire(timeout=max(seconds, 0))
+
+
+class Flag:
+    """Replaces `threading.Event`, whose lock stays held if Ctrl-C comes at the wrong moment.
+
+    Setting it wakes only one waiter early. Others see it when their wait is over.
+    """
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._wakeup = Wakeup()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        self._wakeup.notify()
+
+    def wait(self, seconds: float) -> bool:
+        if not self._is_set:
+            self._wakeup.wait(seconds)
+        return self._is_set

@@ -11,14 +11,18 @@ from asynclog.core.locks import reentrant_lock, run_with_lock
 from asynclog.core.metrics import (
     Kind,
     Metric,
+    Reduce,
+    Rule,
+    Rules,
     amount_of,
     extra_reduction,
+    find_rules,
     logged,
+    parse_rules,
     rate_of,
     total_of,
     watch_total,
 )
-from asynclog.core.rules import Reduce, Rule, Rules, find_rules, parse_rules
 from asynclog.limits import MAX_NAME_LENGTH, MAX_NAMES
 
 ID_COUNT = MAX_NAMES  # the length of an array that is indexed by id

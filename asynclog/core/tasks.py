@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries
+from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, Span
 from asynclog.core.exact import Number
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.core.media import Media
-from asynclog.core.spans import Span
 from asynclog.core.state import CloseReason
 
 # By tag, the numbers that tasks are waiting for. Each has its tag, name id, value and rest.

@@ -2,8 +2,7 @@
 
 from typing import Protocol
 
-from asynclog.core.entries import Entries
-from asynclog.core.spans import Summary
+from asynclog.core.entries import Entries, Summary
 from asynclog.core.tasks import Barrier, SummaryRequest, TotalsRequest
 
 

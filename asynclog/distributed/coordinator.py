@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 
-from asynclog.core.entries import Entries, join, separate_layers
+from asynclog.core.entries import Entries, Summary, join, separate_layers
 from asynclog.core.names import Names
-from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
-from asynclog.distributed.incomplete import IncompletePoints
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import (
     FINISHED,
@@ -17,14 +15,16 @@ from asynclog.distributed.messages import (
     Outcome,
     PartialSummary,
     Refusal,
+    rank_set,
+    ranks_in,
+    senders,
 )
 from asynclog.distributed.point_buffer import PointBuffer
 from asynclog.distributed.rank import Rank
 from asynclog.distributed.summary_buffer import SummaryBuffer
 from asynclog.distributed.total_buffer import TotalBuffer
 from asynclog.distributed.transport import CoordinatorTransport, Received
-from asynclog.distributed.tree import rank_set, ranks_in, senders
-from asynclog.distributed.waiting import RankTable, Reason
+from asynclog.distributed.waiting import IncompletePoints, RankTable, Reason
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from asynclog.core.entries import NO_ENTRIES, WATERMARK, Entries, combine, join, run_starts
 from asynclog.core.names import ID_COUNT, Names
-from asynclog.distributed.incomplete import PointKeys, point_keys
 from asynclog.distributed.messages import LATE, MAX_WATERMARK_STEP, rewinds_of
-from asynclog.distributed.waiting import RankTable
+from asynclog.distributed.waiting import PointKeys, RankTable, point_keys
 
 Steps = NDArray[np.int64]
 

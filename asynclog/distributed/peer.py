@@ -3,9 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 
-from asynclog.core.entries import NO_ENTRIES, Entries
+from asynclog.core.entries import NO_ENTRIES, Entries, Summary
 from asynclog.core.names import Names
-from asynclog.core.spans import Summary
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import Answer, Key, Message, PartialSummary, Refusal

@@ -10,11 +10,15 @@ import numpy as np
 
 from asynclog.core.entries import NO_ENTRIES, WATERMARK, Entries, join, select
 from asynclog.core.names import ID_COUNT, Names
-from asynclog.distributed.incomplete import IncompletePoints, point_keys
 from asynclog.distributed.late_steps import LateBuffer
-from asynclog.distributed.messages import LATE, MAX_WATERMARK_STEP, merge_entries, rewinds_of
-from asynclog.distributed.tree import senders
-from asynclog.distributed.waiting import RankTable
+from asynclog.distributed.messages import (
+    LATE,
+    MAX_WATERMARK_STEP,
+    merge_entries,
+    rewinds_of,
+    senders,
+)
+from asynclog.distributed.waiting import IncompletePoints, RankTable, point_keys
 from asynclog.runtime.diagnostics import Diagnostics
 
 _NEVER_IDLE = -2  # no watermark is this low

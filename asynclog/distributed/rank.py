@@ -15,14 +15,15 @@ from asynclog.distributed.job import Job
 from asynclog.distributed.late_steps import StepMarker
 from asynclog.distributed.messages import (
     FINISHED,
+    MEMBERS,
     TOTALS,
     Answer,
     Key,
     PartialSummary,
     Status,
+    group_size,
     merge_entries,
 )
-from asynclog.distributed.tree import MEMBERS, group_size
 from asynclog.limits import RANK_TIMEOUT_S, ROUND_S
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread

@@ -12,11 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from asynclog.core.entries import NO_ENTRIES
+from asynclog.core.entries import NO_ENTRIES, Summary
 from asynclog.core.names import Names
-from asynclog.core.spans import Summary
-from asynclog.distributed.messages import Answer, Key, PartialSummary
-from asynclog.distributed.tree import RankSet, ranks_in
+from asynclog.distributed.messages import Answer, Key, PartialSummary, RankSet, ranks_in
 from asynclog.distributed.waiting import RankTable, Reason
 
 _REMEMBERED_FAILURES = 1_000

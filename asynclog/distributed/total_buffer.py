@@ -10,8 +10,7 @@ import numpy as np
 from asynclog.core.entries import NO_ENTRIES, Entries, combine_by_name, join, select, sort_by
 from asynclog.core.metrics import Kind, count_of
 from asynclog.core.names import Names
-from asynclog.distributed.messages import TOTALS, Answer, Status
-from asynclog.distributed.tree import RankSet, ranks_in
+from asynclog.distributed.messages import TOTALS, Answer, RankSet, Status, ranks_in
 from asynclog.distributed.waiting import RankTable
 from asynclog.runtime.diagnostics import Diagnostics
 

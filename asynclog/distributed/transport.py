@@ -23,8 +23,17 @@ from asynclog.core.names import Names
 from asynclog.device.torch_private import connect_again
 from asynclog.distributed import messages
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import Answer, Message, Outcome, Refusal, Status
-from asynclog.distributed.tree import RankSet, followers, leaders, ranks_in
+from asynclog.distributed.messages import (
+    Answer,
+    Message,
+    Outcome,
+    RankSet,
+    Refusal,
+    Status,
+    followers,
+    leaders,
+    ranks_in,
+)
 
 _EMPTY = b"-"  # a key must exist, or reading it would block
 _MAX_MESSAGE_ENTRIES = 2**15  # 2 MiB

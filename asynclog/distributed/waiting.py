@@ -21,14 +21,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from asynclog.core.entries import Entries
+from asynclog.core.names import ID_COUNT
 from asynclog.distributed.job import Job
-from asynclog.distributed.messages import FINISHED, Status
-from asynclog.distributed.tree import RankSet, rank_set, ranks_in
+from asynclog.distributed.messages import (
+    FINISHED,
+    MAX_WATERMARK_STEP,
+    RankSet,
+    Status,
+    rank_set,
+    ranks_in,
+)
 from asynclog.runtime.diagnostics import Diagnostics
 
 _FIRST_RANK: RankSet = 1
 _PROMPT_WARNINGS = 5  # after these, missing ranks are collected and named together
 _WARNING_INTERVAL_S = 60.0
+
+PointKeys = NDArray[np.int64]
+
+_REMEMBERED = 2**16  # certain points, and as many suspect ones. Past that, the count is approximate
+_SUSPECT = np.dtype([("key", np.int64), ("step", np.int64), ("fewer", bool)], align=True)
 
 
 class Reason(Enum):
@@ -146,3 +159,50 @@ class RankTable:
                 named = self.job.name_ranks(ranks_in(ranks))
                 message = f"{named} {reason.value.format(self.job.rank_timeout)}"
                 self._diagnostics.fail_once(("missing ranks", ranks), message)
+
+
+def point_keys(points: Entries) -> PointKeys:
+    """Return one number for each pair of a name and a step."""
+    return points["step"] * (ID_COUNT + 1) + points["name"]
+
+
+class IncompletePoints:
+    """The first rank's worker counts the points that were written without some rank's value."""
+
+    def __init__(self, table: RankTable) -> None:
+        self._table = table
+        self._certain = 0
+        self._certain_keys: PointKeys = np.empty(0, np.int64)  # so that no point counts twice
+        self._suspects = np.empty(0, _SUSPECT)
+
+    def add_certain(self, keys: PointKeys) -> None:
+        new = np.setdiff1d(keys, self._certain_keys)
+        self._certain += len(new)
+        self._certain_keys = np.append(self._certain_keys, new)[-_REMEMBERED:]
+
+    def add_suspects(
+        self, keys: PointKeys, steps: NDArray[np.int64], fewer: NDArray[np.bool_]
+    ) -> None:
+        """Add written points. `fewer` says which of them have fewer reporters than usual."""
+        suspects = np.empty(len(keys), _SUSPECT)
+        suspects["key"], suspects["fewer"] = keys, fewer
+        suspects["step"] = np.minimum(steps, MAX_WATERMARK_STEP)
+        self._suspects = np.concatenate((self._suspects, suspects))
+
+    def count(self) -> tuple[int, RankSet]:
+        """Return the number of incomplete points, and the absent ranks that they lack."""
+        steps, absent = self._table.steps, self._table.absent
+        slowest = steps.min()
+        suspects = self._suspects[self._suspects["step"] >= slowest]
+        self._suspects = suspects[-_REMEMBERED:]
+        newest = suspects["step"].max(initial=slowest)
+        if newest == slowest:
+            return self._certain, 0
+        counted = suspects["step"] > steps[ranks_in(absent)].min(initial=newest)
+        if forgotten := len(suspects) - len(self._suspects):
+            self.add_certain(suspects["key"][:forgotten][counted[:forgotten]])
+        counted |= suspects["fewer"] & (suspects["step"] > slowest)
+        count = self._certain
+        if counted.any():
+            count += len(np.setdiff1d(suspects["key"][counted], self._certain_keys))
+        return count, absent & rank_set(steps < newest)

@@ -1,16 +1,16 @@
 """The user's thread waits here for the background. At a deadline, it saves the rest and warns."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
-from asynclog.core.flag import Flag
-from asynclog.core.state import CloseReason, State
+from asynclog.core.locks import Flag
+from asynclog.core.state import CloseReason, Outcome, State, outcome_of
 from asynclog.core.tasks import Barrier, Request
 from asynclog.distributed.base import Ranks
-from asynclog.engine.outcome import Ending
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
 from asynclog.limits import (
@@ -32,6 +32,41 @@ _SHORTEST_POLL_S = 0.0005
 _LONGEST_POLL_S = 0.05
 
 SecondsLeft = Callable[[], float]
+
+_AFTERMATH_S = 120.0  # a process that is still there so long after SIGTERM was not meant to end
+
+
+class Ending:
+    """Decides how a run ended. An exception that is older than the logger did not end the run.
+
+    So a retry inside an `except` block can still end as "finished".
+    """
+
+    def __init__(self) -> None:
+        self._older = {_fingerprint(error) for error in (None, sys.exception(), _uncaught())}
+        self._began_at = time.monotonic()
+
+    @property
+    def is_terminating(self) -> bool:
+        """SIGTERM has come, and SIGKILL is likely to follow."""
+        return sigterm.received_at() > max(self._began_at, time.monotonic() - _AFTERMATH_S)
+
+    def outcome(self, at_exit: bool) -> Outcome:
+        if self.is_terminating:
+            return "killed"
+        errors = sys.exception(), _uncaught() if at_exit else None
+        return outcome_of(next((x for x in errors if _fingerprint(x) not in self._older), None))
+
+
+def _uncaught() -> BaseException | None:
+    """Python sets `last_value` as it prints a traceback. At a prompt, that ends no run."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _fingerprint(error: BaseException | None) -> object:
+    """Identify the exception without keeping it, as its traceback may hold a whole model."""
+    traceback = getattr(error, "__traceback__", None)
+    return id(error), type(error), traceback and traceback.tb_lineno
 
 
 class Barriers:

@@ -12,7 +12,7 @@ A state is plain data with five keys:
 from collections.abc import Mapping
 from typing import Any
 
-from asynclog.aggregation.counts import check_totals
+from asynclog.aggregation.derived import check_totals
 from asynclog.capture.validation import check_step
 from asynclog.core.entries import NO_STEP
 from asynclog.core.exact import Number, to_python

@@ -5,9 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
-from asynclog.aggregation.counts import Totals
+from asynclog.aggregation.derived import Totals
 from asynclog.aggregation.monitor import Monitor, OnNonFinite
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.backpressure import Backpressure
@@ -17,18 +18,18 @@ from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.recorder import Recorder
+from asynclog.capture.steps import LogListeners, NameIds
+from asynclog.core.entries import NO_STEP
 from asynclog.core.exact import Number
+from asynclog.core.metrics import Reduce
 from asynclog.core.names import Names
-from asynclog.core.rules import Reduce
 from asynclog.core.state import CloseReason, Outcome, State
 from asynclog.core.tasks import Barrier, FunctionTask, Start
 from asynclog.device import devices, pinned
 from asynclog.device.ring import Ring
 from asynclog.device.transfers import Choice, TransferName
 from asynclog.distributed import Job, join_job
-from asynclog.engine.barriers import Barriers
-from asynclog.engine.loop import RecordedLoop
-from asynclog.engine.outcome import Ending
+from asynclog.engine.barriers import Barriers, Ending
 from asynclog.engine.unused_options import UnusedOptions
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
@@ -39,7 +40,7 @@ from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
-from asynclog.sinks.base import Sink, SinkContext, is_second_run
+from asynclog.sinks.base import Loop, Sink, SinkContext, is_second_run
 from asynclog.sinks.binding import opening
 from asynclog.watch.context import Context, Graph
 from asynclog.watch.handle import Watches
@@ -298,3 +299,56 @@ class Pipeline:
             closer = BackgroundThread("closer")
             closer.wake(partial(self.close, CloseReason.COLLECTED))
             closer.stop()
+
+
+class RecordedLoop(Loop):
+    """Shows a sink the loop's current step, which is ahead of what the sink has been given."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        names: Names,
+        diagnostics: Diagnostics,
+        catch_up: Callable[[Sequence[int]], None],
+        has_ranks: bool,
+    ) -> None:
+        self.has_ranks = has_ranks
+        self._steps = recorder.steps
+        self._listeners = recorder.log_listeners
+        self._names = names
+        self._diagnostics = diagnostics
+        self._catch_up = catch_up
+
+    @property
+    def step(self) -> int | None:
+        step = self._steps.current_or(NO_STEP)
+        return None if step == NO_STEP else step
+
+    @property
+    def counts_steps(self) -> bool:
+        return self._steps.fixed is None and self._steps.current > self._steps.highest_given
+
+    def catch_up(self, names: Sequence[str] | None = None) -> None:
+        wanted = self._names.table if names is None else names
+        ids = [id for name in wanted for id in self._names.find_all(name)]
+        has_summary = not self._names.summary_names.isdisjoint(wanted)
+        # With ranks, it would wait for those that are waiting for this one.
+        if (ids or has_summary or names is None) and not self.has_ranks:
+            self._catch_up(ids)
+
+    def at_next_log(self, action: Callable[[int], None]) -> None:
+        self._listeners.add(_Listener(action, self._listeners, self._diagnostics))
+
+
+@dataclass(unsafe_hash=True)  # so that asking twice for one action adds it once
+class _Listener:
+    action: Callable[[int], None]
+    listeners: LogListeners = field(compare=False)
+    diagnostics: Diagnostics = field(compare=False)
+
+    def see_log(self, step: int, names: NameIds) -> None:
+        self.listeners.discard(self)  # first, as the action may ask again
+        try:
+            self.action(step)
+        except Exception as error:  # a sink's failure must not end the training
+            self.diagnostics.fail_once("at next log", f"a sink failed with {error!r}", error)

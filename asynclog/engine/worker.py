@@ -9,15 +9,13 @@ import traceback
 from collections.abc import Sequence
 from operator import itemgetter
 
-from asynclog.aggregation.counts import Counts, Totals
-from asynclog.aggregation.extra_reductions import ExtraReductions
+from asynclog.aggregation.derived import Counts, ExtraReductions, Totals
 from asynclog.aggregation.monitor import Case, Monitor
 from asynclog.aggregation.summaries import Summaries
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.step_clock import StepClock
-from asynclog.core.axis import has_steps
-from asynclog.core.batch import Batch
+from asynclog.core.batch import Batch, has_steps
 from asynclog.core.entries import (
     NO_ENTRIES,
     NO_STEP,

@@ -6,7 +6,7 @@ from typing import Any
 from asynclog import AsyncLogger
 from asynclog.core.pickling import pickled_with
 from asynclog.errors import needs_extra
-from asynclog.integrations import uploading
+from asynclog.integrations.options import check_uploads, upload_first
 from asynclog.integrations.patch import Patch
 from asynclog.integrations.relay import Relay
 
@@ -28,7 +28,7 @@ def log_in_background(accelerator: Accelerator, *, uploads: bool = True) -> None
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"expected an Accelerator, not {accelerator!r:.60}")
 
-    uploading.check_option(uploads)
+    check_uploads(uploads)
 
     def take_over() -> None:
         set_uploads(uploads)
@@ -62,7 +62,7 @@ def set_uploads(is_on: bool) -> bool:
 
 
 def _upload_and_send(batch: Any, device: Any, *args: Any, **kwargs: Any) -> Any:
-    return send_to_device(uploading.upload_first(batch, device), device, *args, **kwargs)
+    return send_to_device(upload_first(batch, device), device, *args, **kwargs)
 
 
 @pickled_with(logger="_logger", uploads="_uploads")
@@ -79,7 +79,7 @@ class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]
     def __init__(self, logger: AsyncLogger, *, uploads: bool = True) -> None:
         super().__init__()
         self._logger = logger
-        self._uploads = uploading.check_option(uploads)
+        self._uploads = check_uploads(uploads)
         self.start()
 
     def start(self) -> None:

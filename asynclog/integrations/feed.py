@@ -6,7 +6,7 @@ from typing import Any
 
 from asynclog import AsyncLogError, AsyncLogger, NonFiniteError
 from asynclog.capture.flattening import flatten
-from asynclog.core.rules import Rule, Rules
+from asynclog.core.metrics import Rule, Rules
 from asynclog.core.state import State
 from asynclog.engine import checkpoints
 

@@ -12,8 +12,18 @@ from asynclog import AsyncLogError, AsyncLogger, Watch
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.engine import checkpoints
 from asynclog.errors import needs_extra
-from asynclog.integrations import lightning_private, uploading, watching
+from asynclog.integrations import lightning_private
 from asynclog.integrations.feed import Feed
+from asynclog.integrations.options import (
+    WatchOption,
+    check_uploads,
+    check_watch,
+    follow_optimizers,
+    is_stock,
+    join_step,
+    start_watch,
+    upload_first,
+)
 from asynclog.integrations.patch import Function, Patch
 from asynclog.runtime.diagnostics import warn
 from asynclog.sinks import Tracker
@@ -54,7 +64,7 @@ class AsyncLogCallback(pl.Callback):
         logger: AsyncLogger | str | os.PathLike[str] | None = None,
         *,
         every_step: bool = True,
-        watch: watching.Option = False,
+        watch: WatchOption = False,
         uploads: bool = True,
     ) -> None:
         if logger is not None and not every_step:
@@ -64,8 +74,8 @@ class AsyncLogCallback(pl.Callback):
             self._path, logger = os.fspath(logger), None
         self._feed = None if logger is None else Feed(logger)
         self._every_step = every_step
-        self._watch_options = watching.check_option(watch)
-        self._uploads = uploading.check_option(uploads)
+        self._watch_options = check_watch(watch)
+        self._uploads = check_uploads(uploads)
         self._watch: Watch | None = None  # as `watch`, a name that a subclass may use for itself
         self._own_logger: AsyncLogger | None = None  # takes a watch to the trainer's loggers
         self._has_new_optimizers = False
@@ -127,7 +137,7 @@ class AsyncLogCallback(pl.Callback):
             logger = self._own_logger = _logger_for(trainer)
         else:
             logger = self._feed.logger
-        self.watch = self._watch = watching.start(
+        self.watch = self._watch = start_watch(
             logger, pl_module, trainer.optimizers, self._watch_options
         )
 
@@ -142,13 +152,13 @@ class AsyncLogCallback(pl.Callback):
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Any
     ) -> None:
-        self._has_new_optimizers = watching.follow(self._watch, trainer.optimizers)
+        self._has_new_optimizers = follow_optimizers(self._watch, trainer.optimizers)
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
         if self._has_new_optimizers:
-            watching.join_step(self._watch, optimizer)
+            join_step(self._watch, optimizer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """The hooks that follow may read the loggers' files."""
@@ -196,15 +206,15 @@ def _moves_batches_as_usual(trainer: pl.Trainer, module: pl.LightningModule) -> 
     """A hook of the user's must get the batch on the host, as it may keep some of it there."""
     usual = pl.LightningModule.transfer_batch_to_device
     owners = [module, getattr(trainer, "datamodule", None)]
-    return uploading.is_stock(
+    return is_stock(
         trainer.strategy.batch_to_device, pl.strategies.Strategy.batch_to_device
-    ) and all(x is None or uploading.is_stock(x.transfer_batch_to_device, usual) for x in owners)
+    ) and all(x is None or is_stock(x.transfer_batch_to_device, usual) for x in owners)
 
 
 def _upload_and_move(
     strategy: Any, move: Function, batch: Any, device: Any = None, *args: Any, **kwargs: Any
 ) -> object:
-    batch = uploading.upload_first(batch, device or strategy.root_device, enters_dataclasses=True)
+    batch = upload_first(batch, device or strategy.root_device, enters_dataclasses=True)
     return move(batch, device, *args, **kwargs)
 
 

@@ -14,8 +14,15 @@ import torch
 from asynclog import AsyncLogger, Watch
 from asynclog.core.pickling import ARGUMENTS, State, split_state
 from asynclog.errors import needs_extra
-from asynclog.integrations import uploading, watching
 from asynclog.integrations.feed import Feed
+from asynclog.integrations.options import (
+    WatchOption,
+    check_uploads,
+    check_watch,
+    is_stock,
+    start_watch,
+    upload_first,
+)
 from asynclog.runtime.diagnostics import warn
 
 with needs_extra("transformers"):
@@ -62,12 +69,12 @@ class AsyncLogTrainerMixin(_Base):
         self,
         *args: Any,
         async_logger: AsyncLogger,
-        watch: watching.Option = False,
+        watch: WatchOption = False,
         uploads: bool = True,
         **kwargs: Any,
     ) -> None:
-        options = watching.check_option(watch)
-        self._uploads = uploading.check_option(uploads)
+        options = check_watch(watch)
+        self._uploads = check_uploads(uploads)
         super().__init__(*args, **kwargs)
         self.async_logger = async_logger
         self._add_callbacks(options)
@@ -117,9 +124,9 @@ class AsyncLogTrainerMixin(_Base):
     def _prepare_input(self, data: Any) -> Any:
         """Trainer moves here what the loader has not, as when Accelerate did not prepare it."""
         prepare = super()._prepare_input
-        is_ours_to_move = self._uploads and uploading.is_stock(prepare, Trainer._prepare_input)
+        is_ours_to_move = self._uploads and is_stock(prepare, Trainer._prepare_input)
         if is_ours_to_move and isinstance(data, torch.Tensor) and data.is_cpu:
-            data = uploading.upload_first(data, self.args.device)
+            data = upload_first(data, self.args.device)
         return prepare(data)
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -194,7 +201,7 @@ class _Reporter(TrainerCallback):
         self._end_watch()  # an exception may have left one open
         if self._watch_options is not None and self._feed.is_active:
             watched = self._trainer.model, kwargs["optimizer"], self._watch_options
-            self.watch = watching.start(self._feed.logger, *watched)
+            self.watch = start_watch(self._feed.logger, *watched)
             vars(self._trainer)["watch"] = self.watch
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TypedDict
 
 from asynclog.core.batch import Item
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.core.tasks import Start
 from asynclog.errors import Gone, Rejected
 from asynclog.outbox.backlog import Backlog, LostSegment

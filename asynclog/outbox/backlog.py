@@ -14,8 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from asynclog.core.batch import Batch, Item
-from asynclog.core.flag import Flag
-from asynclog.core.locks import reentrant_lock
+from asynclog.core.locks import Flag, reentrant_lock
 from asynclog.outbox.disk import Disk
 from asynclog.outbox.queued import (
     Command,

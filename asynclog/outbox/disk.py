@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.limits import DEFAULT_SPILL_DIR
 from asynclog.runtime.threads import BackgroundThread
 from asynclog.sinks import files

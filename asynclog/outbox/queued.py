@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Self
 
 from asynclog.core.batch import Batch, Item
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.core.media import Config, Histogram, Text
 from asynclog.sinks.base import SinkContext
 from asynclog.sinks.calls import SinkCall, count_values

@@ -11,13 +11,12 @@ from operator import attrgetter
 from pathlib import Path
 
 from asynclog.core.batch import Item
-from asynclog.core.flag import Flag
-from asynclog.core.locks import reentrant_lock
+from asynclog.core.locks import Flag, reentrant_lock
 from asynclog.core.media import Media
 from asynclog.outbox.backlog import Backlog
 from asynclog.outbox.disk import Disk, append_privately
 from asynclog.outbox.queued import DeferredCall, Queued, Restart, Segment, encode
-from asynclog.runtime.shell import command_line
+from asynclog.runtime.terminal import command_line
 from asynclog.sinks.binding import Binding
 from asynclog.sinks.calls import count_values
 from asynclog.sinks.jsonl_rows import can_encode, line

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 
 from asynclog.core.batch import Batch, Item
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.errors import Gone
 from asynclog.outbox.backlog import Backlog, LostSegment
 from asynclog.outbox.queued import Command, Kind, Queued, Restart

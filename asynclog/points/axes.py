@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asynclog.core.axis import TotalsByStep, has_steps, on_axis, steps_of
-from asynclog.core.batch import Batch, Item
+from asynclog.core.batch import Batch, Item, TotalsByStep, has_steps, on_axis, steps_of
 from asynclog.core.entries import NO_ENTRIES, NO_STEP, select
 from asynclog.core.metrics import total_of
 from asynclog.core.names import Names

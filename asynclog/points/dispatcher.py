@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from asynclog.core.axis import steps_of
-from asynclog.core.batch import Batch, Item
+from asynclog.core.batch import Batch, Item, steps_of
 from asynclog.core.entries import Entries
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import FRESH, Barrier, Start

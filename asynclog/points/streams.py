@@ -10,8 +10,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from asynclog.core.axis import step_of
-from asynclog.core.batch import Item, batch_of
+from asynclog.core.batch import Item, batch_of, step_of
 from asynclog.core.entries import NO_ENTRIES, Entries, join, run_bounds, sort_by, table_width
 from asynclog.core.names import Names
 from asynclog.limits import MAX_STEP

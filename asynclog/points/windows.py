@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from asynclog.core.axis import step_of
+from asynclog.core.batch import step_of
 from asynclog.core.entries import (
     NO_ENTRIES,
     WINDOW,

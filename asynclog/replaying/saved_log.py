@@ -19,14 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from asynclog.core.axis import TotalsByStep, has_steps, on_axis, steps_of
-from asynclog.core.batch import Batch, Item
+from asynclog.core.batch import Batch, Item, TotalsByStep, has_steps, on_axis, steps_of
 from asynclog.core.entries import NO_STEP
 from asynclog.core.names import ID_COUNT, check_name
 from asynclog.limits import LAST_TIME, MAX_STEP
 from asynclog.runtime.diagnostics import warn
-from asynclog.sinks.jsonl_reader import first_discarded_steps, is_restart, read_rows
-from asynclog.sinks.jsonl_rows import Decoder
+from asynclog.sinks.jsonl_rows import Decoder, first_discarded_steps, is_restart, read_rows
 
 _VALUES_PER_BATCH = 10_000
 NAMED_MEDIA = ("text", "histogram", "image")

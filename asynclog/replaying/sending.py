@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from asynclog.core.batch import Batch, Item
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.core.media import Config
 from asynclog.errors import Gone
 from asynclog.limits import STALL_S

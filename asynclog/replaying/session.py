@@ -9,7 +9,7 @@ from typing import Any, get_args
 from tqdm import tqdm
 
 from asynclog.core.batch import Item
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.core.media import Image
 from asynclog.core.state import Outcome
 from asynclog.errors import AsyncLogError
@@ -19,7 +19,7 @@ from asynclog.replaying.saved_log import SavedLog
 from asynclog.replaying.sending import MEDIA, VALUES, Hung, Sending
 from asynclog.replaying.target_contents import TargetContents, event_file_prefix, sort_jsonl
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.runtime.shell import command_line
+from asynclog.runtime.terminal import command_line
 from asynclog.sinks import Jsonl, Sink, Wandb
 from asynclog.sinks.base import Loop, ReplayContext, check_count, is_second_run
 from asynclog.sinks.binding import Binding

@@ -15,18 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from asynclog.core.axis import steps_of
-from asynclog.core.batch import Batch, Item
+from asynclog.core.batch import Batch, Item, steps_of
 from asynclog.core.exact import split
 from asynclog.core.media import Config, Media
 from asynclog.errors import AsyncLogError
 from asynclog.replaying.saved_log import NAMED_MEDIA, RowCheck, SavedLog
 from asynclog.sinks import Jsonl, TensorBoard, files
-from asynclog.sinks.jsonl_reader import is_restart, read_rows
-from asynclog.sinks.jsonl_rows import line
-from asynclog.sinks.tensorboard.config_tag import CONFIG_TAGS
+from asynclog.sinks.jsonl_rows import is_restart, line, read_rows
 from asynclog.sinks.tensorboard.files import prefix_between
 from asynclog.sinks.tensorboard.reader import event_files
+from asynclog.sinks.tensorboard.records import CONFIG_TAGS
 
 _POINT = np.dtype([("step", "i8"), ("time", "f8"), ("value", "f8"), ("file", "i4")])
 _NO_POINTS = np.zeros(0, _POINT)

@@ -7,7 +7,7 @@ from typing import Any
 from asynclog.core.state import Outcome
 from asynclog.errors import needs_extra
 from asynclog.runtime.diagnostics import warn
-from asynclog.runtime.shell import command_line
+from asynclog.runtime.terminal import command_line
 from asynclog.sinks import Jsonl, MLflow, Sink, TensorBoard, Wandb
 from asynclog.sinks.base import check_axis
 from asynclog.sinks.targets import to_sinks

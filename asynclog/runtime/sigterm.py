@@ -22,7 +22,7 @@ from signal import SIG_DFL, SIG_IGN, SIGTERM
 from types import FrameType
 from typing import Any
 
-from asynclog.core.flag import Flag
+from asynclog.core.locks import Flag
 from asynclog.runtime import terminal
 
 Action = Callable[[bool], None]  # is told whether the process ends afterwards

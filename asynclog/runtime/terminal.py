@@ -1,4 +1,4 @@
-"""Writes values and messages to a terminal or a log file, without disturbing progress bars.
+"""This module formats values, messages and commands, and prints them around progress bars.
 
 `Console`, the progress bar and the epoch's report all sort names with `priority`, and cut their
 line with `fit_line`. Any thread may call these functions.
@@ -6,8 +6,10 @@ line with `fit_line`. Any thread may call these functions.
 
 import os
 import re
+import shlex
+import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -25,6 +27,11 @@ _MIN_WIDTH = 20
 _ENDS_IN_LOSS = re.compile("loss(es)?(/|$)", re.IGNORECASE)  # val_loss, train/loss, Loss/train
 
 _avoiding_locks = 0
+
+_PLAIN = re.compile(r"[\w./:\\+=-]+")
+# Within double quotes, cmd.exe still expands %NAME%, and PowerShell acts on the others.
+_ACTIVE_IN_DOUBLE_QUOTES = re.compile('%.*%|[$`"\u201c-\u201e\r\n]')
+_SINGLE_QUOTE = re.compile("['\u2018-\u201b]")  # PowerShell takes the curly ones too
 
 
 @lru_cache(maxsize=MAX_NAMES)
@@ -154,3 +161,25 @@ def avoiding_locks() -> Iterator[None]:
         yield
     finally:
         _avoiding_locks -= 1
+
+
+def command_line(words: Sequence[str]) -> str:
+    """Quote a command. On Windows the line suits both cmd.exe and PowerShell, if it can.
+
+    Otherwise it is for PowerShell. It then starts with `&`, so that cmd.exe refuses to run it.
+    """
+    if sys.platform != "win32":
+        return shlex.join(words)
+    is_for_both = not _ACTIVE_IN_DOUBLE_QUOTES.search(" ".join(words))
+    quote = _in_double_quotes if is_for_both else _in_single_quotes
+    line = " ".join(word if _PLAIN.fullmatch(word) else quote(word) for word in words)
+    return line if is_for_both else f"& {line}  # in PowerShell"
+
+
+def _in_double_quotes(word: str) -> str:
+    """Backslashes at the end are doubled, or the last would escape the closing quote."""
+    return '"' + word + word[len(word.rstrip("\\")) :] + '"'
+
+
+def _in_single_quotes(word: str) -> str:
+    return "'" + _SINGLE_QUOTE.sub(r"\g<0>\g<0>", word) + "'"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from asynclog.core.flag import Flag, Wakeup
+from asynclog.core.locks import Flag, Wakeup
 
 Work = Callable[[], object]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from asynclog.core.exact import split
 from asynclog.limits import LAST_TIME
-from asynclog.sinks.jsonl_reader import first_discarded_steps, is_restart, read_rows
+from asynclog.sinks.jsonl_rows import first_discarded_steps, is_restart, read_rows
 from asynclog.sinks.memory import History
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard.files import is_remote

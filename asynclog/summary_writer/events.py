@@ -4,6 +4,8 @@ torch's file writers stay, and create the files. But each gets a `QueuedEventWri
 event writer, whose own thread would write out of order with ours, and dies at the first disk error.
 """
 
+import base64
+import io
 import os
 import time
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from typing import Any, cast
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.util.tensor_util import make_ndarray
 
 from asynclog.capture.media import Draft
 from asynclog.capture.torch_compile import uncompiled
@@ -23,11 +26,12 @@ from asynclog.engine.pipeline import Pipeline
 from asynclog.errors import AsyncLogError, Rejected
 from asynclog.outbox.queued import DeferredCall
 from asynclog.points.windows import UNMERGED
+from asynclog.replaying.saved_log import RowCheck
 from asynclog.sinks.base import BuiltInSink
+from asynclog.sinks.jsonl_rows import Decoder
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.given import WritersFile
-from asynclog.summary_writer.saving import to_items
 
 
 def new_event(step: int, walltime: Any) -> Any:
@@ -170,3 +174,41 @@ class _Sink(BuiltInSink):
 
 
 _Sink.__name__ = "SummaryWriter"  # what warnings and `stats` call it
+
+
+def to_items(event: Any, prefix: str) -> list[Item]:
+    """Convert an unwritten event for saving. Raises ValueError if a replay would refuse it."""
+    row = {"step": event.step, "time": event.wall_time}
+    row |= {"values": {}, "text": {}, "histogram": {}, "image": {}}
+    for value in event.summary.value:
+        name, plugin = prefix + value.tag, value.metadata.plugin_data.plugin_name
+        if value.HasField("simple_value"):
+            row["values"][name] = value.simple_value
+        elif plugin == "scalars":
+            row["values"][name] = make_ndarray(value.tensor).item()
+        elif plugin == "text":
+            text = b"\n".join(value.tensor.string_val).decode(errors="replace")
+            row["text"][name.removesuffix("/text_summary")] = text
+        elif value.histo.bucket_limit:
+            row["histogram"][name] = _histogram_row(value.histo)
+        elif value.image.encoded_image_string.startswith(b"\x89PNG"):  # a video is a GIF
+            row["image"][name] = _image_row(value.image.encoded_image_string)
+    RowCheck()(row)
+    return list(Decoder([]).to_items([row]))
+
+
+def _histogram_row(histo: Any) -> dict[str, Any]:
+    """An event has only each bin's right edge."""
+    edges = [min(histo.bucket_limit[0], histo.min), *histo.bucket_limit]
+    totals = {name: getattr(histo, name) for name in ("min", "max", "sum", "sum_squares")}
+    return {"edges": edges, "counts": list(histo.bucket), "finite": histo.num, **totals}
+
+
+def _image_row(png: bytes) -> dict[str, Any]:
+    from PIL import Image
+
+    image: Any = Image.open(io.BytesIO(png))
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGBA")
+    shape = [image.height, image.width, len(image.getbands())]
+    return {"shape": shape, "pixels": base64.b64encode(image.tobytes()).decode()}

@@ -1,13 +1,125 @@
-"""Reads the call stack to find the user's line that caused a wait."""
+"""This module finds the kind of call that waited for a GPU, its fix, and the user's line."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from itertools import dropwhile, takewhile
 from types import FrameType
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+import torch
 
 from asynclog.runtime import frames
 from asynclog.runtime.frames import belongs_to, module_of
-from asynclog.syncs.kinds import Kind
+
+
+class Kind(Enum):
+    """The value names the kind in its first sentence, and then gives the fix."""
+
+    READ = (
+        "Reads a value back. To log it, give the tensor to logger.log() or epoch.add() on that "
+        "very line, before any `loss /= n` changes it. For a meter or a stop on NaN, call "
+        "asynclog.to_host(loss) before backward(), and use its item() after."
+    )
+    PRINT = (
+        "Formats a tensor. Log it, and let epoch.track() or the Console sink show it, "
+        "or print epoch.running or logger.latest."
+    )
+    BRANCH = (
+        "Branches on a tensor. To keep the branch, as for a stop on NaN, call "
+        "asynclog.to_host(loss) before backward(), and test its item() after. "
+        "To choose a value, use torch.where()."
+    )
+    SHAPE = (
+        "The result's shape depends on the data. Keep it fixed: multiply by a mask, "
+        "use torch.where(), or pass the size."
+    )
+    UPLOAD = (
+        "A blocking copy. Use asynclog.to_device(batch, device), epoch.track(loader, "
+        "device=device) or your framework's integration, or make the tensor before the loop."
+    )
+    INDEX = (
+        "Copies an index to the GPU. Use a slice, or an index on the device: from "
+        "torch.arange(n, device=device), or asynclog.to_device(torch.as_tensor(index), device)."
+    )
+    SCALER = (
+        "GradScaler checks for overflow. Give the optimizer fused=True, which checks on the GPU, "
+        "or train in bfloat16, which needs no scaler."
+    )
+    VALIDATION = (
+        "A distribution checks its arguments. Pass validate_args=False, or call "
+        "torch.distributions.Distribution.set_default_validate_args(False)."
+    )
+    LOGGER = (
+        "Waits for the logger. In the loop, read epoch.running or logger.latest, which have "
+        "what has arrived. Leave the exact summary, total() and flush() for after it."
+    )
+    SYNCHRONIZE = (
+        "Waits on purpose. To time a block, use logger.timer(); to order streams, "
+        "stream.wait_stream()."
+    )
+    SETUP = "Moves, loads or saves a model, which is harmless outside the loop."
+    OTHER = (
+        "Waits somewhere inside. Look for an option that turns off a check, "
+        "or make the call less often."
+    )
+
+
+_ALWAYS = {
+    name: kind
+    for kind, names in {
+        Kind.READ: "item tolist cpu numpy __array__ __float__ __int__ __index__ __complex__",
+        Kind.PRINT: "__repr__ __format__",
+        Kind.BRANCH: "__bool__ __contains__ is_nonzero equal allclose",
+        Kind.SHAPE: "nonzero argwhere masked_select unique unique_consecutive bincount",
+        Kind.SYNCHRONIZE: "synchronize",
+        Kind.OTHER: "inverse cholesky linalg_inv linalg_cholesky linalg_solve linalg_svd",
+    }.items()
+    for name in names.split()
+}
+
+
+def kind_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind | None:
+    """Returns why this call would wait if its tensors were on a GPU, or None if it would not."""
+    match name, args:
+        case "to" | "cuda", [tensor, *rest] if _is_blocking_move(name, rest, kwargs):
+            return Kind.READ if tensor.is_cuda else Kind.UPLOAD
+        case "copy_", [target, torch.Tensor() as source, *_] if target.is_cuda != source.is_cuda:
+            return Kind.UPLOAD if target.is_cuda else Kind.READ
+        case "tensor" | "as_tensor" | "asarray", [data, *_] if kwargs.get("device") is not None:
+            return None if isinstance(data, torch.Tensor) else Kind.UPLOAD
+        case "new_tensor", [_, data] if not isinstance(data, torch.Tensor):
+            return Kind.UPLOAD
+        case "__setitem__", [_, index, int() | float()] if _kind_of_index(index) is Kind.SHAPE:
+            return None  # torch turns it into masked_fill_
+        case "__getitem__" | "__setitem__", [_, index, *_]:
+            return _kind_of_index(index)
+        case "where" | "one_hot", [_] if not kwargs:
+            return Kind.SHAPE
+        case "repeat_interleave", [_, torch.Tensor(), *_] if "output_size" not in kwargs:
+            return Kind.SHAPE
+    return _ALWAYS.get(name)
+
+
+def _is_blocking_move(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if kwargs.get("non_blocking") or any(arg is True for arg in args):
+        return False
+    device = args[0] if args else kwargs.get("device")
+    return name == "cuda" or isinstance(device, str | int | torch.device)
+
+
+def _kind_of_index(index: object) -> Kind | None:
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, list | tuple | range) or (isinstance(part, np.ndarray) and part.ndim):
+            return Kind.INDEX
+        if isinstance(part, torch.Tensor):
+            if part.dtype == torch.bool:
+                return Kind.SHAPE
+            if part.ndim == 0:
+                return Kind.READ
+    return None
+
 
 # Modules that only pass a call on, from the code that made it to the finder.
 _FORWARDERS = (

@@ -22,7 +22,7 @@ from asynclog.epoch import Epoch
 from asynclog.logger import AsyncLogger
 from asynclog.runtime import terminal
 from asynclog.runtime.diagnostics import warn
-from asynclog.syncs.blame import Site, Stack
+from asynclog.syncs.blame import Kind, Site, Stack, kind_of
 from asynclog.syncs.hooks import (
     DebugMode,
     TensorCalls,
@@ -30,7 +30,6 @@ from asynclog.syncs.hooks import (
     intercept,
     unwatched_compilations,
 )
-from asynclog.syncs.kinds import Kind, kind_of
 from asynclog.syncs.report import Report, Tally
 
 _SYNCHRONIZERS = (torch.accelerator, torch.cpu, torch.cuda, torch.cuda.Event, torch.cuda.Stream)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from asynclog.core.pickling import pickled_with
 from asynclog.runtime import terminal
-from asynclog.syncs.blame import Site
-from asynclog.syncs.kinds import Kind
+from asynclog.syncs.blame import Kind, Site
 
 _WIDTH = 79
 _MAX_LOCATION = 48

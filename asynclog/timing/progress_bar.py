@@ -8,9 +8,8 @@ from typing import Any, Self, TextIO
 import numpy as np
 import tqdm
 
-from asynclog.core.entries import Entries, Indices, as_dict
+from asynclog.core.entries import Entries, Indices, Span, as_dict
 from asynclog.core.names import Names
-from asynclog.core.spans import Span
 from asynclog.runtime import terminal
 from asynclog.runtime.terminal import INDENT, priority
 from asynclog.sinks.base import Globs, matches

@@ -1,15 +1,25 @@
-"""Timing a block on the device, without waiting for it."""
+"""`timer` and `epoch.track` measure time on the device, without waiting for it.
+
+`track` marks the device's clock before and after each fetch. A busy device passes both marks at
+once, however long the fetch took. So the time between the marks is the time that it was idle.
+"""
 
 import time
+from collections.abc import Callable, Generator, Iterable, Sized
+from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from asynclog.capture.measures import Measure
 from asynclog.capture.recorder import UNQUEUED, Recorder
 from asynclog.capture.records import Record, float_record
 from asynclog.capture.torch_compile import uncompiled
-from asynclog.core.tasks import Task
-from asynclog.device.clocks import current_clock
+from asynclog.core.entries import Span
+from asynclog.core.tasks import Task, TaskHandler
+from asynclog.device.clocks import Clock, current_clock
+from asynclog.timing import progress_bar
+
+T = TypeVar("T")
 
 
 class Timer:
@@ -89,3 +99,130 @@ class _Timing(Task):
             span_id=self._span_id,
         )
         return [record]
+
+
+class Throughput(Task):
+    """The user's thread runs `batches`. The totals are the worker's, which prints the last line."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        span: Span,
+        index: int,
+        values: progress_bar.RunningValues,
+        shown: bool,
+    ) -> None:
+        self._recorder = recorder
+        self._values = values
+        self._span_id = span.id
+        self._index = index
+        self._shown = shown
+        self._title = f"{span.name} {index}"
+        prefix = "time" if span.name == "epoch" else f"time/{span.name}"
+        self.wait = recorder.measure("track", f"{prefix}/data_wait")
+        self.rate = recorder.measure("track", f"{prefix}/steps_per_second")
+        self.totals = progress_bar.Totals()
+        self._calls = recorder.clock.calls((self.wait.source, self.wait.name))
+
+    def batches(
+        self, iterable: Iterable[T], total: int | None, move: Callable[[T], T] | None
+    ) -> Generator[T, None, None]:
+        try:
+            total = _length(iterable) if total is None else total
+            with progress_bar.Bar(self._title, total, self._shown, self._values) as bar:
+                yield from self._measure(iterable, bar, move)
+        except (KeyboardInterrupt, SystemExit):  # what signals raise
+            progress_bar.release_locks()
+            raise
+
+    def run(self, worker: TaskHandler) -> None:
+        if self.totals.steps:
+            progress_bar.print_report(self._title, self.totals, self._values)
+
+    def _measure(
+        self, iterable: Iterable[T], bar: progress_bar.Bar, move: Callable[[T], T] | None
+    ) -> Generator[T, None, None]:
+        clock, step_clock, queue = current_clock(), self._recorder.clock, self._recorder.queue
+        asked, began = clock.mark(), time.perf_counter()
+        try:
+            for batch in iterable:
+                iteration = _Iteration(self, clock, asked, time.perf_counter() - began)
+                set_step = partial(self._set_step, iteration)
+                try:
+                    step_clock.begin(self._calls, set_step)
+                    yield batch if move is None else move(batch)
+                except BaseException:  # as when the loop breaks out
+                    step_clock.cancel(self._calls, set_step)
+                    raise
+                bar.advance()
+                asked = iteration.done = clock.mark()
+                with queue.lock:
+                    step_clock.end(self._calls, set_step, self._span_id, iteration.step)
+                if clock.device is None and (clock := current_clock()).device is not None:
+                    asked = clock.mark()  # the first step has only now started the device
+                began = time.perf_counter()
+        finally:
+            if self._shown and not queue.closed:
+                with queue.lock:  # the report needs every iteration
+                    self._calls.release(default=self._index)
+                    queue.submit(self)
+
+    def _set_step(self, iteration: "_Iteration", step: int) -> None:
+        if iteration.position == UNQUEUED:
+            iteration.step = step
+            if iteration.done is not None:
+                self._recorder.queue.submit(iteration)
+
+
+class _Iteration(Task):
+    """One step: the batch was asked for, it came, and the work on it was done."""
+
+    position = UNQUEUED
+    size = 2
+
+    def __init__(self, throughput: Throughput, clock: Clock, asked: Any, wait_s: float) -> None:
+        self.clock = clock
+        self.step: int | None = None
+        self.done: Any = None
+        self._came = clock.mark()
+        self._asked = asked
+        self._throughput = throughput
+        self._wait_ms = wait_s * 1e3
+        self._step_ms = self._idle_ms = 0.0  # known once it has arrived
+        self._time = time.time()
+
+    def has_arrived(self) -> bool:
+        step_ms = self.clock.milliseconds(self._asked, self.done)
+        gap_ms = self.clock.milliseconds(self._asked, self._came)
+        if step_ms is None or gap_ms is None:
+            return False
+        self._step_ms = max(step_ms, 1e-6)
+        # A loader may launch work of its own between the marks, so the host's wait is a ceiling.
+        self._idle_ms = min(max(gap_ms, 0.0), self._wait_ms)
+        return True
+
+    def records(self) -> list[Record]:
+        assert self.step is not None
+        clock, throughput, step_ms = self.clock, self._throughput, self._step_ms
+        clock.recycle(self._asked, self._came)  # not `done`, which is the next step's `asked`
+        throughput.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)
+        position, step, when = self.position, self.step, self._time
+        wait = float_record(
+            throughput.wait.columns, self._wait_ms, position=position, step=step, time=when
+        )
+        rate = float_record(
+            throughput.rate.columns,
+            1e3 / step_ms,
+            position=position + 1,
+            step=step,
+            time=when,
+            weight=step_ms,  # so that a mean of rates is the true rate
+        )
+        return [wait, rate]
+
+
+def _length(iterable: Iterable[object]) -> int | None:
+    try:
+        return len(iterable) if isinstance(iterable, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        return None

@@ -15,9 +15,8 @@ from asynclog.errors import AsyncLogError
 from asynclog.sinks.base import check_count
 from asynclog.watch.context import Context
 from asynclog.watch.model import choose_modules, unwrap
-from asynclog.watch.observer import Observer, Observers
+from asynclog.watch.observer import Observer, Observers, Spike
 from asynclog.watch.optimizers import check_optimizers
-from asynclog.watch.spikes import Spike
 from asynclog.watch.statistics import check_statistics
 from asynclog.watch.watcher import Watcher
 

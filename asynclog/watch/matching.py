@@ -15,9 +15,8 @@ import numpy as np
 
 from asynclog.core.entries import ENTRY, Entries, run_bounds
 from asynclog.core.exact import split, to_python
-from asynclog.core.metrics import Kind, Metric
+from asynclog.core.metrics import Kind, Metric, Rule
 from asynclog.core.names import Names
-from asynclog.core.rules import Rule
 from asynclog.limits import MAX_STEP
 
 _STEP_TIMEOUT_S = 1_800.0  # far longer than a rank needs to send a step, unless Ctrl-C has lost it

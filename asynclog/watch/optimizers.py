@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.device.torch_private import scale_of, takes_step_hooks, wrap_backward
-from asynclog.watch.model import CannotWatch
-from asynclog.watch.parameters import holdings
+from asynclog.watch.model import CannotWatch, holdings
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _hooked: "WeakSet[OptimizerHooks]" = WeakSet()

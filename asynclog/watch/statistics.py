@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from asynclog.core.entries import ENTRY, Entries
 from asynclog.core.exact import Floats
-from asynclog.core.metrics import Kind, Metric
+from asynclog.core.metrics import Kind, Metric, Rule
 from asynclog.core.names import Names
-from asynclog.core.rules import Rule
 from asynclog.watch.sums import Totals
 
 Source = Literal["grad", "weight", "update", "output"]  # a statistic's name begins with it

@@ -21,8 +21,8 @@ from asynclog.device.torch_private import (
     versions_of,
 )
 from asynclog.watch.context import Context
+from asynclog.watch.model import Parameters, gradients_of
 from asynclog.watch.outputs import Passes
-from asynclog.watch.parameters import Parameters, gradients_of
 from asynclog.watch.reading import Measurement, Ticket
 from asynclog.watch.sums import Sums
 

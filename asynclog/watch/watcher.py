@@ -16,11 +16,10 @@ from asynclog.errors import AsyncLogError
 from asynclog.watch import kernel
 from asynclog.watch.alarm import Alarm, BackwardOrder
 from asynclog.watch.context import Context
-from asynclog.watch.model import CannotWatch, is_fully_sharded
+from asynclog.watch.model import CannotWatch, Parameters, holdings, is_fully_sharded
 from asynclog.watch.observer import Observer
 from asynclog.watch.optimizers import OptimizerHooks, unwrap
 from asynclog.watch.outputs import Outputs, Passes
-from asynclog.watch.parameters import Parameters, holdings
 from asynclog.watch.reading import Measurement, Route, Ticket
 from asynclog.watch.statistics import Layers, source_of
 from asynclog.watch.stepper import Stepper

@@ -10,9 +10,8 @@ import torch
 import asynclog
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.core import names as names_module
-from asynclog.core.metrics import Kind, Metric, count_of, extra_reduction, logged
+from asynclog.core.metrics import Kind, Metric, Rule, count_of, extra_reduction, logged
 from asynclog.core.names import Names
-from asynclog.core.rules import Rule
 from asynclog.sinks import Memory
 
 CALLS = {

@@ -8,7 +8,7 @@ from rank_simulation.checks import named_ranks
 from rank_simulation.job import SUMMARY, SimulatedJob
 from rank_simulation.schedule import RANK_TIMEOUT_S, Close, EndEpoch, Flush, Log, RankPlan, Schedule
 
-from asynclog.distributed import Job, incomplete
+from asynclog.distributed import Job, waiting
 from asynclog.distributed.waiting import RankTable, Reason
 
 LONG_S = 2 * RANK_TIMEOUT_S
@@ -183,7 +183,7 @@ def test_a_name_that_goes_back_with_a_rank_late_is_reported():
 
 
 def test_the_count_goes_on_past_the_points_that_are_remembered(monkeypatch):
-    monkeypatch.setattr(incomplete, "_REMEMBERED", 16)
+    monkeypatch.setattr(waiting, "_REMEMBERED", 16)
     job = play(plan(*logs("rows", range(100), step_s=0.5)), plan(dies_at=0, starts_at=1))
     assert job.incomplete == 100
 

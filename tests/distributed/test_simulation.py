@@ -7,12 +7,11 @@ import pytest
 from rank_simulation import simulate
 
 from asynclog.distributed import coordinator, transport
-from asynclog.distributed.incomplete import IncompletePoints
 from asynclog.distributed.late_steps import LateBuffer
 from asynclog.distributed.point_buffer import PointBuffer
 from asynclog.distributed.rank import Rank
 from asynclog.distributed.transport import CoordinatorTransport, PeerTransport
-from asynclog.distributed.waiting import RankTable
+from asynclog.distributed.waiting import IncompletePoints, RankTable
 
 SEEDS = range(400)
 

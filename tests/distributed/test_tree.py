@@ -14,7 +14,7 @@ from torch.distributed import TCPStore
 from asynclog import AsyncLogWarning
 from asynclog.core.names import ID_COUNT
 from asynclog.core.state import CloseReason
-from asynclog.distributed import transport, tree
+from asynclog.distributed import messages, transport
 from asynclog.distributed.job import Job
 from asynclog.engine.pipeline import Pipeline
 from support.clock import JobClock
@@ -64,7 +64,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def ranks(store, memory, clock, monkeypatch):
-    monkeypatch.setattr(tree, "_SMALLEST_GROUP", 3)
+    monkeypatch.setattr(messages, "_SMALLEST_GROUP", 3)
     jobs = [Job(store, "job", rank, range(WORLD), 4, 60, clock) for rank in range(WORLD)]
     pipelines = [Pipeline([memory], every=1, reduce={"*": "sum"}, job=job) for job in jobs]
     for pipeline in pipelines:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asynclog.distributed import tree
+from asynclog.distributed import messages
 from asynclog.points import windows
 from asynclog.sinks import Memory
 from support.model import RULES, curves_of, rule_tuples, without_rates
@@ -78,7 +78,7 @@ def test_random_programs_on_several_ranks(program, every, rules):
     options = {"every": every, "reduce": rules, "totals": {"n": 100}, "global_ranks": GLOBAL_RANKS}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "HOLD_S", 1e9)
-        patch.setattr(tree, "_SMALLEST_GROUP", 2)  # so that leaders merge, too
+        patch.setattr(messages, "_SMALLEST_GROUP", 2)  # so that leaders merge, too
         with loggers_in_one_process(WORLD, memory, **options) as (loggers, on_all):
             epochs = [logger.epoch(0, step=99).__enter__() for logger in loggers]
             for step, (calls, reads_total) in enumerate(program):

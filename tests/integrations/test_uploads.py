@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from asynclog import AsyncLogger, find_syncs
-from asynclog.integrations import uploading
+from asynclog.integrations import options
 from asynclog.syncs.hooks import DebugMode
 from support.gpu import slow_kernel
 from support.waits import Waits
@@ -46,8 +46,8 @@ def uploaded(monkeypatch):
             tensors.append(tensor := tensor.detach())
         return tensor
 
-    monkeypatch.setattr(uploading, "check_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(uploading, "upload", lambda batch, _, map_tensors: map_tensors(batch, note))
+    monkeypatch.setattr(options, "check_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(options, "upload", lambda batch, _, map_tensors: map_tensors(batch, note))
     return tensors
 
 
@@ -285,8 +285,8 @@ def test_only_what_the_framework_would_move_is_uploaded(uploaded):
     encoding = hf.BatchEncoding({"x": torch.tensor(1), "listed": [torch.tensor(2)]})
     batch = [encoding, Plain(torch.tensor(3)), MovesItself(x=torch.tensor(4)), (torch.tensor(5),)]
     batch += [Derived(), Attributes(x=torch.tensor(7)), deque([torch.tensor(8)])]
-    uploading.upload_first(batch, "cuda")
-    uploading.upload_first(batch, "cuda", enters_dataclasses=True)
+    options.upload_first(batch, "cuda")
+    options.upload_first(batch, "cuda", enters_dataclasses=True)
     assert [each.item() for each in uploaded] == [1, 5, 1, 3, 5]
 
 

@@ -14,7 +14,7 @@ import torch
 
 from asynclog import AsyncLogger, AsyncLogWarning, limits, read_jsonl
 from asynclog.engine import barriers
-from asynclog.engine.outcome import Ending
+from asynclog.engine.barriers import Ending
 from asynclog.outbox import disk
 from asynclog.runtime import sigterm
 from asynclog.sinks import files

@@ -11,13 +11,12 @@ from unittest import mock
 
 import numpy as np
 
-from asynclog.core.entries import ENTRY, NO_ENTRIES
+from asynclog.core.entries import ENTRY, NO_ENTRIES, Span
 from asynclog.core.exact import split, to_python
 from asynclog.core.names import Names
-from asynclog.core.spans import Span
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier, SummaryRequest
-from asynclog.distributed import Job, join_job, peer, transport, tree
+from asynclog.distributed import Job, join_job, messages, peer, transport
 from asynclog.distributed import rank as rank_module
 from asynclog.limits import TICK_S
 from rank_simulation.schedule import (
@@ -92,7 +91,7 @@ class SimulatedJob:
             self.at(at, lambda seconds=seconds: self._freeze(seconds))
         with ExitStack() as patches:
             for limit, value in self.schedule.limits.items():
-                (module,) = (each for each in (tree, transport, peer) if hasattr(each, limit))
+                (module,) = (each for each in (messages, transport, peer) if hasattr(each, limit))
                 patches.enter_context(mock.patch.object(module, limit, value))
             for name, value in [("BackgroundThread", _Thread), ("time", _NO_SLEEP)]:
                 patches.enter_context(mock.patch.object(rank_module, name, value))
@@ -158,7 +157,7 @@ class Process:
         self._sending_until = 0.0
 
     def add_events(self):
-        self.leads = self.rank in tree.leaders(len(self._job.processes))
+        self.leads = self.rank in messages.leaders(len(self._job.processes))
         self._job.at(self.plan.starts_at, self._start)
         if self.plan.dies_at is not None:
             self._job.at(self.plan.dies_at, self._die)

@@ -13,7 +13,7 @@ import pytest
 
 from asynclog import AsyncLogger, AsyncLogWarning
 from asynclog.replaying.session import how_to_resume
-from asynclog.runtime import shell
+from asynclog.runtime import terminal
 from asynclog.sinks.wandb.runs import sync_advice
 from support.faults import Faulty
 
@@ -25,12 +25,12 @@ WORDS = [
 
 @pytest.fixture
 def windows(monkeypatch):
-    monkeypatch.setattr(shell, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(terminal, "sys", SimpleNamespace(platform="win32"))
 
 
 def test_elsewhere_it_is_for_a_posix_shell(monkeypatch):
-    monkeypatch.setattr(shell, "sys", SimpleNamespace(platform="linux"))
-    assert shlex.split(shell.command_line(WORDS)) == WORDS
+    monkeypatch.setattr(terminal, "sys", SimpleNamespace(platform="linux"))
+    assert shlex.split(terminal.command_line(WORDS)) == WORDS
 
 
 @pytest.mark.parametrize(
@@ -47,14 +47,14 @@ def test_elsewhere_it_is_for_a_posix_shell(monkeypatch):
     ],
 )
 def test_on_windows(windows, word, line):
-    assert shell.command_line(["x", word]) == line
+    assert terminal.command_line(["x", word]) == line
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pwsh"), reason="needs PowerShell")
 def test_powershell_reads_each_word_as_it_is(windows):
     Path("show.py").write_text("import json, sys; print(json.dumps(sys.argv[1:]))")
-    lines = [shell.command_line([sys.executable, "show.py", word]) for word in WORDS]
+    lines = [terminal.command_line([sys.executable, "show.py", word]) for word in WORDS]
     Path("all.ps1").write_text("\n".join(lines), encoding="utf-8")
     output = subprocess.check_output(["pwsh", "-NoProfile", "-File", "all.ps1"], text=True)
     assert list(map(json.loads, output.splitlines())) == [[word] for word in WORDS]

@@ -19,7 +19,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import asynclog
 from asynclog import AsyncLogger, AsyncLogWarning, read_config, read_jsonl, read_table
-from asynclog.sinks import jsonl_reader
+from asynclog.sinks import jsonl_rows
 from asynclog.sinks.memory import add_row, forget_from
 from asynclog.sinks.tensorboard import reader, records
 from support.tensorboard import serve
@@ -396,7 +396,7 @@ def test_a_file_that_grows_while_it_is_read():
 
 
 def test_large_media_stay_readable(target, monkeypatch, silence):
-    monkeypatch.setattr(jsonl_reader, "MAX_DAMAGE_BYTES", 1000)
+    monkeypatch.setattr(jsonl_rows, "MAX_DAMAGE_BYTES", 1000)
     monkeypatch.setattr(reader, "MAX_DAMAGE_BYTES", 1000)
     monkeypatch.setattr(reader, "_LARGE_BYTES", 1000)
     with AsyncLogger(target) as logger:
@@ -409,8 +409,8 @@ def test_large_media_stay_readable(target, monkeypatch, silence):
 
 
 def test_a_row_over_the_limit(monkeypatch):
-    monkeypatch.setattr(jsonl_reader, "MAX_DAMAGE_BYTES", 1000)
-    monkeypatch.setattr(jsonl_reader, "MAX_ROW_BYTES", 2**20)
+    monkeypatch.setattr(jsonl_rows, "MAX_DAMAGE_BYTES", 1000)
+    monkeypatch.setattr(jsonl_rows, "MAX_ROW_BYTES", 2**20)
     save({"step": 0, "values": {}}, {"step": 0, "values": {}, "text": {"a": "x" * 2**21}})
     with pytest.raises(ValueError, match=r"line 2: it is over the limit of \d+ GiB for a row"):
         read_table(PATH)

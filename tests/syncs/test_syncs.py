@@ -24,9 +24,8 @@ import asynclog
 from asynclog import find_syncs
 from asynclog.cli import main
 from asynclog.syncs import hooks
-from asynclog.syncs.blame import Site
+from asynclog.syncs.blame import Kind, Site
 from asynclog.syncs.hooks import DebugMode
-from asynclog.syncs.kinds import Kind
 from asynclog.syncs.report import Report, Tally
 from support.waiting import run_python, start_python, wait_for, write_script
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from asynclog import AsyncLogger, read_jsonl
-from asynclog.watch.parameters import Parameters
+from asynclog.watch.model import Parameters
 from support.ranks import torchrun
 from support.waits import Waits, no_syncs
 from support.watching import (

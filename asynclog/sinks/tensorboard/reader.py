@@ -14,8 +14,8 @@ from asynclog.limits import MAX_DAMAGE_BYTES, MAX_ROW_BYTES
 from asynclog.runtime.diagnostics import warn
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard import records
-from asynclog.sinks.tensorboard.config_tag import CONFIG_TAGS
 from asynclog.sinks.tensorboard.files import OWN_SUFFIX, absolute, is_remote
+from asynclog.sinks.tensorboard.records import CONFIG_TAGS
 
 _HEADER_BYTES, _FRAME_BYTES = 12, 16  # before an event, and on both sides of it
 _LARGE_BYTES = 16 * 2**20

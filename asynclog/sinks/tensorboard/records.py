@@ -1,5 +1,6 @@
 """Encodes event files. Scalars are filled in directly, at a fraction of protobuf's cost."""
 
+import dataclasses
 import html
 import json
 import re
@@ -18,6 +19,7 @@ from asynclog.core.batch import Batch
 from asynclog.core.entries import Indices, run_bounds
 from asynclog.core.media import Config, Histogram, Image, Media, Text
 from asynclog.limits import MAX_NAMES
+from asynclog.sinks.base import WarnOnce
 
 # After the record's header, an Event begins: field 1, its time; field 2, its step; and field 5, its
 # summary, with its length. The varints are padded, which gives every event the same head.
@@ -30,6 +32,10 @@ _VALUE_BYTES = _CHECKSUM_BYTES = 4
 # logger adds field 1000, which TensorBoard ignores.
 LOGGERS_FIELD = b"\xc2\x3e\x08asynclog"
 _PADDED_HEAD = re.compile(rb"\x09.{8}\x10[\x80-\xff]{8}[\0-\x7f]\x2a[\x80-\xff]{3}", re.DOTALL)
+
+_USUAL = "config/text"  # the tag of a config, unless the user logs under it
+_SPARE = "config/text_config"
+CONFIG_TAGS = (_USUAL, _SPARE)
 
 
 class _Template(NamedTuple):
@@ -220,3 +226,40 @@ def checksum_of_parts(parts: Iterable[bytes]) -> bytes:
 
 def _mask(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+class ConfigTag:
+    """Each logger's run has one. The user's values keep their name, and the config is renamed."""
+
+    def __init__(self, warn_once: WarnOnce) -> None:
+        self._warn_once = warn_once
+        self._has_config = False
+        self._is_taken = False
+
+    def note(self, batch: Batch) -> None:
+        if not self._is_taken and _USUAL in batch.names:
+            self._give_up()
+
+    def tagged(self, media: Media) -> Media:
+        """Give the media its tag as its name."""
+        if not isinstance(media.content, Config):
+            if media.name == _USUAL:
+                self._give_up()
+            return media
+        self._has_config = True
+        if self._is_taken:
+            self._warn_once(
+                "config tag",
+                f"{_USUAL!r} names other values, so TensorBoard gets the config as {_SPARE!r}",
+            )
+        return dataclasses.replace(media, name=_SPARE if self._is_taken else _USUAL)
+
+    def _give_up(self) -> None:
+        if self._has_config and not self._is_taken:
+            self._warn_once(
+                "config tag",
+                f"{_USUAL!r} already holds the config in TensorBoard, which shows only one kind of "
+                "data under a tag and may hide what is now logged under it: use another name. "
+                f"Later configs go to {_SPARE!r}",
+            )
+        self._is_taken = True

@@ -31,9 +31,9 @@ from asynclog.sinks.binding import current_binding
 from asynclog.sinks.guard import _lock_of, guarded
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard import records
-from asynclog.sinks.tensorboard.config_tag import ConfigTag
 from asynclog.sinks.tensorboard.files import EventFiles, RemoteFiles, absolute, is_remote
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
+from asynclog.sinks.tensorboard.records import ConfigTag
 
 
 class AxisCheck:

@@ -10,7 +10,7 @@ from typing import Any
 from asynclog.core.state import Outcome
 from asynclog.errors import Gone, needs_extra
 from asynclog.limits import STALL_S
-from asynclog.runtime.shell import command_line
+from asynclog.runtime.terminal import command_line
 from asynclog.sinks.binding import uploading
 from asynclog.sinks.wandb import hooks, service
 

@@ -1,7 +1,7 @@
-"""Counters on the worker: each call becomes a count and a rate, and counts become running totals.
+"""The worker derives metrics here: a counter's counts, rates and totals, and extra reductions.
 
-Epochs and ranks combine counts like any other sum. Totals are made after that, where they are
-written.
+Each `count` call becomes a count and a rate. Epochs and ranks combine counts like any other sum.
+After that, the rank that writes turns the counts into running totals.
 """
 
 import math
@@ -24,8 +24,8 @@ from asynclog.core.entries import (
     sort_by,
 )
 from asynclog.core.exact import Number, split_any, to_python
-from asynclog.core.metrics import Kind, count_of, rate_of, total_of
-from asynclog.core.names import Names, check_name
+from asynclog.core.metrics import USER_RULES, Kind, Rule, count_of, rate_of, total_of
+from asynclog.core.names import ID_COUNT, Names, check_name
 from asynclog.core.tasks import Count, Tagged
 from asynclog.runtime.diagnostics import Diagnostics
 
@@ -136,3 +136,35 @@ def check_totals(totals: Mapping[str, Any] | None) -> dict[str, Number]:
             raise ValueError(f"totals[{name!r}] must be finite and not negative, not {number}")
         checked[check_name(name)] = int(number) if isinstance(number, Integral) else float(number)
     return checked
+
+
+class ExtraReductions:
+    """The worker owns this. The later stages then see only metrics with one rule each."""
+
+    def __init__(self, names: Names, rank: int) -> None:
+        self._names = names
+        self._rank = rank
+        self._is_needed = names.has_extra_reductions
+        # By id: how many rules it has, or 0 until it has been seen, and the id for each.
+        self._sizes = np.zeros(ID_COUNT if self._is_needed else 0, np.uint8)
+        self._ids = np.zeros((len(self._sizes), len(USER_RULES)), np.uint16)
+
+    def apply(self, entries: Entries) -> Entries:
+        """Each entry is followed by its copies. Gives `entries` itself if no name needs this."""
+        if not self._is_needed:
+            return entries
+        for id in names_in(entries["name"][self._sizes[entries["name"]] == 0]):
+            extras = self._names.extra_reductions(self._names.metrics[id])
+            ids = [id, *self._names.register(extras)]
+            self._sizes[id], self._ids[id, : len(ids)] = len(ids), ids
+        sizes = self._sizes[entries["name"]].astype(np.intp)
+        entries = entries.repeat(sizes)
+        sources = entries["name"].copy()
+        columns = np.arange(len(entries)) - (sizes.cumsum() - sizes).repeat(sizes)
+        entries["name"] = names = self._ids[sources, columns]
+        self._names.unwindowed[names[self._names.unwindowed[sources]]] = True
+
+        names_a_rank = self._names.rules[names] == Rule.MAX_RANK
+        entries["weight"][names_a_rank] = entries["value"][names_a_rank]
+        entries["value"][names_a_rank], entries["rest"][names_a_rank] = self._rank, 0
+        return entries
