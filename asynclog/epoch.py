@@ -168,7 +168,7 @@ class Epoch:
             if self._final is None and not recorder.queue.closed:
                 recorder.clock.release_epoch(self._span.id, self.index)
                 curve = "summary", self.name
-                step = recorder.steps.place(curve, self._step, self.index) if writes else None
+                step = recorder.steps.step_for(curve, self._step, self.index) if writes else None
                 self._final = self._request_summary(final=True, step=step)
         self._owner = None
 

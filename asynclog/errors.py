@@ -1,4 +1,4 @@
-"""What asynclog raises and warns with."""
+"""These are asynclog's exceptions and warnings."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,7 @@
-"""`log`, `count` and `watch` inside a CUDA graph.
+"""This module makes `log`, `count` and `watch` work inside a CUDA graph.
 
 A captured call copies its values into device memory of its own, which each replay fills again.
-`Captured.log` then sends that down the usual path.
+`Captured.log` then logs those copies in the usual way.
 """
 
 from collections.abc import Callable
@@ -31,11 +31,11 @@ class _Call(NamedTuple):
 class Captured:
     """Made by `AsyncLogger.capture`. Enter it around the capture, and call `log` after replays."""
 
-    def __init__(self, owner: object, pipeline: Pipeline, divert: Callable[[Record], None]) -> None:
+    def __init__(self, owner: object, pipeline: Pipeline, setter: Callable[[Record], None]) -> None:
         self._owner = owner  # the logger, which would close if nothing held it
         self._pipeline = pipeline
         self._record = pipeline.recorder.record
-        self._divert = divert
+        self._set_record = setter
         self._calls: list[_Call] = []
         self._counts: list[tuple[str, Tensor | int]] = []
         self._watched: list[Replay] = []
@@ -47,7 +47,7 @@ class Captured:
             raise AsyncLogError("this logger is capturing already: leave that block first")
         self._pipeline.watches.load_kernel()
         graph.parts = self._watched
-        self._divert(self._capture)
+        self._set_record(self._capture)
         self._pipeline.counters.capture = self._capture_count
         return self
 
@@ -57,7 +57,7 @@ class Captured:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._divert(self._record)
+        self._set_record(self._record)
         self._pipeline.counters.capture = None
         try:
             for watcher in self._pipeline.watches.open_watchers():
@@ -92,7 +92,7 @@ class Captured:
     def _capture(
         self, value: Any, step: Any, name: Any, weight: Any, span_id: int = NO_SPAN
     ) -> None:
-        """In place of `Recorder.record`. Other threads, and a warm-up, log as usual."""
+        """This replaces `Recorder.record`. Other threads, and a warm-up, log as usual."""
         if span_id or not devices.in_capture():
             return self._record(value, step, name, weight, span_id)
         what, call = validation.describe(value, name), flatten(value, name)
@@ -104,7 +104,7 @@ class Captured:
         elif weight == 1:  # the default, which compiled code passes as a CPU tensor
             weight = 1
         else:
-            raise _frozen(f"the weight of {what}", "make it a tensor on the device")
+            raise _on_host(f"the weight of {what}", "make it a tensor on the device")
         self._add(_Call(_copy(call.names, call.leaves), weight))
         return None
 
@@ -116,7 +116,7 @@ class Captured:
         elif n == 1:  # the default, as for a weight
             self._counts.append((name, 1))
         else:
-            raise _frozen(repr(name), "count it after each replay, or keep it on the device")
+            raise _on_host(repr(name), "count it after each replay, or keep it on the device")
 
     def _add(self, call: _Call) -> None:
         """Neighbouring calls become one if they can, which saves a launch after each replay."""
@@ -133,12 +133,12 @@ class Captured:
 
 
 def _copy(names: list[str], leaves: list[Any]) -> dict[str, Tensor]:
-    """The leaves' elements as they are now, by name. It adds a node to the graph for each dtype."""
+    """Copy the leaves' elements, by name. This adds a node to the graph for each dtype."""
     groups: dict[tuple[torch.device, torch.dtype], tuple[list[str], list[Tensor]]] = {}
     at = 0
     for leaf in leaves:
         if not isinstance(leaf, Tensor) or devices.is_host(leaf):
-            raise _frozen(repr(names[at]), "log it after each replay, or keep it on the device")
+            raise _on_host(repr(names[at]), "log it after each replay, or keep it on the device")
         own_names, parts = groups.setdefault((leaf.device, leaf.dtype), ([], []))
         own_names += names[at : at + leaf.numel()]
         parts.append(leaf.detach().reshape(-1))
@@ -151,8 +151,8 @@ def _copy(names: list[str], leaves: list[Any]) -> dict[str, Tensor]:
 
 def _refuse_step(step: object, what: str) -> None:
     if step is not None:
-        raise _frozen(f"the step of {what}", "leave it out here, and give it to captured.log()")
+        raise _on_host(f"the step of {what}", "leave it out here, and give it to captured.log()")
 
 
-def _frozen(what: str, cure: str) -> ValueError:
-    return ValueError(f"{what} is on the host, so every replay would have it as it is now: {cure}")
+def _on_host(what: str, fix: str) -> ValueError:
+    return ValueError(f"{what} is on the host, so every replay would have it as it is now: {fix}")

@@ -1,6 +1,6 @@
-"""The limits and intervals that users meet, or that several stages share.
+"""These are the limits and intervals that users meet, or that several stages share.
 
-A bound that matters to one module alone stands in that module.
+A bound that matters to one module alone is defined in that module.
 """
 
 # For one logger, of all kinds together: core/names.py counts them. Each needs an id of 16 bits.
@@ -30,17 +30,17 @@ DEFAULT_BACKLOG_BYTES = 512 * 2**20
 DEFAULT_SPILL_BYTES = 10 * 2**30
 DEFAULT_SPILL_DIR = "asynclog-spill"
 
-# What wandb and MLflow get of a watch: so many names, once in this time. That is 3% of wandb's
-# advised rate of values.
-MOST_THINNED_NAMES = 500
-THINNED_WINDOW_S = 10.0
+# wandb and MLflow get at most this many of a watch's names, once per window. That is 3% of
+# wandb's advised rate of values.
+MAX_DOWNSAMPLED_NAMES = 500
+DOWNSAMPLING_WINDOW_S = 10.0
 
 TICK_S = 0.7  # the worker wakes this often: every wake-up takes the GIL from the loop
 ROUND_S = 0.5  # ranks talk to the store this often
 HOLD_S = 2.0  # the newest step waits this long for further values
 STALL_S = 30.0  # `flush` and `close` give up after this long without progress
-# After SIGTERM, which schedulers follow with SIGKILL in 30 s: without progress, and in all,
-# counted from the signal. Each logger gets the least, however late it comes to close.
+# After SIGTERM, which schedulers follow with SIGKILL in 30 s: the limit without progress, the
+# limit in all since the signal, and the least time that a logger gets, however late it closes.
 SIGTERM_STALL_S = 5.0
 SIGTERM_TOTAL_S = 15.0
 SIGTERM_LEAST_S = 3.0

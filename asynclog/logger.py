@@ -1,4 +1,4 @@
-"""The logger that users hold: a thin handle on a pipeline, which closes when the handle goes."""
+"""`AsyncLogger` is a thin handle on a pipeline, which closes when the handle is freed."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -42,8 +42,8 @@ from asynclog.watch.statistics import DEFAULT_STATISTICS
 _by_token: "WeakValueDictionary[str, AsyncLogger]" = WeakValueDictionary()
 
 
-class _NotLightnings:
-    """In place of a member that Lightning and Fabric expect of their own loggers."""
+class _NotALightningLogger:
+    """Raises a helpful error for a member that Lightning and Fabric expect of their loggers."""
 
     def __get__(self, logger: object, owner: type | None = None) -> NoReturn:
         raise AttributeError(
@@ -72,7 +72,7 @@ class AsyncLogger:
         on_nonfinite: What to do about each name's first NaN or inf: "warn", "raise", "ignore", or
             a `callable(name, step, value)`. "raise" and a callable act at a later call.
         strict: Raise when a sink fails or a deadline is missed, and wait instead of dropping.
-        catch_sigterm: Write everything on SIGTERM, before the signal takes its course. It is on
+        catch_sigterm: Write everything on SIGTERM, before the signal has its usual effect. It is on
             unless this is False.
         distributed: `True` or a process group: combine all ranks' values; the first one writes.
         backlog_bytes: How far one sink may fall behind in memory.
@@ -87,7 +87,7 @@ class AsyncLogger:
     """
 
     if not TYPE_CHECKING:
-        log_metrics = log_hyperparams = log_graph = finalize = save_dir = _NotLightnings()
+        log_metrics = log_hyperparams = log_graph = finalize = save_dir = _NotALightningLogger()
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ class AsyncLogger:
 
     @uncompiled
     def state_dict(self) -> dict[str, Any]:
-        """Flush, and give what a checkpoint needs to resume this run: plain data, for all ranks.
+        """Flush, and return what a checkpoint needs to resume this run: plain data, for all ranks.
 
         Under `on_nonfinite="raise"` it raises for any NaN or inf so far, so call it before you
         write the checkpoint.
@@ -195,9 +195,9 @@ class AsyncLogger:
     ) -> Epoch:
         """A context manager that writes `<name>/<metric>` summaries of what is logged inside it.
 
-        They stand at `step`, else at the current step, else at `index`. `local=True` is for work
-        that not every rank does. A thread feeds its own innermost epoch or, if it has none, that
-        of the training thread.
+        They are logged at `step`, else at the current step, else at `index`. `local=True` is for
+        work that not every rank does. A thread's values go to its own innermost epoch or, if it
+        has none, to the training thread's.
         """
         index = check_step(index, "an epoch's index")
         step = None if step is None else check_step(step, "an epoch's step")
@@ -221,7 +221,7 @@ class AsyncLogger:
 
     def capture(self) -> Captured:
         """A context manager to put around a CUDA graph's capture, so that it may log and watch."""
-        return Captured(self, self._pipeline, self._divert)
+        return Captured(self, self._pipeline, self._set_record)
 
     @uncompiled
     def timer(self, name: str, step: int | None = None) -> AbstractContextManager[None]:
@@ -272,7 +272,7 @@ class AsyncLogger:
 
     @property
     def step(self) -> int:
-        """The step of all that is given none: the highest that was given, unless it is set.
+        """The step for calls that are given none. Unless it is set, it is the highest so far.
 
         Once set, it stays until it is set again, and a name that repeats combines. Set it to None
         to go back to counting. Once it has been set, compiled code reads it as a CPU tensor.
@@ -355,17 +355,17 @@ class AsyncLogger:
 
     def __reduce__(self) -> tuple[Callable[..., "AsyncLogger"], tuple[object, ...]]:
         """A model or a dataset that holds a logger can be copied, saved and sent to workers."""
-        ticket = self._pipeline.channel.ticket()
-        return restore_logger, (self._token, self._pipeline.diagnostics.strict, ticket)
+        handle = self._pipeline.channel.pipe_handle()
+        return restore_logger, (self._token, self._pipeline.diagnostics.strict, handle)
 
-    def _divert(self, record: Callable[..., None]) -> None:
+    def _set_record(self, record: Callable[..., None]) -> None:
         self._record = self._recorder.record = record
 
 
 def restore_logger(token: str, strict: bool, ticket: object = None) -> AsyncLogger:
-    """The logger itself where it exists, and elsewhere a stand-in. That logs only with a ticket.
+    """Return the logger if it exists in this process, and otherwise a proxy. Pickles call this.
 
-    A pickle of a logger calls this function as it loads. Programs have no need to.
+    The proxy can log only if it has a `ticket`, which is a handle to the parent process's pipe.
     """
     logger = _by_token.get(token)
     if logger is None:

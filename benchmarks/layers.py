@@ -17,7 +17,7 @@ from benchmarks.spread import estimate
 from benchmarks.variants import NoLogging
 from benchmarks.workloads import Workload, launch_bound
 
-_BLOCK_STEPS = 16  # longer than the worker's tick, so that each block pays for a turn
+_BLOCK_STEPS = 16  # longer than the worker's tick, so that each block pays for a tick
 
 
 class Trainer:

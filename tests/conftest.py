@@ -110,7 +110,7 @@ def object_store(tmp_path, monkeypatch):
 
 @pytest.fixture
 def server(monkeypatch):
-    """A stand-in for MLflow's."""
+    """A fake of MLflow's."""
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with mlflow_server.serve() as server:
         yield server

@@ -1,4 +1,4 @@
-"""`logger.capture()`, in real CUDA graphs and in a stand-in that replays the CPU's ops."""
+"""`logger.capture()`, in real CUDA graphs and in a fake that replays the CPU's ops."""
 
 from contextlib import contextmanager
 from functools import partial

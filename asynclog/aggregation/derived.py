@@ -66,7 +66,7 @@ class Counts:
         first, step = self._steps_for(call.counter, call.step)
         where = 0, 0, step, call.time
         rows: list[tuple[float, ...]] = [(ids[0], *where, *amount, 1, call.position, call.span_id)]
-        if call.ms is not None and step > first:  # the first step's beginning has no mark
+        if call.ms is not None and step > first:  # the first step's start was not timed
             ms = max(call.ms, _SHORTEST_MS)
             rate = amount[0] * 1e3 / ms, math.nan
             rows.append((ids[1], *where, *rate, ms, call.position + 1, call.span_id))
@@ -82,7 +82,7 @@ class Counts:
         return is_valid
 
     def _steps_for(self, name: str, step: int) -> tuple[int, int]:
-        """Gives the counter's first step, and this count's."""
+        """Return the counter's first step, and the step of this count."""
         first, last = self._steps.get(name, (step, step))
         if step < last:
             self._diagnostics.warn_once(
@@ -106,7 +106,7 @@ class Totals:
         self._last_steps: dict[str, int] = {}
 
     def replace_counts(self, entries: Entries) -> Entries:
-        """Replace each count with its running total, in place, and give those totals."""
+        """Replace each count with its running total, in place, and return those totals."""
         if Kind.COUNT not in self._names.kinds:
             return NO_ENTRIES
         is_count = self._names.is_count[entries["name"]]
@@ -124,7 +124,7 @@ class Totals:
 
 
 def check_totals(totals: Mapping[str, Any] | None) -> dict[str, Number]:
-    """A checkpoint may have made tensors of them."""
+    """Return the totals as plain numbers. A checkpoint may have turned them into tensors."""
     if not isinstance(totals, Mapping | None):
         raise TypeError(f"totals maps counters to numbers, as in {{'tokens': {totals!r:.60}}}")
     checked: dict[str, Number] = {}
@@ -139,7 +139,10 @@ def check_totals(totals: Mapping[str, Any] | None) -> dict[str, Number]:
 
 
 class ExtraReductions:
-    """The worker owns this. The later stages then see only metrics with one rule each."""
+    """Copies each value once for each extra rule of its name, so that every metric has one rule.
+
+    The worker owns it.
+    """
 
     def __init__(self, names: Names, rank: int) -> None:
         self._names = names
@@ -150,7 +153,7 @@ class ExtraReductions:
         self._ids = np.zeros((len(self._sizes), len(USER_RULES)), np.uint16)
 
     def apply(self, entries: Entries) -> Entries:
-        """Each entry is followed by its copies. Gives `entries` itself if no name needs this."""
+        """Return each entry followed by its copies, or `entries` itself if no name needs copies."""
         if not self._is_needed:
             return entries
         for id in names_in(entries["name"][self._sizes[entries["name"]] == 0]):
@@ -164,7 +167,7 @@ class ExtraReductions:
         entries["name"] = names = self._ids[sources, columns]
         self._names.unwindowed[names[self._names.unwindowed[sources]]] = True
 
-        names_a_rank = self._names.rules[names] == Rule.MAX_RANK
-        entries["weight"][names_a_rank] = entries["value"][names_a_rank]
-        entries["value"][names_a_rank], entries["rest"][names_a_rank] = self._rank, 0
+        is_max_rank = self._names.rules[names] == Rule.MAX_RANK
+        entries["weight"][is_max_rank] = entries["value"][is_max_rank]
+        entries["value"][is_max_rank], entries["rest"][is_max_rank] = self._rank, 0
         return entries

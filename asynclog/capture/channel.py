@@ -1,8 +1,8 @@
-"""Takes the numbers that child processes log and count to the logger in their parent.
+"""The channel takes what child processes log and count to the logger in their parent.
 
 The children share one pipe. It has no name, so only a process that was handed it can write to it.
-A call is in the pipe when it returns, and the parent empties the pipe before it flushes, closes,
-gives a total or a summary, or has its step set. In between, a thread does.
+A call is in the pipe when it returns. The parent reads the pipe before it flushes, closes, returns
+a total or a summary, or has its step set. At other times, a background thread reads it.
 """
 
 import itertools
@@ -35,8 +35,8 @@ from asynclog.core.state import State
 from asynclog.core.tasks import Count, Task, TaskHandler
 from asynclog.errors import AsyncLogError
 
-# A message goes in pieces that the system writes whole or not at all. So children need no common
-# lock, and one that is killed leaves nothing that could be taken for a part of another's message.
+# A message is sent in pieces that the system writes atomically. So children need no common lock,
+# and a child that is killed cannot corrupt another child's message.
 _HEADER = struct.Struct("<IIH?")  # process, message's number, bytes that follow, whether the last
 _PIECE_BYTES = getattr(select, "PIPE_BUF", 512) - _HEADER.size
 _PIPE_BYTES = 16 * mmap.PAGESIZE
@@ -56,37 +56,37 @@ class Channel:
         self._receiver: _Receiver | None = None  # in the parent, once it has a child
         self._opening = itertools.count()
         self._writer: int | None = None
-        self._handed_to: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-        self._serials = itertools.count()
+        self._handles: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self._message_numbers = itertools.count()
         self._unread = bytearray()
         self._pieces: defaultdict[tuple[int, int], bytes] = defaultdict(bytes)  # by message
         self._counted_at: dict[str, float] = {}  # by counter
 
     def open(self) -> None:
-        """Before a child starts. It takes no lock, as a fork must not wait."""
+        """Open the pipe before a child starts. This takes no lock, as a fork must not wait."""
         if self._queue.state is State.OPEN and sys.platform != "win32" and not next(self._opening):
             self._receiver = _Receiver(weakref.ref(self))
             self._writer = self._receiver.writer.fileno()
             self._recorder.collect = self._collect
 
-    def ticket(self) -> object:
-        """For a pickle: the pipe while multiprocessing is starting a child, and otherwise None."""
+    def pipe_handle(self) -> object:
+        """Return a picklable handle to the pipe while a child is being spawned, or else None."""
         if (child := context.get_spawning_popen()) is not None:
             self.open()
-            if self._writer is not None and child not in self._handed_to:
-                self._handed_to[child] = reduction.DupFd(self._writer)
-        return child and self._handed_to.get(child)
+            if self._writer is not None and child not in self._handles:
+                self._handles[child] = reduction.DupFd(self._writer)
+        return child and self._handles.get(child)
 
     def close(self, waits: bool) -> None:
-        """In the parent, behind the closing barrier. The children's next calls then fail."""
+        """The parent calls this after the closing barrier. The children's next calls then fail."""
         if self._receiver is not None:
             self._writer = None
             self._receiver.stop(_JOIN_S if waits else 0)
 
-    def orphan(self, ticket: Any = None) -> None:
-        """In a child, which from now on sends."""
-        if ticket is not None:
-            self._writer = ticket.detach()
+    def orphan(self, handle: Any = None) -> None:
+        """A child calls this. From then on, its calls are sent to the parent."""
+        if handle is not None:
+            self._writer = handle.detach()
         elif self._receiver is not None:
             self._receiver.close_parents_ends()
         self._recorder.collect = lambda: None
@@ -115,10 +115,10 @@ class Channel:
     def _send(
         self, names: list[str], numbers: list[Number], step: int | None, weight: Any, when: Any
     ) -> None:
-        """A count has no weight."""
+        """For a count, `weight` is None."""
         step = self._recorder.steps.fixed if step is None else step
         data = pickle.dumps((names, numbers, step, weight, time.time() if when is None else when))
-        message = os.getpid(), next(self._serials) % 2**32
+        message = os.getpid(), next(self._message_numbers) % 2**32
         with suppress(OSError):  # the parent's logger is closed, or the parent has ended
             if self._writer is not None:
                 for start in range(0, len(data), _PIECE_BYTES):
@@ -129,8 +129,8 @@ class Channel:
         self._queue.refuse_in_copy()
 
     def receive(self) -> None:
-        """For the thread. While the logger has no room, the pipe fills and the children wait."""
-        with suppress(AsyncLogError):  # it is closing
+        """The thread calls this. While the logger is full, the pipe fills and the children wait."""
+        with suppress(AsyncLogError):  # the logger is closing
             self._recorder.wait_for_room()
             self._collect()
 
@@ -143,23 +143,23 @@ class Channel:
             with suppress(BlockingIOError):  # in one call, or Ctrl-C could drop what was read
                 any(map(unread.extend, map(os.read, [self._receiver.fd], [_PIPE_BYTES])))
             while len(unread) >= _HEADER.size:
-                pid, serial, size, is_last = _HEADER.unpack_from(unread)
+                pid, number, size, is_last = _HEADER.unpack_from(unread)
                 end = _HEADER.size + size
                 # Nothing is called until the `del`, so no signal handler takes this piece too.
                 if not unread[end - 1 : end]:
                     return
-                pieces[pid, serial] += unread[_HEADER.size : end]
+                pieces[pid, number] += unread[_HEADER.size : end]
                 del unread[:end]
                 try:
                     if is_last:
-                        self._submit(*pickle.loads(pieces.pop((pid, serial))))
+                        self._submit(*pickle.loads(pieces.pop((pid, number))))
                 except ValueError as error:  # only the parent knows all the names
                     self._note_loss(f"what a child process logged is left out: {error}")
 
     def _submit(
         self, names: list[str], numbers: list[Number], step: int | None, weight: Any, when: float
     ) -> None:
-        """It leaves the recorder's steps alone, and tells none of those who wait for a `log`."""
+        """Queue a child's call. This does not move the step, and notifies no log listener."""
         recorder, count = self._recorder, None
         step = recorder.steps.current_or(0) if (is_current := step is None) else step
         span_id = recorder.spans.of_training()
@@ -182,7 +182,7 @@ def _to_numbers(leaf: Any) -> list[Number]:
 
 
 class _Call(Task):
-    """A child's call. Its record and its count get their position once it is queued."""
+    """Holds a child's call. Its record and its count get their position once it is queued."""
 
     runs_first = True
 
@@ -199,7 +199,7 @@ class _Call(Task):
 
 
 class _Receiver:
-    """The pipe, and the thread that waits on it. That does not keep the logger alive."""
+    """Owns the pipe and the thread that reads it. The thread does not keep the logger alive."""
 
     def __init__(self, channel: "weakref.ref[Channel]") -> None:
         self._reader, self.writer = Pipe(duplex=False)

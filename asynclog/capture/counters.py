@@ -1,7 +1,7 @@
-"""What `count` does on the caller's thread.
+"""This module runs `count` on the caller's thread.
 
-The amount goes the way of a logged value, under a tag and with no step. A task with the same tag
-follows once the step is known. It has a mark of the device's clock, for the rate.
+The amount is recorded like a logged value, under a tag and with no step. A task with the same tag
+follows once the step is known. That task has a mark of the device's clock, for the rate.
 """
 
 import itertools
@@ -31,12 +31,12 @@ class Counters:
 
     def __init__(self, recorder: Recorder, diagnostics: Diagnostics) -> None:
         self.capture: Callable[[str, Any, int | None], None] | None = None  # for a CUDA graph
-        # In a resumed run, the counters that have their totals. None if no total is missing.
+        # In a resumed run, the counters whose totals are known. None if no total is missing.
         self.resumed: Container[str] | None = None
         self._recorder = recorder
         self._diagnostics = diagnostics
         self._by_name: dict[str, _Counter] = {}
-        self.tags = itertools.count(BY_THREAD - 1, -1)  # which no span has for its id
+        self.tags = itertools.count(BY_THREAD - 1, -1)  # no span has such an id
         self.forward: Callable[[str, Any, int | None], None] | None = None  # in a child process
 
     def count(self, name: str, n: Any, step: Any) -> None:
@@ -77,12 +77,12 @@ class Counters:
         self._by_name, self.resumed = {}, None
 
     def last_step(self, name: str) -> int | None:
-        """None if this process itself does not count that."""
+        """Return the counter's last step, or None if only child processes count it."""
         return self._by_name[name].calls.last_step if name in self._by_name else None
 
 
 class _Counter:
-    """The calls of one name. Its state changes under the queue's lock."""
+    """Tracks the calls of one counter. Its state changes under the queue's lock."""
 
     def __init__(self, recorder: Recorder, name: str) -> None:
         self.label = amount_of(name).source
@@ -110,12 +110,12 @@ class _Call(Task):
     position = UNQUEUED
     size = 2  # the count, and its rate
     runs_first = True
-    does_without_device = True  # the amount, which came first, may be there
+    does_without_device = True  # the amount was queued earlier, and may have arrived
 
     def __init__(
         self, name: str, tag: int, span_id: int, clock: Clock, start: Any, end: Any
     ) -> None:
-        """`start` is the mark of the call before, if that was on this clock."""
+        """`start` is the mark of the previous call, or None if that used another clock."""
         self.step = NO_STEP
         self.span_id = span_id
         self._name, self._tag = name, tag
@@ -137,7 +137,7 @@ class _Call(Task):
 
 
 def _check_amount(n: Any, name: str) -> Any:
-    """Of a tensor, only the worker learns the sign."""
+    """The worker checks a tensor's sign, as reading it here would wait for the device."""
     if math.prod(shape := getattr(n, "shape", ())) != 1:
         raise ValueError(f"the count of {name!r} has the shape {tuple(shape)}: count its .sum()")
     try:

@@ -1,6 +1,6 @@
-"""The optional C extension, which records a call whose plan is known. Its source is in `c/`.
+"""The optional C extension records a call whose plan is cached. Its source is in `c/`.
 
-It does what `Recorder.record` does on its short way, and hands every other call to that.
+It does the same as the fast path of `Recorder._record`, and hands every other call to that method.
 """
 
 import os
@@ -23,17 +23,17 @@ from asynclog.device.ring import DTYPES, LAP, RELEASE_EVERY, Ring
 from asynclog.device.torch_private import DLPACK_TABLE
 from asynclog.limits import MAX_NESTING
 
-Run = bytearray  # neighbouring calls in the queue, in a form that only the extension reads
+PackedRecords = bytearray  # consecutive calls in the queue, which only the extension can read
 
 
 def is_in_use() -> bool:
-    """Whether a logger that is made now will use it."""
+    """Tell whether a logger that is made now will use the extension."""
     return os.environ.get("ASYNCLOG_EXTENSION") != "0" and module() is not None
 
 
 @cache
 def module() -> Any:
-    """None if it was not built, or not from this source, or if this torch is too old for it."""
+    """Return the extension, or None if it is not built, is out of date, or torch is too old."""
     try:
         compiled = import_module("asynclog.capture._extension")
         compiled.configure(
@@ -57,20 +57,21 @@ def module() -> Any:
     return compiled
 
 
-def count_calls(run: Run) -> int:
-    return module().count_calls(run)
+def count_calls(packed: PackedRecords) -> int:
+    return module().count_calls(packed)
 
 
-def read_run(run: Run, ring: Ring, rows: bytearray) -> tuple[int, int, int]:
+def read_packed(packed: PackedRecords, ring: Ring, rows: bytearray) -> tuple[int, int, int]:
     """Add the rows of the calls that have arrived, up to the first that has not.
 
-    Gives where that one starts and ends in the run, and its span. If all have, it is past the end.
+    Return that call's start and end in `packed`, and its span id. If all have arrived, the start
+    is `len(packed)`.
     """
-    return module().read_run(run, ring.address, rows)
+    return module().read_packed(packed, ring.address, rows)
 
 
 def compile_plan(plan: CallPlan, examples: Leaves, ring: Ring) -> object:
-    """The plan in the extension's form, or None if it leaves such calls to Python."""
+    """Return the plan in the extension's form, or None if Python must handle such calls."""
     on_devices = [group for group in plan.groups if isinstance(group, DeviceGroup)]
     if len(on_devices) > 1 or plan.device_size > MAX_PER_LAUNCH:
         return None
@@ -88,7 +89,7 @@ def compile_plan(plan: CallPlan, examples: Leaves, ring: Ring) -> object:
         else:
             dtypes.append(torch.int64 if is_integer else torch.float64)
     columns = np.frombuffer(plan.columns, COLUMN).copy()
-    columns["code"] = list(map(DTYPES.index, dtypes))  # it keeps values on the host raw too
+    columns["code"] = list(map(DTYPES.index, dtypes))  # it keeps host values as raw bytes too
     return module().make_plan(
         examples,
         tuple(order),

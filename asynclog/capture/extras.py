@@ -1,4 +1,4 @@
-"""What becomes of the entries of a `log` call that are not numbers."""
+"""This module handles the values of a `log` call that are not numbers, such as text."""
 
 from typing import Any
 
@@ -12,17 +12,17 @@ from asynclog.runtime.diagnostics import Diagnostics
 
 
 class Extras:
-    """Used under the queue's lock."""
+    """The caller holds the queue's lock."""
 
     def __init__(self, names: Names, diagnostics: Diagnostics, takes_wandb_objects: bool) -> None:
         self._names = names
         self._warn_once = diagnostics.warn_once
         self._takes_wandb_objects = takes_wandb_objects
-        # Text does not claim its name, as other media do: "n/a" may be a number at the next step.
+        # Unlike other media, text does not claim its name: "n/a" may be a number at the next step.
         self._text_names: set[str] = set()
 
     def drafts(self, call: FlatCall, summary_only: bool) -> list[tuple[str, Draft]]:
-        """The call's media as they are now, with their names. Warns of all that is left out."""
+        """Return snapshots of the call's media, with their names. Warn of what is left out."""
         for name, length in call.too_long.items():
             self._warn_once(
                 ("too long", name),
@@ -61,7 +61,7 @@ class Extras:
         return name
 
     def _claim(self, name: str, kind: str) -> str:
-        """The name to use. Another kind is no error: it may be that of another rank's value."""
+        """Return the output name. A clash is no error, as another rank may have caused it."""
         try:
             self._names.claim_for_media(name, kind)
             return name

@@ -1,4 +1,4 @@
-"""Which epoch a value feeds, when several threads may have one open."""
+"""This module decides which epoch a value belongs to, when several threads have one open."""
 
 import threading
 import weakref
@@ -7,11 +7,11 @@ from typing import NamedTuple
 from asynclog.core.entries import NO_SPAN, Span
 from asynclog.errors import AsyncLogError
 
-BY_THREAD = -1  # in place of a span's id: it depends on who asks
+BY_THREAD = -1  # in place of a span's id: the span depends on the calling thread
 
 
 class _Thread:
-    """Stands for one thread, and goes when that ends. Its ident might be given to a later one."""
+    """Identifies one thread, and is freed when it ends. A thread's ident could be reused."""
 
 
 class _Open(NamedTuple):
@@ -21,24 +21,24 @@ class _Open(NamedTuple):
 
 
 class OpenSpans:
-    """A thread feeds its own innermost epoch. One that has none, such as autograd's in a backward
-    hook, feeds that of the training thread.
+    """A thread's values go to its own innermost epoch. If it has none, as in a backward hook on
+    autograd's thread, they go to the training thread's epoch.
 
     The training thread is the one whose epoch is named "epoch" or "train...", or else the home
-    thread, which made the logger. Any other epoch is taken for an evaluation beside the training,
-    unless the home thread takes no part, or the epoch's own thread has ended.
+    thread, which made the logger. Any other epoch counts as an evaluation beside the training,
+    unless the home thread has not used the logger, or the epoch's own thread has ended.
 
-    Changed under the queue's lock. Any thread may read it.
+    It changes under the queue's lock. Any thread may read it.
     """
 
-    __slots__ = ("_home", "_home_takes_part", "_local", "_open", "innermost")
+    __slots__ = ("_home", "_home_is_active", "_local", "_open", "innermost")
 
     def __init__(self) -> None:
-        self.innermost = NO_SPAN  # or BY_THREAD, which only an epoch away from home needs
+        self.innermost = NO_SPAN  # or BY_THREAD, while another thread has an epoch open
         self._open: tuple[_Open, ...] = ()  # the oldest first
         self._local = threading.local()
         self._home = self._this_thread()
-        self._home_takes_part = False  # it has logged, or opened an epoch
+        self._home_is_active = False  # it has logged, or opened an epoch
 
     def __contains__(self, span_id: int) -> bool:
         return span_id in [each.id for each in self._open]
@@ -48,33 +48,33 @@ class OpenSpans:
         self._replace((*self._open, _Open(span.id, self.note_caller(), is_named_training)))
 
     def leave(self, span: Span) -> None:
-        """From any thread, and in any order. Idempotent."""
+        """Any thread may leave a span, in any order. This is idempotent."""
         self._replace(tuple(each for each in self._open if each.id != span.id))
 
     def note_caller(self) -> "weakref.ref[_Thread]":
         thread = self._this_thread()
-        self._home_takes_part |= thread is self._home
+        self._home_is_active |= thread is self._home
         return thread
 
     def of_caller(self) -> int:
-        """The id of the span that the calling thread feeds."""
+        """Return the id of the span that the calling thread's values go to."""
         if (innermost := self.innermost) != BY_THREAD:
             return innermost
         spans, caller = self._open, self.note_caller()
         return _innermost(spans, caller) or _innermost(spans, self._training_thread(spans))
 
     def of_training(self) -> int:
-        """The id of the span that a child process feeds."""
+        """Return the id of the training thread's span, which a child process's values go to."""
         spans = self._open
         return _innermost(spans, self._training_thread(spans))
 
     def _training_thread(self, spans: tuple[_Open, ...]) -> object:
-        def claim(span: _Open) -> tuple[bool, bool, bool]:
-            is_unrivalled = not self._home_takes_part or span.thread() is None
-            return span.is_named_training, span.thread is self._home, is_unrivalled
+        def priority(span: _Open) -> tuple[bool, bool, bool]:
+            is_only_candidate = not self._home_is_active or span.thread() is None
+            return span.is_named_training, span.thread is self._home, is_only_candidate
 
-        best = max(spans, key=claim, default=None)  # of equals, the oldest
-        return best.thread if best and any(claim(best)) else None
+        best = max(spans, key=priority, default=None)  # of equals, the oldest
+        return best.thread if best and any(priority(best)) else None
 
     def _replace(self, spans: tuple[_Open, ...]) -> None:
         is_simple = all(each.thread is self._home for each in spans)

@@ -29,58 +29,60 @@ _COLUMNS_PER_ENTRY = 4  # an entry's own memory, counted in columns
 Prepared = tuple[CallPlan, TakeSnapshot, object]  # the last is the plan in the extension's form
 
 
-Key = tuple[object, ...]
+Signature = tuple[object, ...]
 
 USUAL_LEAVES = (Tensor, float, int)
 
 
 class PlanCache:
-    """The plans of one logger. Used under the queue's lock."""
+    """Holds the plans of one logger. The caller holds the queue's lock."""
 
     def __init__(self, names: Names, ring: Ring) -> None:
-        # The recorder's key has a call's names but not its dtypes, which are slow to collect. So
-        # this is a guess, the plan of the last such call, and its snapshot function checks it.
-        self.by_call_key: dict[Key | None, Prepared] = {}
-        self._by_form: dict[Key, Prepared] = {}  # by names, dtypes, devices and shapes: exact
+        # A signature has a call's names but not its dtypes, which are slow to collect. So the plan
+        # found here is a guess, from the last such call, and its snapshot function checks it.
+        self.by_signature: dict[Signature | None, Prepared] = {}
+        self._by_types: dict[Signature, Prepared] = {}  # exact: also by dtype, device and shape
         self.names = names
         self.ring = ring
         self.uses_extension = extension.is_in_use()
         self._cached_columns = 0
 
-    def learn(self, key: Key | None, given: Leaves, leaves: Leaves, prepared: Prepared) -> None:
-        """Let later calls like this one skip the full check, if that changed nothing.
+    def learn(
+        self, key: Signature | None, given: Leaves, leaves: Leaves, prepared: Prepared
+    ) -> None:
+        """Let later calls like this one skip the full check, if the check changed no leaf.
 
-        `key` and `given` are its key and its leaves as the recorder saw them.
+        `key` is the call's signature. `given` are its leaves before the check, and `leaves` after.
         """
         was_plain = len(given) == len(leaves) and all(map(is_, given, leaves))
         if key is not None and was_plain and is_unambiguous(key):
-            self._remember(self.by_call_key, key, prepared)
+            self._remember(self.by_signature, key, prepared)
 
     def prepare(self, names: list[str], leaves: Leaves, weight_count: int = 0) -> Prepared:
         kinds = [(x.dtype, x.device, x.shape) if isinstance(x, Tensor) else type(x) for x in leaves]
-        form = weight_count, *names, *kinds
-        prepared = self._by_form.get(form)
+        types = weight_count, *names, *kinds
+        prepared = self._by_types.get(types)
         if prepared is None:
             plan = make_plan(self.names.ids(names) + [WEIGHT_ID] * weight_count, leaves)
             take_snapshot = snapshot_function(plan, leaves, self.ring)
             compiled = self.uses_extension and extension.compile_plan(plan, leaves, self.ring)
             prepared = plan, take_snapshot, compiled
-            self._remember(self._by_form, form, prepared)
+            self._remember(self._by_types, types, prepared)
         return prepared
 
-    def _remember(self, cache: dict[Any, Prepared], key: Key, prepared: Prepared) -> None:
+    def _remember(self, cache: dict[Any, Prepared], key: Signature, prepared: Prepared) -> None:
         plan, *_ = prepared
         if key not in cache:
             self._cached_columns += plan.size + _COLUMNS_PER_ENTRY
         if self._cached_columns > _MAX_CACHED_COLUMNS:
-            self.by_call_key.clear()
-            self._by_form.clear()
+            self.by_signature.clear()
+            self._by_types.clear()
             self._cached_columns = 0
         cache[key] = prepared
 
 
-def outline(value: Any, name: Any, weights: Leaves) -> tuple[Key | None, Leaves]:
-    """The key is None if the call can have none. The full check will tell what is wrong."""
+def signature_of(value: Any, name: Any, weights: Leaves) -> tuple[Signature | None, Leaves]:
+    """Return a call's signature and its leaves, unchecked. A faulty call may have no signature."""
     key: list[object] = [tuple(name) if type(name) is list else name, not weights]
     leaves: list[Any] = []
     try:
@@ -92,21 +94,21 @@ def outline(value: Any, name: Any, weights: Leaves) -> tuple[Key | None, Leaves]
         flatten(value, name)  # if a mapping is at fault, this raises a clearer error
         raise
     try:
-        hash(whole := tuple(key))
+        hash(signature := tuple(key))
     except TypeError:
         return None, ()
-    return whole, (*leaves, *weights)
+    return signature, (*leaves, *weights)
 
 
-def is_unambiguous(key: Key) -> bool:
-    """Only strings will do as names: 1, 1.0 and True are one key to a dict, and three names."""
+def is_unambiguous(key: Signature) -> bool:
+    """All names must be strings: 1, 1.0 and True are one key to a dict, but three names."""
     name, _, *inside = key
     names = name if type(name) is tuple else () if name is None else (name,)
     return all(isinstance(each, str) or each is OPEN or each is CLOSE for each in (*names, *inside))
 
 
 def _add_mapping(mapping: Any, key: list[object], leaves: list[Any], depth: int) -> bool:
-    """False if it is too deep or too large, as when it contains itself."""
+    """Return False if the mapping is too deep or too large, as when it contains itself."""
     if depth == MAX_NESTING or len(key) > MAX_VALUES_PER_CALL:
         return False
     key.append(OPEN)

@@ -1,7 +1,7 @@
-"""A call plan is all that `log` calls of one form have in common: names, dtypes and devices.
+"""A call plan holds what repeated `log` calls have in common: names, dtypes and devices.
 
-It is worked out once, and is plain, immutable data. `snapshots` follows it to take a call's values,
-and the worker reads its columns to decode any mixture of calls without Python work for each value.
+It is computed once, and is plain, immutable data. snapshots.py follows it to take a call's values.
+The worker reads its columns to decode any mixture of calls without Python work for each value.
 
 The leaves of a call are its values in the caller's order, followed by its weight if that is on a
 device. For `log({"lr": 0.1, "loss": cuda_tensor})` they are `(0.1, cuda_tensor)`, and the plan is:
@@ -87,7 +87,7 @@ def make_plan(ids: list[int], leaves: Leaves) -> CallPlan:
     codes: dict[int, int] = {}  # by leaf, in the order of the columns
     device_size = 0
     for device, indices in on_device.items():
-        # torch ops copy a run of one dtype at a time.
+        # torch ops copy the tensors of one dtype at a time.
         indices.sort(key=lambda index: DTYPES.index(leaves[index].dtype))
         layout = layout_of(leaves[index] for index in indices)
         groups.append(DeviceGroup(tuple(indices), device, layout, device_size))

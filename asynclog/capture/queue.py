@@ -1,9 +1,9 @@
-"""The queue from the user's threads to the worker, in the order of the calls."""
+"""This queue takes calls from the user's threads to the worker, in order."""
 
 from collections import deque
 from collections.abc import Callable
 
-from asynclog.capture.extension import Run, count_calls
+from asynclog.capture.extension import PackedRecords, count_calls
 from asynclog.capture.records import Record
 from asynclog.core.locks import reentrant_lock, run_with_lock
 from asynclog.core.state import State
@@ -37,8 +37,8 @@ class CallQueue:
 
     def __init__(self, diagnostics: Diagnostics, unpark_worker: Callable[[], None]) -> None:
         self.lock = reentrant_lock()  # reentrant: a signal handler may log in the middle of a call
-        self.items: deque[Record | Run | Task] = deque()
-        self.urgent: deque[Task] = deque()  # they do not wait for the items
+        self.items: deque[Record | PackedRecords | Task] = deque()
+        self.urgent: deque[Task] = deque()  # these run ahead of `items`
         self.state = State.OPEN
         self.position = 0  # the next free one: each value takes one, and so does each task
         self.media_bytes = 0  # queued so far
@@ -57,14 +57,14 @@ class CallQueue:
         return self.closing_barrier is not None
 
     def count_calls(self) -> int:
-        """Those that the worker has not taken yet."""
+        """Count the calls that the worker has not taken yet."""
         items = (item for item in self.items.copy() if not isinstance(item, Barrier))
-        return sum(count_calls(item) if isinstance(item, Run) else 1 for item in items)
+        return sum(count_calls(item) if isinstance(item, PackedRecords) else 1 for item in items)
 
     def submit(self, task: Task) -> None:
         """Queue a task behind all that was logged.
 
-        It never waits for room, as it also runs while the user's exception leaves an epoch.
+        It never waits for room, as it also runs while an exception is leaving an epoch.
         """
         with self.lock:
             if self.position > self.unchecked_until and not self._accepts_tasks():
@@ -75,7 +75,7 @@ class CallQueue:
             self.items.append(task)
 
     def submit_urgent(self, task: Task) -> None:
-        """Have a task run at the worker's next turn, even if the device is stuck.
+        """Have a task run at the worker's next tick, even if the device is stuck.
 
         It takes no lock, and so is safe in a finalizer. The caller must wake the worker.
         """
@@ -84,18 +84,18 @@ class CallQueue:
     def put_barrier(
         self, barrier: Barrier, submit_last_tasks: Callable[[], None], force: bool
     ) -> Barrier:
-        """Queue the barrier and give it back. Once closing, give the barrier that closes.
+        """Queue the barrier and return it. If the logger is closing, return the closing barrier.
 
-        A call that is stuck behind a hung device holds the lock, and must not hang this one. But
-        the last tasks need the lock, so the barrier is then left for a later try, unless forced.
-        Closing begins at once all the same, which ends a call's wait for room.
+        A call that is stuck on a hung device holds the lock, and must not hang this call. The last
+        tasks need the lock, so without it the barrier is not queued yet, unless `force` is set.
+        Closing still begins at once, which ends any call's wait for room.
         """
 
         def put(is_locked: bool) -> Barrier:
             is_due = not barrier.is_queued and self.closing_barrier in (None, barrier)
             if is_due and is_locked and barrier.ends_windows:
                 submit_last_tasks()
-            # Nothing is called between these lines, so no interrupt can part them.
+            # Nothing is called between these lines, so Ctrl-C cannot come between them.
             if self.closing_barrier is None and barrier.close_reason is not None:
                 self.closing_barrier, self.state = barrier, State.CLOSING
             if self.closing_barrier is not None and self.closing_barrier is not barrier:
@@ -136,11 +136,11 @@ class CallQueue:
             raise AsyncLogError("this logger is closed: log before close(), or make a new logger")
 
     def check_next_call(self) -> None:
-        """From any thread: send the next call through all the checks."""
+        """Send the next call through all the checks. Any thread may call this."""
         self.unchecked_until = -1
 
     def park_worker(self) -> bool:
-        """From the worker: whether it may sleep until the next call, which will then wake it."""
+        """Tell the worker whether it may sleep until the next call, which will then wake it."""
         if not self.lock.acquire(blocking=False):  # a call is under way
             return False
         try:
@@ -156,6 +156,6 @@ class CallQueue:
         self.check_next_call()
 
     def _accepts_tasks(self) -> bool:
-        """Also while closing, for as long as they get in ahead of the barrier."""
+        """Tasks are accepted while closing too, until the closing barrier is queued."""
         closing = self.closing_barrier
         return (closing is not None and not closing.is_queued) or self.accepts_calls()

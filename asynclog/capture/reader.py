@@ -11,7 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from asynclog.capture.extension import Run, read_run
+from asynclog.capture.extension import PackedRecords, read_packed
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.records import (
     DEVICE_SIZE,
@@ -89,8 +89,8 @@ class QueueReader:
             item = items.popleft()
             if isinstance(item, tuple):
                 is_done = self._take_record(item, taken, skips)
-            elif isinstance(item, Run):
-                is_done = self._take_run(item, taken, skips)
+            elif isinstance(item, PackedRecords):
+                is_done = self._take_packed(item, taken, skips)
             else:
                 is_done = self._take_task(item, taken, skips)
             if not is_done:
@@ -109,13 +109,13 @@ class QueueReader:
         taken.position = record[POSITION]
         return True
 
-    def _take_run(self, run: Run, taken: _Taken, skips: bool) -> bool:
-        """What has not arrived stays in the run."""
+    def _take_packed(self, packed: PackedRecords, taken: _Taken, skips: bool) -> bool:
+        """Calls that have not arrived stay in `packed`."""
         while True:
-            start, end, span_id = read_run(run, self._ring, taken.rows)
-            if start == len(run):
+            start, end, span_id = read_packed(packed, self._ring, taken.rows)
+            if start == len(packed):
                 return True
-            del run[: end if skips else start]
+            del packed[: end if skips else start]
             if not skips:
                 return False
             self._lose(span_id)

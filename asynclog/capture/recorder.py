@@ -1,4 +1,4 @@
-"""What `log` does on the caller's thread: find the plan, take the snapshot, queue a record."""
+"""On the caller's thread, `log` finds the plan, takes a snapshot, and queues a record."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from asynclog.capture.flattening import flatten
 from asynclog.capture.measures import Measure, Measures
 from asynclog.capture.media import Draft, PendingMedia
 from asynclog.capture.open_spans import BY_THREAD, OpenSpans
-from asynclog.capture.plan_cache import USUAL_LEAVES, Key, PlanCache, outline
+from asynclog.capture.plan_cache import USUAL_LEAVES, PlanCache, Signature, signature_of
 from asynclog.capture.plans import OPEN, CallPlan, Leaves
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.snapshots import PlanMismatch
@@ -28,7 +28,7 @@ from asynclog.device.ring import Copies
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
-UNQUEUED = -1  # the position of a task that Ctrl-C could cause to be submitted twice
+UNQUEUED = -1  # a task's position until it is queued, so that a retry does not queue it twice
 
 _DEFAULT_WEIGHT = 1  # compared by identity, which is safe for a tensor too
 _REAL = (int, float)
@@ -38,8 +38,8 @@ class Recorder:
     """Any of the user's threads may call this.
 
     Ctrl-C can come as any function begins, after any built-in one, and at the end of a loop's body.
-    So a call first does all that can be dropped. Then it counts its step and joins the queue, with
-    no such place in between.
+    So a call first does all the work that is safe to abandon. Then it counts its step and joins the
+    queue, and Ctrl-C cannot come between those two.
     """
 
     def __init__(
@@ -68,14 +68,14 @@ class Recorder:
         self._extras = Extras(plans.names, diagnostics, takes_wandb_objects)
         self._measures = Measures(plans, diagnostics)
         # Shortcuts for the hot path.
-        self._known_plans = plans.by_call_key
+        self._known_plans = plans.by_signature
         self._ring = plans.ring
         self._deferred = diagnostics.deferred
         self.record = self._record
         if plans.uses_extension:  # in the order of the enum in c/record.c
             self.record = extension.module().bind(
                 self._record,
-                plans.by_call_key,
+                plans.by_signature,
                 plans.ring.held,
                 plans.ring.release_storages,
                 queue,
@@ -99,9 +99,9 @@ class Recorder:
         when: float | None = None,
         /,
     ) -> None:
-        """Log a value. With `summary_only`, a span's id, it feeds that span and makes no point.
+        """Log a value. If `summary_only` is a span's id, the value goes only into that span.
 
-        `record` is this, or the extension in front of it.
+        `self.record` is this method, or the extension, which falls back to it.
         """
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             validation.check_value_is_first(value, name)
@@ -112,15 +112,15 @@ class Recorder:
                 weight = validation.plain_weight(weight, validation.describe(value, name))
             if type(weight) is not float:
                 weight, weights = math.nan, (weight,)
-        key: Key | None = None
-        if name is None or type(name) is str:  # a quick guess at the outline
+        key: Signature | None = None
+        if name is None or type(name) is str:  # a quick guess at the signature
             if type(value) is dict:
                 key = (name, not weights, OPEN) + tuple(value)  # noqa: RUF005 (it is faster)
                 leaves = tuple(value.values()) + weights
             elif type(value) in USUAL_LEAVES:
                 key, leaves = (name, not weights), (value,) + weights  # noqa: RUF005
         if (known := self._known_plans.get(key)) is None:
-            key, leaves = outline(value, name, weights)
+            key, leaves = signature_of(value, name, weights)
             known = self._known_plans.get(key)
 
         queue, ring = self.queue, self._ring
@@ -145,9 +145,9 @@ class Recorder:
                     except PlanMismatch:
                         pass
                 if numbers is None:
-                    outlined = outline(value, name, weights) if known else (key, leaves)
+                    unchecked = signature_of(value, name, weights) if known else (key, leaves)
                     plan, position, numbers, drafts = self._check_and_take(
-                        value, name, weights, summary_only, outlined, copies
+                        value, name, weights, summary_only, unchecked, copies
                     )
                     if drafts:
                         media, media_bytes = self._start_media(drafts, step, plan.name_ids)
@@ -184,7 +184,7 @@ class Recorder:
                 if self.log_listeners and not summary_only:
                     self.log_listeners.see_log(step, plan.name_ids)
         finally:
-            if copies:  # where the host is the bottleneck, the device has read them by now
+            if copies:  # in a CPU-bound loop, the device has read the tensors by now
                 cell, stamp, _ = first = copies[0]
                 if ring.held or first is not copies[-1] or ring.stamps[2 * cell] != stamp:
                     ring.held += copies  # before any call, so that Ctrl-C leaves none unprotected
@@ -199,19 +199,19 @@ class Recorder:
                 return
             nbytes = _size(draft) if draft.tensors else draft.nbytes
             self._backpressure.wait_for_media_room(nbytes)
-            step = self.steps.place(("media", name), step)
+            step = self.steps.step_for(("media", name), step)
             queue.submit(PendingMedia(name, step, time(), draft, nbytes))
         if self._deferred:
             self._diagnostics.run_deferred()
 
     def wait_for_room(self) -> None:
-        """Backpressure, for those who `submit` small tasks at every step."""
+        """Apply backpressure to a caller that submits small tasks at every step."""
         with self.queue.lock:
             if self.queue.position <= self.queue.unchecked_until or self._backpressure.admit():
                 self._backpressure.wait_for_media_room(0)
 
     def submit_once(self, task: Task) -> None:
-        """For clean-up that runs again after Ctrl-C. The task's position starts as UNQUEUED."""
+        """Queue a task whose position is still UNQUEUED. A retry after Ctrl-C is harmless."""
         with self.queue.lock:
             if task.position == UNQUEUED:
                 self.queue.submit(task)
@@ -226,7 +226,7 @@ class Recorder:
                 self.clock.release()
 
     def measure(self, source: str, name: str) -> Measure:
-        """Where the values go that the method `source` measures under this name."""
+        """Return the measure that the method `source` writes under this name."""
         if known := self._measures.known.get((source, name)):
             return known
         with self.queue.lock:
@@ -239,9 +239,9 @@ class Recorder:
             self.clock.release(only_counts)
 
     def columns_for(self, names: list[str], numbers: Leaves) -> bytes:
-        """For a record that a child process has sent. Under the queue's lock."""
+        """Return the columns for a child process's call. The caller holds the queue's lock."""
         plan, *_ = self._plans.prepare(names, numbers)
-        self._measures.make_way_for(plan.name_ids)
+        self._measures.note_user_names(plan.name_ids)
         return plan.columns
 
     def _check_and_take(
@@ -250,10 +250,10 @@ class Recorder:
         name: Any,
         weights: Leaves,
         summary_only: int,
-        outlined: tuple[Key | None, Leaves],
+        unchecked: tuple[Signature | None, Leaves],
         copies: Copies,
     ) -> tuple[CallPlan, int, Leaves, list[tuple[str, Draft]]]:
-        """The long way. Gives the plan, the position, the values on the host, and any media."""
+        """This is the slow path. Return the plan, the position, the host values, and any media."""
         call = flatten(value, name)
         if weights:
             weights = (validation.plain_weight(weights[0], validation.describe(value, name)),)
@@ -263,22 +263,22 @@ class Recorder:
         position = self.queue.position
         self.queue.position = position + plan.size
         numbers = take_snapshot(leaves, position, copies)
-        self._measures.make_way_for(plan.name_ids)
+        self._measures.note_user_names(plan.name_ids)
         self.spans.note_caller()
-        self._plans.learn(*outlined, leaves, prepared)  # last: it skips the above
+        self._plans.learn(*unchecked, leaves, prepared)  # last, as cached calls skip the above
         return plan, position, numbers, drafts
 
     def _start_media(
         self, drafts: list[tuple[str, Draft]], given: int | None, names: NameIds
     ) -> tuple[list[PendingMedia], int]:
-        """The media of a `log` call, with their positions but not yet queued, and their size."""
+        """Return tasks for a `log` call's media, with positions but not queued, and their size."""
         sizes = [_size(draft) for _, draft in drafts]
         self._backpressure.wait_for_media_room(sum(sizes))
         if given is None and names:
             given = self.steps.peek(names)
         media = []
         for (name, draft), nbytes in zip(drafts, sizes, strict=True):
-            step = self.steps.place(("media", name), given)
+            step = self.steps.step_for(("media", name), given)
             task = PendingMedia(name, step, time(), draft, nbytes)
             task.position = self.queue.position
             self.queue.position += task.size

@@ -31,7 +31,7 @@ SPAN_ID: Final = 6
 HOST_VALUES: Final = 7  # for the other columns
 _FIELD_COUNT = 8
 
-# `Row` in c/runs.c is the same. From `step` on, so is ENTRY, with `value` for `word`.
+# `Row` in c/packed.c has the same layout. From `step` on, so has ENTRY, with `value` for `word`.
 ROW = np.dtype(
     [
         ("name", np.uint16),
@@ -62,7 +62,7 @@ def float_record(
     weight: float = 1,
     span_id: int = NO_SPAN,
 ) -> Record:
-    """For a number that a task has measured."""
+    """Make a record of a number that a task has measured."""
     return columns, 0, position, step, time, weight, span_id, (value,)
 
 
@@ -76,7 +76,7 @@ def to_rows(records: Sequence[Record]) -> Rows:
     columns = np.frombuffer(b"".join(each_columns), COLUMN)
     sizes = np.fromiter(map(len, each_columns), np.int64, len(records)) // COLUMN.itemsize
     starts = np.array(each(POSITION), np.int64)
-    # Of each value within its call.
+    # Each value's index within its call.
     offsets = np.arange(len(columns)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
     calls = np.zeros(len(records), ROW)
@@ -107,7 +107,7 @@ def _read_host(numbers: list[float], is_integer: NDArray[np.bool_]) -> tuple[Flo
 
 
 def to_entries(rows: Rows, ring: Ring) -> Entries:
-    """Of rows that have arrived. They become the entries, in place."""
+    """Decode rows whose values have arrived. The rows become the entries, in place."""
     cells, codes, words = rows["cell"], rows["code"].copy(), rows["word"]
     if (in_ring := cells != IN_WORD).any():
         words[in_ring] = ring.read(cells[in_ring])

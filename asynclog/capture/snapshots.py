@@ -1,8 +1,8 @@
-"""Following a call plan: check that the leaves still fit it, read those on the host, and start
-copying those on devices into the ring.
+"""A snapshot function checks that a call's leaves still fit its plan. It reads the leaves on the
+host, and starts copying those on devices into the ring.
 
 This is the hot path, and is flat on purpose. A training step pushes it out of the processor's
-caches, so in a real loop each further function on the way costs far more than it does alone.
+caches, so in a real loop each extra function call costs far more than in a microbenchmark.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,11 +33,11 @@ from asynclog.device.torch_private import (
 from asynclog.device.transfers import layout_of
 
 # Takes a call's leaves and its position, and a list to which it adds the copies that it starts.
-# Gives the values that were read on the host. Raises PlanMismatch.
+# Returns the values that were read on the host. Raises PlanMismatch.
 TakeSnapshot = Callable[[Leaves, int, Copies], Leaves]
 
-_MOST_STORED_SINGLY = 64  # addresses. For so few, `struct` takes longer to warm up than it saves
-_MISSES_PER_GUARD = 64  # then it is made anew, as the first call may have been unlike the others
+_MAX_STORED_SINGLY = 64  # addresses. For so few, `struct` takes longer to warm up than it saves
+_MISSES_PER_GUARD = 64  # then the guard is rebuilt, as the first call may have been unusual
 
 _data_ptr, _item = Tensor.data_ptr, Tensor.item
 _is_capturing = torch.cuda.is_current_stream_capturing
@@ -121,7 +121,7 @@ class _DeviceTensors:
             stream = raw_stream(self._index)  # 0 is the default one, which no graph can capture
             if not (stream and _is_capturing()) and (ready := spare.pop(stream, None)):
                 pack_into, words, launch, config, function, arguments = ready
-                if len(addresses) > _MOST_STORED_SINGLY:
+                if len(addresses) > _MAX_STORED_SINGLY:
                     pack_into(words, 0, self._base + cell * CELL_BYTES, stamp, *addresses)
                 else:
                     words[0], words[1], at = self._base + cell * CELL_BYTES, stamp, 2
@@ -136,7 +136,7 @@ class _DeviceTensors:
         return ()
 
     def _check_each(self, tensors: Leaves) -> None:
-        """The guard also minds what does not matter here, such as autocast and `requires_grad`."""
+        """The guard also fails on harmless changes, such as autocast and `requires_grad`."""
         for x, expected in zip(tensors, self._expected, strict=True):
             if type(x) not in PLAIN_TENSORS or x.is_neg():
                 raise PlanMismatch

@@ -1,4 +1,4 @@
-"""Which step `log`, media and summaries get when they are given none.
+"""This module picks the step for `log`, media and summaries that are given none.
 
 Counts, timers and watches get theirs from `step_clock.py`, which listens to `log`.
 """
@@ -16,11 +16,11 @@ _NO_NAMES: NameIds = frozenset()
 
 
 class StepCounter:
-    """What is given no step takes the one that the user has fixed, or else the current one.
+    """A call without a step gets the step that the user has fixed, or else the current step.
 
-    The current step is the highest that was given, and a name that repeats counts on from it. A
-    given step can thus take it back, below names that were counted further. So each name's last
-    step is kept too, and no name is put behind that.
+    The current step is the highest that was given, and it goes up by one when a name repeats. So a
+    given step can lower it again, below the step that some names have reached. Each name's last
+    step is therefore kept too, and a name is never counted at a lower step than that.
 
     Any thread may read it. It changes only under the queue's lock. A step above `highest_given` is
     the usual case, and has no method: `Recorder.record` sets the four fields itself, because
@@ -44,7 +44,7 @@ class StepCounter:
         self.restart(first, _NO_NAMES)
 
     def restart(self, first: int | None, names: NameIds) -> None:
-        """`names` have had their points at the step `first`, in the job before."""
+        """`names` already have their points at the step `first`, from the previous job."""
         self.fixed: int | None = None
         self.current = self.highest_given = self._first = NO_STEP if first is None else first
         # The names logged at `highest_given`: those of the first call there, and of the others.
@@ -62,12 +62,12 @@ class StepCounter:
         return default if step == NO_STEP else step
 
     def logged_names(self) -> NameIds:
-        """Those of the newest step that was given, and any that were counted."""
+        """Return the names of the newest given step, and any names whose steps were counted."""
         self._note_given_names()
         return frozenset(name for name, _ in self._last_by_name.items() - self._restored.items())
 
     def names_at(self, step: int) -> list[int]:
-        """Those whose last `log` was at this step, which is the current one."""
+        """Return the names whose last `log` was at this step, which is the current one."""
         self._note_given_names()
         return [name for name, last in self._last_by_name.items() if last == step]
 
@@ -81,7 +81,7 @@ class StepCounter:
         self.fixed = step
 
     def peek(self, names: NameIds) -> int:
-        """The step that a `log` of these names would get, if it were given none."""
+        """Return the step that a `log` of these names would get, if it were given none."""
         if self.fixed is not None:
             return self.fixed
         if self.given_names or self.more_given_names:
@@ -93,7 +93,7 @@ class StepCounter:
         return 0 if step == NO_STEP else MAX_STEP if step > MAX_STEP else step
 
     def count(self, names: NameIds) -> int:
-        """The step of a `log` that was given none, while none is fixed."""
+        """Count and return the step of a `log` that was given none, while no step is fixed."""
         step = self.peek(names)
         # No function is called from the first change on, so Ctrl-C cannot come in between.
         self._last_by_name |= dict.fromkeys(names, step)
@@ -108,11 +108,11 @@ class StepCounter:
             self.more_given_names = self.more_given_names or set()
             self.current = given
             self.more_given_names |= {names}
-        elif self.highest_given != self._first:  # where a run resumed is no step to go back to
+        elif self.highest_given != self._first:  # do not go back to the step of a resume
             self.current = self.highest_given
 
-    def place(self, curve: Hashable, given: int | None = None, default: int = 0) -> int:
-        """The step of a curve's next point. `default` is for when there is no current step yet."""
+    def step_for(self, curve: Hashable, given: int | None = None, default: int = 0) -> int:
+        """Return the step of a curve's next point. `default` applies before any current step."""
         last = self._last_by_curve.get(curve, NO_STEP)
         step = self.current_or(default) if given is None else given
         if step < last and given is None and self.fixed is None and self.current != NO_STEP:

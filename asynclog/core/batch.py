@@ -19,7 +19,7 @@ _POINT_BYTES = sum(ENTRY[field].itemsize for field in _FIELDS)
 
 
 class Row(NamedTuple):
-    """Neighbouring points of one step."""
+    """A row holds consecutive points of one step."""
 
     step: int
     time: float  # of the last call among them, in seconds since 1970
@@ -49,7 +49,7 @@ class Batch:
         return len(self.ids)
 
     def rows(self) -> Iterator[Row]:
-        """The same points as Python objects, in which integers are exact."""
+        """Yield the same points as Python objects, in which integers are exact."""
         names = list(map(self.names.__getitem__, self.ids.tolist()))
         numbers = to_python(self.values, self.remainders)
         last = self.row_bounds[1:] - 1
@@ -60,7 +60,7 @@ class Batch:
             yield Row(step, time, dict(zip(names[start:end], numbers[start:end], strict=True)))
 
     def charted_rows(self) -> Iterator[Row]:
-        """The same rows, each with its x value in place of its step."""
+        """Yield the same rows, each with its x value in place of its step."""
         x_values = self.x_values[self.row_bounds[:-1]].tolist()
         return (Row(x, *row[1:]) for x, row in zip(x_values, self.rows(), strict=True))
 
@@ -85,11 +85,11 @@ class Batch:
         return self if start == 0 and end in (None, len(self)) else self._at(np.s_[start:end])
 
     def take(self, which: NDArray[Any]) -> Self:
-        """The points at these indices, or where this mask is true."""
+        """Return the points at these indices, or where this mask is true."""
         return self if which.dtype == bool and which.all() else self._at(which)
 
     def newest(self) -> Self:
-        """Only the last point of each name."""
+        """Return only the last point of each name."""
         return self.take(np.sort(len(self) - 1 - np.unique(self.ids[::-1], return_index=True)[1]))
 
     def _at(self, index: Any) -> Self:
@@ -107,7 +107,7 @@ def batch_of(entries: Entries, names: Sequence[str]) -> Batch:
 
 
 class TotalsByStep:
-    """Keeps every total, at 16 bytes a step, since an evaluation may come very late."""
+    """Keeps a counter's total at every step (16 bytes each), as an evaluation may come late."""
 
     def __init__(self, start: float) -> None:
         self._steps = np.array([NO_STEP], np.int64)

@@ -1,4 +1,4 @@
-"""The one accumulator behind steps, windows, epochs and ranks. Pure: arrays in, arrays out.
+"""These pure array functions combine values over steps, windows, epochs and ranks alike.
 
 An entry is one logged value, or any number of them already combined: the two have the same form,
 so combining can go on in stages and in any grouping.
@@ -38,7 +38,7 @@ ENTRY = np.dtype(
 # - in a message it is MEMBERS, with a bit for each rank of a group whose values are in the entry;
 # - while a point waits for a quorum of ranks, it is that point's deadline;
 # - when the ranks' points are released, they are numbered again in rising order.
-# In delivery/, a negative `order` and `tag` mark a window's point that is already written.
+# In points/, a negative `order` and `tag` mark a window's point that is already written.
 #
 # `tag` is filled and read by each stage under its own name:
 # - capture and aggregation: the id of the epoch that the value was logged in. Below NO_SPAN, the
@@ -47,7 +47,7 @@ SPAN = "tag"
 # - distributed: how far all ranks must be before the entry is written. A negative number marks a
 #   late entry, and counts how often its name has gone back to a lower step.
 WATERMARK = "tag"
-# - delivery: the number of the entry's window of `every` steps.
+# - points: the number of the entry's window of `every` steps.
 WINDOW = "tag"
 
 Entries = NDArray[np.void]
@@ -80,18 +80,18 @@ class Summary:
 
 
 def join(parts: Iterable[Entries]) -> Entries:
-    """Give a new array. It is joined as bytes, since NumPy would copy it field by field."""
+    """Return a new array. It is joined as bytes, since NumPy would copy it field by field."""
     buffers: Iterable[Any] = map(np.ascontiguousarray, parts)
     return np.frombuffer(bytearray().join(buffers), ENTRY)
 
 
 def select(entries: Entries, mask: NDArray[np.bool_]) -> Entries:
-    """Give the entries where `mask` is true, or `entries` itself if that is all of them."""
+    """Return the entries where `mask` is true, or `entries` itself if that is all of them."""
     return entries if mask.all() else entries.compress(mask)
 
 
 def separate_layers(entries: Entries, names: Names) -> tuple[Entries, Entries]:
-    """Give the user's values, and then those of the watches."""
+    """Return the user's values, and then those of the watches."""
     if Kind.WATCH_TOTAL not in names.kinds:
         return entries, NO_ENTRIES
     is_layer = names.is_layer[entries["name"]]
@@ -103,7 +103,7 @@ def sort_by(entries: Entries, field: str) -> Entries:
 
 
 def run_bounds(first: NDArray[Any], *others: NDArray[Any]) -> Indices:
-    """Where each run of neighbours that agree in all the columns begins, and the last one ends."""
+    """Return where each run of equal rows begins, and where the last run ends."""
     is_bound = np.empty(len(first) + 1, bool)
     is_bound[0] = is_bound[-1] = True
     differs = np.not_equal(first[1:], first[:-1], is_bound[1:-1])
@@ -122,15 +122,15 @@ def as_dict(entries: Entries, names: Names) -> dict[str, Number]:
 
 
 def combine_by_name(parts: Iterable[Entries], names: Names) -> Entries:
-    """Give one entry for each name."""
+    """Return one entry for each name."""
     return combine(sort_by(join(parts), "name"), names)
 
 
 def combine(entries: Entries, names: Names, *fields: str) -> Entries:
-    """One entry for each run of neighbours with the same name and `fields`, by the name's rule.
+    """Reduce each run of consecutive entries with the same name and `fields`, by the name's rule.
 
-    It has the step, time and order of the run's last entry, and the tag of its first. A run of
-    one is left exactly as it is. "last" is the last value of the lowest rank.
+    A result has the step, time and order of the run's last entry, and the tag of its first. A run
+    of one is left exactly as it is. "last" is the last value of the lowest rank.
     """
     bounds = run_bounds(entries["name"], *map(entries.__getitem__, fields))
     starts, ends = bounds[:-1], bounds[1:]
@@ -152,14 +152,14 @@ def combine(entries: Entries, names: Names, *fields: str) -> Entries:
                 result["value"][runs] = (total / result["weight"])[runs]
                 result["rest"][runs] = np.nan
             elif rule == Rule.RMS:  # hypot, so that no square overflows
-                shares = entries["weight"] / result["weight"].repeat(ends - starts)
-                roots = np.hypot.reduceat(entries["value"] * np.sqrt(shares), starts)
+                fractions = entries["weight"] / result["weight"].repeat(ends - starts)
+                roots = np.hypot.reduceat(entries["value"] * np.sqrt(fractions), starts)
                 has_nan = np.isnan(np.maximum.reduceat(entries["value"], starts))
                 result["value"][runs] = np.where(has_nan, np.nan, roots)[runs]  # also beside inf
             elif rule == Rule.LAST:
                 _keep_last(entries, starts, runs, result)
             elif rule == Rule.MAX_RANK:
-                _keep_heaviest(entries, starts, ends, runs, result)
+                _keep_greatest_weight(entries, starts, ends, runs, result)
             else:
                 _fold(rule, entries, starts, ends, runs, result)
     return result
@@ -174,10 +174,10 @@ def _keep_last(entries: Entries, starts: Indices, runs: Indices, result: Entries
         result[column][runs] = entries[column][chosen]
 
 
-def _keep_heaviest(
+def _keep_greatest_weight(
     entries: Entries, starts: Indices, ends: Indices, runs: Indices, result: Entries
 ) -> None:
-    """A NaN is the heaviest, as it is the maximum. Of equals, the lowest value wins."""
+    """A NaN weight counts as the greatest. Among equal weights, the lowest value wins."""
     weights = entries["weight"]
     greatest = np.maximum.reduceat(weights, starts)
     is_greatest = (weights == greatest.repeat(ends - starts)) | np.isnan(weights)
@@ -188,9 +188,9 @@ def _keep_heaviest(
 def _keep_one_ranks_time(
     entries: Entries, starts: Indices, ends: Indices, runs: Indices, result: Entries
 ) -> None:
-    """The mean is then the work of all ranks over that time.
+    """Set a rate's weight to one rank's time, so that the mean is all ranks' work over that time.
 
-    It is the lowest rank's, as a step comes in pieces. Of whole epochs, it is the longest.
+    A step's values arrive in parts, so it uses the lowest rank's time. An epoch uses the longest.
     """
     lowest = np.minimum.reduceat(entries["rank"], starts)
     is_its_own = entries["rank"] == lowest.repeat(ends - starts)

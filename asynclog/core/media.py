@@ -1,4 +1,4 @@
-"""What a sink is handed besides scalars. One envelope carries every kind of content."""
+"""Besides scalars, a sink gets `Media` objects, which carry every other kind of content."""
 
 import io
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class Config:
 class Media:
     """`content` is one of the classes above, or an object meant for one sink (`wandb.Table`).
 
-    A sink passes over content that it cannot show.
+    A sink skips content that it cannot show.
     """
 
     name: str
@@ -75,7 +75,7 @@ class Media:
     nbytes: int  # roughly; counts towards the sink's backlog
     total: float | None = None  # as a batch's `totals` and `axis`
     axis: str | None = None
-    is_automatic: bool = False  # the user did not log it, so a sink passes over it in silence
+    is_automatic: bool = False  # the user did not log it, so a sink skips it without a warning
 
     @property
     def x_value(self) -> int:
@@ -84,7 +84,7 @@ class Media:
 
 
 def is_wandb_object(value: object) -> bool:
-    """Whether it is wandb's own, or a list of such, which `run.log` takes as it is."""
+    """Tell whether it is a wandb object or a list of them, which `run.log` takes as it is."""
     items = value if isinstance(value, list) or type(value) is tuple else [value]
     return bool(items) and all(map(_is_from_wandb, items))
 

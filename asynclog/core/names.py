@@ -30,7 +30,7 @@ WEIGHT_ID = 2**16 - 1  # marks a call's weight, when that is a tensor
 MEASURED = "_measured"  # the suffix for values that the logger makes, if their name is taken
 
 _LOCK_PATIENCE_S = 0.2
-# After the user's own values, these groups choose their output names in turn.
+# After the user's own values, these groups choose their output names in this order.
 _PRECEDENCE = (Kind.EXTRA, Kind.TOTAL, Kind.RATE), (Kind.WATCH_TOTAL,), (Kind.STATISTIC,)
 # What to do at the limit, for the kinds that may take many names.
 _ADVICE = {
@@ -250,11 +250,11 @@ class Names:
         return self._ids.get(metric)
 
     def find(self, name: str) -> int | None:
-        """Give the id of a logged name."""
+        """Return the id of a logged name."""
         return self._logged_ids.get(name)
 
     def find_all(self, name: str) -> list[int]:
-        """Give the ids of all metrics that have this output name."""
+        """Return the ids of all metrics that have this output name."""
         known = self.find(name)
         return [*([] if known is None else [known]), *self._ids_by_output_name.get(name, ())]
 

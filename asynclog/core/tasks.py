@@ -1,8 +1,7 @@
-"""Tasks: all that the worker is asked to do besides reading scalars.
+"""A task is anything that the worker is asked to do besides reading scalars.
 
-They share the scalars' queue, and so keep their place among them. The worker treats all alike: it
-waits until one `has_arrived`, accumulates its `records` with the scalars around it, and then calls
-`run`.
+Tasks share the scalars' queue, and so stay in order with them. The worker waits until a task
+`has_arrived`, accumulates its `records` with the scalars around it, and then calls `run`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +19,7 @@ Tagged = dict[int, list[tuple[int, int, float, float]]]
 
 
 class Count(NamedTuple):
-    """All about one call of `count` but its amount, which travels like a logged value."""
+    """Describes one call of `count`. Its amount travels separately, like a logged value."""
 
     counter: str
     tag: int  # the amount has it in place of a span's id
@@ -28,11 +27,11 @@ class Count(NamedTuple):
     time: float
     position: int
     span_id: int
-    ms: float | None  # of the device's time since this counter's call before
+    ms: float | None  # device time since this counter's previous call
 
 
 class Start(NamedTuple):
-    """What a run was resumed with."""
+    """Holds the step and the totals that a run resumes from."""
 
     step: int | None  # the sinks discard their points from this step on
     totals: Mapping[str, Number]
@@ -42,7 +41,7 @@ FRESH = Start(None, {})
 
 
 class TaskHandler(Protocol):
-    """What a running task can ask of the worker."""
+    """A running task can call these methods of the worker."""
 
     def send_media(self, media: Media, position: int, nonfinite: float | None = None) -> None: ...
 
@@ -62,12 +61,12 @@ class TaskHandler(Protocol):
 
 
 class Task:
-    """The user's thread submits it. From then on it is the worker's. This base does nothing."""
+    """The user's thread submits it. From then on the worker owns it. This base does nothing."""
 
     position = 0  # set as it is queued
     size = 1  # how many positions it takes
     nbytes = 0  # media memory that it holds
-    runs_first = False  # in its turn, even before the scalars ahead of it are accumulated
+    runs_first = False  # in its tick, it runs before any scalars are accumulated
     does_without_device = False  # it still runs if `has_arrived` fails for good
 
     def has_arrived(self) -> bool:
@@ -75,11 +74,11 @@ class Task:
         return True
 
     def records(self) -> list[Any]:
-        """Any scalars that it has measured, as queue records."""
+        """Return any scalars that the task has measured, as queue records."""
         return []
 
     def run(self, worker: TaskHandler) -> None:
-        """Called once all that was logged before it has been accumulated."""
+        """The worker calls this once all that was logged before the task is accumulated."""
 
     def abandon(self) -> None:
         """`run` has failed: release whoever waits for the task."""
@@ -94,7 +93,7 @@ class FunctionTask(Task):
 
 
 class Barrier(Task):
-    """Behind `flush` and `close`: all that was queued before it is to reach the sinks."""
+    """`flush` and `close` queue a barrier. All that was queued before it must reach the sinks."""
 
     def __init__(
         self,
@@ -104,8 +103,8 @@ class Barrier(Task):
         wanted: Sequence[int] = (),
     ) -> None:
         self.close_reason = close_reason  # None for a flush
-        self.ends_windows = ends_windows  # if not, it changes no point: it only hurries them
-        self.wanted = wanted  # ids of names whose points are due, even if their step may go on
+        self.ends_windows = ends_windows  # if not, points are sent sooner, but are not changed
+        self.wanted = wanted  # ids of names whose points are due, even if their step is not over
         self.is_queued = False
         self.is_forced = False  # it was queued ahead of any measurements that wait for a step
         self.passed = Flag()  # set once all before it is in the sinks' backlogs
@@ -124,7 +123,7 @@ class Barrier(Task):
 class Request(Task):
     """The user's thread makes it and may wait for `done`. The worker resolves it."""
 
-    what: ClassVar[str]  # it asks for, in errors
+    what: ClassVar[str]  # what it asks for, as error messages name it
 
     done: Flag = field(default_factory=Flag)
     entries: Entries = field(default_factory=lambda: NO_ENTRIES)
@@ -140,7 +139,7 @@ class Request(Task):
 
 @dataclass(eq=False)
 class TotalsRequest(Request):
-    """For the sum of a counter's counts, over all ranks. The answer may have others' too."""
+    """Asks for a counter's total over all ranks. The answer may hold other counters too."""
 
     what = "total"
 
@@ -153,7 +152,7 @@ class TotalsRequest(Request):
 
 @dataclass(eq=False)
 class RestartRequest(Request):
-    """Behind `load_state_dict`. All that was logged before it has passed a barrier."""
+    """`load_state_dict` queues this. All that was logged before it has passed a barrier."""
 
     what = "state"
 

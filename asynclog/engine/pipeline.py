@@ -241,11 +241,11 @@ class Pipeline:
         if self._serves_children:
             self.channel.open()
 
-    def orphan(self, ticket: object = None) -> None:
+    def orphan(self, pipe_handle: object = None) -> None:
         """A copy in another process must not write, wait or raise the parent's errors."""
         self._nothing_lost = True
         self._queue.orphan()
-        self.channel.orphan(ticket)
+        self.channel.orphan(pipe_handle)
         self.diagnostics.set_deferred_aside()
 
     def expect_totals(self, *, of_all_counters: bool = True) -> None:
@@ -332,7 +332,7 @@ class RecordedLoop(Loop):
         wanted = self._names.table if names is None else names
         ids = [id for name in wanted for id in self._names.find_all(name)]
         has_summary = not self._names.summary_names.isdisjoint(wanted)
-        # With ranks, it would wait for those that are waiting for this one.
+        # With ranks this could deadlock, as the other ranks may be waiting for this one.
         if (ids or has_summary or names is None) and not self.has_ranks:
             self._catch_up(ids)
 

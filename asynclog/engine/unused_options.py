@@ -1,4 +1,4 @@
-"""Warnings for the names and globs in a logger's options that never matched."""
+"""This module warns of the names and globs in a logger's options that never matched."""
 
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
@@ -14,7 +14,7 @@ class UnusedOptions:
 
     def __init__(self, names: Names, totals: Iterable[str], diagnostics: Diagnostics) -> None:
         self.shown: dict[str, None] = {}  # all that `track` was given as `only`
-        self.other_names: set[str] = set()  # those of media, as sinks get them
+        self.other_names: set[str] = set()  # the output names of media
         self._names = names
         self._totals = list(totals)
         self._diagnostics = diagnostics

@@ -1,4 +1,4 @@
-"""The worker thread takes what has arrived through the stages, as far as the sinks' backlogs.
+"""The worker thread passes the values that have arrived through each stage, to the backlogs.
 
 It wakes once a tick and works on whole arrays, since every moment that it holds the GIL is
 taken from the training loop. When nothing is left to do, it parks: it sleeps until the next call.
@@ -40,7 +40,7 @@ _BEFORE_ALL = -1  # as a position
 
 
 class Worker:
-    """Any thread may call `wake` and `unpark`. The rest is the worker thread's own."""
+    """Any thread may call `wake` and `unpark`. Only the worker thread may call the rest."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Worker:
     def send_media(self, media: Media, position: int, nonfinite: float | None = None) -> None:
         self._media.append((position, media))
         if has_steps(media):
-            self._reach(media.step)
+            self._note_step(media.step)
         if nonfinite is not None:
             self._nonfinite_media.append((media.name, media.step, nonfinite))
 
@@ -122,13 +122,13 @@ class Worker:
             self._ranks.summarize(request)
             if request.step is not None:
                 self._ended.append(request)
-                self._reach(request.step)
+                self._note_step(request.step)
 
     def reach_barrier(self, barrier: Barrier) -> None:
         self._barriers.append(barrier)
 
     def restart(self, start: Start, highest_step: int) -> None:
-        if self.highest_step != NO_STEP:  # otherwise they are those of ranks that are ahead
+        if self.highest_step != NO_STEP:  # otherwise the counts come from ranks that are ahead
             self._ranks.forget_counts()
         self.highest_step = highest_step
         self._counts = Counts(self._names, self._diagnostics, self._reader.tagged)
@@ -136,7 +136,7 @@ class Worker:
         self._monitor.restart()
         self._dispatcher.restart(start)
 
-    def _reach(self, step: int) -> None:
+    def _note_step(self, step: int) -> None:
         self.highest_step = max(self.highest_step, step)
         self._diagnostics.warn_held()
 
@@ -170,9 +170,9 @@ class Worker:
             entries = self._counts.merge_into(entries)
             points = self._aggregate(entries) if len(entries) else entries
             if len(points):
-                self._reach(int(points["step"].max()))
+                self._note_step(int(points["step"].max()))
         except Exception as error:
-            self._survive(error)
+            self._report_failure(error)
             self._summaries.mark_incomplete()
         if self._reader.lost_from_spans:
             self._summaries.mark_incomplete(self._reader.lost_from_spans)
@@ -181,7 +181,7 @@ class Worker:
         try:
             settled = self._send(points)
         except Exception as error:
-            self._survive(error)
+            self._report_failure(error)
             settled = True
         if settled:
             self._pass_barriers()
@@ -193,7 +193,7 @@ class Worker:
             try:
                 task.run(self)
             except Exception as error:
-                self._survive(error)
+                self._report_failure(error)
                 task.abandon()
 
     def _aggregate(self, entries: Entries) -> Entries:
@@ -244,7 +244,7 @@ class Worker:
         watched = self._observe(layers, barriers)
         for _, item in watched:
             if isinstance(item, Batch):
-                self._reach(int(item.steps.max()))
+                self._note_step(int(item.steps.max()))
         self._other_names.update(x.name for _, x in (*watched, *extras) if isinstance(x, Media))
         self._dispatcher.push(points, extras, watched, barriers, None if alone else own)
         return settled
@@ -262,7 +262,7 @@ class Worker:
         try:
             return self._observers.push(layers, time.monotonic(), flush, close)
         except Exception as error:
-            self._survive(error)
+            self._report_failure(error)
             return []
 
     def _pass_barriers(self) -> None:
@@ -272,7 +272,7 @@ class Worker:
             self._finished |= barrier.closes
             barrier.passed.set()
 
-    def _survive(self, error: Exception) -> None:
+    def _report_failure(self, error: Exception) -> None:
         self.failed = True
         self._diagnostics.fail_once(
             "worker",

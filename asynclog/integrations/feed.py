@@ -1,4 +1,4 @@
-"""How a framework's reports get into a logger: from the right ranks, and without false means."""
+"""A feed passes a framework's values to a logger, from the right ranks and without repeats."""
 
 import logging
 from collections.abc import Container, Mapping
@@ -12,7 +12,7 @@ from asynclog.engine import checkpoints
 
 
 class Feed:
-    """Owned by the training thread."""
+    """The training thread owns it."""
 
     def __init__(self, logger: AsyncLogger) -> None:
         if not isinstance(logger, AsyncLogger):
@@ -20,14 +20,14 @@ class Feed:
         self.logger = logger
         self._active = self._first = True
         self._counters: Container[str] = ()
-        self._has_told_of_repeats = False
+        self._has_warned_of_repeats = False
         self._last_steps: dict[str, int | None] = {}
 
     def start(self, *, first_rank: bool, counters: tuple[str, ...]) -> None:
-        """As with the frameworks' own loggers, only the first rank writes. Another takes part only
-        if its logger sends its values to the first.
+        """As with the frameworks' own loggers, only the first rank writes. Other ranks log only
+        if the logger is distributed.
 
-        `counters` say where the run is, as `epoch` does. Of several values, the last is the one.
+        `counters` are names like `epoch`, which show progress. They are reduced by "last".
         """
         self._first = first_rank
         self._active = first_rank or self.logger.distributed
@@ -62,8 +62,7 @@ class Feed:
                 self._log_or_warn(name, value, step, results)
 
     def note_step(self, step: int | None) -> None:
-        """The step under way, for the script's own counts and timers, and for a watch. None once
-        training is over."""
+        """Set the step for the script's own counts, timers and watches. None ends training."""
         self.logger._recorder.clock.framework_step = step
 
     def has_logged(self, name: str, step: int) -> bool:
@@ -78,7 +77,7 @@ class Feed:
             self.logger.flush()
 
     def state_dict(self) -> dict[str, Any] | None:
-        """For the framework's checkpoint. Only an error that the user asked for stops that."""
+        """Return the state for a checkpoint. This raises only errors that the user asked for."""
         diagnostics = self.logger._pipeline.diagnostics
         try:
             return self.logger.state_dict() if self._active else None
@@ -100,7 +99,7 @@ class Feed:
             self.logger._pipeline.expect_totals()
 
     def begin(self, step: int) -> None:
-        """Training begins at this step, which the logger may have passed in an earlier one."""
+        """Training begins at this step, which the logger may have passed in an earlier training."""
         if self._takes_calls and self.logger.step > step:
             checkpoints.count_on_at_lower_steps(self.logger._pipeline)
 
@@ -127,7 +126,7 @@ class Feed:
 
     def _without_repeats(self, values: Mapping[str, Any], step: int | None) -> Mapping[str, Any]:
         """A second value for one name and step is another result, such as the best checkpoint's
-        after the last one's. Their mean or sum would be true of neither, so the first stands,
+        after the last one's. Their mean or sum would be true of neither, so the first is kept,
         unless the logger's rule for that name is "last".
         """
         if step is None or step not in map(self._last_steps.get, values):
@@ -135,8 +134,8 @@ class Feed:
         repeats = [name for name in values if self.has_logged(name, step)]
         counters = [name for name in repeats if name in self._counters]
         lost = [x for x in repeats if x not in counters and self._rules(x)[0] is not Rule.LAST]
-        if lost and self._first and not self._has_told_of_repeats:
-            self._has_told_of_repeats = True
+        if lost and self._first and not self._has_warned_of_repeats:
+            self._has_warned_of_repeats = True
             logging.getLogger("asynclog").warning(
                 "asynclog: %r was reported twice at step %d, and the logger keeps the first value: "
                 "to keep the later one, pass reduce={%r: 'last'}",

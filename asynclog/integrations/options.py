@@ -66,7 +66,7 @@ def _map_tensors(batch: Any, function: Function, enters_dataclasses: bool) -> An
 
 
 def check_watch(watch: WatchOption) -> dict[str, Any] | None:
-    """The keyword arguments, or None if it is off."""
+    """Return the keyword arguments for `AsyncLogger.watch`, or None if the option is off."""
     if watch is None or isinstance(watch, bool):
         return {} if watch else None
     if not isinstance(watch, Mapping):
@@ -102,7 +102,7 @@ def follow_optimizers(watch: Watch | None, optimizers: Sequence[Any]) -> bool:
 
 
 def join_step(watch: Watch | None, optimizer: Any) -> None:
-    """For a step that may have begun before `follow_optimizers`."""
+    """Let the watch measure a step that may have begun before `follow_optimizers`."""
     if watch is not None and watch._watcher is not None:
         for stepper in watch._watcher.steppers_of(optimizer):
             stepper.see_gradients()

@@ -156,7 +156,7 @@ class Outbox:
         return f"{fact}. {advice}\n" if advice else fact
 
     def warn_if_lacking(self) -> None:
-        """After `save`."""
+        """Call this after `save`."""
         _, _, dropped, saved = self.backlog.counts
         if dropped or saved:
             which = f"{dropped:,} of which" if saved else "which"

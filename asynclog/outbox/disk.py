@@ -49,31 +49,31 @@ class Disk:
         self.name = time.strftime("%Y%m%d-%H%M%S-") + uuid.uuid4().hex[:8]
         self.path = os.path.join(os.path.abspath(os.path.expanduser(parent)), self.name)
         self.max_bytes = max_bytes
-        self.thread = BackgroundThread("disk")  # now, as none can start while Python exits
+        self.thread = BackgroundThread("disk")  # made now, as none can start while Python exits
         self._sizes: dict[str, int] = {}  # by path, of the files that count towards `max_bytes`
         self._was_used = self._made_parent = False
-        self._moved_at: float | None = None  # None while the thread is idle
+        self._progress_at: float | None = None  # None while the thread is idle
         self._unwanted: str | None = None  # one at most, as no write starts while one is stuck
-        self._refusal: tuple[OSError, float] | None = None
+        self._last_failure: tuple[OSError, float] | None = None
 
     @property
     def is_stuck(self) -> bool:
-        moved_at = self._moved_at
+        moved_at = self._progress_at
         return moved_at is not None and time.monotonic() - moved_at > _PATIENCE_S
 
     def add(self, name: str, make_data: Callable[[], bytes]) -> str:
-        """Append to a file, within `max_bytes`. Gives its path, or raises OSError.
+        """Append to a file, within `max_bytes`. Return its path, or raises OSError.
 
-        A refusal stands for a while, which saves the work of making data that has no room.
+        After a failure, calls fail at once for a while, so that no data is encoded in vain.
         """
-        error, since = self._refusal or (None, 0.0)
+        error, since = self._last_failure or (None, 0.0)
         if error is not None and time.monotonic() - since < _REST_S:
             raise error.with_traceback(None)
         path = os.path.join(self.path, name)
         try:
             self.run(partial(self._add, path, make_data()))
         except OSError as error:
-            self._refusal = error, time.monotonic()
+            self._last_failure = error, time.monotonic()
             raise
         return path
 
@@ -82,20 +82,20 @@ class Disk:
             self.run(partial(self._remove, path))
 
     def remove_later(self, name: str) -> None:
-        """A file whose write was given up on, should that land after all."""
+        """Remove a file whose write timed out, in case that write still succeeds."""
         if self._unwanted is None:
             self._unwanted = name
             self.thread.submit(self._remove_unwanted)
 
     def append(self, path: str, data: bytes) -> None:
-        """Within `run`: with no limit."""
-        self._moved_at, self._was_used = time.monotonic(), True
+        """Append without regard to `max_bytes`. Call this only inside `run`."""
+        self._progress_at, self._was_used = time.monotonic(), True
         self._made_parent |= not os.path.isdir(os.path.dirname(self.path))
         os.makedirs(self.path, exist_ok=True)
         append_privately(path, data)
 
     def run(self, work: Callable[[], object]) -> None:
-        """Raises what `work` does, or TimeoutError once it stands still."""
+        """Run `work` on the disk's thread. Raise its error, or TimeoutError if it hangs."""
         if self.thread.is_current():
             work()
             return
@@ -120,13 +120,13 @@ class Disk:
         return self.thread.is_alive() and not self.is_stuck
 
     def _run(self, work: Callable[[], object], errors: list[Exception], done: Flag) -> None:
-        self._moved_at = time.monotonic()
+        self._progress_at = time.monotonic()
         try:
             work()
         except Exception as error:
             errors.append(error)
         finally:
-            self._moved_at = None
+            self._progress_at = None
             done.set()
 
     def _add(self, path: str, data: bytes) -> None:
@@ -137,7 +137,7 @@ class Disk:
 
     def _remove(self, path: str) -> None:
         self._sizes.pop(path, None)
-        self._refusal = None
+        self._last_failure = None
         os.remove(path)
 
     def _remove_unwanted(self) -> None:

@@ -70,7 +70,7 @@ class Saver:
             self._remove_copies()
 
     def advice(self) -> str:
-        """For the end of a warning. Empty if nothing has been saved."""
+        """Return the text for the end of a warning. It is empty if nothing has been saved."""
         counts, sentences = self._backlog.counts, []
         if self._paths:
             command = self._command(self._paths)

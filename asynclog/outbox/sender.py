@@ -30,7 +30,7 @@ _SOON_S = 1.0
 
 
 class Retries:
-    """How one kind of item has fared since the sink last took one.
+    """Tracks the failures of one kind of item since the sink last took one.
 
     Tries for bad data need no pauses, or many bad rows would hold up the rest for hours. An unknown
     error counts as that only while it comes soon after a refusal, with a success in between.
@@ -62,7 +62,7 @@ class Retries:
         self.failures, self._tries, self._refused_for = 0, 0, None
 
     def note_failure(self, error: BaseException, cause: Cause) -> bool:
-        """True if the data has had its last try."""
+        """Return True if the data has had its last try."""
         now, self._is_outage, self._refused_for = time.monotonic(), cause is Cause.OUTAGE, None
         self._tries = 0 if self._is_outage else self._tries + 1
         is_last = self._tries >= _TRIES[cause]

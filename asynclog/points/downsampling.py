@@ -13,7 +13,7 @@ from asynclog.core.batch import Batch, Item, batch_of
 from asynclog.core.entries import ENTRY, NO_STEP, Entries, join
 from asynclog.core.exact import Floats
 from asynclog.core.names import Names
-from asynclog.limits import MOST_THINNED_NAMES, THINNED_WINDOW_S
+from asynclog.limits import DOWNSAMPLING_WINDOW_S, MAX_DOWNSAMPLED_NAMES
 from asynclog.points.assembler import Tick
 from asynclog.sinks.binding import SinkOptions
 
@@ -25,7 +25,7 @@ class Downsampler:
 
     def __init__(self, options: SinkOptions, names: Names, now: float) -> None:
         self._options = options
-        self._is_thinned = options.layers == "thinned"
+        self._is_downsampled = options.layers == "thinned"
         self._names = names
         self._began_at = now
         # The open window:
@@ -42,19 +42,21 @@ class Downsampler:
 
     def push(self, items: list[Item], tick: Tick) -> list[Item]:
         """Take the watch's items of this tick, and return the items that are due."""
-        if self._options.every <= 1 and not self._is_thinned:
+        if self._options.every <= 1 and not self._is_downsampled:
             return self._options.select(items)
         windows = [x for item in items if isinstance(item, Batch) for x in self._add(item)]
         if self._step_count >= self._options.every and not self.is_holding:
-            self._due_at = tick.now + min(THINNED_WINDOW_S, (tick.now - self._began_at) / _RAMP)
+            self._due_at = tick.now + min(
+                DOWNSAMPLING_WINDOW_S, (tick.now - self._began_at) / _RAMP
+            )
         if self._step_count and (tick.releases_all or tick.now >= self._due_at):
             windows.append(self._close_window())
         due: list[Item] = [batch_of(join(windows), self._names.table)] if windows else []
         due = self._options.select(due + [item for item in items if not isinstance(item, Batch)])
-        return [self._fold(x) if self._is_thinned and isinstance(x, Batch) else x for x in due]
+        return [self._fold(x) if self._is_downsampled and isinstance(x, Batch) else x for x in due]
 
     def _add(self, batch: Batch) -> list[Entries]:
-        """Return the points of the windows that `every` closes. A thinned window closes by time."""
+        """Return the points of the windows that `every` closes. Other windows close by time."""
         if missing := len(batch.names) - len(self._peaks):
             self._peaks = np.append(self._peaks, _no_peaks(missing))
         closed = []
@@ -63,7 +65,7 @@ class Downsampler:
             self._peaks[ids] = np.maximum(self._peaks[ids], batch.values[start:end])
             self._step_count += step != self._step or not self._step_count
             self._step, self._time = step, batch.times.item(start)
-            if self._step_count >= self._options.every and not self._is_thinned:
+            if self._step_count >= self._options.every and not self._is_downsampled:
                 closed.append(self._close_window())
         return closed
 
@@ -106,7 +108,7 @@ def _fold_names(names: Iterable[str]) -> dict[str, str]:
     """
     folded = {name: name for name in names}
     for depth in range(max(name.count(".") for name in folded), -1, -1):
-        if len(set(folded.values())) <= MOST_THINNED_NAMES:
+        if len(set(folded.values())) <= MAX_DOWNSAMPLED_NAMES:
             break
         folded = {name: _cut(name, depth) for name in folded}
     return folded

@@ -47,7 +47,7 @@ class Stream:
             points = self._final_points(points, tick)
             if steps_only_rise:
                 extras = self._extras.push(extras, self, tick)
-                extras = extras if tick.own is None else _placed_by_step(extras, points)
+                extras = extras if tick.own is None else _ordered_by_step(extras, points)
         return self._interleave(points, extras)
 
     def _final_points(self, points: Entries, tick: Tick) -> Entries:
@@ -112,11 +112,11 @@ class StepOrder:
         return due
 
 
-def _placed_by_step(extras: Sequence[Extra], points: Entries) -> Sequence[Extra]:
+def _ordered_by_step(extras: Sequence[Extra], points: Entries) -> Sequence[Extra]:
     """Put each extra after the points of its step. The ranks' merge has renumbered the points."""
     if not extras:
         return extras
     steps = np.maximum.accumulate(points["step"])
     positions = np.append(points["order"], MAX_STEP)
-    placed = [(positions.item(steps.searchsorted(step_of(x), "right")), x) for _, x in extras]
-    return sorted(placed, key=itemgetter(0))
+    positioned = [(positions.item(steps.searchsorted(step_of(x), "right")), x) for _, x in extras]
+    return sorted(positioned, key=itemgetter(0))

@@ -47,7 +47,7 @@ class Progress(NamedTuple):
 
 
 class Sending:
-    """For the user's thread."""
+    """The user's thread owns this."""
 
     def __init__(self, binding: Binding, skip: tuple[int, int]) -> None:
         self.is_unsure = False  # more may have arrived than is counted

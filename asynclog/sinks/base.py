@@ -16,7 +16,7 @@ from asynclog.core.names import check_name
 from asynclog.core.state import Outcome
 from asynclog.limits import MAX_NAMES
 
-SECOND_RUN_CURE = (
+SECOND_RUN_FIX = (
     "call load_state_dict() or pass resume_step= to continue it, pass distributed=True if these "
     "are ranks of one job, or use another path"
 )
@@ -30,7 +30,7 @@ AnyItem = TypeVar("AnyItem", bound=Batch | Media)
 
 
 class Loop:
-    """The loop's side of a logger, for a sink that the loop also writes to directly.
+    """Shows the training loop's state to a sink that the loop also writes to directly.
 
     Any thread may use it. This base is for a sink that has no logger.
     """
@@ -45,13 +45,13 @@ class Loop:
 
     @property
     def counts_steps(self) -> bool:
-        """Whether the current step was not given, but counted."""
+        """Whether the logger counted the current step, as the user gave none."""
         return False
 
     def catch_up(self, names: Sequence[str] | None = None) -> None:
-        """Wait until the sinks have these names' newest points, by default all, if there are any.
+        """Wait until the sinks have the newest points of these names, or of all names.
 
-        It leaves a window of `every` steps open. Not for a sink's own thread.
+        It leaves a window of `every` steps open. Never call it from a sink's own thread.
         """
 
     def at_next_log(self, action: Callable[[int], None]) -> None:
@@ -60,7 +60,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class SinkContext:
-    """What a sink's `open` is told about its logger."""
+    """A sink's `open` gets this description of its logger."""
 
     resume_step: int | None  # old points from this step on are to be replaced
     warn_once: WarnOnce
@@ -74,8 +74,8 @@ class SinkContext:
         """How the run ended: "finished", "failed" or "killed". Known by the sink's `close`."""
         return self._loop.outcome
 
-    def _resume_place(self, own_axis: str | None) -> int | None:
-        """`resume_step`, for a sink that has a counter's total in place of the step."""
+    def _resume_x_value(self, own_axis: str | None) -> int | None:
+        """Return `resume_step` as an x value, which with an axis is a counter's total."""
         axis = own_axis or self._axis
         if axis is None or not self.resume_step:
             return self.resume_step
@@ -99,7 +99,7 @@ class Sink(Protocol):
 
     - `every`: an attribute that overrides the logger's `every` for this sink;
     - `axis`: likewise. With an axis, batches have `totals` and media a `total`;
-    - `takes_corrections = False`: it cannot replace a point, so each is held until it is whole;
+    - `takes_corrections = False`: it cannot replace a point, so each is held until it is final;
     - `layers`: how much of a watch it takes. "all" by default, "thinned" or "none";
     - `open(context)`: called on the user's thread, and on the writing rank only;
     - `restart(context)`: `load_state_dict` has given the logger a new `resume_step`;
@@ -157,7 +157,7 @@ def is_second_run(key: Hashable) -> bool:
 
 
 def ignore_warning(key: Hashable, message: str) -> None:
-    """What a sink warns with until it is opened."""
+    """A sink uses this as its `warn_once` until it is opened."""
 
 
 def check_count(count: object, what: str, least: int = 1) -> int:

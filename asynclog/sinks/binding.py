@@ -1,4 +1,4 @@
-"""The one adapter between a logger and a sink, which may be any object with `write`.
+"""A binding is the one adapter between a logger and a sink, which may be any object with `write`.
 
 A binding is what one logger has opened for one of its targets. That may be several sinks in a
 wrapper, and the binding answers for them all. Nothing else looks for a sink's optional members.
@@ -37,13 +37,13 @@ class SinkOptions(NamedTuple):
 
 
 class Binding:
-    """Used by the user's thread while the target opens, and then by the sink's thread."""
+    """The user's thread uses it while the target opens. After that, the sink's thread does."""
 
     def __init__(self, target: Sink, context: SinkContext) -> None:
         self.target = target
         self.context = context
         self.is_open = False  # the target's own `open` is over
-        self.to_command: list[object] = [target]  # those that the logger flushes and closes
+        self.to_flush_and_close: list[object] = [target]
         self.upload_advice: str | None = None  # any thread may read it: see `uploading`
         self._opened: dict[int, tuple[object, Any]] = {}  # by id: a built-in sink, and its state
 
@@ -93,7 +93,7 @@ class Binding:
         return target.write(item) if isinstance(item, Batch) else target.write_media(item)
 
     def command(self, method: str) -> None:
-        for sink in self.to_command:
+        for sink in self.to_flush_and_close:
             if hasattr(sink, method):
                 call_once(getattr(sink, method))
 
@@ -103,7 +103,7 @@ class Binding:
                 run_to_end(restart(context))
 
     def unconfirmed(self) -> list[Item] | None:
-        """The items that the sinks have taken but not stored. None if none of them can tell."""
+        """Return the items that the sinks have taken but not stored, or None if none can tell."""
         answers = [x for sink in self._built_in if (x := self.run(sink._unconfirmed)) is not None]
         return [item for items in answers for item in items] if answers else None
 
@@ -111,10 +111,10 @@ class Binding:
         return [x for sink in self._built_in if (x := self.run(sink._replay_arguments))]
 
     def run(self, function: Callable[[], T]) -> T:
-        """Meanwhile, this is the thread's current binding.
+        """Call the function with this as the thread's current binding.
 
-        Not a context manager: Ctrl-C could skip its exit, and the user's thread would then pass
-        for a sink's for good.
+        Not a context manager: Ctrl-C could skip its exit, and the user's thread would then look
+        like a sink's thread for ever.
         """
         outer = _current.get()
         try:
@@ -133,7 +133,7 @@ class Binding:
         """Flush and close this sink too, as the target passes on only the writes."""
         self.note_opened(sink)
         if sink is not self.target:
-            self.to_command.append(sink)
+            self.to_flush_and_close.append(sink)
 
 
 @contextmanager
@@ -152,16 +152,16 @@ _current: ContextVar[Binding | None] = ContextVar("asynclog_binding", default=No
 
 
 def current_binding() -> Binding | None:
-    """None unless a logger is calling a sink on this thread."""
+    """Return None unless a logger is calling a sink on this thread."""
     return _current.get()
 
 
 @contextmanager
 def uploading(advice: str) -> Iterator[None]:
-    """Around a library's own last upload, which shows no progress, and may outlast an outage.
+    """Wrap a library's own last upload, which shows no progress, and may outlast an outage.
 
-    The logger waits for it as the library would. If it was given a deadline, or a signal sets one,
-    its warning there ends in `advice`.
+    The logger waits for it as the library would. If the user or a signal has set a deadline, the
+    warning at that deadline ends in `advice`.
     """
     binding = _current.get()
     try:
@@ -174,13 +174,13 @@ def uploading(advice: str) -> Iterator[None]:
 
 
 def remember(sink: object, state: object) -> None:
-    """In a sink's `open`: keep its state for the logger that is calling."""
+    """A sink's `open` calls this to keep its state for the logger that is calling."""
     if (binding := _current.get()) is not None:
         binding._opened[id(sink)] = sink, state
 
 
 def recall(sink: object) -> Any:
-    """That state, or None if no logger is known, as on a thread of a wrapper's own."""
+    """Return the remembered state, or None if no logger is known, as on a wrapper's thread."""
     binding = _current.get()
     _, state = (None, None) if binding is None else binding._opened.get(id(sink), (None, None))
     return state

@@ -9,7 +9,7 @@ from asynclog.core.media import Config, Histogram, Media, Text
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.sinks import files, paths
 from asynclog.sinks.base import (
-    SECOND_RUN_CURE,
+    SECOND_RUN_FIX,
     BuiltInSink,
     Only,
     SinkContext,
@@ -72,7 +72,7 @@ class Jsonl(BuiltInSink):
         if size > self._size:
             self._warn_once(
                 ("second run", self.path),
-                f"{self.path} already holds a run, and this one is added to it: {SECOND_RUN_CURE}",
+                f"{self.path} already holds a run, and this one is added to it: {SECOND_RUN_FIX}",
             )
         if not size:  # it is new, or was removed, perhaps with its directory
             os.makedirs(os.path.dirname(self.path) or os.curdir, exist_ok=True)

@@ -65,7 +65,7 @@ class RunningValues:
 class Bar:
     """Draws a tqdm bar in a terminal or a notebook, but not in a file, on the loop's thread."""
 
-    def __init__(self, title: str, total: int | None, shown: bool, values: RunningValues) -> None:
+    def __init__(self, label: str, total: int | None, shown: bool, values: RunningValues) -> None:
         self._values = values
         self._formats = list(_FORMATS if total else _FORMATS_WITHOUT_TOTAL)
         self._tqdm: Any = None
@@ -74,7 +74,7 @@ class Bar:
             from tqdm import auto
 
             self._tqdm = auto.tqdm(
-                desc=terminal.escape(title, sys.stderr),
+                desc=terminal.escape(label, sys.stderr),
                 total=total,
                 unit="step",
                 leave=False,
@@ -143,7 +143,7 @@ class Totals:
         self.on_device |= on_device
 
 
-def print_report(title: str, totals: Totals, running: RunningValues) -> None:
+def print_report(label: str, totals: Totals, running: RunningValues) -> None:
     stream = sys.stderr
     seconds, idle = totals.ms / 1e3, totals.idle_ms / totals.ms
     steps = f"{totals.steps:,} steps in {seconds:,.2f} s ({totals.steps / seconds:,.1f}/s)"
@@ -151,7 +151,7 @@ def print_report(title: str, totals: Totals, running: RunningValues) -> None:
     share = f"GPU idle for data {idle:.0%}" if totals.on_device else f"{idle:.0%} of the time"
     timings = f"{steps}; {wait}, {share}"
 
-    heading, width = terminal.escape(f"{title}: ", stream), terminal.width(stream)
+    heading, width = terminal.escape(f"{label}: ", stream), terminal.width(stream)
     room = width - terminal.columns(heading) if running.only is None else sys.maxsize
     values = running.line(room)
     lines = [f"{heading}{values}; {timings}" if values else heading + timings]

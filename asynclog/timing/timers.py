@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Timer:
-    """A context manager. It may be kept and entered again, also within itself."""
+    """This context manager may be kept and entered again, even inside itself."""
 
     def __init__(self, recorder: Recorder, name: str, step: int | None) -> None:
         self._recorder = recorder
@@ -50,7 +50,7 @@ class Timer:
 
 
 class _Timing(Task):
-    """Goes to the worker once it has both its end and its step, which come in either order."""
+    """This task is queued once it has both its end and its step, which come in either order."""
 
     position = UNQUEUED
 
@@ -102,7 +102,7 @@ class _Timing(Task):
 
 
 class Throughput(Task):
-    """The user's thread runs `batches`. The totals are the worker's, which prints the last line."""
+    """The user's thread runs `batches`. The worker owns the totals, and prints the report."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Throughput(Task):
         self._span_id = span.id
         self._index = index
         self._shown = shown
-        self._title = f"{span.name} {index}"
+        self._label = f"{span.name} {index}"
         prefix = "time" if span.name == "epoch" else f"time/{span.name}"
         self.wait = recorder.measure("track", f"{prefix}/data_wait")
         self.rate = recorder.measure("track", f"{prefix}/steps_per_second")
@@ -129,7 +129,7 @@ class Throughput(Task):
     ) -> Generator[T, None, None]:
         try:
             total = _length(iterable) if total is None else total
-            with progress_bar.Bar(self._title, total, self._shown, self._values) as bar:
+            with progress_bar.Bar(self._label, total, self._shown, self._values) as bar:
                 yield from self._measure(iterable, bar, move)
         except (KeyboardInterrupt, SystemExit):  # what signals raise
             progress_bar.release_locks()
@@ -137,16 +137,16 @@ class Throughput(Task):
 
     def run(self, worker: TaskHandler) -> None:
         if self.totals.steps:
-            progress_bar.print_report(self._title, self.totals, self._values)
+            progress_bar.print_report(self._label, self.totals, self._values)
 
     def _measure(
         self, iterable: Iterable[T], bar: progress_bar.Bar, move: Callable[[T], T] | None
     ) -> Generator[T, None, None]:
         clock, step_clock, queue = current_clock(), self._recorder.clock, self._recorder.queue
-        asked, began = clock.mark(), time.perf_counter()
+        requested, began = clock.mark(), time.perf_counter()
         try:
             for batch in iterable:
-                iteration = _Iteration(self, clock, asked, time.perf_counter() - began)
+                iteration = _Iteration(self, clock, requested, time.perf_counter() - began)
                 set_step = partial(self._set_step, iteration)
                 try:
                     step_clock.begin(self._calls, set_step)
@@ -155,11 +155,11 @@ class Throughput(Task):
                     step_clock.cancel(self._calls, set_step)
                     raise
                 bar.advance()
-                asked = iteration.done = clock.mark()
+                requested = iteration.done = clock.mark()
                 with queue.lock:
                     step_clock.end(self._calls, set_step, self._span_id, iteration.step)
                 if clock.device is None and (clock := current_clock()).device is not None:
-                    asked = clock.mark()  # the first step has only now started the device
+                    requested = clock.mark()  # the first step has only now started the device
                 began = time.perf_counter()
         finally:
             if self._shown and not queue.closed:
@@ -175,36 +175,38 @@ class Throughput(Task):
 
 
 class _Iteration(Task):
-    """One step: the batch was asked for, it came, and the work on it was done."""
+    """Times one step by three marks: the batch was requested, it was fetched, the step was done."""
 
     position = UNQUEUED
     size = 2
 
-    def __init__(self, throughput: Throughput, clock: Clock, asked: Any, wait_s: float) -> None:
+    def __init__(self, throughput: Throughput, clock: Clock, requested: Any, wait_s: float) -> None:
         self.clock = clock
         self.step: int | None = None
         self.done: Any = None
-        self._came = clock.mark()
-        self._asked = asked
+        self._fetched = clock.mark()
+        self._requested = requested
         self._throughput = throughput
         self._wait_ms = wait_s * 1e3
         self._step_ms = self._idle_ms = 0.0  # known once it has arrived
         self._time = time.time()
 
     def has_arrived(self) -> bool:
-        step_ms = self.clock.milliseconds(self._asked, self.done)
-        gap_ms = self.clock.milliseconds(self._asked, self._came)
+        step_ms = self.clock.milliseconds(self._requested, self.done)
+        gap_ms = self.clock.milliseconds(self._requested, self._fetched)
         if step_ms is None or gap_ms is None:
             return False
         self._step_ms = max(step_ms, 1e-6)
-        # A loader may launch work of its own between the marks, so the host's wait is a ceiling.
+        # A loader may launch work of its own between the marks, so cap this at the host's wait.
         self._idle_ms = min(max(gap_ms, 0.0), self._wait_ms)
         return True
 
     def records(self) -> list[Record]:
         assert self.step is not None
         clock, throughput, step_ms = self.clock, self._throughput, self._step_ms
-        clock.recycle(self._asked, self._came)  # not `done`, which is the next step's `asked`
+        clock.recycle(
+            self._requested, self._fetched
+        )  # not `done`, which is the next step's `requested`
         throughput.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)
         position, step, when = self.position, self.step, self._time
         wait = float_record(

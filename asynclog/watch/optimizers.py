@@ -35,7 +35,7 @@ class Listener(Protocol):
     def see_step(self, scale: Tensor | None, found_inf: Tensor | None, is_skipped: bool) -> None:
         """The step is over. A fused optimizer skips by itself, if `found_inf` says so."""
 
-    def see_further_pass(self) -> None:
+    def see_extra_pass(self) -> None:
         """The optimizer has called its closure once more, as LBFGS does."""
 
 
@@ -123,7 +123,7 @@ class OptimizerHooks:
         """With a closure, as in Lightning, the gradients are only made inside the step."""
         listener = self._listener
         calls = iter([listener.see_gradients])
-        listen = uncompiled(lambda: next(calls, listener.see_further_pass)())
+        listen = uncompiled(lambda: next(calls, listener.see_extra_pass)())
 
         def closure_then_listen(*args: object, **kwargs: object) -> Any:
             loss = closure(*args, **kwargs)

@@ -46,21 +46,21 @@ class Measurement:
 
 
 class Route(NamedTuple):
-    """All measurements of one watch go to these."""
+    """All measurements of one watch go to these three objects."""
 
     recorder: Recorder
     observer: Observer
     alarm: Alarm
 
 
-class Ticket:
+class DeferredStep:
     """The user's threads give this a measurement and its step, in either order."""
 
     def __init__(self, route: Route) -> None:
         self._route = route
         self._step_task = _StepTask(route)
 
-    def take_step(self, step: int, is_guess: bool) -> None:
+    def set_step(self, step: int, is_guess: bool) -> None:
         """The caller holds the queue's lock."""
         self._step_task.step, self._step_task.is_guess = step, is_guess
         self._submit_step()
@@ -111,7 +111,7 @@ class _SumsTask(Task):
         scalars = {name: x for name, x in of_scaler.items() if x is not None}
         tensors = [*(table.sums for _, table in tables), *scalars.values()]
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
-        # No tensor is private, since a graph writes its tensors again.
+        # No tensor counts as private, since each replay of a graph overwrites it.
         self._tables = [(source, HostCopy(x.sums, False), x.rows) for source, x in tables]
         self._scalars = {name: HostCopy(x, False) for name, x in scalars.items()}
         self._events = list(map(devices.record_event, devices.devices_of(tensors)))

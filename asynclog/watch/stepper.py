@@ -1,7 +1,7 @@
-"""Measuring the steps of one optimizer.
+"""A stepper measures the steps of one optimizer.
 
-A step's gradients are those from the end of the last backward pass that changed them, so that no
-clipping is in them. If no pass did, they are measured at the step. `measure` overrides both.
+A step's gradients are measured at the end of the last backward pass that changed them, before any
+clipping. If no pass did, they are measured at the step. `measure` overrides both.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,18 +23,18 @@ from asynclog.device.torch_private import (
 from asynclog.watch.context import Context
 from asynclog.watch.model import Parameters, gradients_of
 from asynclog.watch.outputs import Passes
-from asynclog.watch.reading import Measurement, Ticket
+from asynclog.watch.reading import DeferredStep, Measurement
 from asynclog.watch.sums import Sums
 
 _ByLayer = list[tuple[int, Tensor]]
 
 
 class Owner(Protocol):
-    """What a watch's optimizers share."""
+    """The steppers of one watch share this. `Watcher` implements it."""
 
     sources: set[str]  # of its statistics
     optimizers: Sequence[Optimizer]
-    steps_over: int  # of all its optimizers
+    steps_done: int  # of all its optimizers
     nodes_at_last_step: int
 
     def current_parameters(self) -> Parameters: ...
@@ -43,18 +43,18 @@ class Owner(Protocol):
 
     def take_outputs(self, in_capture: bool) -> list[Passes]: ...
 
-    def new_ticket(self, optimizer: int, again: bool) -> Ticket:
-        """It will be told the step of the gradients that are now ready."""
+    def new_deferred_step(self, optimizer: int, again: bool) -> DeferredStep:
+        """The result will be told the step of the gradients that are now ready."""
 
     def keep_for_replays(self, measurement: Measurement, optimizer: int) -> None: ...
 
-    def note_further_pass(self) -> None: ...
+    def note_extra_pass(self) -> None: ...
 
     def note_step(self) -> None: ...
 
 
 class _Backward(NamedTuple):
-    """The gradients as a backward pass left them. This belongs to no step until one takes it."""
+    """Holds the sums of the gradients after a backward pass, until a step takes them."""
 
     parameters: Parameters
     sums: Sums
@@ -63,7 +63,7 @@ class _Backward(NamedTuple):
 
 @dataclass
 class _Step:
-    """From when its gradients are measured, until it is over."""
+    """Holds an optimizer step's state, from when its gradients are measured until it is over."""
 
     parameters: Parameters
     in_capture: bool
@@ -71,15 +71,15 @@ class _Step:
     steps_before: int
     loop_step: int | None
     is_unscaled: bool
-    is_again: bool  # it takes the place of an earlier one
-    measurement: Measurement | None = None  # None for a step between those of `every`
-    ticket: Ticket | None = None  # until it is claimed, and in a capture
-    witness: _ByLayer = field(default_factory=list)  # one of its gradients
+    is_repeat: bool  # it replaces an earlier measurement of the same step
+    measurement: Measurement | None = None  # None for a step that `every` skips
+    deferred: DeferredStep | None = None  # None until `_claim`, and in a capture
+    sample_gradient: _ByLayer = field(default_factory=list)  # shows if they are replaced
     negated: dict[int, Tensor] = field(default_factory=dict)  # its weights, for `update_ratio`
 
 
 class Stepper:
-    """A listener to an optimizer's hooks. For the thread that steps."""
+    """Listens to an optimizer's hooks. The thread that steps the optimizer owns it."""
 
     def __init__(self, index: int, every: int, owner: Owner, context: Context) -> None:
         self._count = 0  # of the steps that are over
@@ -90,22 +90,22 @@ class Stepper:
         self._step: _Step | None = None
         self._backward: _Backward | None = None  # the last since the last step
         self._divisor: Tensor | None = None  # a GradScaler's scale, which is in those gradients
-        # For each CUDA graph that has a backward pass but no step: what each replay fills anew.
+        # For each CUDA graph that has a backward pass but no step: what each replay refills.
         self._replayed: list[_Backward | None] = []
         self._scale: Tensor | None = None  # if there is a GradScaler
-        self._is_unscaled = False  # it has done that since the last step
+        self._is_unscaled = False  # the scaler has unscaled since the last step
 
     @property
     def is_due(self) -> bool:
         return self._count % self._every == 0
 
     def measure(self, backward: _Backward | None = None) -> None:
-        """Take the gradients now, or those of that pass, in place of any that this step has."""
+        """Measure the gradients now, or use `backward`. This replaces the step's earlier sums."""
         if not self._context.is_open:
             return
         if in_capture := devices.in_capture():
             self._context.graph.check()
-        self._send_if_given_up(is_anew=True)
+        self._send_if_abandoned(is_new_attempt=True)
         earlier, owner = self._step, self._owner
         parameters = owner.current_parameters()
         if backward is not None and backward.parameters.holdings != parameters.holdings:
@@ -114,19 +114,19 @@ class Stepper:
             parameters,
             in_capture,
             count_autograd_nodes(),
-            owner.steps_over,
+            owner.steps_done,
             self._context.shared_step,
             self._is_unscaled and backward is None,
-            is_again=earlier is not None and earlier.ticket is not None,
+            is_repeat=earlier is not None and earlier.deferred is not None,
         )
         gradients = parameters.gradients(self._index)
-        step.witness = gradients[-1:]
+        step.sample_gradient = gradients[-1:]
         if in_capture or self.is_due:
             step.measurement = measurement = owner.new_measurement()
             if earlier is not None and (replaced := earlier.measurement) is not None:
                 measurement.outputs += replaced.outputs
-                if earlier.ticket is not None:  # the loop may have skipped it for its NaN
-                    earlier.ticket.send(replace(replaced, makes_points=False, scale=self._scale))
+                if earlier.deferred is not None:  # the loop may have skipped it for its NaN
+                    earlier.deferred.send(replace(replaced, makes_points=False, scale=self._scale))
             if backward is not None:
                 measurement.sums["grad"], measurement.divisor = backward.sums, self._divisor
             elif "grad" in owner.sources:
@@ -135,15 +135,15 @@ class Stepper:
                 weights = parameters.weights(self._index)
                 measurement.sums["weight"] = parameters.measure("weight", weights)
         self._step = step
-        if len(owner.optimizers) == 1:  # of several, this may not be the one whose turn it is
+        if len(owner.optimizers) == 1:  # with several, this one may not be the next to step
             self._claim(step)
 
     def send_unfinished(self) -> None:
-        """What `measure` took for a step that never came: it may be the one that went wrong."""
+        """Send what `measure` took for a step that never came, as that step may have gone wrong."""
         step, self._step, self._is_unscaled = self._step, None, False
-        if step is None or step.in_capture or step.steps_before != self._owner.steps_over:
+        if step is None or step.in_capture or step.steps_before != self._owner.steps_done:
             return
-        if step.ticket is None:
+        if step.deferred is None:
             self._claim(step)
         if (measurement := step.measurement) is not None and self._scale is not None:
             # Otherwise its gradients have a scale that we were never told.
@@ -155,10 +155,10 @@ class Stepper:
         if (backward := self._backward) is not None and self._gradients():
             measurement = replace(self._owner.new_measurement(), makes_points=False)
             measurement.sums["grad"], measurement.scale = backward.sums, self._scale
-            self._owner.new_ticket(self._index, False).send(measurement)
+            self._owner.new_deferred_step(self._index, False).send(measurement)
 
     def end_capture(self, has_failed: bool) -> bool:
-        """Tells whether `measure` was captured without its step."""
+        """Tell whether `measure` was captured without its step."""
         if self._backward is not None and self._backward.in_capture:
             self._replayed += [self._backward] * (not has_failed)
             self._backward = None
@@ -180,7 +180,7 @@ class Stepper:
 
     def see_scale(self, scale: Tensor) -> None:
         self._scale = scale
-        self._send_if_given_up()
+        self._send_if_abandoned()
         if not self._is_unscaled:
             self._divisor = scale
         if (step := self._step) and step.measurement is not None and not step.is_unscaled:
@@ -188,7 +188,7 @@ class Stepper:
 
     def see_unscaling(self, scale: Tensor) -> None:
         self._scale = self._divisor = scale
-        self._send_if_given_up(is_anew=self._is_unscaled)
+        self._send_if_abandoned(is_new_attempt=self._is_unscaled)
         self._is_unscaled = True
         if self._step is not None and self._step.measurement is not None:
             self._step.measurement.divisor = scale
@@ -207,8 +207,8 @@ class Stepper:
             weights = step.parameters.trained_weights(self._index)
             step.negated = dict(zip(weights, negate_each(list(weights.values())), strict=True))
 
-    def see_further_pass(self) -> None:
-        self._owner.note_further_pass()
+    def see_extra_pass(self) -> None:
+        self._owner.note_extra_pass()
 
     def see_step(self, scale: Tensor | None, found_inf: Tensor | None, is_skipped: bool) -> None:
         step, self._step, self._scale, self._is_unscaled = self._step, None, scale, False
@@ -243,7 +243,7 @@ class Stepper:
             self._backward = _Backward(parameters, sums, in_capture)
 
     def _last_backward(self) -> _Backward | None:
-        """The pass that made this step's gradients, if that is known."""
+        """Return the backward pass that made this step's gradients, if that is known."""
         if is_in_backward() or not self._gradients():
             return None
         if self._backward is not None and self._backward.in_capture == devices.in_capture():
@@ -251,37 +251,39 @@ class Stepper:
         return self._replayed[0] if len(self._replayed) == 1 else None
 
     def _claim(self, step: _Step) -> None:
-        """The forward passes so far are this step's, and so is their loss. Idempotent."""
-        if step.ticket is None and not step.in_capture:
-            step.ticket = self._owner.new_ticket(self._index, step.is_again)
+        """Assign the forward passes so far, and their loss, to this step. This is idempotent."""
+        if step.deferred is None and not step.in_capture:
+            step.deferred = self._owner.new_deferred_step(self._index, step.is_repeat)
         if step.measurement is not None:
             step.measurement.outputs += self._owner.take_outputs(step.in_capture)
 
     def _send(self, step: _Step) -> None:
         if step.measurement is not None:
             step.measurement.scale = self._scale
-            if step.ticket is None:
+            if step.deferred is None:
                 self._owner.keep_for_replays(step.measurement, self._index)
             else:
-                step.ticket.send(step.measurement)
+                step.deferred.send(step.measurement)
 
     def _is_outdated(self, step: _Step) -> bool:
-        """It was measured with another optimizer's, and has had a forward pass of its own since."""
+        """Tell whether another optimizer and then a forward pass ran since the measurement."""
         owner = self._owner
-        is_after_another = owner.steps_over != step.steps_before
+        is_after_another = owner.steps_done != step.steps_before
         return is_after_another and count_autograd_nodes() != owner.nodes_at_last_step
 
     def _has_new_gradients(self, step: _Step) -> bool:
-        is_replaced = (step.parameters.gradient_of(x) is not grad for x, grad in step.witness)
+        is_replaced = (
+            step.parameters.gradient_of(x) is not grad for x, grad in step.sample_gradient
+        )
         return count_autograd_nodes() != step.nodes and any(is_replaced)
 
-    def _send_if_given_up(self, is_anew: bool = False) -> None:
+    def _send_if_abandoned(self, is_new_attempt: bool = False) -> None:
         """The loop may have measured a step, skipped it, and gone on to the next.
 
-        If it zeroes its gradients in place, that shows only when it measures or unscales them
-        anew, at another step.
+        If it zeroes its gradients in place, we notice that only when it measures or unscales them
+        again, at another step.
         """
         if (step := self._step) is not None:
-            has_moved_on = is_anew and step.loop_step != self._context.shared_step
+            has_moved_on = is_new_attempt and step.loop_step != self._context.shared_step
             if has_moved_on or self._has_new_gradients(step):
                 self.send_unfinished()

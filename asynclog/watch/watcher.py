@@ -1,4 +1,4 @@
-"""The parts of one watch that run in the loop, put together."""
+"""A watcher connects the parts of one watch that run in the training loop."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -20,16 +20,16 @@ from asynclog.watch.model import CannotWatch, Parameters, holdings, is_fully_sha
 from asynclog.watch.observer import Observer
 from asynclog.watch.optimizers import OptimizerHooks, unwrap
 from asynclog.watch.outputs import Outputs, Passes
-from asynclog.watch.reading import Measurement, Route, Ticket
+from asynclog.watch.reading import DeferredStep, Measurement, Route
 from asynclog.watch.statistics import Layers, source_of
 from asynclog.watch.stepper import Stepper
 
-_STEPS_OF_GRACE = 10  # for each watched module to be called
+_GRACE_STEPS = 10  # for each watched module to be called
 _LOCK_PATIENCE_S = 2.0
 
 
 class Watcher:
-    """For the thread that trains. The hooks keep it alive, and it keeps its logger alive."""
+    """The training thread owns it. The hooks keep it alive, and it keeps its logger alive."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Watcher:
     ) -> None:
         self.is_open = True
         self.sources = set(map(source_of, statistics))
-        self.steps_over = 0
+        self.steps_done = 0
         self.nodes_at_last_step = 0
         self.model = model
         self._every = every
@@ -73,7 +73,7 @@ class Watcher:
         self._route = Route(context.recorder, observer, alarm)
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
-        """Watch the steps of these, in place of any earlier optimizers."""
+        """Watch the steps of these optimizers, in place of any earlier ones."""
         parameters = Parameters(self.model, optimizers, self._of_parameters, self._context)
         if not parameters.fits_each_optimizer and not is_fully_sharded(self.model):
             kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
@@ -84,20 +84,20 @@ class Watcher:
             )
         self._optimizer_hooks.close()
         self.optimizers, self._parameters = optimizers, parameters
-        further = range(len(self._steppers), len(optimizers))
+        added = range(len(self._steppers), len(optimizers))
         self._steppers[len(optimizers) :] = []
-        self._steppers += [Stepper(index, self._every, self, self._context) for index in further]
+        self._steppers += [Stepper(index, self._every, self, self._context) for index in added]
         for optimizer, stepper in zip(optimizers, self._steppers, strict=True):
             OptimizerHooks(optimizer, stepper, self._optimizer_hooks)
 
     def load_kernel(self) -> None:
-        """That waits for the device, which is better done early than in the loop or a capture."""
+        """Loading waits for the device, so do it early, and not in the loop or a capture."""
         if self._context.allows_kernel:
             for index in {p.get_device() for p in self._parameters.by_name.values() if p.is_cuda}:
                 kernel.load(index)
 
     def overlaps(self, optimizers: Sequence[Optimizer]) -> bool:
-        """Whether they step any parameter that this watch's own do."""
+        """Tell whether these optimizers share a parameter with the watched ones."""
         theirs = set().union(*holdings(optimizers))
         return not all(map(theirs.isdisjoint, holdings(self.optimizers)))
 
@@ -118,9 +118,9 @@ class Watcher:
             self.is_open = False
             if not self._context.is_open:
                 return
-            # A call that is stuck behind a hung device holds the lock, and must not hang this one.
+            # A call that is stuck on a hung device holds the lock, and must not hang this one.
             run_with_lock(self._context.recorder.queue.lock, _LOCK_PATIENCE_S, self._send_the_rest)
-        if self.steps_over:
+        if self.steps_done:
             self._warn_of_silent_modules()
         elif self._backward.has_seen_a_pass and not has_failed:
             self._warn_of_no_step()
@@ -137,11 +137,11 @@ class Watcher:
         if outputs:
             self.keep_for_replays(replace(self.new_measurement(), outputs=outputs), None)
 
-    # What the steppers share.
+    # The steppers call these: see `stepper.Owner`.
 
     def current_parameters(self) -> Parameters:
         """Until the first step, FSDP2 may show whole parameters in place of its shards."""
-        if not self.steps_over or holdings(self.optimizers) != self._parameters.holdings:
+        if not self.steps_done or holdings(self.optimizers) != self._parameters.holdings:
             arguments = self.model, self.optimizers, self._of_parameters, self._context
             self._parameters = Parameters(*arguments)
         return self._parameters
@@ -152,48 +152,48 @@ class Watcher:
     def take_outputs(self, in_capture: bool) -> list[Passes]:
         return self._outputs.take(in_capture)
 
-    def new_ticket(self, optimizer: int | None, again: bool = False) -> Ticket:
-        ticket = Ticket(self._route)
+    def new_deferred_step(self, optimizer: int | None, again: bool = False) -> DeferredStep:
+        deferred = DeferredStep(self._route)
         with self._context.recorder.queue.lock:
-            self._steps.add(optimizer, ticket.take_step, again)
-        return ticket
+            self._steps.add(optimizer, deferred.set_step, again)
+        return deferred
 
     def keep_for_replays(self, measurement: Measurement, optimizer: int | None) -> None:
         self._backward.finish()
         self._context.graph.check().append(partial(self._send_replay, measurement, optimizer))
 
     def note_step(self) -> None:
-        self.steps_over += 1
+        self.steps_done += 1
         self.nodes_at_last_step = count_autograd_nodes()
         self._outputs.is_wanted = any(stepper.is_due for stepper in self._steppers)
-        if self.steps_over == len(self._steppers):
+        if self.steps_done == len(self._steppers):
             self._backward.finish()
-        if self.steps_over == _STEPS_OF_GRACE * self._every:
+        if self.steps_done == _GRACE_STEPS * self._every:
             self._warn_of_silent_modules()
         self._context.recorder.wait_for_room()
         self._context.diagnostics.run_deferred()
 
-    def note_further_pass(self) -> None:
+    def note_extra_pass(self) -> None:
         self.take_outputs(in_capture=False)
         self._steps.ignore_nodes()
 
     def _send_replay(
-        self, measurement: Measurement, optimizer: int | None, serial: int, step: int | None
+        self, measurement: Measurement, optimizer: int | None, replay_number: int, step: int | None
     ) -> None:
         if self.is_open:
             self._context.recorder.wait_for_room()
-            self.steps_over += optimizer is not None
-            ticket = self.new_ticket(optimizer) if step is None else self._ticket_at(step)
-            if serial % self._every == 0:
-                ticket.send(measurement)
+            self.steps_done += optimizer is not None
+            deferred = self.new_deferred_step(optimizer) if step is None else self._at_step(step)
+            if replay_number % self._every == 0:
+                deferred.send(measurement)
 
     def _send_skipped(self, outputs: list[Passes], step: int) -> None:
-        self._ticket_at(step).send(replace(self.new_measurement(), outputs=outputs))
+        self._at_step(step).send(replace(self.new_measurement(), outputs=outputs))
 
-    def _ticket_at(self, step: int) -> Ticket:
-        ticket = Ticket(self._route)
-        ticket.take_step(step, False)
-        return ticket
+    def _at_step(self, step: int) -> DeferredStep:
+        deferred = DeferredStep(self._route)
+        deferred.set_step(step, False)
+        return deferred
 
     def _send_the_rest(self, is_locked: bool) -> None:
         """A loop that stops at a bad loss never gets to its step, so look at what led up to it."""
@@ -207,7 +207,7 @@ class Watcher:
                 stepper.send_unfinished()
             if outputs := self.take_outputs(in_capture=False):
                 measurement = replace(self.new_measurement(), outputs=outputs, makes_points=False)
-                self.new_ticket(0).send(measurement)
+                self.new_deferred_step(0).send(measurement)
             self._steps.release()  # so that what follows moves no other step
             for stepper in self._steppers:
                 stepper.search_last_backward()

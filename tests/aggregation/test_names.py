@@ -105,16 +105,16 @@ def watch_a_layer(logger):
 
 
 # Each with the number of names that it takes.
-TAKERS = {
+NAME_USERS = {
     "log": (lambda logger: logger.log({"b": 1, "c": 1}, 0), 2),
-    "further rules": (lambda logger: logger.log({"several": 1}, 0), 3),
+    "extra reductions": (lambda logger: logger.log({"several": 1}, 0), 3),
     "count": (lambda logger: logger.count("n", 1, 0), 4),
     "text": (lambda logger: logger.text("note", "text", 0), 1),
     "watch": (watch_a_layer, 5 + 2 * 2),
 }
 
 
-@pytest.mark.parametrize(("call", "size"), TAKERS.values(), ids=TAKERS)
+@pytest.mark.parametrize(("call", "size"), NAME_USERS.values(), ids=NAME_USERS)
 def test_all_kinds_share_one_limit_which_the_call_meets(memory, monkeypatch, call, size):
     with AsyncLogger(memory, reduce={"[as]*": ("mean", "max", "min")}) as logger:
         logger.log({"a": 1}, 0)

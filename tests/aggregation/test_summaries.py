@@ -130,7 +130,7 @@ MEDIA = {
 
 
 @pytest.mark.parametrize("kind", MEDIA)
-def test_media_make_way_for_a_summary_that_is_written(logger, memory, history, kind):
+def test_media_are_renamed_for_a_summary_that_is_written(logger, memory, history, kind):
     summarize(logger, 1, 0)
     logger.flush()
     with pytest.warns(AsyncLogWarning, match=f"media go to 'train/loss/{kind}'"):
@@ -143,7 +143,7 @@ def test_media_make_way_for_a_summary_that_is_written(logger, memory, history, k
 
 @pytest.mark.parametrize("kind", MEDIA)
 @pytest.mark.parametrize("media_first", [False, True])
-def test_a_summary_makes_way_for_media(fake_device, logger, memory, history, kind, media_first):
+def test_a_summary_is_renamed_for_media(fake_device, logger, memory, history, kind, media_first):
     logger.log(torch.zeros(()), 0, name="holds up the rest")
     calls = [lambda: summarize(logger, 1, 0), lambda: MEDIA[kind](logger)]
     with pytest.warns(AsyncLogWarning, match="written as 'train/loss_epoch'"):

@@ -49,7 +49,7 @@ def test_a_call_is_whole_or_absent_and_leaves_no_trace_in_the_steps():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("users_first", [False, True])
-def test_a_timer_still_makes_way_for_the_users_name(users_first, monkeypatch):
+def test_a_timer_is_still_renamed_for_the_users_name(users_first, monkeypatch):
     monkeypatch.setattr(Diagnostics, "warn", lambda *_: None)  # it has a point for each frame
 
     def check(logger, memory, point):

@@ -253,10 +253,10 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("case", MISTAKES)
-def test_a_bad_value_names_metric_and_cure_and_records_nothing(logger, history, case):
-    value, cure = MISTAKES[case]
+def test_a_bad_value_names_metric_and_fix_and_records_nothing(logger, history, case):
+    value, fix = MISTAKES[case]
     logger.log({"good": 1, "bad": torch.tensor(1.0)}, 0)
-    with pytest.raises((TypeError, ValueError), match=f"'bad.*{cure}") as caught:
+    with pytest.raises((TypeError, ValueError), match=f"'bad.*{fix}") as caught:
         logger.log({"good": 2, "bad": value}, 5)
     assert caught.value.__context__ is None
     assert logger.step == 0

@@ -165,7 +165,7 @@ def test_ctrl_c_gives_no_memory_back_twice(fake_device, spare_memory):
 
 @on_fake_kernel
 def test_a_ring_with_a_write_pending_is_not_used_again(fake_device, spare_memory, monkeypatch):
-    monkeypatch.setattr(Measures, "make_way_for", lambda *_: ctrl_c())  # right after the launch
+    monkeypatch.setattr(Measures, "note_user_names", lambda *_: ctrl_c())  # right after the launch
     with AsyncLogger(None) as logger, pytest.raises(KeyboardInterrupt):
         logger.log(torch.ones(()), 0)
     assert fake_device.copies and not spare_memory()

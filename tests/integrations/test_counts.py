@@ -1,4 +1,4 @@
-"""A script's own counts stand at the framework's step."""
+"""A script's own counts are logged at the framework's step."""
 
 import torch
 from torch.utils.data import DataLoader

@@ -24,8 +24,8 @@ from support.faults import (
     identity,
     log_in_batches,
     replay_command,
+    run_a_tick,
     spilled_files,
-    take_a_turn,
 )
 from support.waiting import eventually
 
@@ -54,7 +54,7 @@ def test_all_comes_back_once_and_in_order(strict, memory):
             logger.image("sample", torch.full((3, 8, 8), step, dtype=torch.uint8))
             logger.histogram("weights", torch.arange(step + 2))
             logger.config({f"key {step}": step})
-        take_a_turn(logger)
+        run_a_tick(logger)
     assert len(spilled_files()) > 10
     eventually(lambda: in_memory(logger) <= 20_000)
     sink.recover()

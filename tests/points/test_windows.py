@@ -61,7 +61,7 @@ class Received:
 
 
 class Loop:
-    """Calls and the worker's turns, on a clock of the test's own. Names with "sum" are summed."""
+    """Calls and the worker's ticks, on a clock of the test's own. Names with "sum" are summed."""
 
     def __init__(self, every=1, axis=None, steps_only_rise=False):
         self.file, self.server = Received(True), Received(False, steps_only_rise)
@@ -92,33 +92,33 @@ class Loop:
         self.extras.append((self.position, Media("note", step, 0, Text(""), 0)))
         self.position += 1
 
-    def turn(self, *barriers, own=None, watched=()):
+    def tick(self, *barriers, own=None, watched=()):
         entries, extras, self.entries, self.extras = self.entries, self.extras, [], []
         self.dispatcher.push(join(entries), extras, watched, barriers, own)
 
     def wait(self, seconds):
         """As the worker, which sleeps unless something is held for a time."""
-        self.turn()
+        self.tick()
         for _ in range(seconds):
             self.now += 1
             if self.dispatcher.is_holding:
-                self.turn()
+                self.tick()
 
     def hurry(self):
-        self.turn(Barrier(ends_windows=False))
+        self.tick(Barrier(ends_windows=False))
 
     def flush(self):
-        self.turn(Barrier())
+        self.tick(Barrier())
 
 
-@pytest.mark.parametrize("calls_in_a_turn", range(1, 8))
-def test_a_steady_loop_has_only_its_newest_step_held(calls_in_a_turn):
+@pytest.mark.parametrize("calls_per_tick", range(1, 8))
+def test_a_steady_loop_has_only_its_newest_step_held(calls_per_tick):
     loop = Loop()
     logged = [(name, step, 1) for step in range(12) for name in ("sum", "loss")]
     for count, call in enumerate(logged, 1):
         loop.log(*call)
-        if count % calls_in_a_turn == 0:
-            loop.turn()
+        if count % calls_per_tick == 0:
+            loop.tick()
             assert loop.file.items == logged[: 2 * call[1]]
             # The step before is final once both names have moved on.
             assert loop.server.items == logged[: 2 * max(count // 2 - 1, 0)]
@@ -170,14 +170,14 @@ def test_results_that_no_window_reduces_stay_apart():
     assert loop.server.items == [("val", 0, 0), ("val", 1, 1)]
 
 
-@pytest.mark.parametrize("calls_in_a_turn", [1, 3])
-def test_a_rare_name_is_final_once_the_loop_has_logged_two_later_steps(calls_in_a_turn):
+@pytest.mark.parametrize("calls_per_tick", [1, 3])
+def test_a_rare_name_is_final_once_the_loop_has_logged_two_later_steps(calls_per_tick):
     loop = Loop()
     loop.log("val", 10)
     for step in (10, 20, 20, 30):
         assert "val" not in loop.server.curves
-        loop.log("loss", step, then=5 if calls_in_a_turn == 1 else None)
-    loop.turn()
+        loop.log("loss", step, then=5 if calls_per_tick == 1 else None)
+    loop.tick()
     assert loop.server.items == [("val", 10, 1), ("loss", 10, 1), ("loss", 20, 1)]
 
 
@@ -210,8 +210,8 @@ def test_a_name_that_counts_micro_batches_cuts_no_step_short():
 @given(st.lists(st.tuples(st.sampled_from(["sum a", "sum b"]), st.integers(0, 3), st.booleans())))
 def test_steps_in_any_order_lose_no_point(program):
     loop = Loop()
-    for name, step, has_turn in program:
-        loop.log(name, step, then=0 if has_turn else None)
+    for name, step, has_tick in program:
+        loop.log(name, step, then=0 if has_tick else None)
     loop.flush()
     for name, points in loop.file.curves.items():
         assert last_of_each_run(loop.server.curves[name]) == last_of_each_run(points)
@@ -235,7 +235,7 @@ def test_a_point_that_is_wanted_goes_although_nothing_new_has_come():
     loop = Loop()
     loop.log("sum", 0)
     loop.log("other sum", 0, then=5)
-    loop.turn(Barrier(ends_windows=False, wanted=loop.names.ids(["sum"])))
+    loop.tick(Barrier(ends_windows=False, wanted=loop.names.ids(["sum"])))
     assert loop.server.items == [("sum", 0, 1)]
 
 
@@ -367,7 +367,7 @@ def test_a_rare_name_goes_before_the_media_and_the_layers_of_the_next_step():
     loop.log("val", 0)
     loop.log("loss", 1)
     loop.media(1)
-    loop.turn(watched=[("", batch_of(loop.entry("norm", 1, 1), loop.names.table))])
+    loop.tick(watched=[("", batch_of(loop.entry("norm", 1, 1), loop.names.table))])
     assert not loop.server.items
     loop.log("loss", 2, then=0)
     assert loop.server.items == [("val", 0, 1), ("loss", 1, 1), ("note", 1, None), ("norm", 1, 1)]
@@ -387,13 +387,13 @@ def test_media_wait_only_where_steps_must_rise_and_at_most_30_s(steps_only_rise,
 def test_with_ranks_media_wait_for_the_points_of_earlier_steps():
     loop = Loop(steps_only_rise=True)
     loop.log("sum", 0)
-    loop.turn(own=loop.entries[0])
+    loop.tick(own=loop.entries[0])
     loop.media(1)
-    loop.turn(own=loop.entry("sum", 1, 1))
+    loop.tick(own=loop.entry("sum", 1, 1))
     assert loop.file.curves["note"] and not loop.server.items
     for step in range(4):  # the slowest rank's
         loop.log("sum", step)
-    loop.turn(own=NO_ENTRIES)
+    loop.tick(own=NO_ENTRIES)
     assert loop.server.items == [("sum", 0, 2), ("sum", 1, 1), ("note", 1, None), ("sum", 2, 1)]
 
 
@@ -402,12 +402,12 @@ def test_with_ranks_a_late_value_is_known_though_it_comes_sorted_by_step():
     own = join([loop.entry("loss", 0, 1), loop.entry("loss", 9, 1), loop.entry("val sum", 1, 1)])
     for name, step in [("loss", 0), ("val sum", 1), ("loss", 9)]:
         loop.log(name, step)
-    loop.turn(own=own)
+    loop.tick(own=own)
     for name, step in [("val sum", 1), ("loss", 10), ("loss", 11)]:
         loop.now += 5
-        loop.turn(own=NO_ENTRIES)
+        loop.tick(own=NO_ENTRIES)
         loop.log(name, step)
-        loop.turn(own=NO_ENTRIES)
+        loop.tick(own=NO_ENTRIES)
     assert "val sum" not in loop.server.curves
     loop.flush()
     assert loop.server.curves["val sum"] == [(1, 2)]

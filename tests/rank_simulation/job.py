@@ -103,7 +103,7 @@ class SimulatedJob:
                 action()
 
     def write(self, entries, names):
-        """Correct a name's last point, and replace any other, as delivery does."""
+        """Correct a name's last point, and replace any other, as points/ does."""
         for name, step, part in self._parts(entries, names):
             if self._last_step.get(name) != step:
                 self.points[name, step] = []

@@ -62,7 +62,7 @@ def test_in_the_tensorboard_server_also_after_a_restart(fast):
     with AsyncLogger("runs/resumed", axis="tokens") as logger:
         train(logger, range(3))
         total = logger.total("tokens")
-        for step in range(3, 9):  # the restart voids these
+        for step in range(3, 9):  # the restart discards these
             logger.log(-1, step)
             logger.count("tokens", 45)
     options = {"resume_step": 3, "totals": {"tokens": total}}
@@ -212,7 +212,7 @@ def test_it_is_the_total_of_all_ranks(quick):
     assert [each.step for each in accumulate("run").Tensors("note")] == [300]
 
 
-def test_an_evaluation_before_the_first_count_stands_at_zero():
+def test_an_evaluation_before_the_first_count_is_logged_at_zero():
     with AsyncLogger("run", axis="tokens") as logger:
         logger.log({"val": 9}, 0)
         logger.flush()
@@ -239,7 +239,7 @@ def test_one_that_is_never_counted_warns_and_loses_nothing(run, tmp_path, quick,
     assert wandb.curve(wandb.rows(tmp_path), "loss", wandb.axes(tmp_path)["loss"]) == expected
 
 
-def test_a_restart_without_its_total_warns_and_voids_nothing():
+def test_a_restart_without_its_total_warns_and_discards_nothing():
     with AsyncLogger("run", axis="tokens") as logger:
         train(logger)
     with pytest.warns(AsyncLogWarning, match=r"starts from 0 again: pass totals=\{'tokens'"):
@@ -249,10 +249,10 @@ def test_a_restart_without_its_total_warns_and_voids_nothing():
     assert scalars("run")["loss"] == CURVES["loss"]
 
 
-@pytest.mark.parametrize(("n", "cure"), [(0, "count at least 1"), (10**19, "larger units")])
+@pytest.mark.parametrize(("n", "fix"), [(0, "count at least 1"), (10**19, "larger units")])
 @pytest.mark.parametrize("flushes", [False, True])
-def test_steps_that_tensorboard_cannot_tell_apart_warn(n, cure, flushes):
-    with pytest.warns(AsyncLogWarning, match=cure), AsyncLogger("run", axis="flops") as logger:
+def test_steps_that_tensorboard_cannot_tell_apart_warn(n, fix, flushes):
+    with pytest.warns(AsyncLogWarning, match=fix), AsyncLogger("run", axis="flops") as logger:
         for step in range(2):
             logger.log(step, step)
             logger.count("flops", n)

@@ -175,7 +175,7 @@ def test_an_overriding_add_scalar_is_called_once_for_each_value():
     assert calls == ["a", "b"]
 
 
-def test_the_config_makes_way_for_a_name_of_the_users():
+def test_the_config_is_renamed_for_a_name_of_the_users():
     with pytest.warns(AsyncLogWarning, match="as 'config/text_config'") as caught:
         with AsyncLogger("run") as logger:
             logger.log(1, 0, name="config/text")

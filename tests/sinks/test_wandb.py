@@ -111,7 +111,7 @@ def test_our_rows_do_not_commit_the_users_open_row(run, finished):
     assert keys == [{"loss"}, {"first", "second"}, {"left open"}]
 
 
-def test_without_the_hooks_it_works_and_names_the_cure(run, finished, monkeypatch):
+def test_without_the_hooks_it_works_and_names_the_fix(run, finished, monkeypatch):
     monkeypatch.setattr(hooks, "before_finish", lambda *_: None)
     with pytest.warns(AsyncLogWarning, match="close the logger before"):
         logger = AsyncLogger(run)

@@ -30,7 +30,7 @@ def train(run, logger, steps, **watching):
 
 @pytest.mark.parametrize("steps", [range(5), range(10, 60, 10)], ids=["from zero", "by tens"])
 @pytest.mark.parametrize("log_freq", [1, 2])
-def test_what_watch_logs_stands_at_its_own_step(steps, log_freq):
+def test_what_watch_logs_is_at_its_own_step(steps, log_freq):
     with online() as backend, wandb.init() as run, AsyncLogger(run) as logger:
         train(run, logger, steps, log_freq=log_freq)
     found = [(step, sum(bars["bins"]) / 2) for step, bars in backend.charts()["gradients/bias"]]

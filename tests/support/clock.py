@@ -1,7 +1,7 @@
 """A clock for the ranks of one job, on which deadlines pass quickly and never by accident.
 
 It stands still unless every rank is inside `running()`. It then ticks as soon as each has talked to
-the store and taken a worker's turn, so a slow machine cannot make a healthy rank look late. The
+the store and taken a worker's tick, so a slow machine cannot make a healthy rank look late. The
 ranks may be in one process or in several: the time is the least of their entries in a shared file.
 """
 

@@ -61,7 +61,7 @@ def identity(count):
     return [(step, step) for step in range(count)]
 
 
-def take_a_turn(logger):
+def run_a_tick(logger):
     """Reading a summary makes the worker take all that was logged."""
     with logger.epoch(0) as empty:
         empty.summary()
@@ -70,7 +70,7 @@ def take_a_turn(logger):
 def log_in_batches(logger, steps):
     for step in steps:
         logger.log(step, step)
-        take_a_turn(logger)
+        run_a_tick(logger)
 
 
 def replay_command(warnings):

@@ -10,7 +10,7 @@ import sys
 
 _JUMPS_BACK = {code for name, code in dis.opmap.items() if "JUMP_BACKWARD" in name}
 _JUMPS_BACK.discard(dis.opmap["JUMP_BACKWARD_NO_INTERRUPT"])
-# Python would only print what these raise: finalizers, and the fake driver's stand-ins for C.
+# Python would only print what these raise: finalizers, and the fake driver's substitutes for C.
 _UNRAISABLE = ("__del__", "remove", "_remove", "driver_function")
 
 

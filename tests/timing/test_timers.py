@@ -16,7 +16,7 @@ from support.waiting import environment, write_script
 
 
 @pytest.mark.parametrize("users_first", [True, False])
-def test_timings_make_way_for_the_users_names(fake_device, logger, history, users_first):
+def test_timings_are_renamed_for_the_users_names(fake_device, logger, history, users_first):
     fake_device.resume()
     mine = {"time/block": 7.0, "time/data_wait": 8.0}
     with pytest.warns(AsyncLogWarning, match="is now written as 'time/.*_measured'") as caught:

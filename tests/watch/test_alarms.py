@@ -155,7 +155,7 @@ def test_a_loop_that_stops_at_a_bad_loss_still_learns_where_it_began(memory):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("backward", [False, True])
-def test_what_no_scale_can_cure_is_an_alarm(real_device, logger, alarms, fused, backward):
+def test_what_no_scale_can_fix_is_an_alarm(real_device, logger, alarms, fused, backward):
     model, optimizer = make(real_device, partial(torch.optim.SGD, fused=fused))
     scaler = torch.amp.GradScaler(real_device, init_scale=1, backoff_factor=1 / 16)
     spoil(model.blocks[0].up, at=1, backward=backward)

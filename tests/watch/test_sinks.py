@@ -132,7 +132,7 @@ class Strict:
 
 def test_a_tracker_never_gets_an_earlier_step(monkeypatch):
     monkeypatch.setattr("asynclog.engine.worker.TICK_S", 0.002)
-    monkeypatch.setattr(downsampling, "THINNED_WINDOW_S", 0.005)
+    monkeypatch.setattr(downsampling, "DOWNSAMPLING_WINDOW_S", 0.005)
     curves = run_watched(Tracker(tracker := Strict()), steps=60)
     totals = [
         values["grad_norm/total"] for _, values in tracker.rows if "grad_norm/total" in values
@@ -154,7 +154,7 @@ def test_a_loop_that_stalls_still_shows_its_last_step(monkeypatch):
 
 
 def test_too_many_names_are_folded_into_their_modules(monkeypatch):
-    monkeypatch.setattr(downsampling, "MOST_THINNED_NAMES", 30)
+    monkeypatch.setattr(downsampling, "MAX_DOWNSAMPLED_NAMES", 30)
     folded, chosen = Memory(), Memory(only="grad_*.weight")
     folded.layers = chosen.layers = "thinned"
     curves = run_watched(folded, chosen, steps=1)
@@ -221,7 +221,7 @@ def test_bad_values_of_layers():
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_nan_and_inf_outlast_windows_thinning_and_folding(monkeypatch, bad):
-    monkeypatch.setattr(downsampling, "MOST_THINNED_NAMES", 2)
+    monkeypatch.setattr(downsampling, "MAX_DOWNSAMPLED_NAMES", 2)
     windowed, thinned = Memory(every=3), Memory(every=3)
     thinned.layers = "thinned"
     model = nn.ModuleDict({"a": nn.ParameterList([torch.ones(()), torch.ones(())])})

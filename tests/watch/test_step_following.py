@@ -1,4 +1,4 @@
-"""Points stand at the step of their loss, in whatever order a loop does things.
+"""Points are logged at the step of their loss, in whatever order a loop does things.
 
 A loop is a string: F, B and O are the forward pass, the backward pass and the optimizer's step.
 L logs the loss, and the other letters are in `Loop`. The gradient is the step's own number.

@@ -1,7 +1,7 @@
-// What the files of asynclog.capture._extension share. ../extension.py says what it is for.
+// The files of asynclog.capture._extension share this header. ../extension.py says what it is for.
 //
-// A function that gives `bool` gives false if the call is not one for the extension. If an
-// exception is then set, it is for the caller of `log`: it may be a signal handler's.
+// A function that returns `bool` returns false if the extension cannot handle the call. If an
+// exception is then set, `log` must raise it, as it may come from a signal handler.
 //
 // Do not use Py_RETURN_NONE. In the headers of Python 3.12, it lacks the reference that 3.11 needs.
 #pragma once
@@ -69,20 +69,20 @@ static inline bool to_integer(PyObject *result, long long *number) {
     return *number != -1 || !PyErr_Occurred();
 }
 
-// Drops an exception of a type that only shows that the call is one for Python. Gives false.
+// Clears an exception of a type that only means that Python must handle the call. Returns false.
 static inline bool forget(PyObject *type) {
     if (PyErr_ExceptionMatches(type)) PyErr_Clear();
     return false;
 }
 
-// outline.c
+// signature.c
 
 typedef struct {
     int leaf_count;
     PyObject *leaves[MOST_LEAVES];  // owned, as other threads may run and change the mapping
 } Leaves;
 
-PyObject *outline(PyObject *value, PyObject *name, PyObject *weight, Leaves *leaves);
+PyObject *signature_of(PyObject *value, PyObject *name, PyObject *weight, Leaves *leaves);
 void release_leaves(Leaves *leaves);
 
 // plan.c
@@ -94,7 +94,7 @@ typedef struct {
     LeafKind kind;
     int size;  // in elements
     PyObject *type;  // of a number
-    TensorView like;  // of a tensor, less its pointers
+    TensorView like;  // of a tensor, without its pointers
     int64_t shape[MOST_DIMENSIONS];
 } Leaf;
 
@@ -134,7 +134,7 @@ typedef struct {
 bool read_leaves(const Plan *plan, const Leaves *leaves, Snapshot *snapshot);
 bool start_copy(const Plan *plan, const Leaves *leaves, Snapshot *snapshot, long long position);
 
-// runs.c
+// packed.c
 
 typedef struct {
     long long position, step, span;
@@ -143,7 +143,7 @@ typedef struct {
 } Call;
 
 bool queue_call(const Plan *plan, const Snapshot *snapshot, Call *call, PyObject *items);
-PyObject *read_run(PyObject *module, PyObject *arguments);
+PyObject *read_packed(PyObject *module, PyObject *arguments);
 PyObject *count_calls(PyObject *module, PyObject *arguments);
 
 // record.c

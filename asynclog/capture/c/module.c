@@ -38,7 +38,7 @@ static PyObject *configure(PyObject *module, PyObject *arguments) {
         !(given.resizable = function_of(storage, "resizable"))) {
         return PyErr_Format(PyExc_ImportError, "the extension cannot read this torch's tensors");
     }
-    Py_INCREF(arguments);  // and with it all that `constants` points to, for good
+    Py_INCREF(arguments);  // and with it all that `constants` points to, for ever
     constants = given;
     return Py_NewRef(Py_None);
 }
@@ -47,7 +47,7 @@ static PyMethodDef functions[] = {
     {"configure", configure, METH_VARARGS},
     {"make_plan", make_plan, METH_VARARGS},
     {"bind", bind_record, METH_VARARGS},
-    {"read_run", read_run, METH_VARARGS},
+    {"read_packed", read_packed, METH_VARARGS},
     {"count_calls", count_calls, METH_VARARGS},
     {NULL},
 };

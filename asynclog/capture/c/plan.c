@@ -50,7 +50,7 @@ static bool describe_leaves(PyObject *examples, PyObject *order, Plan *plan) {
     return size == plan->size;
 }
 
-// Gives a capsule, or None if such calls are left to Python. See `compile_plan` in ../extension.py.
+// Returns a capsule, or None if Python handles such calls. See `compile_plan` in ../extension.py.
 PyObject *make_plan(PyObject *module, PyObject *arguments) {
     PyObject *examples, *order, *columns, *name_ids, *copy;
     int device_size;

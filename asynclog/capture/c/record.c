@@ -1,5 +1,5 @@
-// `Recorder._record` in ../recorder.py, for a call whose plan is known. Any other call, and any
-// that needs a closer look, is handed to that with no trace left, other than unused positions.
+// Does what `Recorder._record` in ../recorder.py does, for a call whose plan is cached. Any other
+// call is handed to that method, with no side effect other than unused positions.
 #include "extension.h"
 
 #include <math.h>
@@ -52,7 +52,7 @@ static double now(void) {
     return (double)(time.tv_sec * 1000000000LL + time.tv_nsec) / 1e9;
 }
 
-// All but the value and the name. It runs no Python code.
+// Reads all arguments but the value and the name. It runs no Python code.
 static bool read_arguments(PyObject *const *arguments, Py_ssize_t count, Call *call) {
     if (count <= WEIGHT || count > ARGUMENT_COUNT) return false;
     PyObject *step = arguments[STEP], *weight = arguments[WEIGHT];
@@ -70,7 +70,7 @@ static bool read_arguments(PyObject *const *arguments, Py_ssize_t count, Call *c
     return !PyErr_Occurred();
 }
 
-// False if the queue wants to check this call.
+// Returns false if this call needs the full checks in Python.
 static bool take_positions(PyObject *queue, const Plan *plan, long long *position) {
     *position = PyLong_AsLongLong(FIELD(queue, position));
     if (*position > PyLong_AsLongLong(FIELD(queue, unchecked_until))) return false;
@@ -99,7 +99,7 @@ static bool find_span(PyObject *spans, long long *span) {
            to_integer(PyObject_CallMethodObjArgs(spans, names.of_caller, NULL), span);
 }
 
-// Gives the call's step.
+// Returns the call's step.
 static PyObject *count_step(PyObject *steps, PyObject *given, PyObject *name_ids) {
     PyObject *step = given == Py_None ? FIELD(steps, fixed) : given;
     if (step == Py_None) return PyObject_CallMethodObjArgs(steps, names.count, name_ids, NULL);
@@ -115,8 +115,8 @@ static PyObject *count_step(PyObject *steps, PyObject *given, PyObject *name_ids
     return step;
 }
 
-// Once the step is counted, no Python code runs until the call is queued, so Ctrl-C cannot part
-// the two.
+// Once the step is counted, no Python code runs until the call is queued, so Ctrl-C cannot come
+// between the two.
 static bool enqueue(PyObject *parts, const Plan *plan, const Snapshot *snapshot, Call *call,
                     PyObject *given_step) {
     if (call->span) {  // given by the caller: it is for that span's summary only
@@ -130,8 +130,8 @@ static bool enqueue(PyObject *parts, const Plan *plan, const Snapshot *snapshot,
     bool is_queued = queue_call(plan, snapshot, call, PART(QUEUE_ITEMS));
     PyObject *listeners = PART(LOG_LISTENERS);
     if (is_queued && PyDict_Size(listeners)) {
-        is_queued =
-            discard(PyObject_CallMethodObjArgs(listeners, names.see_log, step, plan->name_ids, NULL));
+        is_queued = discard(
+            PyObject_CallMethodObjArgs(listeners, names.see_log, step, plan->name_ids, NULL));
     }
     Py_DECREF(step);
     return is_queued;
@@ -152,7 +152,7 @@ static Result record_locked(PyObject *parts, const Plan *plan, const Leaves *lea
 
 static Result record_by_plan(PyObject *parts, const Plan *plan, const Leaves *leaves, Call *call,
                              PyObject *step) {
-    // First, as in a forked child the lock may never be free.
+    // This check comes first, as in a forked child the lock may never be free.
     if (PyLong_AsLongLong(FIELD(PART(QUEUE), unchecked_until)) < 0) return DECLINED;
     if (!discard(PyObject_CallNoArgs(PART(ACQUIRE_LOCK)))) return FAILED;
     Snapshot snapshot;
@@ -176,7 +176,7 @@ static Result record_if_known(PyObject *parts, PyObject *const *arguments, Py_ss
     Leaves leaves;
     leaves.leaf_count = 0;
     PyObject *weight = is_tensor(arguments[WEIGHT]) ? arguments[WEIGHT] : NULL;
-    PyObject *key = outline(arguments[VALUE], arguments[NAME], weight, &leaves);
+    PyObject *key = signature_of(arguments[VALUE], arguments[NAME], weight, &leaves);
     // Owned, as the cache may be emptied while other code runs.
     PyObject *known = key ? Py_XNewRef(PyDict_GetItemWithError(PART(KNOWN_PLANS), key)) : NULL;
     if (key && !known) forget(PyExc_TypeError);  // the name cannot be hashed
@@ -224,7 +224,7 @@ static bool find_field(PyObject *object, const char *name, Py_ssize_t *offset) {
 }
 #define FIND(part, name) find_field(PART(part), #name, &offsets.name)
 
-// Gives `record` for one logger.
+// Returns `record` for one logger.
 PyObject *bind_record(PyObject *module, PyObject *parts) {
     static PyMethodDef definition = {"record", (PyCFunction)(void (*)(void))record, METH_FASTCALL};
     bool is_fit = PyTuple_Size(parts) == PART_COUNT && FIND(QUEUE, position) &&

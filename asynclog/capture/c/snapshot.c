@@ -1,5 +1,5 @@
-// Following a plan, as ../snapshots.py does: check that the leaves still fit it, read those on the
-// host, and start copying those on the device into the ring.
+// Follows a plan, as ../snapshots.py does: checks that the leaves still fit it, reads those on the
+// host, and starts copying those on the device into the ring.
 #include "extension.h"
 
 static bool read_number(PyObject *number, const Leaf *leaf, uint64_t *word) {
@@ -38,7 +38,7 @@ typedef struct {
     long long nbytes;
 } Storage;
 
-// As `storages_to_hold` in ../../device/reuse.py, but a large storage is left to that.
+// As `storages_to_hold` in ../../device/reuse.py, but Python handles a large storage.
 static bool check_storage(PyObject *tensor, const Leaf *leaf, Storage *last, PyObject *to_hold) {
     PyObject *storage = constants.untyped_storage(tensor, NULL), *previous = last->object;
     bool is_the_same = storage == previous;
@@ -56,7 +56,7 @@ static bool check_storage(PyObject *tensor, const Leaf *leaf, Storage *last, PyO
 
 #define UNREAD_OFFSET -1
 
-// Whether its storage has not shrunk. A device's scalar is spared this, as on the Python path.
+// Whether its storage has not shrunk. This skips a device's scalar, as the Python path does.
 static bool is_backed(PyObject *tensor, const Leaf *leaf, const Storage *storage,
                       long long *offset) {
     return (leaf->kind == DEVICE_TENSOR && leaf->size == 1) ||
@@ -74,7 +74,7 @@ static bool has_memory(PyObject *tensor, uintptr_t address, size_t width, long l
     return address != (uint64_t)offset * width;
 }
 
-// Gives each element's address or, on the host, its bytes.
+// Stores each element's address or, on the host, its bytes.
 static bool read_tensor(PyObject *tensor, const Leaf *leaf, Storage *storage, PyObject *to_hold,
                         uint64_t *words) {
     long long is_negated, offset = UNREAD_OFFSET;

@@ -17,7 +17,7 @@ from asynclog.core.pickling import pickled_by_arguments
 from asynclog.errors import Gone
 from asynclog.sinks import paths
 from asynclog.sinks.base import (
-    SECOND_RUN_CURE,
+    SECOND_RUN_FIX,
     BuiltInSink,
     Only,
     ReplayContext,
@@ -46,27 +46,27 @@ class AxisCheck:
 
     def note(self, batch: Batch) -> None:
         if batch.axis is not None and not self._has_warned and (tie := self._find_tie(batch)):
-            self._has_warned, (name, place) = True, tie
+            self._has_warned, (name, x) = True, tie
             fix = "count at least 1 at each step, with the step that log() has"
             self._warn_once(
                 ("axis tie", batch.axis),
-                f"{name!r} has several steps at which {batch.axis!r} is {place:,}, and TensorBoard "
-                f"shows only the last: {'count in larger units' if place == MAX_X_VALUE else fix}",
+                f"{name!r} has several steps at which {batch.axis!r} is {x:,}, and TensorBoard "
+                f"shows only the last: {'count in larger units' if x == MAX_X_VALUE else fix}",
             )
 
     def _find_tie(self, batch: Batch) -> tuple[str, int] | None:
         """Return a name that has two steps at one x value, and that value."""
         batch = batch.take(batch.ids.argsort(kind="stable"))
-        ids, steps, places = batch.ids, batch.steps, batch.x_values
-        is_tie = (ids[1:] == ids[:-1]) & (steps[1:] != steps[:-1]) & (places[1:] == places[:-1])
-        ties = [(batch.names[ids[at]], places.item(at)) for at in np.flatnonzero(is_tie)[:1]]
+        ids, steps, xs = batch.ids, batch.steps, batch.x_values
+        is_tie = (ids[1:] == ids[:-1]) & (steps[1:] != steps[:-1]) & (xs[1:] == xs[:-1])
+        ties = [(batch.names[ids[at]], xs.item(at)) for at in np.flatnonzero(is_tie)[:1]]
         bounds = run_bounds(ids)
         for first, last in zip(bounds[:-1].tolist(), (bounds[1:] - 1).tolist(), strict=True):
             name = batch.names[ids.item(first)]
-            step, place = self._last.get(name, (-1, -1))
-            if place == places.item(first) and step != steps.item(first):
-                ties.append((name, place))
-            self._last[name] = steps.item(last), places.item(last)
+            step, x = self._last.get(name, (-1, -1))
+            if x == xs.item(first) and step != steps.item(first):
+                ties.append((name, x))
+            self._last[name] = steps.item(last), xs.item(last)
         return ties[0] if ties else None
 
 
@@ -124,14 +124,14 @@ class TensorBoard(BuiltInSink):
                 context.warn_once(
                     ("second run", self.directory),
                     f"{shown} already holds a run, and TensorBoard will mix the two: "
-                    + SECOND_RUN_CURE,
+                    + SECOND_RUN_FIX,
                 )
             self.restart(context)
 
     def restart(self, context: SinkContext) -> None:
         self._axis_check = AxisCheck(context.warn_once)
-        if (place := context._resume_place(self.axis)) is not None:
-            self._append(records.restart(place))
+        if (x := context._resume_x_value(self.axis)) is not None:
+            self._append(records.restart(x))
 
     def write(self, batch: Batch) -> Iterator[int]:
         self._config_tag.note(batch)
@@ -181,7 +181,7 @@ class TensorBoard(BuiltInSink):
             return self._output.append(data)
         # Records may wait only if a logger is sure to flush them, even past a wrapper.
         binding = current_binding()
-        if binding is not None and not any(each is self for each in binding.to_command):
+        if binding is not None and not any(each is self for each in binding.to_flush_and_close):
             binding.adopt(self)
         return self._output.append(data, item, may_wait=binding is not None)
 

@@ -1,4 +1,4 @@
-// A call's key and leaves, as `outline` in ../outline.py gives them.
+// Builds a call's signature and leaves, as `signature_of` in ../plan_cache.py does.
 #include "extension.h"
 
 #define MAPPING_FLAG (1 << 6)  // Py_TPFLAGS_MAPPING: the type matches a mapping in `match`
@@ -6,11 +6,11 @@
 typedef struct {
     int count;
     PyObject *parts[MOST_KEY_PARTS];  // owned
-} Key;
+} Signature;
 
-static bool add_mapping(PyObject *mapping, Key *key, Leaves *leaves, int depth);
+static bool add_mapping(PyObject *mapping, Signature *key, Leaves *leaves, int depth);
 
-static bool add_part(Key *key, PyObject *part) {
+static bool add_part(Signature *key, PyObject *part) {
     if (key->count == MOST_KEY_PARTS) return false;
     key->parts[key->count++] = Py_NewRef(part);
     return true;
@@ -22,7 +22,7 @@ static bool add_leaf(Leaves *leaves, PyObject *leaf) {
     return true;
 }
 
-static bool add_value(PyObject *value, Key *key, Leaves *leaves, int depth) {
+static bool add_value(PyObject *value, Signature *key, Leaves *leaves, int depth) {
     if (!(PyType_GetFlags(Py_TYPE(value)) & MAPPING_FLAG)) return add_leaf(leaves, value);
     Py_INCREF(value);  // Python code may run from here on
     bool is_added = add_mapping(value, key, leaves, depth) &&
@@ -31,7 +31,7 @@ static bool add_value(PyObject *value, Key *key, Leaves *leaves, int depth) {
     return is_added;
 }
 
-static bool add_mapping(PyObject *mapping, Key *key, Leaves *leaves, int depth) {
+static bool add_mapping(PyObject *mapping, Signature *key, Leaves *leaves, int depth) {
     if (depth == constants.max_nesting || !add_part(key, constants.open)) return false;
     PyObject *name, *value;
     if (PyDict_CheckExact(mapping)) {
@@ -65,16 +65,16 @@ static void explain(PyObject *value, PyObject *name) {
     }
 }
 
-// Gives the key, or NULL. `weight` is NULL unless it is a tensor. The caller releases the leaves.
-PyObject *outline(PyObject *value, PyObject *name, PyObject *weight, Leaves *leaves) {
-    Key key;
+// Returns the key, or NULL. `weight` is NULL unless it is a tensor. The caller releases the leaves.
+PyObject *signature_of(PyObject *value, PyObject *name, PyObject *weight, Leaves *leaves) {
+    Signature key;
     key.parts[0] = PyList_CheckExact(name) ? PyList_AsTuple(name) : Py_NewRef(name);
     if (!key.parts[0]) return NULL;
     key.count = 1;
-    bool is_whole = add_part(&key, weight ? Py_False : Py_True) &&
+    bool is_built = add_part(&key, weight ? Py_False : Py_True) &&
                     add_value(value, &key, leaves, 0) && (!weight || add_leaf(leaves, weight));
-    if (!is_whole && PyErr_ExceptionMatches(PyExc_Exception)) explain(value, name);
-    PyObject *tuple = is_whole ? PyTuple_New(key.count) : NULL;
+    if (!is_built && PyErr_ExceptionMatches(PyExc_Exception)) explain(value, name);
+    PyObject *tuple = is_built ? PyTuple_New(key.count) : NULL;
     for (int at = 0; at < key.count; at++) {
         if (tuple) {
             PyTuple_SetItem(tuple, at, key.parts[at]);

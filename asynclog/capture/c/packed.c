@@ -1,14 +1,14 @@
-// A run is a bytearray of neighbouring calls. The user's threads add to it while it is the queue's
-// last item, and the worker turns it into rows.
+// Packed records are a bytearray of consecutive calls. The user's threads add to it while it is the
+// queue's last item, and the worker turns it into rows.
 //
-// The worker takes a run off the queue before it looks at it, and no Python code runs between
-// finding the queue's last run and filling it in. So the GIL is all the lock that a run needs.
+// The worker takes the bytearray off the queue before it reads it, and no Python code runs between
+// finding the queue's last item and appending to it. So the GIL is the only lock that it needs.
 //
 // Each call is a `Call`, a `Column` for each value, and a word for each value on the host. They are
 // copied in and out, as nothing keeps them aligned.
 #include "extension.h"
 
-// As ROW in ../rows.py.
+// As ROW in ../records.py.
 #define IN_WORD (-1)
 typedef struct {
     uint16_t name;
@@ -30,31 +30,32 @@ static char *put(char *to, const void *from, size_t length) {
     return (char *)memcpy(to, from, length) + length;
 }
 
-// The queue's last item if that is a run, and else a new one behind it.
-static PyObject *last_run(PyObject *items) {
+// Returns the queue's last item if that is packed records. Otherwise it queues an empty one.
+static PyObject *last_packed(PyObject *items) {
     Py_ssize_t count = PySequence_Size(items);
     PyObject *last = count > 0 ? PySequence_GetItem(items, count - 1) : NULL;
     if (last && PyByteArray_CheckExact(last)) return last;
     Py_XDECREF(last);
-    PyObject *run = PyByteArray_FromStringAndSize(NULL, 0);
-    if (run && !discard(PyObject_CallMethodObjArgs(items, names.append, run, NULL))) Py_CLEAR(run);
-    return run;
+    PyObject *packed = PyByteArray_FromStringAndSize(NULL, 0);
+    if (packed && !discard(PyObject_CallMethodObjArgs(items, names.append, packed, NULL)))
+        Py_CLEAR(packed);
+    return packed;
 }
 
 bool queue_call(const Plan *plan, const Snapshot *snapshot, Call *call, PyObject *items) {
     call->size = plan->size;
     call->device_size = plan->device_size;
-    PyObject *run = last_run(items);
-    if (!run) return false;
-    Py_ssize_t end = PyByteArray_Size(run);
-    bool has_room = PyByteArray_Resize(run, end + length_of(call)) == 0;
+    PyObject *packed = last_packed(items);
+    if (!packed) return false;
+    Py_ssize_t end = PyByteArray_Size(packed);
+    bool has_room = PyByteArray_Resize(packed, end + length_of(call)) == 0;
     if (has_room) {
-        char *to = put(PyByteArray_AsString(run) + end, call, sizeof *call);
+        char *to = put(PyByteArray_AsString(packed) + end, call, sizeof *call);
         to = put(to, plan->columns, plan->size * sizeof(Column));
         put(to, snapshot->words + HEADER_WORDS + plan->device_size,
             (plan->size - plan->device_size) * sizeof(uint64_t));
     }
-    Py_DECREF(run);
+    Py_DECREF(packed);
     return has_room;
 }
 
@@ -85,14 +86,14 @@ static bool write_rows(const Call *call, const char *from, Cell *ring, char *to)
     return true;
 }
 
-// See `read_run` in ../extension.py.
-PyObject *read_run(PyObject *module, PyObject *arguments) {
-    PyObject *run, *rows;
+// See `read_packed` in ../extension.py.
+PyObject *read_packed(PyObject *module, PyObject *arguments) {
+    PyObject *packed, *rows;
     unsigned long long ring;
-    if (!PyArg_ParseTuple(arguments, "YKY", &run, &ring, &rows)) return NULL;
-    Py_ssize_t length = PyByteArray_Size(run), start = 0;
+    if (!PyArg_ParseTuple(arguments, "YKY", &packed, &ring, &rows)) return NULL;
+    Py_ssize_t length = PyByteArray_Size(packed), start = 0;
     for (Call call; start < length; start += length_of(&call)) {
-        const char *from = PyByteArray_AsString(run) + start;
+        const char *from = PyByteArray_AsString(packed) + start;
         memcpy(&call, from, sizeof call);
         Py_ssize_t end = PyByteArray_Size(rows);
         if (PyByteArray_Resize(rows, end + call.size * sizeof(Row))) return NULL;
@@ -105,11 +106,11 @@ PyObject *read_run(PyObject *module, PyObject *arguments) {
 }
 
 PyObject *count_calls(PyObject *module, PyObject *arguments) {
-    PyObject *run;
-    if (!PyArg_ParseTuple(arguments, "Y", &run)) return NULL;
+    PyObject *packed;
+    if (!PyArg_ParseTuple(arguments, "Y", &packed)) return NULL;
     Py_ssize_t count = 0, start = 0;
-    for (Call call; start < PyByteArray_Size(run); start += length_of(&call), count++) {
-        memcpy(&call, PyByteArray_AsString(run) + start, sizeof call);
+    for (Call call; start < PyByteArray_Size(packed); start += length_of(&call), count++) {
+        memcpy(&call, PyByteArray_AsString(packed) + start, sizeof call);
     }
     return PyLong_FromSsize_t(count);
 }
