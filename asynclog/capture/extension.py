@@ -1,6 +1,10 @@
 """The optional C extension records a call whose plan is cached. Its source is in `c/`.
 
 It does the same as the fast path of `Recorder._record`, and hands every other call to that method.
+
+It leaves to Python: new forms, over 500 leaves or values on the device, over 1,024 values in all,
+tensors of over four dimensions or in a large storage, several devices, a launch on another than the
+current device, a step that is no `int`, a weight in a CPU tensor, and whatever must wait or raise.
 """
 
 import os
