@@ -166,7 +166,7 @@ class Epoch:
             self._is_open = False
             recorder.spans.leave(self._span)
             if self._final is None and not recorder.queue.closed:
-                recorder.clock.release_epoch(self._span.id, self.index)
+                recorder.step_clock.release_epoch(self._span.id, self.index)
                 curve = "summary", self.name
                 step = recorder.steps.step_for(curve, self._step, self.index) if writes else None
                 self._final = self._request_summary(final=True, step=step)

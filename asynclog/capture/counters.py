@@ -78,7 +78,7 @@ class Counters:
 
     def last_step(self, name: str) -> int | None:
         """Return the counter's last step, or None if only child processes count it."""
-        return self._by_name[name].calls.last_step if name in self._by_name else None
+        return self._by_name[name].steps.last_step if name in self._by_name else None
 
 
 class _Counter:
@@ -86,7 +86,7 @@ class _Counter:
 
     def __init__(self, recorder: Recorder, name: str) -> None:
         self.label = amount_of(name).source
-        self.calls = recorder.clock.calls(name)
+        self.steps = recorder.step_clock.steps_of(name)
         self._name = name
         self._recorder = recorder
         self._last_mark: tuple[Clock | None, Any] = None, None
@@ -98,7 +98,7 @@ class _Counter:
             (last_clock, start), self._last_mark = self._last_mark, mark
             marks = start if last_clock is clock else None, mark[1]
             call = _Call(self._name, tag, recorder.spans.of_caller(), clock, *marks)
-            recorder.clock.end(self.calls, partial(self._submit, call), call.span_id, step)
+            recorder.step_clock.end(self.steps, partial(self._submit, call), call.span_id, step)
 
     def _submit(self, call: "_Call", step: int) -> None:
         if call.position == UNQUEUED:

@@ -56,7 +56,7 @@ class Recorder:
         self.queue = queue
         self.steps = StepCounter(first_step)
         self.log_listeners = LogListeners()
-        self.clock = StepClock(queue, self.steps, self.log_listeners, diagnostics, has_ranks)
+        self.step_clock = StepClock(queue, self.steps, self.log_listeners, diagnostics, has_ranks)
         self.spans = OpenSpans()
         # `channel` sets these: the first in a parent process, and the second in its children.
         self.collect: Callable[[], None] = lambda: None
@@ -137,7 +137,7 @@ class Recorder:
                 # that fails half-way may already have stamped some cells.
                 media = numbers = None
                 if known:
-                    plan, take_snapshot, _ = known
+                    plan, take_snapshot, _ = known  # on a GPU, `snapshots._DeviceTensors.take`
                     position = queue.position
                     queue.position = position + plan.size
                     try:  # noqa: SIM105 (it is faster)
@@ -223,7 +223,7 @@ class Recorder:
             self.collect()
             self.steps.fix(step)
             if self.log_listeners and step is not None:
-                self.clock.release()
+                self.step_clock.release()
 
     def measure(self, source: str, name: str) -> Measure:
         """Return the measure that the method `source` writes under this name."""
@@ -236,7 +236,7 @@ class Recorder:
         """Queue all that has been measured so far, also in child processes."""
         with self.queue.lock:
             self.collect()
-            self.clock.release(only_counts)
+            self.step_clock.release(only_counts)
 
     def columns_for(self, names: list[str], numbers: Leaves) -> bytes:
         """Return the columns for a child process's call. The caller holds the queue's lock."""

@@ -71,8 +71,10 @@ class StepClock:
         self.has_just_begun = False  # it is in that pass, and has logged after a forward pass
         self.steps, self.diagnostics, self.has_ranks = steps, diagnostics, has_ranks
         self._queue, self._listeners = queue, listeners
-        self._calls: dict[Hashable, Calls] = {}
-        self._sources: list[Calls | OptimizerSteps] = []  # that listen. It is replaced, not changed
+        self._by_key: dict[Hashable, MeasurementSteps] = {}
+        self._sources: list[
+            MeasurementSteps | OptimizerSteps
+        ] = []  # that listen. It is replaced, not changed
         self._blocks: dict[Callback, None] = {}  # that run while a step is given, and have no log
         listeners.add(self)
 
@@ -83,28 +85,30 @@ class StepClock:
     def given_step(self) -> int | None:
         return self.framework_step if (step := self.steps.fixed) is None else step
 
-    def calls(self, key: Hashable) -> "Calls":
+    def steps_of(self, key: Hashable) -> "MeasurementSteps":
         """Return the source for a counter, whose key is its name, or for a timer or `track`."""
-        return self._calls.get(key) or self._calls.setdefault(key, Calls(self, key))
+        return self._by_key.get(key) or self._by_key.setdefault(key, MeasurementSteps(self, key))
 
-    def begin(self, calls: "Calls", callback: Callback) -> None:
+    def begin(self, source: "MeasurementSteps", callback: Callback) -> None:
         """A block begins. The first `log` inside it gives it its step, and else `end` does."""
         with self._queue.lock:
             if self.given_step() is None:
-                calls.begin(callback)
+                source.begin(callback)
             else:
                 self._blocks[callback] = self._listeners[self] = None
 
-    def end(self, calls: "Calls", callback: Callback, span_id: int, step: int | None) -> None:
+    def end(
+        self, source: "MeasurementSteps", callback: Callback, span_id: int, step: int | None
+    ) -> None:
         """A block has ended, or a count was made. `step` is its step, if that is known."""
         self._blocks.pop(callback, None)
-        calls.add(callback, span_id, self.given_step() if step is None else step)
+        source.add(callback, span_id, self.given_step() if step is None else step)
 
-    def cancel(self, calls: "Calls", callback: Callback) -> None:
+    def cancel(self, source: "MeasurementSteps", callback: Callback) -> None:
         self._blocks.pop(callback, None)
-        calls.running.pop(callback, None)
+        source.running.pop(callback, None)
 
-    def listen(self, source: "Calls | OptimizerSteps") -> None:
+    def listen(self, source: "MeasurementSteps | OptimizerSteps") -> None:
         """The worker keeps the deadline, so this wakes it too."""
         if source not in self._sources:
             self._sources = [*self._sources, source]
@@ -112,7 +116,7 @@ class StepClock:
         if self._queue.position > self._queue.unchecked_until and self._queue.state is State.OPEN:
             self._queue.accepts_calls()
 
-    def stop_listening(self, source: "Calls | OptimizerSteps") -> None:
+    def stop_listening(self, source: "MeasurementSteps | OptimizerSteps") -> None:
         if source in self._sources:
             self._sources = [each for each in self._sources if each is not source]
 
@@ -134,13 +138,15 @@ class StepClock:
     def release(self, only_counts: bool = False) -> None:
         """The loop cannot be waited for, so give a step to all that has ended."""
         for source in self._sources:
-            if not only_counts or (isinstance(source, Calls) and source.is_counter):
+            if not only_counts or (isinstance(source, MeasurementSteps) and source.is_counter):
                 source.release()
 
     def release_epoch(self, span_id: int, index: int) -> None:
         """Its summary needs its counts and timings, which take its last step."""
         for source in self._sources:
-            if isinstance(source, Calls) and any(x.span_id == span_id for x in source.waiting):
+            if isinstance(source, MeasurementSteps) and any(
+                x.span_id == span_id for x in source.waiting
+            ):
                 source.release(default=index)
 
     def release_overdue(self) -> None:
@@ -156,12 +162,12 @@ class StepClock:
 
     def restart(self) -> None:
         self.release()
-        for source in self._calls.values():
+        for source in self._by_key.values():
             self.stop_listening(source)
             source.reset()
 
 
-class Calls:
+class MeasurementSteps:
     """The measurements of one counter, timer or tracked epoch.
 
     Each waits for the next `log`, unless the loop logs first and measures afterwards. Such a loop

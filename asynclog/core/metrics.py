@@ -15,6 +15,7 @@ class Rule(IntEnum):
     MAX = 3
     LAST = 4
     MAX_RANK = 5  # the value is a rank, the weight is what it logged, and the greatest weight wins
+    # Users can choose the rules above. Each rule has its arithmetic in `entries.combine`.
     RMS = 6  # for a watch: the root of the weighted mean square
     RATE = 7  # for a counter: the weight is a duration, and the ranks' durations overlap
 

@@ -34,7 +34,7 @@ def save(pipeline: Pipeline) -> dict[str, Any]:
     # The loop may have caught the first error.
     if (fault := pipeline.monitor.first_error) is not None:
         raise NonFiniteError(f"{fault}, so this is no state to resume from")
-    steps, under_way = pipeline.recorder.steps, pipeline.recorder.clock.framework_step
+    steps, under_way = pipeline.recorder.steps, pipeline.recorder.step_clock.framework_step
     with pipeline.recorder.queue.lock:
         step, is_set = steps.current_or(NO_STEP), steps.fixed is not None
         names = sorted(pipeline.names.table[id] for id in steps.names_at(step))
@@ -111,4 +111,4 @@ def _restart(pipeline: Pipeline, start: Start, highest_step: int) -> None:
     pipeline.start = start
     pipeline.counters.restart()
     with pipeline.recorder.queue.lock:
-        pipeline.recorder.clock.restart()
+        pipeline.recorder.step_clock.restart()

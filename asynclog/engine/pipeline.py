@@ -131,7 +131,7 @@ class Pipeline:
         self._worker = Worker(
             self._queue,
             self.reader,
-            self.recorder.clock,
+            self.recorder.step_clock,
             names,
             self.monitor,
             self.summaries,

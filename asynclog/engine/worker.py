@@ -150,7 +150,7 @@ class Worker:
             self._tick()
             busy = self._reader.position != before or self._dispatcher.is_holding
             busy |= self._observers.is_holding
-            busy |= self._dispatcher.watch_sinks() | self._ranks.keeps_worker_awake
+            busy |= self._dispatcher.warn_of_hung_sinks() | self._ranks.keeps_worker_awake
             if self._finished:
                 self.thread.stop()
             elif not busy and self._queue.park_worker() and not self._step_clock.is_waiting:

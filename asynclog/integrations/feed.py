@@ -63,7 +63,7 @@ class Feed:
 
     def note_step(self, step: int | None) -> None:
         """Set the step for the script's own counts, timers and watches. None ends training."""
-        self.logger._recorder.clock.framework_step = step
+        self.logger._recorder.step_clock.framework_step = step
 
     def has_logged(self, name: str, step: int) -> bool:
         return self._last_steps.get(name) == step

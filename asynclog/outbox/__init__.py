@@ -39,7 +39,7 @@ class SinkStats(TypedDict):
 
 
 class Outbox:
-    """The worker calls `put`, `command`, `restart` and `watch`, and any thread the rest."""
+    """The worker calls `put`, `command`, `restart` and `warn_if_hung`, and any thread the rest."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Outbox:
         self.backlog.put_restart(Restart(binding.context, time.time()))
         self.sender.wake()
 
-    def watch(self) -> bool:
+    def warn_if_hung(self) -> bool:
         """Warn if the sink hangs. True if that may yet happen."""
         if self._is_hung() and not self._has_hung:
             self._has_hung = True

@@ -132,9 +132,10 @@ class Dispatcher:
         """Tell whether a backlog is full, and may not drop."""
         return any(each.backlog.full and not each.may_drop for each in self._outboxes)
 
-    def watch_sinks(self) -> bool:
+    def warn_of_hung_sinks(self) -> bool:
         """Warn of sinks that hang. Return True while there are some to watch."""
-        return any([each.watch() for each in self._outboxes])  # noqa: C419 (all must be asked)
+        may_hang = [each.warn_if_hung() for each in self._outboxes]
+        return any(may_hang)
 
     def push(
         self,

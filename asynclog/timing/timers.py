@@ -58,13 +58,13 @@ class _Timing(Task):
         self._recorder = recorder
         self._measure = measure
         self._step = step
-        self._calls = recorder.clock.calls((measure.source, measure.name))
+        self._steps = recorder.step_clock.steps_of((measure.source, measure.name))
         self._span_id = recorder.spans.of_caller()
         self._end: Any = None
         self._ms: float | None = None
         self._time = time.time()
         if step is None:
-            recorder.clock.begin(self._calls, self._set_step)
+            recorder.step_clock.begin(self._steps, self._set_step)
         self._clock = current_clock()
         self._start = self._clock.mark()
 
@@ -72,10 +72,10 @@ class _Timing(Task):
         end, recorder = self._clock.mark(), self._recorder
         with recorder.queue.lock:
             self._end = end
-            recorder.clock.end(self._calls, self._set_step, self._span_id, self._step)
+            recorder.step_clock.end(self._steps, self._set_step, self._span_id, self._step)
 
     def cancel(self) -> None:
-        self._recorder.clock.cancel(self._calls, self._set_step)
+        self._recorder.step_clock.cancel(self._steps, self._set_step)
 
     def _set_step(self, step: int) -> None:
         if self.position == UNQUEUED:
@@ -122,7 +122,7 @@ class Throughput(Task):
         self.wait = recorder.measure("track", f"{prefix}/data_wait")
         self.rate = recorder.measure("track", f"{prefix}/steps_per_second")
         self.totals = progress_bar.Totals()
-        self._calls = recorder.clock.calls((self.wait.source, self.wait.name))
+        self._steps = recorder.step_clock.steps_of((self.wait.source, self.wait.name))
 
     def batches(
         self, iterable: Iterable[T], total: int | None, move: Callable[[T], T] | None
@@ -142,29 +142,29 @@ class Throughput(Task):
     def _measure(
         self, iterable: Iterable[T], bar: progress_bar.Bar, move: Callable[[T], T] | None
     ) -> Generator[T, None, None]:
-        clock, step_clock, queue = current_clock(), self._recorder.clock, self._recorder.queue
+        clock, step_clock, queue = current_clock(), self._recorder.step_clock, self._recorder.queue
         requested, began = clock.mark(), time.perf_counter()
         try:
             for batch in iterable:
                 iteration = _Iteration(self, clock, requested, time.perf_counter() - began)
                 set_step = partial(self._set_step, iteration)
                 try:
-                    step_clock.begin(self._calls, set_step)
+                    step_clock.begin(self._steps, set_step)
                     yield batch if move is None else move(batch)
                 except BaseException:  # as when the loop breaks out
-                    step_clock.cancel(self._calls, set_step)
+                    step_clock.cancel(self._steps, set_step)
                     raise
                 bar.advance()
                 requested = iteration.done = clock.mark()
                 with queue.lock:
-                    step_clock.end(self._calls, set_step, self._span_id, iteration.step)
+                    step_clock.end(self._steps, set_step, self._span_id, iteration.step)
                 if clock.device is None and (clock := current_clock()).device is not None:
                     requested = clock.mark()  # the first step has only now started the device
                 began = time.perf_counter()
         finally:
             if self._shown and not queue.closed:
                 with queue.lock:  # the report needs every iteration
-                    self._calls.release(default=self._index)
+                    self._steps.release(default=self._index)
                     queue.submit(self)
 
     def _set_step(self, iteration: "_Iteration", step: int) -> None:

@@ -56,7 +56,7 @@ class Watcher:
         self._outputs = Outputs(model, modules, context, self._send_skipped)
         self._steppers: list[Stepper] = []
         self._optimizer_hooks = ExitStack()
-        self._steps = OptimizerSteps(clock := context.recorder.clock)
+        self._steps = OptimizerSteps(clock := context.recorder.step_clock)
 
         with ExitStack() as undo:
             undo.push(self._optimizer_hooks)

@@ -286,7 +286,7 @@ def test_steps_that_take_over_30_s(stand_still, logger, memory, history):
     for step in range(3):
         loop.run("TCFCF", [step])
         stand_still()
-        eventually(lambda: not logger._recorder.clock.is_waiting)
+        eventually(lambda: not logger._recorder.step_clock.is_waiting)
         loop.run("CFL", [step])
     assert_placed(history(), "TCCC", range(3))
 
@@ -362,5 +362,5 @@ def test_a_loop_that_sets_its_step_leaves_no_logs_behind(logger):
             logger.step = step
             for name in ("loss", "lr", "norm"):
                 logger.log(0, name=name)
-        [source] = logger._recorder.clock._sources
+        [source] = logger._recorder.step_clock._sources
         assert not source._others

@@ -97,7 +97,7 @@ def test_closing_takes_every_hook_off(memory, closes):
     assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
     assert not any(x._forward_hooks or vars(x._forward_hooks) for x in model.modules())
     assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
-    assert not logger._recorder.clock._sources
+    assert not logger._recorder.step_clock._sources
     with pytest.raises(AsyncLogError, match="closed"):
         logger.watch(model, optimizer)
 

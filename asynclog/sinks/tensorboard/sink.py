@@ -134,6 +134,7 @@ class TensorBoard(BuiltInSink):
             self._append(records.restart(x))
 
     def write(self, batch: Batch) -> Iterator[int]:
+        # `@guarded` runs this generator to its end before the call returns.
         self._config_tag.note(batch)
         self._axis_check.note(batch)
         if isinstance(self._output, GivenWriter) and self._output.overrides_add_scalar():
