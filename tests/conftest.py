@@ -161,3 +161,11 @@ def deterministic(monkeypatch):
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def fresh_gradient_state():
+    """A training that ends in an error leaves its loader in Accelerate's global state."""
+    yield
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        state.GradientState._reset_state()

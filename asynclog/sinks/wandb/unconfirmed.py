@@ -79,10 +79,10 @@ class Unconfirmed:
         """Wrap calls to wandb, and raise Gone if they can never work again."""
         if self._gone_because is not None:
             raise Gone(self._gone_because)
-        if self._has_lost_offline_file():
-            raise self._give_up("the offline run's directory was removed")
+        self._is_waiting = True
+        if self._has_lost_offline_file():  # the service lives, and can still finish the run
+            raise Gone("the offline run's directory was removed")
         try:
-            self._is_waiting = True
             yield
             self._is_waiting = False
         except Gone as error:
@@ -110,9 +110,13 @@ class Unconfirmed:
 
     def close(self) -> None:
         """Raise Gone unless the run's file has everything, except for a row that is still open."""
-        self.flush()
-        with self.watching():
-            self._confirm(is_last=True)
+        try:
+            self.flush()
+            with self.watching():
+                self._confirm(is_last=True)
+        except Gone:
+            self._close_file()
+            raise
         self._close_file()
 
     def _kept(self) -> list[Item]:
