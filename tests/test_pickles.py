@@ -220,6 +220,8 @@ def test_a_sink_keeps_its_arguments(load, release, kind, prefix, state, capsys):
 def test_an_mlflow_sink_keeps_its_arguments(load, release, name, store, monkeypatch):
     import mlflow
 
+    if release == "0.1" and "unused" not in name:
+        pytest.importorskip("mlflow.tracing.client")  # the pickle holds a client of MLflow 3
     sink, uris = load(name, objects.pickles_of_sinks, ("MLflow", "Wandb")), set()
     assert_keeps_its_own_attributes(sink, name.split()[0])
     monkeypatch.setattr(mlflow, "MlflowClient", lambda uri=None: uris.add(uri) or store)

@@ -350,8 +350,11 @@ def test_under_sync_tensorboard_each_value_arrives_once(tmp_path, imported_first
                     writer.add_scalar("loss", torch.tensor(float(step)), step)
         wandb.finish()
     """)
+    rows = wandb.rows(tmp_path)
     for name in ("train", "val"):
-        curve = wandb.curve(wandb.rows(tmp_path), f"{name}/loss")
+        own_axis = f"{name}/global_step"  # older releases of wandb give each directory one
+        axis = own_axis if any(own_axis in row for row in rows) else "global_step"
+        curve = wandb.curve(rows, f"{name}/loss", axis)
         assert curve == [(step, step) for step in range(20)]
 
 
