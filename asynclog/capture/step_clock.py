@@ -178,6 +178,7 @@ class MeasurementSteps:
         self.is_counter = isinstance(key, str)
         self.waiting: deque[_Waiting] = deque()
         self.running: dict[Callback, None] = {}  # blocks that have begun, and lack their step
+        self.default_step = 0  # while nothing has been logged. For `track`, the epoch's index
         self._clock, self._key = clock, key
         self.reset()
 
@@ -276,10 +277,10 @@ class MeasurementSteps:
                 f"this rank counts {self._key!r} but logs nothing, so each count is taken for "
                 "one step: set logger.step in the loop, or pass the step",
             )
-        # If nothing is ever logged, each is one step. Ranks must agree, and cannot wait to see.
+        # If nothing is ever logged, each count is one step. Ranks must agree, and cannot wait.
         never_logs = self._calls_since >= _MAX_MICRO_BATCHES if is_overdue else clock.has_ranks
-        pace = self._pace or (never_logs and not self._names)
-        before = self._logged_step if self._names else clock.steps.current_or(0) - 1
+        pace = self._pace or (never_logs and self.is_counter and not self._names)
+        before = self._logged_step if self._names else clock.steps.current_or(self.default_step) - 1
         if not (self._pace or is_overdue):
             before, self._calls_since = max(before, self.last_step), len(self.waiting)
         while self.waiting:

@@ -123,6 +123,7 @@ class Throughput(Task):
         self.rate = recorder.measure("track", f"{prefix}/steps_per_second")
         self.totals = progress_bar.Totals()
         self._steps = recorder.step_clock.steps_of((self.wait.source, self.wait.name))
+        self._steps.default_step = index
 
     def batches(
         self, iterable: Iterable[T], total: int | None, move: Callable[[T], T] | None

@@ -364,3 +364,18 @@ def test_a_loop_that_sets_its_step_leaves_no_logs_behind(logger):
                 logger.log(0, name=name)
         [source] = logger._recorder.step_clock._sources
         assert not source._others
+
+
+@pytest.mark.parametrize("logs_its_index", [True, False])
+def test_the_timings_of_a_long_epoch_without_logs_stay_at_its_index(
+    logger, history, logs_its_index
+):
+    for index in range(3):
+        with logger.epoch(index) as epoch:
+            for _ in epoch.track(range(2_500), quiet=True):
+                with logger.timer("forward"):
+                    pass
+            if logs_its_index:
+                logger.log({"accuracy": 0.5}, index)
+    for name in ("time/forward", "time/data_wait"):
+        assert [step for step, _ in history()[name]] == [0, 1, 2]
