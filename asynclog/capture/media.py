@@ -12,7 +12,7 @@ import torch
 
 from asynclog.capture.validation import (
     contiguous_in_any_order,
-    is_plain_contiguous,
+    is_plain_dense,
     plain_tensor,
     to_tensor,
 )
@@ -101,7 +101,7 @@ def _for_each_chunk(
 def kernel_histogram(value: Any, what: str, bins: int) -> Draft:
     """Do the same as `histogram`, but with our kernels if they can read the value."""
     if isinstance(value, torch.Tensor) and value.is_cuda and value.dtype in kernel.TYPES:
-        is_usual = is_plain_contiguous(value) and not value.is_neg()
+        is_usual = is_plain_dense(value) and not value.is_neg()
         tensor = value if is_usual else contiguous_in_any_order(as_tensor(value, what))
         if (counter := kernel.load(tensor.get_device())) is not None:
             try:

@@ -147,12 +147,13 @@ def contiguous(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_contiguous() else _prepare_for_copy(tensor).contiguous()
 
 
-def is_plain_contiguous(tensor: torch.Tensor) -> bool:
+def is_plain_dense(tensor: torch.Tensor, lowest_address: int = LOWEST_USUAL_ADDRESS) -> bool:
     """Test quickly whether a kernel may read all elements, at least one, from `data_ptr()` on."""
     try:
-        if type(tensor) not in PLAIN_TENSORS or not tensor.is_contiguous() or tensor.is_nested:
+        if type(tensor) not in PLAIN_TENSORS or tensor.is_nested:
             return False
-        return tensor.data_ptr() >= LOWEST_USUAL_ADDRESS and tensor.numel() > 0
+        is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+        return is_dense and tensor.data_ptr() >= lowest_address and tensor.numel() > 0
     except RuntimeError:  # no storage
         return False
 

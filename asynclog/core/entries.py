@@ -49,6 +49,8 @@ SPAN = "tag"
 WATERMARK = "tag"
 # - points: the number of the entry's window of `every` steps.
 WINDOW = "tag"
+# - watch: the number of the entry's step, among those that are released together.
+ROW = "tag"
 
 Entries = NDArray[np.void]
 Indices = NDArray[np.intp]

@@ -5,7 +5,7 @@ An API that is used only for speed has a fallback.
 
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -60,6 +60,26 @@ def negate_each(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def add_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_add_(targets, sources)
+
+
+def divide_each(tensors: list[torch.Tensor], divisor: float) -> list[torch.Tensor]:
+    return list(torch._foreach_div(tensors, divisor))
+
+
+def norm_of_each(
+    tensors: list[torch.Tensor], order: float, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(tensors, order, dtype))
+
+
+def count_nonfinite_in_each(tensors: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    """There is no `_foreach_isfinite`. But the sign of 1 / x is 0 only for inf, and for NaN."""
+    signs = list(torch._foreach_reciprocal(tensors))
+    torch._foreach_sign_(signs)
+    counts = norm_of_each(signs, 1, dtype)
+    torch._foreach_sub_(counts, [each.numel() for each in tensors])
+    torch._foreach_neg_(counts)
+    return counts
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -127,13 +147,13 @@ def _skip_frames_of(function: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
-def versions_of(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
-    """The list changes if a tensor is replaced or written to. FSDP2 writes to the local part."""
-    return [
+def versions_of(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, int, int]]:
+    """They change if a tensor is replaced or written to. FSDP2 writes to the local part."""
+    return (
         (id(each), each._version, getattr(each, "_local_tensor", each)._version)
         for each in tensors
         if not each.is_inference()
-    ]
+    )
 
 
 def is_being_exported() -> bool:

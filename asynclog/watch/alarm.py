@@ -13,8 +13,8 @@ from asynclog.core.tasks import TaskHandler
 from asynclog.device.torch_private import is_dtensor, was_compiled
 from asynclog.watch.heatmap import Mark
 from asynclog.watch.observer import Observer
-from asynclog.watch.statistics import Source, source_of
-from asynclog.watch.sums import Totals
+from asynclog.watch.statistics import source_of
+from asynclog.watch.totals import Source, Totals
 
 _MANY_PASSES = 1_000
 
@@ -92,7 +92,7 @@ class Alarm:
         modules: Sequence[str],
         forward_order: Sequence[int] | None,
     ) -> Origin | None:
-        if not self._is_armed or not any(each.nonfinite.any() for each in totals.values()):
+        if not self._is_armed or all(each.is_finite for each in totals.values()):
             return None
         if self._harmless and (outputs := totals.get("output")) is not None:
             counts = [layer not in self._harmless for layer in outputs.layer.tolist()]

@@ -1,9 +1,9 @@
 """The context holds what the parts of one watch need from their logger."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from asynclog.capture.recorder import Recorder
 from asynclog.core.entries import NO_STEP
@@ -11,7 +11,9 @@ from asynclog.core.names import Names
 from asynclog.core.state import State
 from asynclog.errors import AsyncLogError
 from asynclog.runtime.diagnostics import Diagnostics
-from asynclog.watch.sums import Piece, to_piece
+from asynclog.watch.kernel import Tensors
+from asynclog.watch.pieces import to_piece
+from asynclog.watch.sums import LayerNumbers, Sums
 
 # This sends what a graph has measured. It takes the replay's number, and its step if that is known.
 Replay = Callable[[int, int | None], None]
@@ -55,19 +57,29 @@ class Context:
     def warn_once(self, key: object, message: str) -> None:
         self.diagnostics.warn_once(("watch", self.scope, key), message)
 
-    def pieces(
-        self, what: str, tensors: Iterable[tuple[int, Tensor]], layer_names: Sequence[str]
-    ) -> list[Piece]:
-        """Take (layer, tensor) pairs. An unreadable tensor must not end the training."""
+    def measure(
+        self,
+        sums: Sums,
+        what: str,
+        layers: LayerNumbers,
+        tensors: Tensors,
+        layer_names: Sequence[str],
+    ) -> None:
+        """Add each tensor that exists. The caller holds the queue's lock, which guards the tables.
+
+        An unreadable tensor must not end the training.
+        """
         pieces = []
-        for layer, tensor in tensors:
+        for at in sums.add_usual(layers, tensors):
             try:
-                pieces.append(to_piece(tensor, layer))
+                if (tensor := tensors[at]) is not None and not is_lazy(tensor):
+                    pieces.append(to_piece(tensor, layers[at]))
             except (TypeError, ValueError) as error:
                 self.warn_once(
                     ("unreadable", what),
-                    f"watch leaves out the {what} of {layer_names[layer]!r}, and any like it, so "
-                    f"{'grad_norm/total and ' * (what == 'gradient')}the search for NaN must do "
+                    f"watch leaves out the {what} of {layer_names[layers[at]]!r}, and any like it, "
+                    f"so {'grad_norm/total and ' * (what == 'gradient')}the search for NaN must do "
                     f"without them: {str(error).partition(':')[0]}",
                 )
-        return pieces
+        if pieces:
+            sums.add(pieces)

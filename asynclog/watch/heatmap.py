@@ -53,13 +53,18 @@ class History:
         self.bins: list[Bin] = []
         self._steps_per_bin = 1
 
-    def add(self, step: int, row: Floats) -> None:
+    def add(self, steps: Sequence[int], rows: Floats) -> None:
         """A bin keeps each column's greatest decimal logarithm.
 
         That is inf for a value of NaN or inf, and NaN where there is no value.
         """
         with np.errstate(divide="ignore", invalid="ignore"):
-            logarithms = np.log10(np.where(np.isnan(row), np.inf, row)).astype(np.float32)
+            logarithms = np.log10(rows).astype(np.float32)
+        logarithms[np.isnan(rows)] = np.inf
+        for step, row in zip(steps, logarithms, strict=True):
+            self._add(step, row.copy())
+
+    def _add(self, step: int, logarithms: NDArray[np.float32]) -> None:
         bins = self.bins
         is_correction = bool(bins) and bins[-1].last_step == step
         new = Bin(step, step, not is_correction, logarithms)

@@ -16,7 +16,7 @@ import numpy as np
 from asynclog.core.entries import ENTRY, Entries, run_bounds
 from asynclog.core.exact import split, to_python
 from asynclog.core.metrics import Kind, Metric, Rule
-from asynclog.core.names import Names
+from asynclog.core.names import ID_COUNT, Names
 from asynclog.limits import MAX_STEP
 
 _STEP_TIMEOUT_S = 1_800.0  # far longer than a rank needs to send a step, unless Ctrl-C has lost it
@@ -68,6 +68,8 @@ class Matcher:
 
     def __init__(self, signals: Signals, quorum: Quorum) -> None:
         self._signals = signals
+        self._is_signal = np.zeros(ID_COUNT, bool)  # by id
+        self._is_signal[list(signals)] = True
         self._quorum = quorum
         self._pending: dict[int, _Pending] = {}  # by sequence number
         self._next = 0  # all sequence numbers below it are released
@@ -92,16 +94,14 @@ class Matcher:
         return due
 
     def _add(self, entries: Entries, now: float) -> None:
-        is_signal = np.isin(entries["name"], self._signals)
-        numbers = entries["step"]
+        is_signal, numbers = self._is_signal.take(entries["name"]), entries["step"]
         for start, end in pairwise(run_bounds(numbers, is_signal).tolist()):
-            part, number = entries[start:end], numbers.item(start)
-            if is_signal[start]:
-                values = to_python(part["value"], part["rest"])
-                for id, value in zip(part["name"].tolist(), values, strict=True):
-                    self._add_signal(id, number - (id == self._signals.passed), int(value), now)
-            elif number >= self._next:
-                self._pending.setdefault(number, _Pending(now)).parts.append(part)
+            if not is_signal.item(start) and (number := numbers.item(start)) >= self._next:
+                self._pending.setdefault(number, _Pending(now)).parts.append(entries[start:end])
+        signals = entries.compress(is_signal)
+        values = to_python(signals["value"], signals["rest"])
+        for (id, number), value in zip(signals[["name", "step"]].tolist(), values, strict=True):
+            self._add_signal(id, number - (id == self._signals.passed), int(value), now)
 
     def _add_signal(self, id: int, number: int, value: int, now: float) -> None:
         if number < self._next:
@@ -142,7 +142,4 @@ class Matcher:
 
 
 def _signal(ids: list[int], number: int, value: int) -> Entries:
-    entries = np.zeros(len(ids), ENTRY)
-    entries["name"], entries["step"], entries["weight"] = ids, number, 1
-    entries["value"], entries["rest"] = split(value)
-    return entries
+    return np.array([(id, 0, 0, number, 0, *split(value), 1, 0, 0) for id in ids], ENTRY)

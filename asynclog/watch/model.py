@@ -1,7 +1,11 @@
 """This module finds a model's modules and parameters, and measures the parameters by optimizer."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import chain
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +13,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from asynclog.capture.media import encodable
-from asynclog.device.torch_private import is_dtensor
+from asynclog.device.torch_private import add_each, is_dtensor, negate_each
 from asynclog.watch.context import Context
+from asynclog.watch.kernel import Tensors
+from asynclog.watch.pieces import count_shards
 from asynclog.watch.statistics import Layers
-from asynclog.watch.sums import Sums, count_shards
+from asynclog.watch.sums import LayerNumbers, Sums, Tables
 
 # Under these names, torch.compile, checkpointing and Lightning's Fabric hold what they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
 _ROOT = "model"
+
+# These run for each parameter at each step, and need no frame of Python.
+_gradient_of = attrgetter("grad")
+_exists = partial(is_not, None)
 
 
 class CannotWatch(TypeError, ValueError):
@@ -125,13 +135,23 @@ def _join(prefix: str, part: str) -> str:
 
 def holdings(optimizers: Sequence[Optimizer]) -> list[list[int]]:
     """Return the ids of each optimizer's parameters."""
-    return [[id(p) for group in x.param_groups for p in group["params"]] for x in optimizers]
+    return [list(map(id, _parameters_of(each))) for each in optimizers]
 
 
-def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+def gradients_of(optimizer: Optimizer) -> Iterator[Tensor]:
     """Unlike its model, an optimizer holds FSDP2's shards at all times."""
-    groups = optimizer.param_groups
-    return [grad for group in groups for p in group["params"] if (grad := p.grad) is not None]
+    return filter(_exists, map(_gradient_of, _parameters_of(optimizer)))
+
+
+def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return chain.from_iterable([group["params"] for group in optimizer.param_groups])
+
+
+class Selection(NamedTuple):
+    """These are some of a model's layers, with a tensor or None for each."""
+
+    layers: LayerNumbers
+    tensors: Tensors
 
 
 class Parameters:
@@ -142,21 +162,25 @@ class Parameters:
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         statistics: Sequence[str],
+        tables: Tables,
         context: Context,
     ) -> None:
         found = named_parameters(model).items()
         self.by_name = {name: p for name, p in found if p.is_floating_point() or p.is_complex()}
         self.holdings = holdings(optimizers)
-        self._tensors = tensors = list(self.by_name.values())
-        self._context = context
+        tensors = list(self.by_name.values())
+        self._tables, self._context = tables, context
+
+        def select(layers: Iterable[int]) -> Selection:
+            numbers = array("q", sorted(layers))
+            return Selection(numbers, tuple(tensors[layer] for layer in numbers))
 
         layer_of = {id(tensor): layer for layer, tensor in enumerate(tensors)}
         # For each optimizer: the layers that it steps, and those whose weights are measured then.
-        self._stepped = [
-            sorted({layer_of[x] for x in ids if x in layer_of}) for ids in self.holdings
-        ]
-        others = set(range(len(tensors))).difference(*self._stepped[1:])
-        self._weight_layers = [sorted({*self._stepped[0], *others}), *self._stepped[1:]]
+        first, *others = ({layer_of[x] for x in ids if x in layer_of} for ids in self.holdings)
+        self._stepped = list(map(select, [first, *others]))
+        self.weights = [select(first | set(layer_of.values()).difference(*others))]
+        self.weights += self._stepped[1:]
 
         shards = list(map(count_shards, tensors))
         if not context.has_ranks and max(shards, default=1) > 1:
@@ -170,34 +194,44 @@ class Parameters:
 
     @property
     def fits_each_optimizer(self) -> bool:
-        return all(self._stepped)
+        return all(each.layers for each in self._stepped)
 
-    def gradients(self, optimizer: int) -> list[tuple[int, Tensor]]:
-        tensors = self._tensors
-        return [
-            (x, grad) for x in self._stepped[optimizer] if (grad := tensors[x].grad) is not None
-        ]
+    def gradients(self, optimizer: int) -> Selection:
+        layers, weights = self._stepped[optimizer]
+        return Selection(layers, tuple(map(_gradient_of, weights)))
 
-    def weights(self, optimizer: int) -> list[tuple[int, Tensor]]:
-        tensors = self._tensors
-        return [
-            (x, tensors[x])
-            for x in self._weight_layers[optimizer]
-            if not nn.parameter.is_lazy(tensors[x])
-        ]
+    def last_gradient(self, optimizer: int) -> tuple[Tensor, Tensor] | None:
+        """Return the last weight that has a gradient, and that gradient."""
+        for weight in reversed(self._stepped[optimizer].tensors):
+            if weight is not None and (gradient := weight.grad) is not None:
+                return weight, gradient
+        return None
 
     def trained_weights(self, optimizer: int) -> dict[int, Tensor]:
-        return {layer: self.local(layer) for layer, _ in self.gradients(optimizer)}
+        """Return each weight that has a gradient, by layer."""
+        pairs = zip(*self._stepped[optimizer], strict=True)
+        return {layer: x for layer, x in pairs if x is not None and x.grad is not None}
 
-    def local(self, layer: int) -> Tensor:
-        """Return this rank's part of the layer's weight."""
-        weight: Any = self._tensors[layer].detach()
-        return weight.to_local() if is_dtensor(weight) else weight
-
-    def gradient_of(self, layer: int) -> Tensor | None:
-        return self._tensors[layer].grad
-
-    def measure(self, what: str, tensors: Iterable[tuple[int, Tensor]]) -> Sums:
-        sums = Sums(self._context.allows_kernel)
-        sums.add(self._context.pieces(what, tensors, self.layers.layer_names))
+    def measure(self, what: str, selection: Selection, in_capture: bool) -> Sums:
+        sums, context = Sums(self._tables, in_capture), self._context
+        with context.recorder.queue.lock:
+            context.measure(sums, what, *selection, self.layers.layer_names)
         return sums
+
+
+class Update:
+    """Finds how a step changes the weights, which takes a copy of them."""
+
+    def __init__(self, weights: dict[int, Tensor]) -> None:
+        self._weights = weights
+        with torch.no_grad():
+            self._changes = negate_each(self._local_parts())
+
+    def finish(self) -> Selection:
+        with torch.no_grad():
+            add_each(self._changes, self._local_parts())
+        return Selection(array("q", self._weights), tuple(self._changes))
+
+    def _local_parts(self) -> list[Tensor]:
+        weights: Iterable[Any] = self._weights.values()
+        return [each.to_local() if is_dtensor(each) else each for each in weights]

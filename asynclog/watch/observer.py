@@ -13,12 +13,26 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asynclog.core.batch import Item, batch_of
-from asynclog.core.entries import NO_ENTRIES, NO_STEP, Entries, combine_by_name, join, select
+from asynclog.core.entries import (
+    ENTRY,
+    NO_ENTRIES,
+    NO_STEP,
+    ROW,
+    Entries,
+    Indices,
+    combine,
+    combine_by_name,
+    join,
+    names_in,
+    run_bounds,
+    select,
+)
 from asynclog.core.exact import Floats
 from asynclog.core.media import Image, Media, Text
-from asynclog.core.metrics import Kind, Metric, watch_name, watch_total
+from asynclog.core.metrics import Kind, watch_name, watch_total
 from asynclog.core.names import ID_COUNT, MEASURED, Names, Rename, free_name
 from asynclog.limits import HOLD_S
 from asynclog.runtime.diagnostics import Diagnostics
@@ -91,6 +105,11 @@ class SpikeFinder:
         return tuple(layers[at] for at in order[: min(int(needed), _MOST_LAYERS)].tolist())
 
 
+class _Step(NamedTuple):
+    number: int
+    parts: list[Entries]
+
+
 class Observer:
     """Each watch has one. The worker owns it. Any thread may copy `spikes`, and call `picture`."""
 
@@ -103,13 +122,17 @@ class Observer:
         self._names = names
         self._diagnostics = diagnostics
         self._matcher = Matcher(self.signals, quorum)
-        [self._total_id] = names.register([watch_total(scope)])
+        self._total = np.zeros(1, ENTRY)  # each step gets this entry, and then its value
+        self._total["name"] = self._total_id = names.register([watch_total(scope)])[0]
+        self._total["rest"], self._total["weight"] = np.nan, 1
         # The newest step is held, since another optimizer may add to it.
-        self._step, self._entries = NO_STEP, NO_ENTRIES
+        self._newest = _Step(NO_STEP, [])
         self._held_until = math.inf  # inf once it is released
         # The spikes and the heat map need a step's values as a row, with a column for each metric.
-        self._columns: list[Metric] = []  # in the order in which they first had a value
+        # They are in the order in which they first had a value. The first, the total's, is unused.
+        self._columns = [watch_total(scope)._replace(statistic="")]
         self._column_of = np.full(ID_COUNT, -1, np.intp)  # by id
+        self._column_of[self._total_id] = 0
         self._norm_columns = np.empty(0, np.intp)  # those that make up the total
         self._norm_layers: list[str] = []
         self._finder = SpikeFinder()
@@ -134,21 +157,24 @@ class Observer:
 
     def push(self, entries: Entries, now: float, flush: bool, close: bool) -> list[Item]:
         """Take this watch's entries of all ranks, and return the items that are due."""
-        points: list[Entries] = []
+        steps: list[_Step] = []
         for step, parts in self._matcher.push(entries, now, flush, close):
-            if step == self._step:  # if that step is released already, this is a correction
-                parts = [self._entries, *parts]
-            elif self.is_holding:
-                points += self._release_step()
-            self._step, self._entries = step, combine_by_name(parts, self._names)
+            if step != self._newest.number:  # otherwise, if it is released, this is a correction
+                steps += [self._newest] * self.is_holding
+                self._newest = _Step(step, [self._total])
+            self._newest.parts.extend(parts)
             self._held_until = now + HOLD_S
         if self.is_holding and (flush or now >= self._held_until):
-            points += self._release_step()
+            steps.append(self._newest)
+            self._held_until = math.inf
+        points = self._to_points(steps) if steps else NO_ENTRIES
+        if len(self._newest.parts) > 2:  # a loop that stays at one step must not fill the memory
+            self._newest.parts[:] = [combine_by_name(self._newest.parts, self._names)]
 
-        items: list[Item] = [batch_of(join(points), self._names.table)] if points else []
+        items: list[Item] = [batch_of(points, self._names.table)] if len(points) else []
         items += self._texts
         self._texts = []
-        if points:
+        if len(points):
             self._draw_at = min(self._draw_at, now + self._draw_delay_s)
         is_last = close or (self._draws_soon and not self.is_holding)
         self._draws_soon &= not is_last
@@ -166,41 +192,51 @@ class Observer:
         base = 2 if source_of(statistic) == "weight" else 10  # weights change far less
         return heatmap.draw(self.name_for(statistic, ""), cells, self.mark, base)
 
-    def _release_step(self) -> list[Entries]:
-        """Return the held step's points, with the total first."""
-        self._held_until = math.inf
-        points = select(self._entries, self._entries["weight"] > _LEAST_WEIGHT)
-        if not len(points):
-            return []
-        points["step"] = self._step
-        row = self._to_row(points)
-        self._history.add(self._step, row)
-        total = points[-1:].copy()
-        total["name"], total["value"] = self._total_id, self._total_of(row[self._norm_columns])
-        return [points] if total["value"].item() == NO_VALUE else [total, points]
+    def _to_points(self, steps: Sequence[_Step]) -> Entries:
+        """Return these steps' points with their totals, and note them for spikes and heat maps."""
+        entries = join([part for step in steps for part in step.parts])
+        row = np.arange(len(steps)).repeat([sum(map(len, step.parts)) for step in steps])
+        entries[ROW] = row
+        keys = row * ID_COUNT + entries["name"]
+        if not (keys[1:] > keys[:-1]).all():
+            entries = combine(entries.take(keys.argsort(kind="stable")), self._names, ROW)
+        points = select(entries, entries["weight"] > _LEAST_WEIGHT)
+        row, numbers = points[ROW], np.array([step.number for step in steps])
+        points["step"] = numbers.take(row)
 
-    def _to_row(self, points: Entries) -> Floats:
-        ids = points["name"].astype(np.intp)
-        if len(new := ids[self._column_of[ids] < 0]):
-            self._column_of[new] = np.arange(len(new)) + len(self._columns)
-            self._columns += [self._names.metrics[id] for id in new.tolist()]
-            self._norm_columns = np.flatnonzero([x.statistic == "grad_norm" for x in self._columns])
-            self._norm_layers = [self._columns[at].source for at in self._norm_columns.tolist()]
-        row = np.full(len(self._columns), NO_VALUE)
-        row[self._column_of[ids]] = points["value"]
-        return row
+        columns = self._columns_of(points["name"])
+        table = np.full((len(steps), len(self._columns)), NO_VALUE)
+        table[row, columns] = points["value"]
+        (totals,) = (points["name"] == self._total_id).nonzero()
+        bounds = run_bounds(row)
+        has_points = np.diff(bounds) > 1  # other than the total
+        self._history.add(numbers[has_points].tolist(), table[has_points])
+        points["time"][totals] = np.maximum.reduceat(points["time"], bounds[:-1])
+        points["value"][totals] = self._totals_of(numbers.tolist(), table[:, self._norm_columns])
+        return select(points, points["value"] != NO_VALUE)
 
-    def _total_of(self, norms: Floats) -> float:
-        """Return the norm of all gradients, and report it if it is a spike."""
-        if not math.isfinite(largest := norms.max(initial=NO_VALUE).item()):
-            return float(largest)
+    def _columns_of(self, ids: NDArray[np.uint16]) -> Indices:
+        if (columns := self._column_of.take(ids)).min() >= 0:
+            return columns
+        new = names_in(ids[columns < 0])
+        self._column_of[new] = np.arange(len(new)) + len(self._columns)
+        self._columns += [self._names.metrics[id] for id in new]
+        self._norm_columns = np.flatnonzero([x.statistic == "grad_norm" for x in self._columns])
+        self._norm_layers = [self._columns[at].source for at in self._norm_columns.tolist()]
+        return self._column_of.take(ids)
+
+    def _totals_of(self, steps: Sequence[int], norms: Floats) -> Floats:
+        """Return the norm of each step's gradients, and report those that are spikes."""
+        largest = norms.max(1, initial=NO_VALUE)
         norms = np.maximum(norms, 0)
-        with np.errstate(over="ignore"):
-            total = float(np.hypot.reduce(norms))
-        if spike := self._finder.see(self._step, total, norms, self._norm_layers):
-            self.spikes.append(spike)
-            self.write_text("spikes", self._step, str(spike))
-        return total
+        with np.errstate(all="ignore"):  # it is scaled, so that no square overflows
+            totals = np.linalg.norm(norms / largest[:, None], axis=1) * largest
+        totals = np.where((largest > 0) & (largest < math.inf), totals, largest)
+        for step, total, row in zip(steps, totals.tolist(), norms, strict=True):
+            if spike := self._finder.see(step, total, row, self._norm_layers):
+                self.spikes.append(spike)
+                self.write_text("spikes", step, str(spike))
+        return totals
 
     def _pictures(self) -> list[Media]:
         """Draw one heat map each for the gradients, the weights, the updates and the outputs."""

@@ -1,6 +1,7 @@
 """These forward hooks measure modules' outputs, in eager and in compiled code alike."""
 
 import itertools
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -23,7 +24,8 @@ from asynclog.device.torch_private import (
     without_dispatch_modes,
 )
 from asynclog.watch.context import Context
-from asynclog.watch.sums import Sums, row_of
+from asynclog.watch.sums import Sums, Tables
+from asynclog.watch.torch_ops import fused_row_of
 
 _MOST_CALLS = 2**17  # in one step. Their rows take 6 MiB
 # Between the ops that it fuses, the compiler keeps these in float32. Passing such a tensor to our
@@ -37,8 +39,8 @@ _hooks: "WeakValueDictionary[int, _Hook]" = WeakValueDictionary()  # by hook id
 class Passes(Sums):
     """This holds the sums of one step's outputs, with a row for each call of a module."""
 
-    def __init__(self, allows_kernel: bool, step: int | None) -> None:
-        super().__init__(allows_kernel)
+    def __init__(self, tables: Tables, in_capture: bool, step: int | None) -> None:
+        super().__init__(tables, in_capture)
         self.step = step  # the loop's step at the last call
         self.seen_forward: set[int] = set()  # layers
         self.forward_order: list[int] | None = None  # of the layers, if the rows are in another
@@ -51,6 +53,7 @@ class Outputs:
         self,
         model: nn.Module,
         modules: dict[str, nn.Module],
+        tables: Tables,
         context: Context,
         send_skipped: Callable[[list[Passes], int], None],
     ) -> None:
@@ -60,7 +63,7 @@ class Outputs:
         self._model = model
         self._modules = modules
         self._layer_names = list(modules)
-        self._context = context
+        self._tables, self._context = tables, context
         self._send_skipped = send_skipped
         self._lock = context.recorder.queue.lock
         self._first_calls: dict[int, None] = {}  # layers, in the order of a forward pass
@@ -100,16 +103,17 @@ class Outputs:
             elif passes.forward_order is None:
                 # This is reentrant checkpointing, whose first pass looks like an evaluation.
                 passes.forward_order = [*self._first_calls, *range(len(self._layer_names))]
-            if passes.count >= _MOST_CALLS:
+            if len(passes.parts) >= _MOST_CALLS:
                 self._context.warn_once(
                     "too many outputs",
                     f"the watched modules were called {_MOST_CALLS:,} times with no optimizer "
                     "step, so their further outputs in this step are left out",
                 )
             elif size:
-                passes.add_row(layer, size, output)
+                passes.add_rows([layer], [size], output)
             else:
-                passes.add(self._context.pieces("output", [(layer, output)], self._layer_names))
+                layers = array("q", [layer])
+                self._context.measure(passes, "output", layers, (output,), self._layer_names)
 
     def _current_passes(self, in_capture: bool) -> Passes:
         """The loop has dropped a batch if its step has moved on, and no gradient is left."""
@@ -123,7 +127,7 @@ class Outputs:
             if is_dropped and own is not None and own >= 0 and not is_in_backward():
                 self._send_skipped([self._passes.pop(key)], own)
         if key not in self._passes:
-            self._passes[key] = Passes(self._context.allows_kernel, step)
+            self._passes[key] = Passes(self._tables, in_capture, step)
         return self._passes[key]
 
 
@@ -149,7 +153,7 @@ class _Hook:
         local: Any = tensor.detach()
         local = local.to_local() if is_dtensor(local) else local
         if local.dtype in _ROUNDED and local.numel() > 0:
-            _see_in_graph(self._hook_id, row_of(local), local.numel())
+            _see_in_graph(self._hook_id, fused_row_of(local), local.numel())
         else:
             _see_in_graph(self._hook_id, local, 0)
 

@@ -1,7 +1,7 @@
 """Two tasks bring the worker a measurement: first its sums, and later its step."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from asynclog.device.downloads import HostCopy
 from asynclog.watch.alarm import Alarm, Origin
 from asynclog.watch.observer import Observer
 from asynclog.watch.outputs import Passes
-from asynclog.watch.statistics import Layers, Source
-from asynclog.watch.sums import Sums, Table, Totals, to_totals
+from asynclog.watch.statistics import Layers
+from asynclog.watch.sums import Rows, Sums
+from asynclog.watch.totals import Download, Source, Totals
 
 # Below this scale, an overflow is not caused by the scale, and skipping cannot fix it.
 _LEAST_USEFUL_SCALE = 2.0**-10
@@ -38,11 +39,10 @@ class Measurement:
     found_inf: Tensor | None = None  # if the scaler left the skipping to the optimizer
     was_skipped: bool = False
 
-    def tables(self) -> Iterator[tuple[Source, Table]]:
-        for source, sums in self.sums.items():
-            yield from ((source, table) for table in sums.tables)
-        for passes in self.outputs:
-            yield from (("output", table) for table in passes.tables)
+    def rows(self) -> dict[Source, list[Rows]]:
+        rows = {source: sums.parts for source, sums in self.sums.items()}
+        rows["output"] = [part for passes in self.outputs for part in passes.parts]
+        return rows
 
 
 class Route(NamedTuple):
@@ -106,15 +106,16 @@ class _SumsTask(Task):
     def __init__(self, measurement: Measurement, route: Route) -> None:
         self.sequence_number: int | None = None  # if it makes points
         self.origin: Origin | None = None  # once it has run
-        m, tables = measurement, [each for each in measurement.tables() if each[1].rows]
-        of_scaler = {"scale": m.scale, "divisor": m.divisor, "found_inf": m.found_inf}
-        scalars = {name: x for name, x in of_scaler.items() if x is not None}
-        tensors = [*(table.sums for _, table in tables), *scalars.values()]
-        self.nbytes = sum(tensor.nbytes for tensor in tensors)
-        # No tensor counts as private, since each replay of a graph overwrites it.
-        self._tables = [(source, HostCopy(x.sums, False), x.rows) for source, x in tables]
-        self._scalars = {name: HostCopy(x, False) for name, x in scalars.items()}
-        self._events = list(map(devices.record_event, devices.devices_of(tensors)))
+        m, self._download = measurement, Download(measurement.rows())
+        self.nbytes, in_use = self._download.nbytes, self._download.devices
+        self._scalars: dict[str, HostCopy] = {}
+        for name in ("scale", "divisor", "found_inf"):
+            if (tensor := getattr(m, name)) is not None:
+                self._scalars[name] = HostCopy(
+                    tensor, False
+                )  # each replay of a graph overwrites it
+                in_use = in_use | devices.devices_of([tensor])
+        self._events = list(map(devices.record_event, in_use))
         self._route, self._parameters, self._modules = route, m.parameters, m.modules
         self._forward_order = next((x.forward_order for x in m.outputs if x.forward_order), None)
         self._was_skipped, self._time = m.was_skipped, time.time()
@@ -123,9 +124,9 @@ class _SumsTask(Task):
         return all(event.query() for event in self._events)
 
     def run(self, worker: TaskHandler) -> None:
-        totals = self._take_totals()
+        totals = self._download.take()
         scalars = {name: copy.take().item() for name, copy in self._scalars.items()}
-        has_overflowed = "scale" in scalars and "grad" in totals and totals["grad"].nonfinite.any()
+        has_overflowed = "scale" in scalars and "grad" in totals and not totals["grad"].is_finite
         is_skipped = self._was_skipped or scalars.get("found_inf") or has_overflowed
         taken = {of: x for of, x in totals.items() if not is_skipped or of in ("weight", "output")}
 
@@ -139,17 +140,10 @@ class _SumsTask(Task):
             worker.send_layers(entries)
             worker.send_layers(self._route.observer.signals.all_is_sent(self.sequence_number))
 
-    def _take_totals(self) -> dict[Source, Totals]:
-        by_source: dict[Source, list[Table]] = {}
-        for source, copy, rows in self._tables:
-            by_source.setdefault(source, []).append(Table(copy.take(), rows))
-        self._tables = []  # the step's task may keep this task for a long time
-        return {source: to_totals(tables) for source, tables in by_source.items()}
-
     def _to_entries(self, totals: dict[Source, Totals], divisor: float) -> Sequence[Entries]:
         parts: list[Entries] = []
         for source, each in totals.items():
-            if source == "grad":
+            if source == "grad" and divisor != 1:
                 each = each._replace(norm=each.norm / divisor, largest=each.largest / divisor)
             if source == "update":
                 parts.append(self._parameters.update_ratios(each, totals["weight"]))

@@ -6,18 +6,16 @@ norm times the square root of the number of shards. So shards add up, and replic
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from asynclog.core.entries import ENTRY, Entries
 from asynclog.core.exact import Floats
 from asynclog.core.metrics import Kind, Metric, Rule
 from asynclog.core.names import Names
-from asynclog.watch.sums import Totals
-
-Source = Literal["grad", "weight", "update", "output"]  # a statistic's name begins with it
+from asynclog.watch.totals import Source, Totals
 
 RULES = {
     "grad_norm": Rule.RMS,
@@ -83,8 +81,11 @@ class Layers:
                 for layer in layer_names
             ]
         )
-        by_statistic = np.array(ids, np.uint16).reshape(len(statistics), len(layer_names))
-        self._ids = dict(zip(statistics, by_statistic, strict=True))
+        # For each statistic, an entry for each layer that lacks only its value, step and time.
+        blanks = np.zeros(len(ids), ENTRY)
+        blanks["name"], blanks["weight"], blanks["rest"] = ids, 1, np.nan
+        by_statistic = blanks.reshape(len(statistics), len(layer_names))
+        self._blanks = dict(zip(statistics, by_statistic, strict=True))
 
     def entries(self, source: Source, totals: Totals) -> Iterator[Entries]:
         """Yield all statistics but `update_ratio`. The caller fills in the step and the time."""
@@ -92,9 +93,9 @@ class Layers:
         for statistic in self.statistics:
             match statistic.removeprefix(source):
                 case "_norm":
-                    yield self._entries(statistic, layer, totals.norm * self._roots[layer], 1)
+                    yield self._entries(statistic, layer, totals.norm * self._roots[layer])
                 case "_max":
-                    yield self._entries(statistic, layer, totals.largest, 1)
+                    yield self._entries(statistic, layer, totals.largest)
                 case "_zeros":
                     zeros = (size - totals.nonfinite - totals.nonzero) / np.maximum(size, 1)
                     yield self._entries(statistic, layer, zeros, size)
@@ -112,11 +113,12 @@ class Layers:
     def _entries(
         self,
         statistic: str,
-        layer: NDArray[np.intp],
-        value: Floats | float,
-        weight: Floats | float,
+        layer: NDArray[np.int64],
+        value: Floats,
+        weight: ArrayLike | None = None,
     ) -> Entries:
-        entries = np.zeros(len(layer), ENTRY)
-        entries["name"], entries["value"] = self._ids[statistic][layer], value
-        entries["weight"], entries["rest"] = np.maximum(weight, WEIGHTLESS), np.nan
+        entries = self._blanks[statistic].take(layer)
+        entries["value"] = value
+        if weight is not None:
+            entries["weight"] = np.maximum(weight, WEIGHTLESS)
         return entries

@@ -4,29 +4,22 @@ A step's gradients are measured at the end of the last backward pass that change
 clipping. If no pass did, they are measured at the step. `measure` overrides both.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from asynclog.device import devices
-from asynclog.device.torch_private import (
-    add_each,
-    count_autograd_nodes,
-    is_in_backward,
-    negate_each,
-    versions_of,
-)
+from asynclog.device.torch_private import count_autograd_nodes, is_in_backward, versions_of
 from asynclog.watch.context import Context
-from asynclog.watch.model import Parameters, gradients_of
+from asynclog.watch.model import Parameters, Update, gradients_of
 from asynclog.watch.outputs import Passes
 from asynclog.watch.reading import DeferredStep, Measurement
 from asynclog.watch.sums import Sums
-
-_ByLayer = list[tuple[int, Tensor]]
 
 
 class Owner(Protocol):
@@ -74,8 +67,8 @@ class _Step:
     is_repeat: bool  # it replaces an earlier measurement of the same step
     measurement: Measurement | None = None  # None for a step that `every` skips
     deferred: DeferredStep | None = None  # None until `_claim`, and in a capture
-    sample_gradient: _ByLayer = field(default_factory=list)  # shows if they are replaced
-    negated: dict[int, Tensor] = field(default_factory=dict)  # its weights, for `update_ratio`
+    sample: tuple[Tensor, Tensor] | None = None  # a weight and its gradient, which may be replaced
+    update: Update | None = None
 
 
 class Stepper:
@@ -119,8 +112,7 @@ class Stepper:
             self._is_unscaled and backward is None,
             is_repeat=earlier is not None and earlier.deferred is not None,
         )
-        gradients = parameters.gradients(self._index)
-        step.sample_gradient = gradients[-1:]
+        step.sample = parameters.last_gradient(self._index)
         if in_capture or self.is_due:
             step.measurement = measurement = owner.new_measurement()
             if earlier is not None and (replaced := earlier.measurement) is not None:
@@ -130,10 +122,11 @@ class Stepper:
             if backward is not None:
                 measurement.sums["grad"], measurement.divisor = backward.sums, self._divisor
             elif "grad" in owner.sources:
-                measurement.sums["grad"] = parameters.measure("gradient", gradients)
+                gradients = parameters.gradients(self._index)
+                measurement.sums["grad"] = parameters.measure("gradient", gradients, in_capture)
             if owner.sources & {"weight", "update"}:
-                weights = parameters.weights(self._index)
-                measurement.sums["weight"] = parameters.measure("weight", weights)
+                weights = parameters.weights[self._index]
+                measurement.sums["weight"] = parameters.measure("weight", weights, in_capture)
         self._step = step
         if len(owner.optimizers) == 1:  # with several, this one may not be the next to step
             self._claim(step)
@@ -152,7 +145,7 @@ class Stepper:
 
     def search_last_backward(self) -> None:
         """The loop may have stopped at its NaN, as `error_if_nonfinite` makes clipping do."""
-        if (backward := self._backward) is not None and self._gradients():
+        if (backward := self._backward) is not None and self._has_gradients():
             measurement = replace(self._owner.new_measurement(), makes_points=False)
             measurement.sums["grad"], measurement.scale = backward.sums, self._scale
             self._owner.new_deferred_step(self._index, False).send(measurement)
@@ -171,12 +164,12 @@ class Stepper:
         may_be_captured = self._context.graph.parts is not None
         if not (self.is_due or may_be_captured) or "grad" not in self._owner.sources:
             return None
-        if not (before := self._gradients()):  # the loop has dropped them
+        if not (before := list(self._gradients())):  # the loop has dropped them
             self._backward = None
         if not accumulates:
             return None
         # The list keeps them alive, so that no new gradient can have the id of an old one.
-        return partial(self._after_backward, self._count, before, versions_of(before))
+        return partial(self._after_backward, self._count, before, list(versions_of(before)))
 
     def see_scale(self, scale: Tensor) -> None:
         self._scale = scale
@@ -204,8 +197,7 @@ class Stepper:
             return
         self._claim(step)
         if step.measurement is not None and "update" in self._owner.sources:
-            weights = step.parameters.trained_weights(self._index)
-            step.negated = dict(zip(weights, negate_each(list(weights.values())), strict=True))
+            step.update = Update(step.parameters.trained_weights(self._index))
 
     def see_extra_pass(self) -> None:
         self._owner.note_extra_pass()
@@ -217,34 +209,38 @@ class Stepper:
             return
         if (measurement := step.measurement) is not None:
             measurement.found_inf, measurement.was_skipped = found_inf, is_skipped
-            if (changes := step.negated) and not is_skipped:
-                add_each(list(changes.values()), list(map(step.parameters.local, changes)))
-                measurement.sums["update"] = step.parameters.measure("update", changes.items())
+            if step.update is not None and not is_skipped:
+                sums = step.parameters.measure("update", step.update.finish(), step.in_capture)
+                measurement.sums["update"] = sums
         self._claim(step)
         self._send(step)
         if not step.in_capture:
             self._count += 1
             self._owner.note_step()
 
-    def _gradients(self) -> list[Tensor]:
+    def _gradients(self) -> Iterator[Tensor]:
         return gradients_of(self._owner.optimizers[self._index])
 
-    def _after_backward(self, count: int, before: list[Tensor], versions: object) -> None:
+    def _has_gradients(self) -> bool:
+        return next(self._gradients(), None) is not None
+
+    def _after_backward(self, count: int, before: list[Tensor], versions: Sequence[object]) -> None:
         if count != self._count:  # the optimizer has stepped inside the pass
             return
-        if versions_of(self._gradients()) == versions or not self._context.is_open:
+        pairs = zip_longest(versions_of(self._gradients()), versions)
+        if all(now == then for now, then in pairs) or not self._context.is_open:
             return
         self._backward = self._divisor = None
         if (in_capture := devices.in_capture()) and self._context.graph.parts is None:
             self._replayed.append(None)  # without `logger.capture()`, the graph is left as it is
         elif in_capture or self.is_due:
             parameters = self._owner.current_parameters()
-            sums = parameters.measure("gradient", parameters.gradients(self._index))
+            sums = parameters.measure("gradient", parameters.gradients(self._index), in_capture)
             self._backward = _Backward(parameters, sums, in_capture)
 
     def _last_backward(self) -> _Backward | None:
         """Return the backward pass that made this step's gradients, if that is known."""
-        if is_in_backward() or not self._gradients():
+        if is_in_backward() or not self._has_gradients():
             return None
         if self._backward is not None and self._backward.in_capture == devices.in_capture():
             return self._backward
@@ -272,10 +268,10 @@ class Stepper:
         return is_after_another and count_autograd_nodes() != owner.nodes_at_last_step
 
     def _has_new_gradients(self, step: _Step) -> bool:
-        is_replaced = (
-            step.parameters.gradient_of(x) is not grad for x, grad in step.sample_gradient
-        )
-        return count_autograd_nodes() != step.nodes and any(is_replaced)
+        if step.sample is None or count_autograd_nodes() == step.nodes:
+            return False
+        weight, gradient = step.sample
+        return weight.grad is not gradient
 
     def _send_if_abandoned(self, is_new_attempt: bool = False) -> None:
         """The loop may have measured a step, skipped it, and gone on to the next.

@@ -1,14 +1,14 @@
 // Adds the elements of many tensors to a table that has a row for each, reading each element once.
 //
-// A block takes one chunk of one tensor, and adds to that tensor's row with atomics. So launches
-// may add to a row from any stream, and need no scratch memory. sums.py has the same in torch ops.
+// A block takes one chunk of one tensor, and adds to that tensor's row with atomics. So a launch
+// needs no scratch memory. torch_ops.py has the same for other devices.
 // After a change, run scripts/build-kernels.
 
 #include <cuda_fp16.h>
 
 using Word = unsigned long long;
 
-// kernel.py has these too.
+// kernel.py and ../capture/c/watch.c have these too.
 constexpr int THREADS = 256;
 constexpr Word CHUNK = 32768;  // elements
 constexpr int MOST_TENSORS = 168;  // a launch's arguments are limited to 4 KB
@@ -16,10 +16,12 @@ constexpr int MOST_TENSORS = 168;  // a launch's arguments are limited to 4 KB
 constexpr int LOADS = 4;  // of 16 bytes, that a thread has in flight at once
 constexpr unsigned WHOLE_WARP = ~0u;
 
-// The columns of sums.py. float64 holds any sum of squared float32s, so `scaled_squares` stays 0.
+// The columns of torch_ops.py. float64 holds any sum of squared float32s, so `scaled_squares` stays 0.
 struct Row { double squares, scaled_squares, largest, nonzero, nans, infinities; };
-struct Tensor { const void *address; Word size; unsigned first_block, row; };
-struct Arguments { Row *table; Word count; Tensor tensors[MOST_TENSORS]; };
+enum Type : unsigned { FLOAT32, FLOAT16, BFLOAT16 };
+// An absent tensor has no blocks, so its `first_block` is also that of the next.
+struct Tensor { const void *address; Word size; unsigned first_block; Type type; };
+struct Arguments { Row *rows; Word count; Tensor tensors[MOST_TENSORS]; };
 
 // Of the elements that one thread has read.
 struct Sums {
@@ -124,8 +126,7 @@ __device__ void add_to_row(Sums sums, Row &row) {
     if (sums.infinities) atomicAdd(&row.infinities, double(sums.infinities));
 }
 
-template <typename Element>
-__device__ __forceinline__ void add_tensors(const Arguments &arguments) {
+extern "C" __global__ void add_tensors(const Arguments arguments) {
     unsigned low = 0, high = arguments.count;  // bisect for this block's tensor
     while (high - low > 1) {
         unsigned middle = (low + high) / 2;
@@ -134,12 +135,12 @@ __device__ __forceinline__ void add_tensors(const Arguments &arguments) {
     }
     Tensor tensor = arguments.tensors[low];
     Word start = (blockIdx.x - tensor.first_block) * CHUNK;
-    const Element *elements = static_cast<const Element *>(tensor.address) + start;
-    add_to_row(read_chunk(elements, min(tensor.size - start, CHUNK)), arguments.table[tensor.row]);
-}
-
-extern "C" {
-__global__ void sum_float32(const Arguments arguments) { add_tensors<float>(arguments); }
-__global__ void sum_float16(const Arguments arguments) { add_tensors<__half>(arguments); }
-__global__ void sum_bfloat16(const Arguments arguments) { add_tensors<BFloat16>(arguments); }
+    unsigned size = min(tensor.size - start, CHUNK);
+    Sums sums;
+    switch (tensor.type) {
+        case FLOAT32: sums = read_chunk((const float *)tensor.address + start, size); break;
+        case FLOAT16: sums = read_chunk((const __half *)tensor.address + start, size); break;
+        case BFLOAT16: sums = read_chunk((const BFloat16 *)tensor.address + start, size); break;
+    }
+    add_to_row(sums, arguments.rows[low]);
 }

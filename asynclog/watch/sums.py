@@ -1,206 +1,136 @@
 """Every statistic follows from a few sums over a tensor's elements, which its device computes.
 
 Each tensor that is measured gets a row of a table there. sums.cu fills it on NVIDIA GPUs, and
-`_sum_by_torch` elsewhere.
+`torch_ops` elsewhere.
 """
 
-import itertools
-import math
+from array import array
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from asynclog.capture.media import chunks
-from asynclog.capture.validation import contiguous_in_any_order, is_plain_contiguous, plain_tensor
-from asynclog.core.exact import Floats
+from asynclog.capture.validation import LOWEST_USUAL_ADDRESS, is_plain_dense
 from asynclog.device import devices, driver
-from asynclog.device.ring import DTYPES
-from asynclog.device.torch_private import is_dtensor, raw_stream, sparse_parts
-from asynclog.watch import kernel
+from asynclog.device.torch_private import raw_stream, without_dispatch_modes
+from asynclog.watch import kernel, torch_ops
+from asynclog.watch.pieces import Piece
+from asynclog.watch.torch_ops import COLUMNS
 
-# A table has these columns. The first four cover only the finite elements.
-COLUMNS = SQUARES, SCALED_SQUARES, LARGEST, NONZERO, NANS, INFINITIES = range(6)
-# Elements are divided by this for SCALED_SQUARES, which is used if SQUARES has overflowed.
-_DIVISORS = {torch.float64: 2.0**600, torch.float32: 2.0**90}
-_LEAST_ROWS = 64  # of a table
-_FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
+LayerNumbers: TypeAlias = "array[int]"  # of the type "q"
 
-# Each row has its position in the order of measuring, and its piece's layer and size.
-Rows = list[tuple[int, int, int]]
+# Making a table costs as much as a launch, so it serves several steps. A graph has its own.
+_ROWS, _ROWS_IN_A_GRAPH = 4096, 256
+ROW_BYTES = 8 * len(COLUMNS)  # in float64
 
 
-class Piece(NamedTuple):
-    """A piece holds this rank's elements of a tensor, ready to be measured."""
+class Table:
+    """Holds rows of zeros on a device. One stream uses each row, once."""
 
-    layer: int
-    size: int  # how many elements it represents. A sparse tensor's zeros are not in `elements`
-    elements: Tensor  # plain, real, contiguous and not empty
-
-
-class Table(NamedTuple):
-    sums: Tensor
-    rows: Rows  # the rows in use
-
-
-class Totals(NamedTuple):
-    """These are the sums on the host, as columns, in the order of measuring.
-
-    `norm` and `largest` are NaN if an element is, and otherwise inf if one is infinite.
-    """
-
-    layer: NDArray[np.intp]
-    size: Floats
-    norm: Floats
-    largest: Floats
-    nonzero: Floats
-    nans: Floats
-    infinities: Floats
-
-    @property
-    def nonfinite(self) -> Floats:
-        return self.nans + self.infinities
+    def __init__(self, device: torch.device, rows: int, launcher: kernel.Kernel | None) -> None:
+        # A dispatch mode could give a fake tensor, whose address the kernel would write to.
+        with torch.inference_mode(False), without_dispatch_modes() if launcher else nullcontext():
+            dtype = devices.widest_float(device)
+            self.sums = torch.zeros((rows, len(COLUMNS)), dtype=dtype, device=device)
+        self.address, self.rows, self.used = self.sums.data_ptr(), rows, 0
+        self.kernel = launcher
 
 
-def to_piece(tensor: Tensor, layer: int) -> Piece:
-    """Raise TypeError or ValueError if the tensor cannot be read."""
-    if is_dtensor(tensor):
-        tensor = _local(tensor)
-    if is_plain_contiguous(tensor) and tensor.dtype in _FLOATS:
-        return Piece(layer, tensor.numel(), tensor)
-    tensor = tensor.detach()
-    if tensor.is_nested:
-        tensor = tensor.contiguous().values()
-    size = tensor.numel()
-    if tensor.layout is not torch.strided:
-        tensor = _summed_values(tensor) if tensor.is_sparse else tensor.values()
-    tensor = plain_tensor(tensor.abs() if tensor.is_complex() else tensor, "it")
-    # An empty shard must still count in the ranks' mean, so it gets one zero.
-    return Piece(
-        layer, size, contiguous_in_any_order(tensor) if tensor.numel() else tensor.new_zeros(1)
-    )
+class Tables:
+    """Hands out rows. Only one thread at a time may use it."""
 
-
-def count_shards(tensor: Any) -> int:
-    """Return the number of distinct parts of the tensor over all ranks."""
-    if not is_dtensor(tensor):
-        return 1
-    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
-    return math.prod(size for placement, size in spread if not placement.is_replicate())
-
-
-def _local(tensor: Any) -> Tensor:
-    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
-    if any(size > 1 and placement.is_partial() for placement, size in spread):
-        raise ValueError(
-            "it is a sum that the ranks have yet to take, as under SequenceParallel. To count such "
-            "gradients, redistribute them to Replicate() after backward, and call watch.measure()"
-        )
-    with torch.no_grad():
-        return tensor.to_local()
-
-
-def _summed_values(sparse: Tensor) -> Tensor:
-    """Return the values of `coalesce()`, among zeros. `coalesce()` itself would wait."""
-    indices, values = sparse_parts(sparse)
-    if sparse.is_coalesced() or not len(values):
-        return values
-    offsets, *others = indices
-    for length, index in zip(sparse.shape[1:], others, strict=False):
-        offsets = offsets * length + index
-    ordered = offsets.sort().values
-    wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    return torch.zeros_like(wide).index_add_(0, torch.searchsorted(ordered, offsets), wide)
-
-
-class Sums:
-    """This collects the sums of tensors in tables. Only one thread at a time may use it."""
-
-    def __init__(self, allows_kernel: bool) -> None:
-        self.tables: list[Table] = []
-        self.count = 0
-        self._allows_kernel = allows_kernel
+    def __init__(self, allows_kernel: bool, counts_nonzero: bool, rows: int = _ROWS) -> None:
+        self.allows_kernel, self.counts_nonzero = allows_kernel, counts_nonzero
+        self._rows = rows
         # By device and stream, as one stream does not wait for another to clear its table.
         self._open: dict[tuple[torch.device, int], Table] = {}
 
+    def take(self, like: Tensor, count: int) -> tuple[Table, int]:
+        """Return a table on this tensor's device, and the first of `count` unused rows."""
+        device = like.device
+        key = device, raw_stream(device.index) if like.is_cuda else 0
+        table = self._open.get(key)
+        if table is None or table.used + count > table.rows:
+            launcher = self._new_kernel(*key) if table is None else table.kernel
+            table = self._open[key] = Table(device, max(count, self._rows), launcher)
+        table.used += count
+        return table, table.used - count
+
+    def _new_kernel(self, device: torch.device, stream: int) -> kernel.Kernel | None:
+        module = kernel.load(device.index) if self.allows_kernel and device.type == "cuda" else None
+        return None if module is None else kernel.Kernel(module, stream)
+
+
+class Rows(NamedTuple):
+    """These are neighbouring rows of a table."""
+
+    table: Table
+    first: int
+    layers: LayerNumbers
+    sizes: bytes  # an int64 for each row. It is `kernel.ABSENT` if the row has no tensor
+
+
+class Sums:
+    """Measures tensors as they are now, in stream order. Only one thread at a time may use it."""
+
+    def __init__(self, tables: Tables, in_capture: bool) -> None:
+        self.parts: list[Rows] = []
+        if in_capture:  # the graph must clear these rows itself, at each replay
+            tables = Tables(tables.allows_kernel, tables.counts_nonzero, _ROWS_IN_A_GRAPH)
+        self._tables = tables
+
+    def add_usual(self, layers: LayerNumbers, tensors: kernel.Tensors) -> list[int]:
+        """Skip each None, and measure what the kernel can read. Return the other indices."""
+        others: list[int] = []
+        for first in range(0, len(tensors), kernel.MOST_TENSORS):
+            end = first + kernel.MOST_TENSORS
+            some = tensors[first:end]
+            rows, left = self._launch(layers[first:end], some, LOWEST_USUAL_ADDRESS)
+            if rows is not None:
+                self.parts.append(rows)
+            if left:
+                others += [first + at for at in left]
+        return others
+
     def add(self, pieces: Sequence[Piece]) -> None:
-        """Measure the pieces as they are now, in stream order."""
         groups: dict[tuple[torch.device, torch.dtype], list[Piece]] = {}
         for piece in pieces:
             groups.setdefault((piece.elements.device, piece.elements.dtype), []).append(piece)
-        for (device, _), group in groups.items():
-            table = self._table_with_room(device, len(group))
-            layers, sizes, tensors = zip(*group, strict=True)
-            for at in range(0, len(group), kernel.MOST_TENSORS):
-                some = tensors[at : at + kernel.MOST_TENSORS]
-                self._fill(table.sums, len(table.rows) + at, some)
-            table.rows.extend(zip(itertools.count(self.count), layers, sizes))
-            self.count += len(group)
+        for group in groups.values():
+            most = kernel.MOST_TENSORS if self._tables.allows_kernel else len(group)
+            for first in range(0, len(group), most):
+                self._add_alike(*zip(*group[first : first + most], strict=True))
 
-    def add_row(self, layer: int, size: int, row: Tensor) -> None:
-        """Add a row that `row_of` has made."""
-        table = self._table_with_room(row.device, 1)
-        table.sums[len(table.rows)].copy_(row)
-        table.rows.append((self.count, layer, size))
-        self.count += 1
+    def add_rows(self, layers: Sequence[int], sizes: Sequence[int], rows: Tensor) -> None:
+        """Add rows that `torch_ops` has made."""
+        table, first = self._tables.take(rows, len(layers))
+        table.sums[first : first + len(layers)].copy_(rows)
+        self.parts.append(Rows(table, first, array("q", layers), array("q", sizes).tobytes()))
 
-    def _table_with_room(self, device: torch.device, rows: int) -> Table:
-        key = device, raw_stream(device.index) if device.type == "cuda" else 0
-        table = self._open.get(key)
-        if table is None or len(table.rows) + rows > table.sums.shape[0]:
-            shape = max(rows, self.count, _LEAST_ROWS), len(COLUMNS)
-            sums = torch.zeros(shape, dtype=devices.widest_float(device), device=device)
-            self.tables.append(table := Table(sums, []))
-            self._open[key] = table
-        return table
+    def _add_alike(
+        self, layers: Sequence[int], sizes: Sequence[int], tensors: tuple[Tensor, ...]
+    ) -> None:
+        rows, left = self._launch(array("q", layers), tensors, 1)  # a piece's address is checked
+        if rows is None or left:
+            self.add_rows(layers, sizes, torch_ops.rows_of(tensors, self._tables.counts_nonzero))
+        else:
+            self.parts.append(rows._replace(sizes=array("q", sizes).tobytes()))
 
-    def _fill(self, sums: Tensor, first: int, tensors: Sequence[Tensor]) -> None:
-        fits = self._allows_kernel and sums.is_cuda and tensors[0].dtype in kernel.KERNELS
-        if fits and (module := kernel.load(sums.get_device())) is not None:
-            with suppress(driver.DriverError):  # if the device has failed, torch will say how
-                return kernel.launch(module, sums, first, tensors)
-        for row, tensor in enumerate(tensors, first):
-            _sum_by_torch(tensor.detach(), sums[row])
-        return None
-
-
-def row_of(tensor: Tensor) -> Tensor:
-    """Compute the sums with torch ops that never wait, and that the compiler can fuse."""
-    dtype = devices.widest_float(tensor.device)
-    wide = tensor.to(dtype)
-    finite = wide.nan_to_num(0.0, 0.0, 0.0).abs()
-    squares = finite.square().sum()
-    can_overflow = tensor.dtype == torch.float64 or dtype == torch.float32
-    scaled = (finite / _DIVISORS[dtype]).square().sum() if can_overflow else squares * 0
-    counts = [mask.sum().to(dtype) for mask in (finite != 0, wide.isnan(), wide.isinf())]
-    return torch.stack([squares, scaled, finite.max(), *counts])
-
-
-def _sum_by_torch(tensor: Tensor, row: Tensor) -> None:
-    """Sum one chunk at a time, as the temporaries are several times as large as the input."""
-    first, *others = chunks(tensor.view(-1))
-    row.copy_(row_of(first))
-    for more in map(row_of, others):
-        largest = more[LARGEST].maximum(row[LARGEST])
-        row += more
-        row[LARGEST] = largest
-
-
-def to_totals(tables: Sequence[Table]) -> Totals:
-    """The tables must be on the host, and have at least one row."""
-    parts = []
-    for table in tables:
-        sums = table.sums.numpy()[: len(table.rows)].astype(np.float64).T
-        with np.errstate(over="ignore"):
-            scaled_norm = np.sqrt(sums[SCALED_SQUARES]) * _DIVISORS[table.sums.dtype]
-        norm = np.where(np.isinf(sums[SQUARES]), scaled_norm, np.sqrt(sums[SQUARES]))
-        bad = np.where(sums[NANS] > 0, np.nan, np.where(sums[INFINITIES] > 0, np.inf, 0))
-        columns = [np.transpose(table.rows), norm + bad, sums[LARGEST] + bad, sums[NONZERO:]]
-        parts.append(np.vstack(columns))
-    joined = np.hstack(parts)
-    layers, *others = joined[1:, joined[0].argsort()]
-    return Totals(layers.astype(np.intp), *others)
+    def _launch(
+        self, layers: LayerNumbers, tensors: kernel.Tensors, lowest_address: int
+    ) -> tuple[Rows | None, list[int]]:
+        """Launch on the first plain tensor's GPU. Return the indices of the tensors left, too."""
+        for like in tensors if self._tables.allows_kernel else ():
+            if like is not None and like.is_cuda and is_plain_dense(like, lowest_address):
+                table, first = self._tables.take(like, len(tensors))
+                if table.kernel is not None:
+                    rows = table.address + first * ROW_BYTES
+                    try:
+                        sizes, left = table.kernel.launch(rows, tensors, lowest_address)
+                        return Rows(table, first, layers, sizes), left
+                    except driver.DriverError:  # if the device has failed, torch will say how
+                        pass
+                break
+        return None, [at for at, each in enumerate(tensors) if each is not None]

@@ -23,6 +23,7 @@ from asynclog.watch.outputs import Outputs, Passes
 from asynclog.watch.reading import DeferredStep, Measurement, Route
 from asynclog.watch.statistics import Layers, source_of
 from asynclog.watch.stepper import Stepper
+from asynclog.watch.sums import Tables
 
 _GRACE_STEPS = 10  # for each watched module to be called
 _LOCK_PATIENCE_S = 2.0
@@ -53,7 +54,8 @@ class Watcher:
         self._modules = Layers(
             list(modules), [1] * len(modules), of_outputs, context.scope, context.names
         )
-        self._outputs = Outputs(model, modules, context, self._send_skipped)
+        self._tables = Tables(context.allows_kernel, counts_nonzero="grad_zeros" in statistics)
+        self._outputs = Outputs(model, modules, self._tables, context, self._send_skipped)
         self._steppers: list[Stepper] = []
         self._optimizer_hooks = ExitStack()
         self._steps = OptimizerSteps(clock := context.recorder.step_clock)
@@ -74,7 +76,7 @@ class Watcher:
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Watch the steps of these optimizers, in place of any earlier ones."""
-        parameters = Parameters(self.model, optimizers, self._of_parameters, self._context)
+        parameters = self._find_parameters(optimizers)
         if not parameters.fits_each_optimizer and not is_fully_sharded(self.model):
             kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
             raise CannotWatch(
@@ -142,8 +144,7 @@ class Watcher:
     def current_parameters(self) -> Parameters:
         """Until the first step, FSDP2 may show whole parameters in place of its shards."""
         if not self.steps_done or holdings(self.optimizers) != self._parameters.holdings:
-            arguments = self.model, self.optimizers, self._of_parameters, self._context
-            self._parameters = Parameters(*arguments)
+            self._parameters = self._find_parameters(self.optimizers)
         return self._parameters
 
     def new_measurement(self) -> Measurement:
@@ -176,6 +177,9 @@ class Watcher:
     def note_extra_pass(self) -> None:
         self.take_outputs(in_capture=False)
         self._steps.ignore_nodes()
+
+    def _find_parameters(self, optimizers: Sequence[Optimizer]) -> Parameters:
+        return Parameters(self.model, optimizers, self._of_parameters, self._tables, self._context)
 
     def _send_replay(
         self, measurement: Measurement, optimizer: int | None, replay_number: int, step: int | None

@@ -31,9 +31,9 @@ def measurements(monkeypatch):
     """Gets one item whenever gradients are measured."""
     found, measure = [], Parameters.measure
 
-    def counted(self, what, tensors):
+    def counted(self, what, *others):
         found.extend([what] * (what == "gradient"))
-        return measure(self, what, tensors)
+        return measure(self, what, *others)
 
     monkeypatch.setattr(Parameters, "measure", counted)
     return found

@@ -2,31 +2,44 @@
 
 import hashlib
 import math
+import struct
+from array import array
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import asynclog
-from asynclog.watch import kernel, sums
-from asynclog.watch.sums import to_piece
+from asynclog.capture import extension
+from asynclog.capture.validation import LOWEST_USUAL_ADDRESS
+from asynclog.device import driver
+from asynclog.watch import kernel, sums, torch_ops
+from asynclog.watch.pieces import to_piece
+from asynclog.watch.totals import Download, Totals
 from support.waits import no_syncs
 from support.watching import elements, largest, norm
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
+def totals_of(tensors, device, allows_kernel):
+    taken = sums.Sums(sums.Tables(allows_kernel, counts_nonzero=True), in_capture=False)
+    with no_syncs(device):
+        others = taken.add_usual(array("q", range(len(tensors))), tuple(tensors))
+        taken.add([to_piece(tensors[at], at) for at in others])
+        download = Download({"grad": taken.parts})
+    torch.get_device_module(device).synchronize()
+    *columns, is_finite = found = download.take()["grad"]
+    return Totals(*(column[found.layer.argsort()] for column in columns), is_finite)
+
+
 @pytest.fixture
 def measure(real_device, request):
-    def totals(tensors):
-        taken = sums.Sums(allows_kernel=request.node.callspec.params["real_device"] == "kernel")
-        with no_syncs(real_device):
-            taken.add([to_piece(tensor, layer) for layer, tensor in enumerate(tensors)])
-        found = sums.to_totals([each._replace(sums=each.sums.cpu()) for each in taken.tables])
-        return sums.Totals(*(column[found.layer.argsort()] for column in found))
-
-    return totals
+    allows_kernel = request.node.callspec.params["real_device"] == "kernel"
+    return partial(totals_of, device=real_device, allows_kernel=allows_kernel)
 
 
 def check(totals, tensors):
@@ -35,8 +48,9 @@ def check(totals, tensors):
     np.testing.assert_array_equal(totals.largest, [largest(x) for x in tensors])
     dense = list(map(elements, tensors))
     assert totals.nonzero.tolist() == [int(x[x.isfinite()].count_nonzero()) for x in dense]
-    assert totals.nans.tolist() == [int(x.isnan().sum()) for x in dense]
-    assert totals.infinities.tolist() == [int(x.isinf().sum()) for x in dense]
+    assert totals.nonfinite.tolist() == [int((~x.isfinite()).sum()) for x in dense]
+    assert (totals.nans > 0).tolist() == [bool(x.isnan().any()) for x in dense]
+    assert totals.is_finite == all(x.isfinite().all() for x in dense)
 
 
 @pytest.mark.parametrize("is_finite", [False, True])
@@ -101,15 +115,115 @@ def test_counts_are_exact_past_what_float32_can_count(real_device, measure):
     assert totals.norm == pytest.approx(math.sqrt(size - 3 + 9), rel=1e-12)
 
 
+@pytest.mark.parametrize("spoiler", [1, math.inf, math.nan])
+def test_torch_ops_take_large_and_many_tensors_a_part_at_a_time(monkeypatch, spoiler):
+    monkeypatch.setattr(torch_ops, "_MOST_ON_THE_HOST", 100)
+    torch.manual_seed(0)
+    tensors = [torch.randn(size).relu() for size in (60, 60, 30, 100, 101, 350, 1)]
+    tensors.append(torch.randn(2, 5, 6, 7).contiguous(memory_format=torch.channels_last))
+    tensors[1][7] = tensors[5][220:222] = spoiler
+    check(totals_of(tensors, "cpu", False), tensors)
+
+
+@pytest.mark.parametrize("spoiler", [1, math.inf, math.nan])
+def test_a_device_without_float64(monkeypatch, spoiler):
+    monkeypatch.setattr("asynclog.device.devices.widest_float", lambda _: torch.float32)
+    tensors = [torch.tensor([3.0, spoiler, 0, -4]) * factor for factor in (1, 1e30)]
+    check(totals_of(tensors, "cpu", False), tensors)
+
+
+def test_a_tensor_that_is_none_has_no_row(real_device, measure):
+    tensors = [None, *torch.ones(3, 4, device=real_device), *[None] * 400]
+    tensors[300] = torch.full((70_000,), 2.0, device=real_device)
+    totals = measure(tensors)
+    assert totals.layer.tolist() == [1, 2, 3, 300]
+    check(totals, [x for x in tensors if x is not None])
+
+
 @pytest.mark.cuda
-def test_the_kernel_does_the_work_in_few_launches(monkeypatch):
-    launches, launch = [], kernel.launch
-    monkeypatch.setattr(sums, "_sum_by_torch", lambda *_: pytest.fail("it fell back"))
-    monkeypatch.setattr(kernel, "launch", lambda *x: launches.append(launch(*x)))
-    taken = sums.Sums(allows_kernel=True)
-    taken.add([to_piece(x, 0) for x in torch.ones(500, 9, device="cuda")])
+@pytest.mark.parametrize("uses_extension", ["1", "0"])
+def test_the_kernel_does_the_work_in_few_launches(monkeypatch, uses_extension):
+    launches, launch = [], driver.Launcher.launch
+    monkeypatch.setenv("ASYNCLOG_EXTENSION", uses_extension)
+    monkeypatch.setattr(torch_ops, "rows_of", lambda *_: pytest.fail("it fell back"))
+    monkeypatch.setattr(driver.Launcher, "launch", lambda *x: launches.append(launch(*x)))
+    tensors = [torch.ones(9, device="cuda", dtype=FLOATS[at % 3]) for at in range(500)]
+    assert totals_of(tensors, "cuda", True).norm.tolist() == [3] * 500
     assert len(launches) == 3
-    assert np.all(taken.tables[0].sums[:, sums.SQUARES].cpu().numpy() == 9)
+
+
+@pytest.fixture(params=["Python", "extension"])
+def describe(request):
+    if request.param == "Python":
+        return kernel.describe_in_python
+    if not extension.is_in_use():
+        pytest.skip("needs the extension")
+    return extension.module().describe
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_what_the_kernel_is_told(describe, device):
+    x = torch.ones(2, 3, 4, 5, device=device)
+    tensors = (
+        None,
+        torch.nn.Parameter(torch.ones(32_769, device=device)),
+        x.bfloat16().contiguous(memory_format=torch.channels_last),
+        x.double(),
+        x.half()[1, 2, 3, 4],
+    )
+    argument = bytearray(kernel.ARGUMENT_BYTES)
+    blocks, sizes, others = describe(tensors, x.get_device(), 1, argument)
+    assert (blocks, array("q", sizes).tolist(), others) == (4, [-1, 32_769, 120, -1, 1], [3])
+    assert list(struct.iter_unpack("QqII", argument[16:]))[:5] == [
+        (0, -1, 0, 0),
+        (tensors[1].data_ptr(), 32_769, 0, 0),
+        (tensors[2].data_ptr(), 120, 2, 2),
+        (0, -1, 3, 0),
+        (tensors[4].data_ptr(), 1, 3, 1),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_kernel_is_told_of_no_memory_that_is_unsafe_to_read(describe, device):
+    x, freed = torch.ones(4, 4, device=device), torch.ones(4, 4, device=device)
+    view = freed[2:]
+    freed.untyped_storage().resize_(0)
+    with FakeTensorMode():
+        fake = torch.ones(4, device=device)
+    tensors = (
+        freed,
+        view,
+        fake,
+        x[:0],
+        x[:, ::2],
+        x[:, :2],
+        x[0].expand(4, 4),
+        x.as_strided((2, 2), (1, 1)),
+        x.to_sparse(),
+        x.to_sparse_csr(),
+        x.to("meta"),
+        x.int(),
+        x.cfloat(),
+        x.to(torch.float8_e4m3fn),
+        x.as_subclass(type("Subclass", (torch.Tensor,), {})),
+        torch.nested.nested_tensor([x[0], x[1, :2]]),
+        torch._efficientzerotensor((4,), device=device),
+        torch.nn.UninitializedParameter(device=device),
+    )
+
+    def unsafe(tensors, index=x.get_device()):  # noqa: B008
+        argument = bytearray(kernel.ARGUMENT_BYTES)
+        blocks, _, others = describe(tensors, index, LOWEST_USUAL_ADDRESS, argument)
+        return not blocks and others == list(range(len(tensors)))
+
+    def inside_a_transform(row):
+        assert unsafe((row,))
+        return row
+
+    assert unsafe(tensors)
+    assert unsafe((x,), index=x.get_device() + 1)
+    torch.vmap(inside_a_transform)(x)
 
 
 @pytest.mark.parametrize("source", sorted(Path(asynclog.__file__).parent.rglob("*.cu")), ids=str)

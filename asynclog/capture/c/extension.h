@@ -7,6 +7,7 @@
 #pragma once
 
 #define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <stdbool.h>
@@ -149,3 +150,7 @@ PyObject *count_calls(PyObject *module, PyObject *arguments);
 // record.c
 
 PyObject *bind_record(PyObject *module, PyObject *parts);
+
+// watch.c
+
+PyObject *describe_tensors(PyObject *module, PyObject *arguments);

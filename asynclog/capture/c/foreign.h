@@ -14,6 +14,8 @@ typedef struct {
     const int64_t *shape, *strides;  // in elements
     uint64_t byte_offset;
 } TensorView;
+enum { DLPACK_CPU = 1, DLPACK_CUDA = 2 };  // device types
+enum { DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };  // dtype codes
 
 // DLPackExchangeAPI. Its functions need the GIL, and give -1 with an exception set.
 #define DLPACK_MAJOR_VERSION 1

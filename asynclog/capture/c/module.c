@@ -49,6 +49,7 @@ static PyMethodDef functions[] = {
     {"bind", bind_record, METH_VARARGS},
     {"read_packed", read_packed, METH_VARARGS},
     {"count_calls", count_calls, METH_VARARGS},
+    {"describe", describe_tensors, METH_VARARGS},
     {NULL},
 };
 

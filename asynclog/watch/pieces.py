@@ -1,0 +1,72 @@
+"""This module turns any tensor into plain elements that can be summed."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from asynclog.capture.validation import contiguous_in_any_order, is_plain_dense, plain_tensor
+from asynclog.device.ring import DTYPES
+from asynclog.device.torch_private import is_dtensor, sparse_parts
+
+_FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
+
+
+class Piece(NamedTuple):
+    """A piece holds this rank's elements of a tensor, ready to be measured."""
+
+    layer: int
+    size: int  # how many elements it represents. A sparse tensor's zeros are not in `elements`
+    elements: Tensor  # plain, real, dense and not empty
+
+
+def to_piece(tensor: Tensor, layer: int) -> Piece:
+    """Raise TypeError or ValueError if the tensor cannot be read."""
+    if is_dtensor(tensor):
+        tensor = _local(tensor)
+    if is_plain_dense(tensor) and tensor.dtype in _FLOATS:
+        return Piece(layer, tensor.numel(), tensor)
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = tensor.contiguous().values()
+    size = tensor.numel()
+    if tensor.layout is not torch.strided:
+        tensor = _summed_values(tensor) if tensor.is_sparse else tensor.values()
+    tensor = plain_tensor(tensor.abs() if tensor.is_complex() else tensor, "it")
+    # An empty shard must still count in the ranks' mean, so it gets one zero.
+    return Piece(
+        layer, size, contiguous_in_any_order(tensor) if tensor.numel() else tensor.new_zeros(1)
+    )
+
+
+def count_shards(tensor: Any) -> int:
+    """Return the number of distinct parts of the tensor over all ranks."""
+    if not is_dtensor(tensor):
+        return 1
+    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in spread if not placement.is_replicate())
+
+
+def _local(tensor: Any) -> Tensor:
+    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    if any(size > 1 and placement.is_partial() for placement, size in spread):
+        raise ValueError(
+            "it is a sum that the ranks have yet to take, as under SequenceParallel. To count such "
+            "gradients, redistribute them to Replicate() after backward, and call watch.measure()"
+        )
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def _summed_values(sparse: Tensor) -> Tensor:
+    """Return the values of `coalesce()`, among zeros. `coalesce()` itself would wait."""
+    indices, values = sparse_parts(sparse)
+    if sparse.is_coalesced() or not len(values):
+        return values
+    offsets, *others = indices
+    for length, index in zip(sparse.shape[1:], others, strict=False):
+        offsets = offsets * length + index
+    ordered = offsets.sort().values
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return torch.zeros_like(wide).index_add_(0, torch.searchsorted(ordered, offsets), wide)
