@@ -22,8 +22,8 @@ PARTS = {
     "scale": ("scale:growth", "CPU time and memory at scale"),
     "idle": ("scale:idle", "An idle logger"),
     "loops": ("loops:run", "Step time over no logging"),
-    "watch": ("layers:run", "Step time of GPT-2, with every layer logged at every step"),
-    "histogram": ("layers:histogram", "One histogram, between launch-bound steps"),
+    "watch": ("layers:run", "Step time of real models, with every layer logged at every step"),
+    "histogram": ("histogram:run", "One histogram, between launch-bound steps"),
     "frameworks": ("frameworks:run", "Step time inside frameworks"),
     "torchrun": ("shared_gpu:run", "Step time under torchrun"),
     "ranks": ("ranks:run", "Simulated ranks"),
@@ -40,6 +40,8 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--chart", type=Path, help="draw the step times to this PNG file")
     parser.add_argument("--show", type=Path, help="measure nothing: take this file's results")
+    parser.add_argument("--models", nargs="+", help="for 'watch': names from benchmarks/models.py")
+    parser.add_argument("--seconds", type=float, help="for 'watch': how long to time each model")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
@@ -55,7 +57,7 @@ def main() -> int:
     print(report.heading(results), flush=True)
     for part in parts:
         if not options.show:
-            _measure(part, results, options.quick)
+            _measure(part, results, options)
         if options.json:
             report.save(results, options.json)
         print(f"\n{PARTS[part][1]} (took {results['seconds'][part]} s)")
@@ -97,16 +99,20 @@ def _set_up(on_the_cpu: bool) -> dict:
         }
 
 
-def _measure(part: str, results: dict, quick: bool) -> None:
-    """A part that fails keeps the rows that it has given."""
-    began, rows = time.monotonic(), []
+def _measure(part: str, results: dict, options: argparse.Namespace) -> None:
+    """A part that fails, or is killed, keeps the rows that it has given."""
+    began, results[part] = time.monotonic(), []
+    choices = {"models": options.models, "seconds": options.seconds} if part == "watch" else {}
     try:
-        for row in resolve_name(f"benchmarks.{PARTS[part][0]}")(results["device"], quick):
-            rows.append(row)
+        run = resolve_name(f"benchmarks.{PARTS[part][0]}")
+        for row in run(results["device"], options.quick, **choices):
+            results[part].append(row)
+            results["seconds"][part] = round(time.monotonic() - began)
+            if options.json:
+                report.save(results, options.json)
     except Exception as error:
         traceback.print_exc()
         results["failed"][part] = repr(error)
-    results[part] = rows
     results["seconds"][part] = round(time.monotonic() - began)
 
 

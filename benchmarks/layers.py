@@ -1,228 +1,168 @@
-"""Watching every layer of GPT-2 at every step, beside what people do by hand, and a histogram."""
+"""Watching every layer of real models at every step, beside what people do by hand."""
 
-import itertools
-import tempfile
-import time
-from collections.abc import Iterator
+import gc
+import math
+import random
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
+import numpy as np
 import torch
-import wandb
-from torch.utils.tensorboard import SummaryWriter
 
-from asynclog import AsyncLogger
-from benchmarks import gpt
-from benchmarks.race import AGAIN, BASELINE, Race, for_seconds
-from benchmarks.spread import estimate
-from benchmarks.variants import NoLogging
-from benchmarks.workloads import Workload, launch_bound
+import asynclog
+from benchmarks import report, watchers
+from benchmarks.models import MODELS, build
+from benchmarks.race import AGAIN, BASELINE, beside_baselines, for_seconds, mark, ms_between
+from benchmarks.spread import Estimate, estimate, midmean
+from benchmarks.stopwatch import host_ms
+from benchmarks.threads import thread_seconds
 
-_BLOCK_STEPS = 16  # longer than the worker's tick, so that each block pays for a tick
-
-
-class Trainer:
-    """A model of its own for each variant, as hooks cannot be switched on and off."""
-
-    def __init__(self, device: str, quick: bool) -> None:
-        torch.manual_seed(0)
-        size = gpt.TINY if quick or device != "cuda" else gpt.GPT2
-        with torch.device(device):
-            self.model = self.forward = gpt.GPT(size)
-            self._tokens = torch.randint(size.vocabulary, (size.batch, size.length + 1))
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
-        self._device = device
-
-    def compile(self) -> None:
-        backend = "inductor" if self._device == "cuda" else "eager"
-        self.forward = torch.compile(self.model, fullgraph=True, backend=backend)
-
-    def step(self) -> torch.Tensor:
-        self.optimizer.zero_grad()
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._device == "cuda"):
-            loss = self.forward(self._tokens)
-        loss.backward()
-        self.optimizer.step()
-        return loss
-
-
-class Plain(NoLogging):
-    """`log` runs the whole step, since each variant trains its own model."""
-
-    def __init__(self, trainer: Trainer, stack: ExitStack) -> None:
-        self.trainer = trainer
-        self.count = 0
-
-    def log(self, *_: object) -> None:
-        self.report(self.trainer.step(), self.count)
-        self.count += 1
-
-    def report(self, loss: torch.Tensor, step: int) -> None: ...
-
-    def check(self, name: str, _) -> None: ...
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        named = list(self.trainer.model.named_parameters())
-        weights = {f"weight_norm/{name}": p.detach() for name, p in named}
-        return weights | {f"grad_norm/{name}": p.grad for name, p in named}
-
-
-class ForeachNorm(Plain):
-    def __init__(self, trainer: Trainer, stack: ExitStack) -> None:
-        super().__init__(trainer, stack)
-        directory = stack.enter_context(tempfile.TemporaryDirectory())
-        self.logger = stack.enter_context(AsyncLogger(directory))
-
-    def report(self, loss: torch.Tensor, step: int) -> None:
-        tensors = self.tensors()
-        norms = torch._foreach_norm(list(tensors.values()))
-        self.logger.log({"loss": loss, **dict(zip(tensors, norms, strict=True))}, step)
-
-    def drain(self) -> None:
-        assert self.logger.flush()
-
-    def per_step(self) -> int:
-        return 1 + len(self.tensors())
-
-    def check(self, name: str, _) -> None:
-        written = self.logger.stats()["TensorBoard"]["written"]
-        assert written >= self.count * self.per_step(), f"{name} wrote only {written:,} values"
-
-
-class Watch(ForeachNorm):
-    outputs = None
-
-    def __init__(self, trainer: Trainer, stack: ExitStack) -> None:
-        super().__init__(trainer, stack)
-        self.logger.watch(trainer.model, trainer.optimizer, outputs=self.outputs)
-
-    def report(self, loss: torch.Tensor, step: int) -> None:
-        self.logger.log(loss, step)
-
-    def per_step(self) -> int:
-        model = self.trainer.model
-        return 2 + 3 * len(list(model.parameters())) + 2 * len(model.blocks) * bool(self.outputs)
-
-
-class WatchOutputs(Watch):
-    outputs = gpt.Block
-
-
-class NormItem(Plain):
-    def __init__(self, trainer: Trainer, stack: ExitStack) -> None:
-        super().__init__(trainer, stack)
-        directory = stack.enter_context(tempfile.TemporaryDirectory())
-        self.writer = stack.enter_context(SummaryWriter(directory))
-
-    def report(self, loss: torch.Tensor, step: int) -> None:
-        self.writer.add_scalar("loss", loss.item(), step)
-        for name, tensor in self.tensors().items():
-            self.writer.add_scalar(name, tensor.norm().item(), step)
-
-    def drain(self) -> None:
-        self.writer.flush()
-
-
-class WandbWatch(Plain):
-    def __init__(self, trainer: Trainer, stack: ExitStack) -> None:
-        super().__init__(trainer, stack)
-        self.run = wandb.init(dir=stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.callback(self.run.finish)
-        self.run.watch(trainer.model, log="all", log_freq=1)
-
-    def report(self, loss: torch.Tensor, step: int) -> None:
-        self.run.log({"loss": loss.item()})
-
-    def check(self, name: str, _) -> None:
-        assert any(key.startswith("gradients/") for key in dict(self.run.summary)), name
-
-
+WATCH, OUTPUTS = "watch", "watch, with the blocks' outputs"
 RACED = {
-    BASELINE: Plain,
-    AGAIN: Plain,
-    "watch": Watch,
-    "watch, with the blocks' outputs": WatchOutputs,
-    "_foreach_norm and log": ForeachNorm,
+    AGAIN: watchers.Plain,
+    WATCH: watchers.Watch,
+    OUTPUTS: watchers.WatchOutputs,
+    "_foreach_norm and log": watchers.ForeachNorm,
+    "watch, events": watchers.WatchEvents,
 }
-SLOW = {".norm().item() and add_scalar": NormItem, "wandb.watch": WandbWatch}
+_NORM_ITEM = {".norm().item() and add_scalar": watchers.NormItem}
+SLOW = {"gpt2": _NORM_ITEM | {"wandb.watch": watchers.WandbWatch}, "gpt2-compiled": _NORM_ITEM}
+SECONDS = dict.fromkeys(MODELS, 30) | dict.fromkeys(SLOW, 10)  # the GPU steadies GPT-2's steps
+_BLOCK_MS = 500  # a flush puts the worker's next tick 700 ms away
 
 
-def run(device: str, quick: bool) -> Iterator[dict]:
-    Trainer(device, quick).step()  # or cuBLAS's workspaces count towards the first variant's peak
-    for mode in ("eager", "compiled"):
-        # Or the model that has hooks would run the code that was compiled for those without.
-        with ExitStack() as stack, torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
-            yield from _race(mode, device, quick, stack)
-        torch.compiler.reset()
+def run(
+    device: str, quick: bool, models: Sequence[str] | None = None, seconds: float | None = None
+) -> Iterator[dict]:
+    """A model that fails does not stop the others."""
+    if unknown := set(models or ()) - set(MODELS):
+        raise ValueError(f"no such model: {', '.join(unknown)}. There are {', '.join(MODELS)}")
+    print(f"  measuring {asynclog.__path__[0]}", file=sys.stderr)
+    failed = {}
+    for model in models or MODELS:
+        duration = 0 if quick else SECONDS[model] if seconds is None else seconds
+        try:
+            # Or the model that has hooks would run the code that was compiled for the one without.
+            with ExitStack() as stack, torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+                yield from _measure(model, device, quick, duration, stack)
+        except Exception as error:
+            traceback.print_exc()
+            failed[model] = repr(error)
+        gc.collect()
+    if failed:
+        raise RuntimeError(failed)
 
 
-def _race(mode: str, device: str, quick: bool, stack: ExitStack) -> Iterator[dict]:
-    kinds = RACED | {k: v for k, v in SLOW.items() if mode == "eager" or v is not WandbWatch}
-    entrants, peaks = {}, {}
-    for name, kind in kinds.items():
-        trainer = Trainer(device, quick)
-        if mode == "compiled":
-            trainer.compile()
-        before = _requested_mib("current") if device == "cuda" else 0
-        entrants[name] = entrant = kind(trainer, stack)
-        entrant.log()  # the compiler's own peak does not count
-        if device == "cuda" and name in RACED:
-            torch.cuda.reset_peak_memory_stats()
-            for _ in range(3):
-                entrant.log()
-            peaks[name] = _requested_mib("peak") - before
-    race, workload = Race(entrants, device), Workload(mode, 1, dict)
-    steps, names = 1 if quick else _BLOCK_STEPS, [x for x in RACED if x != BASELINE]
-    rows = race.measure(names, workload, steps, for_seconds(0 if quick else 35))
-    slow = [name for name in SLOW if name in entrants]
-    rows += race.measure(slow, workload, 1 if quick else 2, for_seconds(0 if quick else 1))[1:]
-    race.check_arrivals()
-    for row in rows:
-        more = peaks[name] - peaks[BASELINE] if (name := row["variant"]) in peaks else None
-        yield {**row, "workload": mode, "more MiB at the peak": more}
+def _measure(
+    model: str, device: str, quick: bool, seconds: float, stack: ExitStack
+) -> Iterator[dict]:
+    trainer = build(model, device, quick)
+    plain = watchers.Plain(trainer, stack)
+    plain.step(micro_batches=1)  # it loads kernels, or compiles
+    steps = 1 if quick else max(int(_BLOCK_MS / _time_steps(plain, 1)[0]) - 1, 1)
+    variants = {BASELINE: plain}
+    for name, kind in RACED.items():
+        if name == OUTPUTS and trainer.is_compiled:
+            variants[name] = watchers.CompiledOutputs(build(model, device, quick), stack)
+        else:
+            variants[name] = kind(trainer, stack)
+    race = _Race(variants, steps, probes=0 if trainer.is_compiled else min(steps, 2))
+    rows = race.measure(seconds)
+    if slow := {name: kind(trainer, stack) for name, kind in SLOW.get(model, {}).items()}:
+        rows += _Race({BASELINE: plain, **slow}, steps=1, probes=0).measure(min(seconds, 1))[1:]
+
+    workload = f"{model}: {len(plain.parameters):,} tensors, {trainer.blocks} blocks"
+    rows = [{"workload": workload, **row} for row in rows]
+    yield from rows
+    print("", *report.tables({"watch": rows}, "watch"), sep="\n", file=sys.stderr, flush=True)
+    for name, variant in (variants | slow).items():
+        variant.check(name)
 
 
-def _requested_mib(which: str) -> float:
-    """What is allocated also depends on the free blocks that happen to be at hand."""
-    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"] / 2**20
+def _time_steps(variant: watchers.Plain, steps: int) -> tuple[float, float]:
+    """Return a step's ms by the device's clock, and the CPU ms of the logger's threads in it."""
+    device = variant.trainer.device
+    variant.step()  # this only fills the device's queue
+    began, start = thread_seconds(variant.threads), mark(device)
+    for _ in range(steps):
+        variant.step()
+    end, cpu_ms = mark(device), 1e3 * (thread_seconds(variant.threads) - began)
+    return ms_between(start, end) / steps, cpu_ms / steps
 
 
-def histogram(device: str, quick: bool) -> Iterator[dict]:
-    """Of 2**20 floats, between launch-bound steps."""
-    values, train = torch.randn(2**20, device=device), launch_bound(1, device).step
-    calls, rounds = (2, 1) if quick else (100, 15)
-    with ExitStack() as stack:
-        loggers = {}
-        for transfer in ("auto", "events"):
-            directory = stack.enter_context(tempfile.TemporaryDirectory())
-            loggers[transfer] = stack.enter_context(AsyncLogger(directory, transfer=transfer))
-        on_host, on_device = ({name: [] for name in loggers} for _ in range(2))
-        steps = itertools.count()
-        for _, (name, logger) in itertools.product(range(rounds), loggers.items()):
-            spent = 0.0
-            for step in itertools.islice(steps, calls):
-                train()
-                began = time.perf_counter()
-                logger.histogram("x", values, step)
-                spent += time.perf_counter() - began
-            on_host[name].append(1e6 * spent / calls)
-            if device == "cuda":
-                on_device[name].append(_device_us(lambda x=logger: x.histogram("x", values)))
-            assert logger.flush()
-        for name, logger in loggers.items():
-            assert logger.stats()["TensorBoard"]["written"] >= rounds * calls
-            yield {
-                "counted by": "our kernels" if logger.transfer == "kernel" else "torch ops",
-                "µs in the call": estimate(on_host[name]),
-                "µs on the device": estimate(on_device[name]) if on_device[name] else None,
-            }
+class _Race:
+    """This gives each variant short turns. Between turns, no logger has work left."""
 
+    def __init__(self, variants: dict[str, watchers.Plain], steps: int, probes: int) -> None:
+        """A turn has `steps` that are timed whole, and then `probes` under the stopwatch."""
+        self._variants, self._steps, self._probes = variants, steps, probes
+        self._samples = {name: defaultdict(list) for name in variants}
 
-def _device_us(call) -> float:
-    """The device is kept busy until all of the call's work is queued."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(10**7)
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return 1e3 * start.elapsed_time(end)
+    def measure(self, seconds: float) -> list[dict]:
+        names = [name for name in self._variants if name != BASELINE]
+        ratios = beside_baselines(names, self._turn, for_seconds(seconds), random.Random(0))
+        return [self._row(name, ratios[name]) for name in self._variants]
+
+    def _turn(self, name: str) -> float:
+        variant, samples = self._variants[name], self._samples[name]
+        on_gpu = variant.trainer.device == "cuda"
+        with variant.turn():
+            variant.drain()
+            if on_gpu:
+                torch.cuda.synchronize()
+                torch.cuda.reset_peak_memory_stats()
+            began = thread_seconds(variant.threads)
+            step_ms, timed_cpu_ms = _time_steps(variant, self._steps)
+            variant.drain()
+            cpu_ms = 1e3 * (thread_seconds(variant.threads) - began) / (1 + self._steps)
+            if on_gpu:  # what is allocated, and not only requested, depends on the free blocks
+                samples["peak"].append(torch.cuda.memory_stats()["requested_bytes.all.peak"])
+            if self._probes and name != BASELINE:
+                probes = [
+                    host_ms(variant.trainer, variant.finish_step) for _ in range(self._probes)
+                ]
+                in_all, around_blocks = zip(*probes, strict=True)
+                samples["host"].append(in_all)
+                samples["around blocks"].append(around_blocks)
+        variant.drain()  # a watch draws its heat maps when it closes
+        samples["step"].append(step_ms)
+        samples["background"].append(cpu_ms)
+        samples["untimed background"].append(max(cpu_ms - timed_cpu_ms, 0))
+        return step_ms
+
+    def _row(self, name: str, ratios: list) -> dict:
+        variant, samples = self._variants[name], self._samples[name]
+        trainer, baseline = variant.trainer, self._samples[BASELINE]
+        row = {
+            "variant": name,
+            "blocks": len(samples["step"]),
+            "step_ms": estimate(samples["step"]),
+            "ratio": estimate(ratios, midmean) if ratios else None,
+        }
+        if not variant.threads:
+            return row
+        # Means, as a thread's clock may be coarse.
+        share = estimate(samples["untimed background"], np.mean)
+        share, ratio = share.times(1 / np.median(baseline["step"])), row["ratio"]
+        spread = ratio.spread and math.hypot(ratio.spread, share.spread)
+        row["with background"] = Estimate(ratio.value + share.value, spread)
+        row["background ms"] = estimate(samples["background"], np.mean)
+        if self._probes:
+            row["host ms"] = host = self._difference("host", name, AGAIN)
+            if name == OUTPUTS:
+                scale = 1e3 / (trainer.blocks * trainer.micro_batches)
+                row["µs an output"] = self._difference("host", name, WATCH).times(scale)
+                row["in its hook"] = self._difference("around blocks", name, WATCH).times(scale)
+            else:
+                row["µs a parameter"] = host.times(1e3 / len(variant.parameters))
+        if samples["peak"]:
+            more = np.median(samples["peak"]) - np.median(baseline["peak"])
+            row["more MiB at the peak"] = float(more) / 2**20
+        return row
+
+    def _difference(self, kind: str, name: str, other: str) -> Estimate:
+        """Subtract from each sample the other variant's of the same round."""
+        return estimate(np.subtract(self._samples[name][kind], self._samples[other][kind]), midmean)

@@ -24,6 +24,41 @@ def for_seconds(seconds: float) -> Callable[[int], bool]:
     return lambda rounds: rounds < (LEAST_ROUNDS if seconds else 1) or time.monotonic() < deadline
 
 
+def beside_baselines(
+    names: Sequence[str],
+    block: Callable[[str], float],
+    goes_on: Callable[[int], bool],
+    shuffler: random.Random,
+) -> dict[str, list[tuple[float, float]]]:
+    """Time shuffled rounds of blocks. Return each one's ratios to the baselines around it."""
+    ratios = defaultdict(list)
+    before = block(BASELINE)
+    for _ in itertools.takewhile(goes_on, itertools.count()):
+        order = shuffler.sample(names, len(names))
+        for at in range(0, len(order), BETWEEN_BASELINES):
+            times = {name: block(name) for name in order[at : at + BETWEEN_BASELINES]}
+            after = block(BASELINE)
+            # Not one ratio to their mean, which stalls would hit twice as often as the block.
+            for name, own in times.items():
+                ratios[name].append((own / before, own / after))
+            before = after
+    return ratios
+
+
+def mark(device: str) -> float | torch.cuda.Event:
+    if device != "cuda":
+        return time.perf_counter()
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+
+def ms_between(start: float | torch.cuda.Event, end: float | torch.cuda.Event) -> float:
+    """Take two marks. On a GPU, this leaves the device idle."""
+    if isinstance(start, float):
+        return 1e3 * (end - start)
+    torch.cuda.synchronize()
+    return start.elapsed_time(end)
+
+
 class Race:
     """Runs the variants in short blocks, and keeps count of what each was given to log."""
 
@@ -44,7 +79,7 @@ class Race:
         drains: bool = False,
     ) -> list[dict]:
         """A row for the baseline and for each name. With `drains`, no block leaves a backlog."""
-        step_ms, ratios, drain_us = defaultdict(list), defaultdict(list), defaultdict(list)
+        step_ms, drain_us = defaultdict(list), defaultdict(list)
 
         def block(name: str) -> float:
             length = max(steps, self.entrants[name].least_steps)
@@ -58,16 +93,7 @@ class Race:
         for name in names:  # to warm up
             self.time_block(name, workload, 1)
             self.entrants[name].drain()
-        before = block(BASELINE)
-        for _ in itertools.takewhile(goes_on, itertools.count()):
-            order = self._random.sample(names, len(names))
-            for at in range(0, len(order), BETWEEN_BASELINES):
-                times = {name: block(name) for name in order[at : at + BETWEEN_BASELINES]}
-                after = block(BASELINE)
-                # Not one ratio to their mean, which stalls would hit twice as often as the block.
-                for name, own in times.items():
-                    ratios[name].append((own / before, own / after))
-                before = after
+        ratios = beside_baselines(names, block, goes_on, self._random)
         for name in names:
             self.entrants[name].drain()
         return [
@@ -94,20 +120,11 @@ class Race:
         for length in (lead, steps):  # the first few only fill the pipeline
             for step in itertools.islice(numbers, length):
                 log(train(), step)
-            marks.append(self._mark())
+            marks.append(mark(self.device))
         if variant.logs:
             self._values[name] += workload.count * (lead + steps)
-        start, end = marks
-        if self.device != "cuda":
-            return 1e3 * (end - start) / steps
-        torch.cuda.synchronize()
-        return start.elapsed_time(end) / steps
+        return ms_between(*marks) / steps
 
     def check_arrivals(self) -> None:
         for name, variant in self.entrants.items():
             variant.check(name, self._values[name])
-
-    def _mark(self):
-        if self.device != "cuda":
-            return time.perf_counter()
-        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))

@@ -1,0 +1,82 @@
+"""The host's time in a real training step, less that of the model's and the optimizer's work.
+
+Stopwatches run during each block's call, `backward`, `optimizer.step` and the call that logs. They
+pause for the work inside those: the block's `forward`, autograd's pass and the update. That leaves
+the hooks and wrappers, and some of torch's own time, which a step without logging has too.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from time import perf_counter
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.models import Trainer
+
+
+def host_ms(trainer: Trainer, log: Callable[[torch.Tensor], None]) -> tuple[float, float]:
+    """Take a step, and pass its loss to `log`. Return the ms in all, and around the blocks."""
+    optimizer, block = trainer.optimizer, trainer.block
+    of_blocks, rest = _Stopwatch(trainer.device), _Stopwatch(trainer.device)
+
+    def begin_pass(_: torch.Tensor) -> None:
+        rest.stop()
+        torch.autograd.Variable._execution_engine.queue_callback(rest.resume)
+
+    def backward(loss: torch.Tensor) -> None:
+        loss.register_hook(begin_pass)
+        rest.resume()
+        loss.backward()
+        rest.stop()
+
+    with ExitStack() as undo:
+        for owner, name, wrapped in (
+            (block, "__call__", of_blocks.running_in(block.__call__)),
+            (block, "forward", of_blocks.paused_in(block.forward)),
+            (trainer, "backward", backward),
+            (optimizer, "step", rest.running_in(optimizer.step)),
+        ):
+            undo.enter_context(patch.object(owner, name, wrapped))
+        # Of all the optimizer's hooks, these two must be the nearest to the update.
+        undo.enter_context(optimizer.register_step_pre_hook(rest.stop))
+        after = undo.enter_context(optimizer.register_step_post_hook(rest.resume))
+        after.hooks_dict_ref().move_to_end(after.id, last=False)
+        rest.running_in(log)(trainer.step())
+    return 1e3 * (of_blocks.seconds + rest.seconds), 1e3 * of_blocks.seconds
+
+
+class _Stopwatch:
+    """The training thread owns it. Autograd's thread uses it only while that thread waits."""
+
+    def __init__(self, device: str) -> None:
+        self.seconds = 0.0
+        self._device = device
+
+    def start(self) -> None:
+        self.seconds -= perf_counter()
+
+    def stop(self, *_: object) -> None:
+        self.seconds += perf_counter()
+
+    def resume(self, *_: object) -> None:
+        """Wait for the device first, so that no timed launch waits for room in its queue."""
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+        self.start()
+
+    def running_in(self, call: Callable) -> Callable:
+        return _between(self.start, call, self.stop)
+
+    def paused_in(self, call: Callable) -> Callable:
+        return _between(self.stop, call, self.resume)
+
+
+def _between(before: Callable, call: Callable, after: Callable) -> Callable:
+    def wrapped(*args: object, **kwargs: object) -> object:
+        before()
+        result = call(*args, **kwargs)
+        after()
+        return result
+
+    return wrapped
