@@ -23,7 +23,7 @@ from asynclog.device.torch_private import TRACES_SETTERS
 from asynclog.device.transfers import Choice, TransferName
 from asynclog.distributed import find_job
 from asynclog.engine import checkpoints, media_calls
-from asynclog.engine.pipeline import Pipeline
+from asynclog.engine.pipeline import Options, Pipeline
 from asynclog.epoch import Epoch, Epochs
 from asynclog.graphs import Captured
 from asynclog.limits import (
@@ -33,6 +33,7 @@ from asynclog.limits import (
     SUMMARY_TIMEOUT_S,
 )
 from asynclog.outbox import SinkStats
+from asynclog.outbox.disk import check_spill_dir
 from asynclog.sinks.base import check_axis, check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
 from asynclog.timing.timers import Timer
@@ -110,8 +111,7 @@ class AsyncLogger:
     ) -> None:
         check_on_nonfinite(on_nonfinite)
         sinks = to_sinks(targets)
-        self._pipeline = Pipeline(
-            sinks,
+        options = Options(
             every=check_count(every, "every"),
             reduce=reduce,
             axis=check_axis(axis),
@@ -120,13 +120,14 @@ class AsyncLogger:
             on_nonfinite=on_nonfinite,
             strict=strict,
             backlog_bytes=check_count(backlog_bytes, "backlog_bytes"),
-            spill_dir=spill_dir,
+            spill_dir=check_spill_dir(spill_dir),
             spill_bytes=check_count(spill_bytes, "spill_bytes", least=0),
             takes_wandb_objects=may_take_wandb_objects(sinks, targets),
             job=find_job(distributed, rank_timeout, summary_timeout),
             transfer=transfer,
             catch_sigterm=catch_sigterm,
         )
+        self._pipeline = Pipeline(sinks, options)
         self._recorder = self._pipeline.recorder
         self._record = self._recorder.record
         self._epochs = Epochs(self._pipeline)

@@ -1,6 +1,5 @@
 """A pipeline owns the parts of one logger: it builds them, flushes them and closes them."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,8 +17,6 @@ from asynclog.capture.plan_cache import PlanCache
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.reader import QueueReader
 from asynclog.capture.recorder import Recorder
-from asynclog.capture.steps import LogListeners, NameIds
-from asynclog.core.entries import NO_STEP
 from asynclog.core.exact import Number
 from asynclog.core.metrics import Reduce
 from asynclog.core.names import Names
@@ -30,17 +27,17 @@ from asynclog.device.ring import Ring
 from asynclog.device.transfers import Choice, TransferName
 from asynclog.distributed import Job, join_job
 from asynclog.engine.barriers import Barriers, Ending
+from asynclog.engine.recorded_loop import RecordedLoop
 from asynclog.engine.unused_options import UnusedOptions
 from asynclog.engine.worker import Worker
 from asynclog.errors import AsyncLogError
-from asynclog.limits import DEFAULT_BACKLOG_BYTES, DEFAULT_SPILL_BYTES
-from asynclog.outbox import Outbox, SinkStats, labels_of
-from asynclog.outbox.disk import Disk, check_spill_dir
+from asynclog.limits import DEFAULT_BACKLOG_BYTES, DEFAULT_SPILL_BYTES, DEFAULT_SPILL_DIR
+from asynclog.outbox import SinkStats, make_outboxes
 from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime import lifecycle
 from asynclog.runtime.diagnostics import Diagnostics
 from asynclog.runtime.threads import BackgroundThread
-from asynclog.sinks.base import Loop, Sink, SinkContext, is_second_run
+from asynclog.sinks.base import Sink, SinkContext, is_second_run
 from asynclog.sinks.binding import opening
 from asynclog.watch.context import Context, Graph
 from asynclog.watch.handle import Watches
@@ -48,82 +45,105 @@ from asynclog.watch.matching import Quorum
 from asynclog.watch.observer import Observers
 
 
+@dataclass(frozen=True)
+class Options:
+    """`AsyncLogger` checks these, and describes those that have no comment here."""
+
+    every: int
+    reduce: Reduce | None = None
+    axis: str | None = None
+    totals: Mapping[str, Number] = field(default_factory=dict)
+    resume_step: int | None = None
+    on_nonfinite: OnNonFinite = "ignore"
+    strict: bool = False
+    catch_sigterm: bool | None = None
+    backlog_bytes: int = DEFAULT_BACKLOG_BYTES
+    spill_dir: str = DEFAULT_SPILL_DIR
+    spill_bytes: int = DEFAULT_SPILL_BYTES
+    transfer: Choice = "auto"
+    job: Job | None = None  # the ranks that log together
+    is_proxy: bool = False  # the sink is a writer that the loop would have called itself
+    takes_wandb_objects: bool = True  # some sink may take them
+    serves_children: bool = True  # child processes may log through a pipe
+
+
 class Pipeline:
     """Any thread may call any method."""
 
-    def __init__(
-        self,
-        sinks: Sequence[Sink],
-        *,
-        every: int,
-        reduce: Reduce | None = None,
-        axis: str | None = None,
-        totals: Mapping[str, Number] | None = None,
-        resume_step: int | None = None,
-        on_nonfinite: OnNonFinite = "ignore",
-        strict: bool = False,
-        backlog_bytes: int = DEFAULT_BACKLOG_BYTES,
-        spill_dir: str | os.PathLike[str] | None = None,
-        spill_bytes: int = DEFAULT_SPILL_BYTES,
-        is_proxy: bool = False,
-        takes_wandb_objects: bool = True,
-        job: Job | None = None,
-        transfer: Choice = "auto",
-        catch_sigterm: bool | None = None,
-        serves_children: bool = True,
-    ) -> None:
-        self.names = names = Names(reduce)
-        self.diagnostics = diagnostics = Diagnostics(strict)
+    def __init__(self, sinks: Sequence[Sink], options: Options) -> None:
+        self._options = options
+        self.names = Names(options.reduce)
+        self.diagnostics = Diagnostics(options.strict)
+        # A run from step 0 resumes nothing. Its script may only have found no checkpoint.
+        self.start = Start(options.resume_step or None, options.totals)
+        self.unused_options = UnusedOptions(self.names, options.totals, self.diagnostics)
         self._nothing_lost = True  # what `close` found
         self._ending = Ending()
-        # A run from step 0 resumes nothing. Its script may only have found no checkpoint.
-        self.start = start = Start(resume_step or None, totals or {})
-        self.unused_options = UnusedOptions(names, start.totals, diagnostics)
-        spill_dir = check_spill_dir(spill_dir)
 
-        self._ring = Ring(transfer)
+        self._build_capture()
+        self._build_output(sinks if options.job is None or options.job.writes else [])
+        if self.start.step or self.start.totals:
+            self.expect_totals(of_all_counters=bool(self.start.step))
+        self._build_worker()
+
+        self.token = lifecycle.register(self)
+        if options.catch_sigterm is None or options.catch_sigterm:
+            lifecycle.catch_sigterm(self, was_asked=bool(options.catch_sigterm))
+        self.ranks.start()
+
+    def _build_capture(self) -> None:
+        """The user's calls copy their values to the ring, and add a record to the queue."""
+        options, diagnostics = self._options, self.diagnostics
+        self._ring = Ring(options.transfer)
         self.allows_kernels = self._ring.allows_kernels
         self._queue = CallQueue(diagnostics, self._unpark_worker)
         self.reader = QueueReader(self._queue, self._ring, diagnostics)
         self.recorder = Recorder(
             self._queue,
             Backpressure(self._queue, self.reader, self._must_wait_for_sinks, self._wake_worker),
-            PlanCache(names, self._ring),
+            PlanCache(self.names, self._ring),
             diagnostics,
-            first_step=resume_step,
-            has_ranks=job is not None,
-            takes_wandb_objects=takes_wandb_objects,
+            first_step=options.resume_step,
+            has_ranks=options.job is not None,
+            takes_wandb_objects=options.takes_wandb_objects,
         )
         self.counters = Counters(self.recorder, diagnostics)
         self.channel = Channel(self.recorder, self.counters, self._note_loss)
-        self._serves_children = serves_children
         self._load_kernel_early()
 
-        sinks = sinks if job is None or job.writes else []
+    def _build_output(self, sinks: Sequence[Sink]) -> None:
+        """The ranks merge their points, and the dispatcher gives them to each sink's outbox."""
+        options, names, diagnostics = self._options, self.names, self.diagnostics
+        job, axis, start = options.job, options.axis, self.start
         loop = RecordedLoop(self.recorder, names, diagnostics, self._catch_up, job is not None)
         self._loop = loop
-        if resume_step is None:  # the sinks cannot know whether `load_state_dict` will follow
-            diagnostics.holds = is_second_run
         context = SinkContext(
             start.step, diagnostics.warn_once, self.drain, loop, _axis=axis, _totals=start.totals
         )
+        if options.resume_step is None:  # no sink can know whether `load_state_dict` will follow
+            diagnostics.holds = is_second_run
         with opening(sinks, context) as bindings:
             self.ranks = join_job(job, names, diagnostics, self._wake_worker)
-        self._outboxes: list[Outbox] = []
-        if bindings:  # or the disk's thread would have nothing to do
-            disk = Disk(spill_dir, spill_bytes)
-            for label, binding in zip(labels_of(bindings), bindings, strict=True):
-                outbox = Outbox(label, binding, backlog_bytes, disk, diagnostics, is_proxy)
-                self._outboxes.append(outbox)
+        self._outboxes = make_outboxes(
+            bindings,
+            options.backlog_bytes,
+            options.spill_dir,
+            options.spill_bytes,
+            diagnostics,
+            options.is_proxy,
+        )
         clock = time.monotonic if job is None else job.clock
-        self._dispatcher = Dispatcher(self._outboxes, every, names, diagnostics, clock, axis, start)
+        self._dispatcher = Dispatcher(
+            self._outboxes, options.every, names, diagnostics, clock, axis, start
+        )
         diagnostics.holds = None
-        if start.step or start.totals:
-            self.expect_totals(of_all_counters=bool(start.step))
 
-        self.monitor = Monitor(names, diagnostics, on_nonfinite, self.ranks.rank)
+    def _build_worker(self) -> None:
+        """The worker takes the captured values through aggregation to the output."""
+        names, diagnostics, job = self.names, self.diagnostics, self._options.job
+        self.monitor = Monitor(names, diagnostics, self._options.on_nonfinite, self.ranks.rank)
         self.summaries = Summaries(names, diagnostics)
-        self.totals = Totals(names, start.totals)
+        self.totals = Totals(names, self.start.totals)
         world, timeout_s = (1, 0.0) if job is None else (job.world, job.rank_timeout)
         observers = Observers(names, diagnostics, Quorum(world, timeout_s, self._note_lost_layers))
         shared = Context(self.recorder, names, diagnostics, world > 1, self.allows_kernels, Graph())
@@ -152,10 +172,6 @@ class Pipeline:
             diagnostics,
             self.recorder.stop_waiting_for_steps,
         )
-        self.token = lifecycle.register(self)
-        if catch_sigterm is None or catch_sigterm:
-            lifecycle.catch_sigterm(self, was_asked=bool(catch_sigterm))
-        self.ranks.start()
 
     @property
     def state(self) -> State:
@@ -238,7 +254,7 @@ class Pipeline:
             self._worker.wake()
 
     def expect_child(self) -> None:
-        if self._serves_children:
+        if self._options.serves_children:
             self.channel.open()
 
     def orphan(self, pipe_handle: object = None) -> None:
@@ -299,56 +315,3 @@ class Pipeline:
             closer = BackgroundThread("closer")
             closer.wake(partial(self.close, CloseReason.COLLECTED))
             closer.stop()
-
-
-class RecordedLoop(Loop):
-    """Shows a sink the loop's current step, which is ahead of what the sink has been given."""
-
-    def __init__(
-        self,
-        recorder: Recorder,
-        names: Names,
-        diagnostics: Diagnostics,
-        catch_up: Callable[[Sequence[int]], None],
-        has_ranks: bool,
-    ) -> None:
-        self.has_ranks = has_ranks
-        self._steps = recorder.steps
-        self._listeners = recorder.log_listeners
-        self._names = names
-        self._diagnostics = diagnostics
-        self._catch_up = catch_up
-
-    @property
-    def step(self) -> int | None:
-        step = self._steps.current_or(NO_STEP)
-        return None if step == NO_STEP else step
-
-    @property
-    def counts_steps(self) -> bool:
-        return self._steps.fixed is None and self._steps.current > self._steps.highest_given
-
-    def catch_up(self, names: Sequence[str] | None = None) -> None:
-        wanted = self._names.table if names is None else names
-        ids = [id for name in wanted for id in self._names.find_all(name)]
-        has_summary = not self._names.summary_names.isdisjoint(wanted)
-        # With ranks this could deadlock, as the other ranks may be waiting for this one.
-        if (ids or has_summary or names is None) and not self.has_ranks:
-            self._catch_up(ids)
-
-    def at_next_log(self, action: Callable[[int], None]) -> None:
-        self._listeners.add(_Listener(action, self._listeners, self._diagnostics))
-
-
-@dataclass(unsafe_hash=True)  # so that asking twice for one action adds it once
-class _Listener:
-    action: Callable[[int], None]
-    listeners: LogListeners = field(compare=False)
-    diagnostics: Diagnostics = field(compare=False)
-
-    def see_log(self, step: int, names: NameIds) -> None:
-        self.listeners.discard(self)  # first, as the action may ask again
-        try:
-            self.action(step)
-        except Exception as error:  # a sink's failure must not end the training
-            self.diagnostics.fail_once("at next log", f"a sink failed with {error!r}", error)

@@ -27,7 +27,7 @@ from asynclog.core.exact import Number
 from asynclog.core.locks import reentrant_lock
 from asynclog.core.media import Media
 from asynclog.core.state import CloseReason
-from asynclog.engine.pipeline import Pipeline
+from asynclog.engine.pipeline import Options, Pipeline
 from asynclog.errors import Rejected
 from asynclog.integrations.arguments import Arguments, read_now
 from asynclog.integrations.patch import Function, Patch
@@ -64,7 +64,7 @@ class Relay:
         named_sink = type(type(tracker).__name__, (_Sink,), {})  # warnings use its class's name
         self._sink: _Sink = named_sink(replay_arguments(tracker))
         self._pipeline = Pipeline(
-            [self._sink], every=UNMERGED, is_proxy=True, serves_children=False
+            [self._sink], Options(every=UNMERGED, is_proxy=True, serves_children=False)
         )
         self._take_over(tracker, later)
         lifecycle.register(self)  # after the pipeline, so that the exit closes this first

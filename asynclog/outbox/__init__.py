@@ -216,10 +216,20 @@ class Outbox:
         )
 
 
-def labels_of(bindings: Sequence[Binding]) -> list[str]:
-    """Each sink's class, and a number if that repeats."""
-    seen, labels = Counter[str](), []
-    for kind in (type(each.target).__name__ for each in bindings):
-        seen[kind] += 1
-        labels.append(kind if seen[kind] == 1 else f"{kind}-{seen[kind]}")
-    return labels
+def make_outboxes(
+    bindings: Sequence[Binding],
+    backlog_bytes: int,
+    spill_dir: str,
+    spill_bytes: int,
+    diagnostics: Diagnostics,
+    is_proxy: bool,
+) -> list[Outbox]:
+    """The outboxes share one disk. A label is the sink's class, with a number if that repeats."""
+    if not bindings:  # the disk's thread would have nothing to do
+        return []
+    disk, seen, outboxes = Disk(spill_dir, spill_bytes), Counter[str](), []
+    for binding in bindings:
+        seen[kind := type(binding.target).__name__] += 1
+        label = kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
+        outboxes.append(Outbox(label, binding, backlog_bytes, disk, diagnostics, is_proxy))
+    return outboxes

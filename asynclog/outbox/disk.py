@@ -45,7 +45,7 @@ class Disk:
     the files are handled on a thread of their own, which the caller can give up on.
     """
 
-    def __init__(self, parent: str | os.PathLike[str], max_bytes: int) -> None:
+    def __init__(self, parent: str, max_bytes: int) -> None:
         self.name = time.strftime("%Y%m%d-%H%M%S-") + uuid.uuid4().hex[:8]
         self.path = os.path.join(os.path.abspath(os.path.expanduser(parent)), self.name)
         self.max_bytes = max_bytes

@@ -22,7 +22,7 @@ from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.batch import Batch, Item
 from asynclog.core.media import Media
 from asynclog.core.state import CloseReason, State
-from asynclog.engine.pipeline import Pipeline
+from asynclog.engine.pipeline import Options, Pipeline
 from asynclog.errors import AsyncLogError, Rejected
 from asynclog.outbox.queued import DeferredCall
 from asynclog.points.windows import UNMERGED
@@ -50,7 +50,7 @@ class EventQueue:
 
     def __init__(self, file_writer: Any) -> None:
         self._sink = _Sink()
-        self.pipeline = Pipeline([self._sink], every=UNMERGED, is_proxy=True)
+        self.pipeline = Pipeline([self._sink], Options(every=UNMERGED, is_proxy=True))
         self.recorder = self.pipeline.recorder
         self.record = self.recorder.record  # its scalars go to this first file writer
         self.scalar_tags: set[str] = set()  # those that are known to be fit for the recorder

@@ -16,7 +16,7 @@ from asynclog.core.names import ID_COUNT
 from asynclog.core.state import CloseReason
 from asynclog.distributed import messages, transport
 from asynclog.distributed.job import Job
-from asynclog.engine.pipeline import Pipeline
+from asynclog.engine.pipeline import Options, Pipeline
 from support.clock import JobClock
 from support.waiting import eventually
 
@@ -66,7 +66,7 @@ def clock(monkeypatch):
 def ranks(store, memory, clock, monkeypatch):
     monkeypatch.setattr(messages, "_SMALLEST_GROUP", 3)
     jobs = [Job(store, "job", rank, range(WORLD), 4, 60, clock) for rank in range(WORLD)]
-    pipelines = [Pipeline([memory], every=1, reduce={"*": "sum"}, job=job) for job in jobs]
+    pipelines = [Pipeline([memory], Options(every=1, reduce={"*": "sum"}, job=job)) for job in jobs]
     for pipeline in pipelines:
         clock.follow(pipeline)
     return pipelines

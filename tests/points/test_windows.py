@@ -19,7 +19,7 @@ from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import Barrier
 from asynclog.distributed.job import Job
-from asynclog.engine.pipeline import Pipeline
+from asynclog.engine.pipeline import Options, Pipeline
 from asynclog.limits import RANK_TIMEOUT_S
 from asynclog.points.dispatcher import Dispatcher
 from asynclog.runtime.diagnostics import Diagnostics
@@ -521,7 +521,9 @@ def test_final_points_when_a_rank_is_slower(memory, monkeypatch):
     JobClock.shorten_pauses(monkeypatch.setattr)
     store, clock, server = HashStore(), JobClock(2), Server()
     jobs = [Job(store, "job", rank, range(2), 1e4, 1e4, clock) for rank in range(2)]
-    ranks = [Pipeline([server, memory], every=1, reduce={"*": "sum"}, job=job) for job in jobs]
+    ranks = [
+        Pipeline([server, memory], Options(every=1, reduce={"*": "sum"}, job=job)) for job in jobs
+    ]
     for rank in ranks:
         clock.follow(rank)
     for step in range(2):
@@ -541,7 +543,7 @@ def test_with_ranks_the_wait_for_the_others_counts_as_quiet(monkeypatch, step, e
     JobClock.shorten_pauses(monkeypatch.setattr)
     store, clock, server = HashStore(), JobClock(2), Server()
     jobs = [Job(store, "job", rank, range(2), RANK_TIMEOUT_S, 1e4, clock) for rank in range(2)]
-    ranks = [Pipeline([server], every=every, job=job) for job in jobs]
+    ranks = [Pipeline([server], Options(every=every, job=job)) for job in jobs]
     for rank in ranks:
         clock.follow(rank)
         for each in range(3):
