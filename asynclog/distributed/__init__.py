@@ -24,7 +24,6 @@ from asynclog.distributed.base import Ranks, SingleRank
 from asynclog.distributed.coordinator import Coordinator
 from asynclog.distributed.job import Job, find_job
 from asynclog.distributed.peer import Peer
-from asynclog.distributed.transport import CoordinatorTransport, PeerTransport
 from asynclog.runtime.diagnostics import Diagnostics
 
 __all__ = ["Job", "find_job", "join_job"]
@@ -35,6 +34,4 @@ def join_job(
 ) -> Ranks:
     if job is None:
         return SingleRank()
-    if job.writes:
-        return Coordinator(CoordinatorTransport(job, names), job, names, diagnostics, wake_worker)
-    return Peer(PeerTransport(job, names), job, names, diagnostics, wake_worker)
+    return (Coordinator if job.writes else Peer)(job, names, diagnostics, wake_worker)

@@ -1,21 +1,25 @@
 """The worker reaches the other ranks through `Ranks`. `SingleRank` serves if there are none."""
 
-from typing import Protocol
+from abc import abstractmethod
 
 from asynclog.core.entries import Entries, Summary
 from asynclog.core.tasks import Barrier, SummaryRequest, TotalsRequest
 
+# The entries and the summaries (with positions) that are to be written, and whether the barrier
+# has nothing more to wait for.
+Exchanged = tuple[Entries, list[tuple[int, Summary]], bool]
 
-class Ranks(Protocol):
+
+class Ranks:
     """The worker calls the methods. Any thread may read the attributes."""
 
-    rank: int | None  # None when alone
-    writes: bool
-    keeps_worker_awake: bool
-    progress: int  # rises while a wait for other ranks makes progress
-    extra_patience_s: float  # `progress` may stand still this much longer than usual
-    lost: bool  # values did not arrive: this rank's or, on the rank that writes, any rank's
-    incomplete: int  # points that lack a rank. It falls if that rank proves to have no value there
+    rank: int | None = None  # None when alone
+    writes = True
+    keeps_worker_awake = False
+    progress = 0  # rises while a wait for other ranks makes progress
+    extra_patience_s = 0.0  # `progress` may stand still this much longer than usual
+    lost = False  # values did not arrive: this rank's or, on the rank that writes, any rank's
+    incomplete = 0  # points that lack a rank. It falls if that rank proves to have no value there
 
     def start(self) -> None:
         """Start to talk to the other ranks. This is called once, when the worker exists."""
@@ -23,39 +27,25 @@ class Ranks(Protocol):
     def hurry(self) -> None:
         """Talk to the other ranks now, because a caller waits. Any thread may call this."""
 
-    def summarize(self, request: SummaryRequest) -> None:
-        """Resolve the request, now or later, and write the summary if it has a step."""
-
-    def find_totals(self, request: TotalsRequest, own: Entries) -> None:
-        """Resolve the request, now or later. `own` has this rank's sum for each counter."""
-
     def forget_counts(self) -> None:
         """Forget all counts, as the totals start again from a checkpoint."""
 
-    def exchange(
-        self, entries: Entries, barrier: Barrier | None
-    ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
-        """Take this rank's entries. Return the entries and the summaries (with positions) that
-        are to be written, and whether `barrier` has nothing more to wait for."""
+    @abstractmethod
+    def summarize(self, request: SummaryRequest) -> None:
+        """Resolve the request, now or later, and write the summary if it has a step."""
+
+    @abstractmethod
+    def find_totals(self, request: TotalsRequest, own: Entries) -> None:
+        """Resolve the request, now or later. `own` has this rank's sum for each counter."""
+
+    @abstractmethod
+    def exchange(self, entries: Entries, barrier: Barrier | None) -> Exchanged:
+        """Take this rank's entries, and return what is due."""
 
 
-class SingleRank:
-    rank: int | None = None
-    writes = True
-    keeps_worker_awake = False
-    progress = 0
-    extra_patience_s = 0.0
-    lost = False
-    incomplete = 0
-
+class SingleRank(Ranks):
     def __init__(self) -> None:
         self._summaries: list[tuple[int, Summary]] = []
-
-    def start(self) -> None:
-        pass
-
-    def hurry(self) -> None:
-        pass
 
     def summarize(self, request: SummaryRequest) -> None:
         entries = request.span.entries
@@ -67,11 +57,6 @@ class SingleRank:
     def find_totals(self, request: TotalsRequest, own: Entries) -> None:
         request.resolve(own)
 
-    def forget_counts(self) -> None:
-        pass
-
-    def exchange(
-        self, entries: Entries, barrier: Barrier | None
-    ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
+    def exchange(self, entries: Entries, barrier: Barrier | None) -> Exchanged:
         summaries, self._summaries = self._summaries, []
         return entries, summaries, True

@@ -3,17 +3,18 @@
 from collections import deque
 from collections.abc import Callable
 
-from asynclog.core.entries import Entries, Summary, join, separate_layers
+from asynclog.core.entries import Entries, join, separate_layers
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
+from asynclog.distributed.base import Exchanged
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import (
     FINISHED,
     Answer,
     Key,
     Message,
-    Outcome,
     PartialSummary,
+    Receipt,
     Refusal,
     rank_set,
     ranks_in,
@@ -33,18 +34,13 @@ _FLUSH_GRACE_S = 2.0  # the other ranks get this long to flush too, though they 
 
 class Coordinator(Rank):
     def __init__(
-        self,
-        transport: CoordinatorTransport,
-        job: Job,
-        names: Names,
-        diagnostics: Diagnostics,
-        wake_worker: Callable[[], None],
+        self, job: Job, names: Names, diagnostics: Diagnostics, wake_worker: Callable[[], None]
     ) -> None:
+        self._transport = CoordinatorTransport(job, names)  # first: a failure must leave no thread
         super().__init__(job, names, diagnostics, wake_worker)
-        self._transport = transport
         self._inbox: deque[Received] = deque()  # from the store thread to the worker
         self._answers: deque[Answer] = deque()  # from the worker to the store thread
-        self._outcome = Outcome()  # likewise
+        self._receipt = Receipt()  # likewise
         self._table = RankTable(job, diagnostics)
         self._incomplete = IncompletePoints(self._table)
         self._points = PointBuffer(self._table, self._incomplete, names, diagnostics)
@@ -52,9 +48,7 @@ class Coordinator(Rank):
         self._totals = TotalBuffer(self._table, names, diagnostics)
         self._progress_at = 0.0  # when another rank last had news
 
-    def exchange(
-        self, entries: Entries, barrier: Barrier | None
-    ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
+    def exchange(self, entries: Entries, barrier: Barrier | None) -> Exchanged:
         now, table = self._now(), self._table
 
         # Put this rank's entries, and all that the peers have sent, into the buffers.
@@ -142,9 +136,9 @@ class Coordinator(Rank):
         table.note_missing(missing, Reason.LATE)
         table.warn()
 
-        outcome = Outcome(table.finished, table.left_out)
-        if outcome != self._outcome:
-            self._outcome = outcome
+        receipt = Receipt(table.finished, table.left_out)
+        if receipt != self._receipt:
+            self._receipt = receipt
             self.hurry()
 
     def _flush_is_due(self) -> bool:
@@ -175,7 +169,7 @@ class Coordinator(Rank):
             self._connected = False
             return False
         answers = [self._answers.popleft() for _ in range(len(self._answers))]
-        received = self._transport.round(answers, self._outcome, self._table.listening)
+        received = self._transport.round(answers, self._receipt, self._table.listening)
         self._inbox.append(received)
         if any(map(self._needs_an_answer, received.messages)):
             self._wake_worker()

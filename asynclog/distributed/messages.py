@@ -81,10 +81,6 @@ def ranks_in(ranks: RankSet) -> list[int]:
     return np.flatnonzero(np.unpackbits(packed, bitorder="little")).tolist()
 
 
-# A name rewinds when it goes back to a lower step. Its points must then not merge with the earlier
-# ones at those steps, so the WATERMARK of its entries is LATE minus the number of its rewinds.
-
-
 class Packed(NamedTuple):
     """Entries travel with their metrics, since ids differ between ranks."""
 
@@ -180,7 +176,7 @@ class Answer(NamedTuple):
     highest_step: int = -1  # with totals: that of the ranks that asked
 
 
-class Outcome(NamedTuple):
+class Receipt(NamedTuple):
     """The coordinator tells the peers what became of their values. Each field is a set of ranks."""
 
     finished: int = 0  # it has dealt with all of their values
@@ -200,6 +196,9 @@ def merge(messages: Sequence[Message], names: Names) -> Message:
 
 
 def rewinds_of(entries: Entries) -> NDArray[np.int64]:
+    """A name rewinds when it goes back to a lower step. Its points must then not merge with the
+    earlier ones at those steps, so its entries' WATERMARK is LATE minus the number of its rewinds.
+    """
     return np.maximum(LATE - entries[WATERMARK], 0)
 
 

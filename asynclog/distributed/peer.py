@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Callable
 
-from asynclog.core.entries import NO_ENTRIES, Entries, Summary
+from asynclog.core.entries import NO_ENTRIES, Entries
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier
+from asynclog.distributed.base import Exchanged
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import Answer, Key, Message, PartialSummary, Refusal
 from asynclog.distributed.rank import Rank
@@ -17,15 +18,10 @@ _MAX_QUEUED_ENTRIES = 2**22  # 256 MiB
 
 class Peer(Rank):
     def __init__(
-        self,
-        transport: PeerTransport,
-        job: Job,
-        names: Names,
-        diagnostics: Diagnostics,
-        wake_worker: Callable[[], None],
+        self, job: Job, names: Names, diagnostics: Diagnostics, wake_worker: Callable[[], None]
     ) -> None:
+        self._transport = PeerTransport(job, names)  # first: a failure must leave no thread
         super().__init__(job, names, diagnostics, wake_worker)
-        self._transport = transport
         self._send_queue: deque[Message] = deque()  # from the worker to the store thread
         self._answers: deque[Answer] = deque()  # from the store thread to the worker
         self._heartbeat = 0  # the coordinator's, as the worker last saw it
@@ -33,9 +29,7 @@ class Peer(Rank):
         self._waiting_since = 0.0  # when the queue of undelivered messages stopped being empty
         self._leaving = False
 
-    def exchange(
-        self, entries: Entries, barrier: Barrier | None
-    ) -> tuple[Entries, list[tuple[int, Summary]], bool]:
+    def exchange(self, entries: Entries, barrier: Barrier | None) -> Exchanged:
         now, before = self._now(), self._status
         entries = self._prepare(entries, barrier, now)
         if len(entries) or self._status != before:
@@ -46,10 +40,10 @@ class Peer(Rank):
         cut_off = not self._connected or now - self._heard_at > self._job.rank_timeout
         self._expire_requests(now, cut_off)
 
-        # A flush ends when the coordinator has all values. A close also waits for the outcome.
+        # A flush ends when the coordinator has all values. A close also waits for the receipt.
         closes = barrier is not None and barrier.closes
-        outcome, own = self._transport.outcome, 1 << self._job.index
-        finished, left_out = bool(outcome.finished & own), bool(outcome.left_out & own)
+        receipt, own = self._transport.receipt, 1 << self._job.index
+        finished, left_out = bool(receipt.finished & own), bool(receipt.left_out & own)
         done = finished if closes else not self._undelivered
         waited_long = cut_off and now - self._waiting_since > self._job.rank_timeout
         stuck = not done and (waited_long or not self._connected)

@@ -11,6 +11,7 @@ from asynclog.core.entries import NO_STEP, Entries, join, names_in, separate_lay
 from asynclog.core.metrics import Kind
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier, Request, SummaryRequest, TotalsRequest
+from asynclog.distributed.base import Ranks
 from asynclog.distributed.job import Job
 from asynclog.distributed.late_steps import StepMarker
 from asynclog.distributed.messages import (
@@ -36,20 +37,17 @@ _LONGEST_USUAL_TICK_S = 1.0  # of the worker
 _REFUSAL_WARNINGS = 5
 
 
-class Rank(ABC):
-    """The worker owns a rank. `_round` runs on the store thread, and partials deques and flags."""
+class Rank(Ranks, ABC):
+    """The worker owns a rank. `_round` runs on the store thread, and shares deques and flags."""
 
     keeps_worker_awake = True
 
     def __init__(
         self, job: Job, names: Names, diagnostics: Diagnostics, wake_worker: Callable[[], None]
     ) -> None:
-        self.rank: int | None = job.global_ranks[job.index]
+        self.rank = job.global_ranks[job.index]
         self.writes = job.writes
-        self.progress = 0
         self.extra_patience_s = max(job.rank_timeout - RANK_TIMEOUT_S, 0.0)
-        self.lost = False
-        self.incomplete = 0
         self._job = job
         self._names = names
         self._diagnostics = diagnostics

@@ -26,8 +26,8 @@ from asynclog.distributed.job import Job
 from asynclog.distributed.messages import (
     Answer,
     Message,
-    Outcome,
     RankSet,
+    Receipt,
     Refusal,
     Status,
     followers,
@@ -64,7 +64,7 @@ class _CoordinatorState(NamedTuple):
     run_id: str  # is new for each logger, and so for each restart
     heartbeat: int  # rises with each round, so that the state changes while the coordinator lives
     acknowledged_bytes: bytes
-    outcome: Outcome
+    receipt: Receipt
     answers: list[_PackedAnswer]
 
     @property
@@ -116,7 +116,7 @@ class PeerTransport(_Transport):
     def __init__(self, job: Job, names: Names) -> None:
         super().__init__(job, names)
         self.heartbeat = 0  # the coordinator's
-        self.outcome = Outcome()
+        self.receipt = Receipt()
         self.delivered = Status()  # the last status that the coordinator has acknowledged
         self.has_left = False
         self._sources = [0, *followers(job.index, job.world)]
@@ -151,7 +151,7 @@ class PeerTransport(_Transport):
         elif not _is_next(self._headers, acknowledged):
             # The coordinator has read a follower directly, and so rejects this merged message.
             self._send(run_id, False, [])
-        self.heartbeat, self.outcome = state.heartbeat, state.outcome
+        self.heartbeat, self.receipt = state.heartbeat, state.receipt
         return answers
 
     def _load_if_current(self, raw_state: bytes) -> _CoordinatorState | None:
@@ -222,7 +222,7 @@ class CoordinatorTransport(_Transport):
         self._answers: deque[_PackedAnswer] = deque()
         self._answers_made = 0
 
-    def round(self, answers: list[Answer], outcome: Outcome, listening: RankSet) -> Received:
+    def round(self, answers: list[Answer], receipt: Receipt, listening: RankSet) -> Received:
         """Read the new messages, and write the coordinator state."""
         now, world = self._job.clock(), self._job.world
         sources = [*followers(0, world), *self._leader_heard_at]
@@ -238,7 +238,7 @@ class CoordinatorTransport(_Transport):
         self._left.update(received.leaving)
         self._heartbeat += 1
         acknowledged, unseen = self._acknowledged.tobytes(), self._unseen(answers, listening)
-        self._write(_CoordinatorState(self._run_id, self._heartbeat, acknowledged, outcome, unseen))
+        self._write(_CoordinatorState(self._run_id, self._heartbeat, acknowledged, receipt, unseen))
         starting = len(self._answers_seen) < world - 1 and now - self._began < self._silence_s
         self.behind = starting or any(each.more for each in received.messages)
         return received
