@@ -130,16 +130,12 @@ def _run_syncs(syncs: argparse.ArgumentParser, options: argparse.Namespace) -> i
         syncs.error("name the script to run")
     if not os.path.isfile(command[0]):
         syncs.error(f"there is no file {command[0]!r}: give the script's path, without `python`")
-    return _syncs(command[0], command[1:], options.seconds, options.fail_over)
-
-
-def _syncs(script: str, arguments: list[str], seconds: float | None, limit: int | None) -> int:
     from asynclog.syncs import find_syncs
     from asynclog.syncs.script import run_script
 
     with find_syncs() as report:
-        status = run_script(script, arguments, seconds)
-    if limit is not None and (over := report.over(limit)):
+        status = run_script(command[0], command[1:], options.seconds)
+    if (limit := options.fail_over) is not None and (over := report.over(limit)):
         most = max(wait.count for wait in over)
         print(f"\nasynclog: failed: a count of {most:,} is over {limit:,}.", file=sys.stderr)
         return status or 1

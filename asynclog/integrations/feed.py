@@ -18,7 +18,7 @@ class Feed:
         if not isinstance(logger, AsyncLogger):
             raise TypeError(f"expected an AsyncLogger, not {logger!r:.60}: pass AsyncLogger(...)")
         self.logger = logger
-        self._active = self._first = True
+        self.is_active = self._first = True
         self._counters: Container[str] = ()
         self._has_warned_of_repeats = False
         self._last_steps: dict[str, int | None] = {}
@@ -30,13 +30,9 @@ class Feed:
         `counters` are names like `epoch`, which show progress. They are reduced by "last".
         """
         self._first = first_rank
-        self._active = first_rank or self.logger.distributed
+        self.is_active = first_rank or self.logger.distributed
         self._counters = counters
         self.logger._pipeline.names.default_to_last(counters)
-
-    @property
-    def is_active(self) -> bool:
-        return self._active
 
     def log(
         self,
@@ -50,7 +46,7 @@ class Feed:
 
         The values named in `of_all_ranks` are the same on each rank, and so must not be added up.
         """
-        if not self._active:
+        if not self.is_active:
             return
         values = self._without_repeats(values, step)
         if not self._first:
@@ -69,18 +65,18 @@ class Feed:
         return self._last_steps.get(name) == step
 
     def config(self, settings: Mapping[str, Any]) -> None:
-        if self._active and settings:
+        if self.is_active and settings:
             self.logger.config(settings)
 
     def flush(self) -> None:
-        if self._active:
+        if self.is_active:
             self.logger.flush()
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the state for a checkpoint. This raises only errors that the user asked for."""
         diagnostics = self.logger._pipeline.diagnostics
         try:
-            return self.logger.state_dict() if self._active else None
+            return self.logger.state_dict() if self.is_active else None
         except AsyncLogError as error:
             if isinstance(error, NonFiniteError) or diagnostics.strict:
                 raise
@@ -105,7 +101,7 @@ class Feed:
 
     @property
     def _takes_calls(self) -> bool:
-        return self._active and self.logger._pipeline.state is State.OPEN
+        return self.is_active and self.logger._pipeline.state is State.OPEN
 
     def _log(self, values: Mapping[str, Any], step: int | None, results: bool) -> None:
         if not values:

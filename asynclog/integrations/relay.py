@@ -164,7 +164,7 @@ class Relay:
         arrays, arguments.arrays = arguments.arrays, []
         tag = next(pipeline.counters.tags) if scalars else None
 
-        def finish(*arrays: torch.Tensor) -> _Call | None:
+        def finish(*arrays: torch.Tensor) -> _TrackerCall | None:
             """The worker runs this. If the device lost the numbers, the reader has counted that."""
             if tag is not None and tag not in pipeline.reader.tagged:
                 return None
@@ -173,7 +173,7 @@ class Relay:
             with suppress(TypeError, ValueError):
                 self._step = arguments.step_after(last_step)
             method = partial(self._call_inside, function)
-            return _Call(method, arguments, caller, sequence, last_step)
+            return _TrackerCall(method, arguments, caller, sequence, last_step)
 
         self._thread.has_queued = True
         with self._lock:
@@ -217,7 +217,7 @@ def _public_methods(owner: object) -> list[str]:
 
 
 @dataclass
-class _Call(DeferredCall):
+class _TrackerCall(DeferredCall):
     function: Function
     arguments: Arguments
     caller: Caller
@@ -249,7 +249,7 @@ class _Sink(BuiltInSink):
         """No batch comes, as each call holds its own numbers."""
 
     def write_media(self, media: Media) -> None:
-        call = cast(_Call, media.content)
+        call = cast(_TrackerCall, media.content)
         if not self.has_failed:
             try:
                 call.caller.call(call.run)
@@ -266,7 +266,7 @@ class _Sink(BuiltInSink):
 
     def make_failed_calls(self) -> None:
         while self.failed:
-            call = cast(_Call, (media := self.failed.popleft()).content)
+            call = cast(_TrackerCall, (media := self.failed.popleft()).content)
             try:
                 call.caller.run(call.run)
             except BaseException:

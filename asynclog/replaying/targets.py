@@ -13,7 +13,7 @@ from asynclog.sinks.base import check_axis
 from asynclog.sinks.targets import to_sinks
 
 _OPTIONS = {"wandb": ("offline", "native_step"), "mlflow": ("tracking_uri", "experiment")}
-# Without these, a run would show this command's machine, code and output in location of its own.
+# Without these, a run would show this command's machine, code and output in place of its own.
 _WANDB_SETTINGS = {
     "console": "off",
     "disable_git": True,

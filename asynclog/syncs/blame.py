@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import dropwhile, takewhile
 from types import FrameType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -171,14 +171,10 @@ class Site:
 class Stack:
     """Holds the calling thread's frames, from the call into torch outwards to the script."""
 
-    def __init__(self, stack: list[FrameType]) -> None:
-        self._frames = stack
-
-    @classmethod
-    def here(cls) -> Self:
+    def __init__(self) -> None:
         outwards = frames.calling_frames()
         in_script = takewhile(lambda f: not belongs_to(f, "asynclog.syncs.script"), outwards)
-        return cls(list(dropwhile(_only_forwards, in_script)))
+        self._frames = list(dropwhile(_only_forwards, in_script))
 
     def site(self, kind: Kind) -> Site | None:
         """Returns the user's innermost line, or else the innermost of any library but torch."""

@@ -129,7 +129,7 @@ class _Finder:
         began = time.perf_counter()
         result = function(*args, **kwargs)
         seconds = time.perf_counter() - began
-        if not is_after_epoch and not (stack := Stack.here()).is_host_work(Kind.LOGGER):
+        if not is_after_epoch and not (stack := Stack()).is_host_work(Kind.LOGGER):
             self._count(Kind.LOGGER, seconds)
             self._count_prediction(stack.site(Kind.LOGGER))
         return result
@@ -141,7 +141,7 @@ class _Finder:
             self._count(Kind.OTHER, None)
 
     def _count(self, kind: Kind, seconds: float | None) -> None:
-        if site := Stack.here().site(kind):
+        if site := Stack().site(kind):
             with self._lock:
                 self._measured[site].add(seconds)
 
@@ -192,11 +192,11 @@ class _Predictor:
         scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs.get("optimizer")
         is_on = scaler.is_enabled() or scaler in self._wanted_scalers
         if is_on and not checks_overflow_itself(optimizer):
-            self._count(Stack.here().site(Kind.SCALER))
+            self._count(Stack().site(Kind.SCALER))
         return function(*args, **kwargs)
 
     def _predict(self, name: str, kind: Kind | None) -> None:
-        if kind is None or (stack := Stack.here()).is_host_work(kind):
+        if kind is None or (stack := Stack()).is_host_work(kind):
             return
         site = stack.site(kind)
         # In `x.cpu().numpy()`, only the first call would wait.

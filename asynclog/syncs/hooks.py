@@ -135,5 +135,5 @@ class DebugMode:
 def _point_at_real_caller(warning: warnings.WarningMessage) -> None:
     """Torch attributes its warnings to its direct caller, which is now the finder."""
     from_finder = os.path.dirname(warning.filename) == os.path.dirname(__file__)
-    if from_finder and (caller := Stack.here().caller()):
+    if from_finder and (caller := Stack().caller()):
         warning.filename, warning.lineno = caller.f_code.co_filename, caller.f_lineno
