@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from asynclog._migration import install_import_hook
+from asynclog._migration import add_old_modules
 from asynclog.errors import AsyncLogError, AsyncLogWarning, NonFiniteError
 
 if TYPE_CHECKING:
@@ -12,12 +12,11 @@ if TYPE_CHECKING:
     from asynclog.graphs import Captured
     from asynclog.logger import AsyncLogger, restore_logger
     from asynclog.replaying import replay
-    from asynclog.replaying.session import Report as ReplayReport
+    from asynclog.replaying.session import ReplayReport
     from asynclog.sinks.reading import read_config, read_jsonl, read_table
     from asynclog.summary_writer import SummaryWriter
     from asynclog.syncs import find_syncs
-    from asynclog.syncs.report import Report as SyncReport
-    from asynclog.syncs.report import Wait
+    from asynclog.syncs.report import SyncReport, Wait
     from asynclog.watch.handle import Watch
     from asynclog.watch.observer import Spike
 
@@ -47,7 +46,7 @@ __all__ = [
     "to_host",
 ]
 
-install_import_hook()
+add_old_modules()
 
 for _error in (AsyncLogError, AsyncLogWarning, NonFiniteError):
     _error.__module__ = __name__  # pickles hold public names only
@@ -58,10 +57,10 @@ _HOMES = {
     "Captured": "graphs",
     "Epoch": "epoch",
     "Pending": "copies",
-    "ReplayReport": "replaying.session:Report",
+    "ReplayReport": "replaying.session",
     "Spike": "watch.observer",
     "SummaryWriter": "summary_writer",
-    "SyncReport": "syncs.report:Report",
+    "SyncReport": "syncs.report",
     "Wait": "syncs.report",
     "Watch": "watch.handle",
     "find_syncs": "syncs",
@@ -81,8 +80,7 @@ if not TYPE_CHECKING:
             return import_module("asynclog.sinks")
         if name not in _HOMES:
             raise AttributeError(f"module 'asynclog' has no attribute {name!r}")
-        module, _, name_there = _HOMES[name].partition(":")
-        return getattr(import_module(f"asynclog.{module}"), name_there or name)
+        return getattr(import_module(f"asynclog.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__", "sinks"]

@@ -379,3 +379,4 @@ def restore_logger(token: str, strict: bool, ticket: object = None) -> AsyncLogg
 
 
 restore_logger.__module__ = "asynclog"  # for pickles
+_restore = restore_logger  # the pickles of 0.1 and 0.2 call it by this name

@@ -22,7 +22,7 @@ from asynclog.core.state import CloseReason
 from asynclog.distributed.job import Job
 from asynclog.distributed.messages import FINISHED, Message, Status
 from asynclog.distributed.transport import PeerTransport
-from asynclog.engine.pipeline import Pipeline
+from asynclog.engine.pipeline import Options, Pipeline
 from asynclog.limits import ROUND_S
 from asynclog.sinks import Batch, TensorBoard
 
@@ -109,7 +109,7 @@ def _measure(world: int, steps: int) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         arrivals = _Arrivals()
         job = _job(_connect(port), 0, world)
-        pipeline = Pipeline([TensorBoard(scratch), arrivals], every=1, job=job)
+        pipeline = Pipeline([TensorBoard(scratch), arrivals], Options(every=1, job=job))
         first_at = time.time() + 4 * ROUND_S  # by then, the ranks have found each other
         for simulator in simulators:
             simulator.send(first_at)

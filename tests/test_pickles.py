@@ -10,6 +10,7 @@ from contextlib import chdir, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -17,7 +18,6 @@ import torch
 
 import asynclog
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, NonFiniteError, read_jsonl, sinks
-from asynclog._migration import _CLASSES
 from asynclog.sinks import Batch, Config, Histogram, Image, Media, Rejected, Row, Text
 from support import wandb
 from support.released import objects
@@ -111,10 +111,11 @@ def test_nor_has_a_sink_of_wandb_or_mlflow_or_an_integration():
     assert {name: found for name, x in pickles.items() if (found := private_names(x))} == {}
 
 
-@pytest.mark.parametrize("module", _CLASSES)
-def test_each_old_name_resolves(module):
-    found = [getattr(import_module(f"asynclog.{module}"), name) for name in _CLASSES[module]]
-    assert all(map(callable, found))
+@pytest.mark.parametrize(
+    "name", ["logger:AsyncLogger", "watch.model:CannotWatch", "integrations.lightning:_Adapter"]
+)
+def test_an_old_name_resolves_though_no_stored_pickle_has_it(name):
+    assert isinstance(resolve_name(f"asynclog.{name}"), type)
 
 
 @pytest.mark.parametrize("name", ["logger", "open logger"])
@@ -361,6 +362,15 @@ def test_a_program_need_not_import_asynclog_first(release, name):
         assert "torch" not in sys.modules
     """
     run_script(source, DATA / f"pickles-{release}.pickle", name)
+
+
+@pytest.mark.slow
+def test_nor_for_a_class_whose_whole_package_is_gone():
+    source = """
+        import pickle, sys
+        assert pickle.loads(pickle.load(open(sys.argv[1], "rb"))["replay report"]).sent == 3
+    """
+    run_script(source, DATA / "pickles-0.2.pickle")
 
 
 class WithSlots(sinks.Memory):

@@ -75,6 +75,7 @@ class AsyncLogTracker(GeneralTracker):  # type: ignore[misc]
 
     name = "asynclog"
     requires_logging_directory = False
+    _uploads = True  # for the pickles of 0.1 and 0.2, which had no such option
 
     def __init__(self, logger: AsyncLogger, *, uploads: bool = True) -> None:
         super().__init__()

@@ -30,10 +30,10 @@ _Path = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Report:
+class ReplayReport:
     """This counts what a replay did. A value is one point, config, text, histogram or image."""
 
-    __module__, __qualname__ = "asynclog", "ReplayReport"  # for pickles
+    __module__ = "asynclog"  # for pickles
 
     target: str
     sent: int = 0
@@ -89,7 +89,7 @@ def replay(
     outcome: Outcome | None = None,
     skip: tuple[int, int] = (0, 0),
     progress: bool = True,
-) -> Report:
+) -> ReplayReport:
     """Send JSON Lines logs to a target at their own steps and times, as `asynclog replay` does.
 
     Args:
@@ -233,7 +233,7 @@ class _Session:
         self._sending.finish(self._close().is_set())
         update()
 
-    def report_or_raise(self) -> Report:
+    def report_or_raise(self) -> ReplayReport:
         sending, report, arguments = self._sending, self._report(), self._target_arguments()
         error = self._error or sending.error
         if self._interrupt is None and error is None:
@@ -285,12 +285,12 @@ class _Session:
         sent = sum(self._sending.progress(part).position for part in (VALUES, MEDIA))
         return sent + self._left_out + self._held_count
 
-    def _report(self) -> Report:
+    def _report(self) -> ReplayReport:
         values, media = map(self._sending.progress, (VALUES, MEDIA))
         if "--outcome" in (target := self._target_arguments()):
             del target[target.index("--outcome") :]
         sync = targets.wandb_sync_advice(self._binding.target)
-        return Report(
+        return ReplayReport(
             " ".join(target) or type(self._binding.target).__name__,
             sent=values.written + media.written,
             skipped=values.skipped + media.skipped,

@@ -30,7 +30,7 @@ from asynclog.syncs.hooks import (
     intercept,
     unwatched_compilations,
 )
-from asynclog.syncs.report import Report, Tally
+from asynclog.syncs.report import SyncReport, Tally
 
 _SYNCHRONIZERS = (torch.accelerator, torch.cpu, torch.cuda, torch.cuda.Event, torch.cuda.Stream)
 _OWN_WAITS = {"__getitem__": Epoch, "summary": Epoch, "total": AsyncLogger, "flush": AsyncLogger}
@@ -42,13 +42,13 @@ _A_TENSORS_DEVICE = torch.device("cpu")
 
 
 @contextmanager
-def find_syncs(*, quiet: bool = False) -> Iterator[Report]:
+def find_syncs(*, quiet: bool = False) -> Iterator[SyncReport]:
     """Find the lines in the block that wait for the GPU or, without one, that would.
 
     However the block ends, the report is then filled in and, unless `quiet`, printed on standard
     error. The block runs slower than it otherwise would.
     """
-    finder, report = _Finder(), Report()
+    finder, report = _Finder(), SyncReport()
     pid, began, missed = os.getpid(), time.perf_counter(), unwatched_compilations()
     try:
         with finder.watching():
@@ -95,7 +95,7 @@ class _Finder:
             self._debug_mode.enable()
             yield
 
-    def fill(self, report: Report, seconds: float) -> None:
+    def fill(self, report: SyncReport, seconds: float) -> None:
         on_gpu = self._debug_mode.has_gpu()
         with self._lock:
             report.fill(self._measured if on_gpu else self._predicted, on_gpu, seconds)

@@ -42,10 +42,10 @@ class Wait:
 
 
 @pickled_with(seconds="_seconds")
-class Report:
+class SyncReport:
     """A report is empty until the block ends. As a string, it is the table."""
 
-    __module__, __qualname__ = "asynclog", "SyncReport"  # for pickles
+    __module__ = "asynclog"  # for pickles
 
     def __init__(self) -> None:
         self.waits: list[Wait] = []  # worst first
@@ -104,6 +104,9 @@ class Report:
 
     def _figures(self, time: str, count: str) -> str:
         return f"{time:>9} {count:>7}  " if self.on_gpu else f"{count:>7}  "
+
+
+Report = SyncReport  # its name in the pickles of 0.1 and 0.2
 
 
 def _wait(site: Site, tally: Tally) -> Wait:

@@ -26,7 +26,7 @@ from asynclog.cli import main
 from asynclog.syncs import hooks
 from asynclog.syncs.blame import Kind, Site
 from asynclog.syncs.hooks import DebugMode
-from asynclog.syncs.report import Report, Tally
+from asynclog.syncs.report import SyncReport, Tally
 from support.waiting import run_python, start_python, wait_for, write_script
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -411,7 +411,7 @@ def test_the_table_fits_a_terminal_and_holds_no_control_characters():
     file = Path("long" * 30, "train.py").resolve()
     file.parent.mkdir()
     file.write_text(f"print('\x1b[2J', {'loss, ' * 40})\n")
-    report = Report()
+    report = SyncReport()
     report.fill({Site(str(file), 1, k, "tqdm.std:1"): Tally(123456, 1234.5) for k in Kind}, True, 9)
     assert max(map(len, str(report).splitlines())) < 80
     assert "\x1b" not in str(report) and "train.py:1" in str(report)

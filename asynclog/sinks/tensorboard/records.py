@@ -46,6 +46,9 @@ class _Template(NamedTuple):
     events: bytes  # the format with which `struct` cuts out the events
 
 
+_Blank = _Template  # its name in the pickles of 0.2
+
+
 class ScalarEncoder:
     """Lays out a batch as template records, and puts each kind of number into all of them at once.
 
