@@ -51,7 +51,9 @@ def is_capturing(device: torch.device) -> bool:
 
 def in_capture() -> bool:
     """Tell whether a CUDA graph is being captured on the current device."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    # No graph can capture the default stream, which is the quicker test.
+    is_on_the_side = torch.cuda.is_initialized() and raw_stream(current_device()) != 0
+    return is_on_the_side and torch.cuda.is_current_stream_capturing()
 
 
 def refuse_capture(device: torch.device, message: str = _CANNOT_LOG) -> None:

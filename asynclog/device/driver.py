@@ -156,13 +156,19 @@ class Module:
     """A module is one PTX file, loaded on one device. Any thread may use it."""
 
     def __init__(self, index: int, ptx: bytes, kernels: tuple[str, ...]) -> None:
-        self.index = index
+        self.index, self.device = index, torch.device("cuda", index)
         self.context = primary_context(index)
         with current(self.context):
             module = create("cuModuleLoadData", ptx)
             self.functions = {
                 name: create("cuModuleGetFunction", module, name.encode()) for name in kernels
             }
+
+    def call(self, function: str, *arguments: object) -> None:
+        """Call the driver in this device's context. The thread may have another, or none yet."""
+        if current_device() != self.index or getattr(library(), function)(*arguments):
+            with current(self.context):
+                call(function, *arguments)
 
 
 class Launcher:
@@ -178,17 +184,12 @@ class Launcher:
             (ctypes.byref(config), module.functions[x], arguments, None) for x in kernels
         ]
         self._module, self._grid = module, config.grid
-        self._launch = library().cuLaunchKernelEx
 
     def launch(self, blocks: int) -> None:
         """Launch each of the kernels, in order."""
         self._grid[0] = blocks
-        is_current = current_device() == self._module.index
         for arguments in self._calls:
-            if not is_current or self._launch(*arguments):
-                # This thread has another context, or none yet.
-                with current(self._module.context):
-                    call("cuLaunchKernelEx", *arguments)
+            self._module.call("cuLaunchKernelEx", *arguments)
 
 
 @cache

@@ -69,7 +69,7 @@ class HistogramKernel:
     def __init__(self, module: driver.Module) -> None:
         reuse.ignore_needless_warning()
         self._module = module
-        self._device = torch.device("cuda", module.index)
+        self._device = module.device
         self.probe = devices.record_event(self._device)
         self.spare_results: deque[Result] = deque()
         # By stream. `start` removes the entry while it launches, so no other thread can share it.

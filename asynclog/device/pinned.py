@@ -40,7 +40,7 @@ def borrow(nbytes: int, device: torch.device) -> torch.Tensor:
 
 def give_back(buffer: torch.Tensor) -> None:
     """Return a buffer to the pool. No device may still be writing to it."""
-    _free[len(buffer)].append(buffer)
+    _free[buffer.numel()].append(buffer)
 
 
 def release_spare() -> None:

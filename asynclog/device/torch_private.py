@@ -5,7 +5,7 @@ An API that is used only for speed has a fallback.
 
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -147,13 +147,13 @@ def _skip_frames_of(function: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
-def versions_of(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, int, int]]:
-    """They change if a tensor is replaced or written to. FSDP2 writes to the local part."""
-    return (
-        (id(each), each._version, getattr(each, "_local_tensor", each)._version)
-        for each in tensors
-        if not each.is_inference()
-    )
+def version_of(tensor: Any) -> int:
+    """It rises whenever the tensor is written to. FSDP2 writes to the local part."""
+    try:
+        local = getattr(tensor, "_local_tensor", None)
+        return tensor._version + (0 if local is None else local._version)
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 def is_being_exported() -> bool:

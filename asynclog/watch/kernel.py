@@ -33,7 +33,7 @@ class Kernel:
     """Launches on one stream. Only one thread at a time may use it."""
 
     def __init__(self, module: driver.Module, stream: int) -> None:
-        self._device = module.index
+        self.module, self.stream = module, stream
         self._launcher = driver.Launcher(module, _KERNELS, _THREADS, stream, ARGUMENT_BYTES)
         self._describe: Describe = describe_in_python
         if extension.is_in_use():
@@ -44,8 +44,8 @@ class Kernel:
 
         Return the tensors' sizes, and the indices of those that the kernel may not read.
         """
-        argument = self._launcher.argument
-        blocks, sizes, others = self._describe(tensors, self._device, lowest_address, argument)
+        argument, device = self._launcher.argument, self.module.index
+        blocks, sizes, others = self._describe(tensors, device, lowest_address, argument)
         if blocks:
             _HEADER.pack_into(argument, 0, rows, len(tensors))
             self._launcher.launch(blocks)

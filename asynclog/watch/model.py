@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
-from operator import attrgetter, is_not
+from operator import attrgetter, is_, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -147,6 +147,11 @@ def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return chain.from_iterable([group["params"] for group in optimizer.param_groups])
 
 
+def _are_the_same(ours: list[list[Tensor]], theirs: list[list[Tensor]]) -> bool:
+    is_as_long = list(map(len, ours)) == list(map(len, theirs))
+    return is_as_long and all(map(is_, chain(*ours), chain(*theirs)))
+
+
 class Selection(NamedTuple):
     """These are some of a model's layers, with a tensor or None for each."""
 
@@ -167,7 +172,7 @@ class Parameters:
     ) -> None:
         found = named_parameters(model).items()
         self.by_name = {name: p for name, p in found if p.is_floating_point() or p.is_complex()}
-        self.holdings = holdings(optimizers)
+        self._held = [list(_parameters_of(each)) for each in optimizers]
         tensors = list(self.by_name.values())
         self._tables, self._context = tables, context
 
@@ -177,7 +182,9 @@ class Parameters:
 
         layer_of = {id(tensor): layer for layer, tensor in enumerate(tensors)}
         # For each optimizer: the layers that it steps, and those whose weights are measured then.
-        first, *others = ({layer_of[x] for x in ids if x in layer_of} for ids in self.holdings)
+        first, *others = (
+            {layer_of[x] for x in ids if x in layer_of} for ids in holdings(optimizers)
+        )
         self._stepped = list(map(select, [first, *others]))
         self.weights = [select(first | set(layer_of.values()).difference(*others))]
         self.weights += self._stepped[1:]
@@ -195,6 +202,16 @@ class Parameters:
     @property
     def fits_each_optimizer(self) -> bool:
         return all(each.layers for each in self._stepped)
+
+    def is_of(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Tell whether they hold the same parameters as when this was built.
+
+        It compares no ids, since an audit hook, as that of filelock, makes each `id` a slow call.
+        """
+        return _are_the_same(self._held, [list(_parameters_of(each)) for each in optimizers])
+
+    def is_like(self, other: "Parameters") -> bool:
+        return other is self or _are_the_same(self._held, other._held)
 
     def gradients(self, optimizer: int) -> Selection:
         layers, weights = self._stepped[optimizer]

@@ -4,7 +4,7 @@ import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -63,6 +63,7 @@ class Outputs:
         self._model = model
         self._modules = modules
         self._layer_names = list(modules)
+        self._layers = [array("q", [layer]) for layer in range(len(modules))]
         self._tables, self._context = tables, context
         self._send_skipped = send_skipped
         self._lock = context.recorder.queue.lock
@@ -86,25 +87,27 @@ class Outputs:
 
     def see(self, layer: int, output: Tensor, size: int = 0) -> None:
         """With a `size`, `output` is the row of sums for an output with that many elements."""
-        in_capture = devices.in_capture()
-        if not (self.is_wanted or in_capture) or not self._context.is_open:
-            return
+        if count_dispatch_modes():
+            # Selective checkpointing would cache our ops' results, and hand them to the model's.
+            with without_dispatch_modes():
+                return self.see(layer, output, size)
+        in_capture, context = devices.in_capture(), self._context
+        if not (self.is_wanted or in_capture) or not context.is_open:
+            return None
         if in_capture:
-            self._context.graph.check()
-        self.unseen.pop(layer, None)
-        # Selective checkpointing would cache our ops' results, and hand them to the model's.
-        with self._lock, without_dispatch_modes() if count_dispatch_modes() else nullcontext():
+            context.graph.check()
+        with self._lock:
             passes = self._current_passes(in_capture)
             if not is_in_backward():
                 passes.seen_forward.add(layer)
-                self.note_call(layer)
+                self._first_calls[layer] = None
             elif layer in passes.seen_forward:  # it is being recomputed
-                return
+                return None
             elif passes.forward_order is None:
                 # This is reentrant checkpointing, whose first pass looks like an evaluation.
                 passes.forward_order = [*self._first_calls, *range(len(self._layer_names))]
             if len(passes.parts) >= _MOST_CALLS:
-                self._context.warn_once(
+                context.warn_once(
                     "too many outputs",
                     f"the watched modules were called {_MOST_CALLS:,} times with no optimizer "
                     "step, so their further outputs in this step are left out",
@@ -112,8 +115,9 @@ class Outputs:
             elif size:
                 passes.add_rows([layer], [size], output)
             else:
-                layers = array("q", [layer])
-                self._context.measure(passes, "output", layers, (output,), self._layer_names)
+                context.measure(passes, "output", self._layers[layer], (output,), self._layer_names)
+        self.unseen.pop(layer, None)
+        return None
 
     def _current_passes(self, in_capture: bool) -> Passes:
         """The loop has dropped a batch if its step has moved on, and no gradient is left."""

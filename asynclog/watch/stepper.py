@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from asynclog.device import devices
-from asynclog.device.torch_private import count_autograd_nodes, is_in_backward, versions_of
+from asynclog.device.torch_private import count_autograd_nodes, is_in_backward, version_of
 from asynclog.watch.context import Context
 from asynclog.watch.model import Parameters, Update, gradients_of
 from asynclog.watch.outputs import Passes
@@ -101,7 +101,7 @@ class Stepper:
         self._send_if_abandoned(is_new_attempt=True)
         earlier, owner = self._step, self._owner
         parameters = owner.current_parameters()
-        if backward is not None and backward.parameters.holdings != parameters.holdings:
+        if backward is not None and not backward.parameters.is_like(parameters):
             backward = None
         step = _Step(
             parameters,
@@ -168,8 +168,7 @@ class Stepper:
             self._backward = None
         if not accumulates:
             return None
-        # The list keeps them alive, so that no new gradient can have the id of an old one.
-        return partial(self._after_backward, self._count, before, list(versions_of(before)))
+        return partial(self._after_backward, self._count, before, list(map(version_of, before)))
 
     def see_scale(self, scale: Tensor) -> None:
         self._scale = scale
@@ -227,8 +226,9 @@ class Stepper:
     def _after_backward(self, count: int, before: list[Tensor], versions: Sequence[object]) -> None:
         if count != self._count:  # the optimizer has stepped inside the pass
             return
-        pairs = zip_longest(versions_of(self._gradients()), versions)
-        if all(now == then for now, then in pairs) or not self._context.is_open:
+        triples = zip_longest(self._gradients(), before, versions)
+        is_unchanged = all(now is then and version_of(now) == x for now, then, x in triples)
+        if is_unchanged or not self._context.is_open:
             return
         self._backward = self._divisor = None
         if (in_capture := devices.in_capture()) and self._context.graph.parts is None:

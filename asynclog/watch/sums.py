@@ -5,16 +5,19 @@ Each tensor that is measured gets a row of a table there. sums.cu fills it on NV
 """
 
 from array import array
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from asynclog.capture.validation import LOWEST_USUAL_ADDRESS, is_plain_dense
 from asynclog.device import devices, driver
-from asynclog.device.torch_private import raw_stream, without_dispatch_modes
+from asynclog.device.downloads import DriverCopy, HostCopy
+from asynclog.device.torch_private import count_dispatch_modes, raw_stream, without_dispatch_modes
 from asynclog.watch import kernel, torch_ops
 from asynclog.watch.pieces import Piece
 from asynclog.watch.torch_ops import COLUMNS
@@ -22,7 +25,7 @@ from asynclog.watch.torch_ops import COLUMNS
 LayerNumbers: TypeAlias = "array[int]"  # of the type "q"
 
 # Making a table costs as much as a launch, so it serves several steps. A graph has its own.
-_ROWS, _ROWS_IN_A_GRAPH = 4096, 256
+_ROWS, _ROWS_IN_A_GRAPH = 16_384, 256
 ROW_BYTES = 8 * len(COLUMNS)  # in float64
 
 
@@ -31,11 +34,22 @@ class Table:
 
     def __init__(self, device: torch.device, rows: int, launcher: kernel.Kernel | None) -> None:
         # A dispatch mode could give a fake tensor, whose address the kernel would write to.
-        with torch.inference_mode(False), without_dispatch_modes() if launcher else nullcontext():
+        has_modes = launcher is not None and count_dispatch_modes()
+        with torch.inference_mode(False), without_dispatch_modes() if has_modes else nullcontext():
             dtype = devices.widest_float(device)
             self.sums = torch.zeros((rows, len(COLUMNS)), dtype=dtype, device=device)
         self.address, self.rows, self.used = self.sums.data_ptr(), rows, 0
-        self.kernel = launcher
+        self.device, self.kernel = device, launcher
+
+    def start_copy(self, first: int, end: int) -> Callable[[], NDArray[np.floating]]:
+        """Copy rows to the host on the current stream. Call the result once they have arrived."""
+        if self.kernel is not None and self.kernel.stream == raw_stream(self.device.index):
+            address, nbytes = self.address + first * ROW_BYTES, (end - first) * ROW_BYTES
+            with suppress(driver.DriverError):  # if the device has failed, torch will say how
+                raw = DriverCopy(self.kernel.module, address, nbytes, self.kernel.stream)
+                return lambda: np.frombuffer(raw.take()).reshape(-1, len(COLUMNS))
+        copy = HostCopy(self.sums[first:end], is_private=False)
+        return lambda: copy.take().numpy()
 
 
 class Tables:
@@ -85,9 +99,8 @@ class Sums:
         """Skip each None, and measure what the kernel can read. Return the other indices."""
         others: list[int] = []
         for first in range(0, len(tensors), kernel.MOST_TENSORS):
-            end = first + kernel.MOST_TENSORS
-            some = tensors[first:end]
-            rows, left = self._launch(layers[first:end], some, LOWEST_USUAL_ADDRESS)
+            some = slice(first, first + kernel.MOST_TENSORS)
+            rows, left = self._launch(layers[some], tensors[some], LOWEST_USUAL_ADDRESS)
             if rows is not None:
                 self.parts.append(rows)
             if left:

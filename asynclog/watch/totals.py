@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from asynclog.core.exact import Floats
 from asynclog.device import devices
-from asynclog.device.downloads import HostCopy
 from asynclog.watch.kernel import ABSENT
 from asynclog.watch.sums import ROW_BYTES, Rows, Table
 from asynclog.watch.torch_ops import DIVISORS, NANS, SCALED_SQUARES, SQUARES
@@ -51,45 +49,40 @@ class Download:
             low, high = spans.get(table, (first, first))
             end = first + len(layers)
             spans[table] = first if first < low else low, end if end > high else high
-        self.devices = devices.devices_of(table.sums for table in spans)
-        self.nbytes = ROW_BYTES * sum(end - first for first, end in spans.values())
-        self._copies = {
-            id(table): (first, HostCopy(table.sums[first:end], False))
-            for table, (first, end) in spans.items()
-        }
+        self.devices = devices.devices_of([table.sums for table in spans])
+        self.nbytes = ROW_BYTES * sum([end - first for first, end in spans.values()])
+        self._copies = [table.start_copy(*span) for table, span in spans.items()]
+        places = {table: (copy, span[0]) for copy, (table, span) in enumerate(spans.items())}
         self._parts = {
-            source: [(id(table), first, layers, sizes) for table, first, layers, sizes in rows]
+            source: [(*places[table], first, layers, sizes) for table, first, layers, sizes in rows]
             for source, rows in parts.items()
             if rows
         }
 
     def take(self) -> dict[Source, Totals]:
         """The device must have finished the copies. A source without any tensor is left out."""
-        copies = {key: (first, copy.take()) for key, (first, copy) in self._copies.items()}
-        tables = {key: (first, _to_float64(sums)) for key, (first, sums) in copies.items()}
+        tables = [_to_float64(take()) for take in self._copies]
         totals: dict[Source, Totals] = {}
         for source, parts in self._parts.items():
-            rows = []
-            for key, first, layers, _ in parts:
-                offset, sums = tables[key]
-                rows.append(sums[first - offset : first - offset + len(layers)])
-            layer = np.frombuffer(b"".join([part[2] for part in parts]), np.int64)
-            size = np.frombuffer(b"".join([part[3] for part in parts]), np.int64)
-            sums = np.concatenate(rows)
+            *_, layers, sizes = zip(*parts, strict=True)
+            layer, size = (np.frombuffer(b"".join(each), np.int64) for each in (layers, sizes))
+            sums = np.concatenate(
+                [tables[copy][first - low :][: len(x)] for copy, low, first, x, _ in parts]
+            )
             if size.min() == ABSENT:
                 (present,) = (size != ABSENT).nonzero()
                 layer, size, sums = layer[present], size[present], sums[present]
             if len(layer):
                 totals[source] = _to_totals(layer, size, sums)
-        self._copies, self._parts = {}, {}
+        self._copies, self._parts = [], {}
         return totals
 
 
-def _to_float64(table: Tensor) -> Floats:
-    if table.dtype == torch.float64:
-        return table.numpy()
-    sums = table.numpy().astype(np.float64)
-    unscaled = sums[:, SCALED_SQUARES] * DIVISORS[table.dtype] ** 2
+def _to_float64(table: NDArray[Any]) -> Floats:
+    if table.dtype == np.float64:
+        return table
+    sums = table.astype(np.float64)
+    unscaled = sums[:, SCALED_SQUARES] * DIVISORS[torch.float32] ** 2
     np.copyto(sums[:, SQUARES], unscaled, where=np.isinf(sums[:, SQUARES]))
     return sums
 

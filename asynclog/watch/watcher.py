@@ -143,7 +143,7 @@ class Watcher:
 
     def current_parameters(self) -> Parameters:
         """Until the first step, FSDP2 may show whole parameters in place of its shards."""
-        if not self.steps_done or holdings(self.optimizers) != self._parameters.holdings:
+        if not self.steps_done or not self._parameters.is_of(self.optimizers):
             self._parameters = self._find_parameters(self.optimizers)
         return self._parameters
 
