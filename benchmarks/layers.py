@@ -152,6 +152,10 @@ class _Race:
         row["background ms"] = estimate(samples["background"], np.mean)
         if self._probes:
             row["host ms"] = host = self._difference("host", name, AGAIN)
+            both = [host, row["background ms"]]
+            spread = host.spread and math.hypot(*(each.spread for each in both))
+            total = Estimate(sum(each.value for each in both), spread)
+            row["both, % of the step"] = total.times(100 / np.median(baseline["step"]))
             if name == OUTPUTS:
                 scale = 1e3 / (trainer.blocks * trainer.micro_batches)
                 row["µs an output"] = self._difference("host", name, WATCH).times(scale)

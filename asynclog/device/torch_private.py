@@ -5,7 +5,8 @@ An API that is used only for speed has a fallback.
 
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -73,12 +74,14 @@ def norm_of_each(
 
 
 def count_nonfinite_in_each(tensors: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
-    """There is no `_foreach_isfinite`. But the sign of 1 / x is 0 only for inf, and for NaN."""
+    """Return the counts, negated.
+
+    There is no `_foreach_isfinite`. But the sign of 1 / x is 0 only for inf, and for NaN.
+    """
     signs = list(torch._foreach_reciprocal(tensors))
     torch._foreach_sign_(signs)
     counts = norm_of_each(signs, 1, dtype)
-    torch._foreach_sub_(counts, [each.numel() for each in tensors])
-    torch._foreach_neg_(counts)
+    torch._foreach_sub_(counts, list(map(torch.Tensor.numel, tensors)))
     return counts
 
 
@@ -187,6 +190,13 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
 # A dispatch mode intercepts each op. Some, such as the fake tensor mode, would prevent our copy.
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Make plain tensors, also under a dispatch mode or inside a `torch.func` transform."""
+    with without_dispatch_modes(), torch._C._DisableFuncTorch():
+        yield
 
 
 def overrides_dispatch(tensor: torch.Tensor) -> bool:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch.nn.parameter import is_lazy
-
 from asynclog.capture.recorder import Recorder
 from asynclog.core.entries import NO_STEP
 from asynclog.core.names import Names
@@ -72,8 +70,8 @@ class Context:
         pieces = []
         for at in sums.add_usual(layers, tensors):
             try:
-                if (tensor := tensors[at]) is not None and not is_lazy(tensor):
-                    pieces.append(to_piece(tensor, layers[at]))
+                if (piece := to_piece(tensors[at], layers[at])) is not None:
+                    pieces.append(piece)
             except (TypeError, ValueError) as error:
                 self.warn_once(
                     ("unreadable", what),

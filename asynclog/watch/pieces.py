@@ -21,12 +21,16 @@ class Piece(NamedTuple):
     elements: Tensor  # plain, real, dense and not empty
 
 
-def to_piece(tensor: Tensor, layer: int) -> Piece:
-    """Raise TypeError or ValueError if the tensor cannot be read."""
-    if is_dtensor(tensor):
-        tensor = _local(tensor)
+def to_piece(tensor: Tensor | None, layer: int) -> Piece | None:
+    """Return None if it has no value yet. Raise TypeError or ValueError if it cannot be read."""
+    if tensor is None:
+        return None
     if is_plain_dense(tensor) and tensor.dtype in _FLOATS:
         return Piece(layer, tensor.numel(), tensor)
+    if is_dtensor(tensor):
+        return to_piece(_local(tensor), layer)
+    if torch.nn.parameter.is_lazy(tensor):
+        return None
     tensor = tensor.detach()
     if tensor.is_nested:
         tensor = tensor.contiguous().values()

@@ -209,8 +209,8 @@ class Stepper:
         if (measurement := step.measurement) is not None:
             measurement.found_inf, measurement.was_skipped = found_inf, is_skipped
             if step.update is not None and not is_skipped:
-                sums = step.parameters.measure("update", step.update.finish(), step.in_capture)
-                measurement.sums["update"] = sums
+                changes, in_capture = step.update.finish(), devices.in_capture()
+                measurement.sums["update"] = step.parameters.measure("update", changes, in_capture)
         self._claim(step)
         self._send(step)
         if not step.in_capture:

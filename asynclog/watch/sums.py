@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asynclog.capture.validation import LOWEST_USUAL_ADDRESS, is_plain_dense
+from asynclog.capture.validation import LOWEST_USUAL_ADDRESS
 from asynclog.device import devices, driver
 from asynclog.device.downloads import DriverCopy, HostCopy
-from asynclog.device.torch_private import count_dispatch_modes, raw_stream, without_dispatch_modes
+from asynclog.device.torch_private import raw_stream, without_modes
 from asynclog.watch import kernel, torch_ops
 from asynclog.watch.pieces import Piece
 from asynclog.watch.torch_ops import COLUMNS
@@ -33,9 +33,8 @@ class Table:
     """Holds rows of zeros on a device. One stream uses each row, once."""
 
     def __init__(self, device: torch.device, rows: int, launcher: kernel.Kernel | None) -> None:
-        # A dispatch mode could give a fake tensor, whose address the kernel would write to.
-        has_modes = launcher is not None and count_dispatch_modes()
-        with torch.inference_mode(False), without_dispatch_modes() if has_modes else nullcontext():
+        # The kernel writes to its address, so it must be no fake tensor and no wrapper.
+        with torch.inference_mode(False), without_modes() if launcher else nullcontext():
             dtype = devices.widest_float(device)
             self.sums = torch.zeros((rows, len(COLUMNS)), dtype=dtype, device=device)
         self.address, self.rows, self.used = self.sums.data_ptr(), rows, 0
@@ -57,14 +56,14 @@ class Tables:
 
     def __init__(self, allows_kernel: bool, counts_nonzero: bool, rows: int = _ROWS) -> None:
         self.allows_kernel, self.counts_nonzero = allows_kernel, counts_nonzero
+        self.gpu: torch.device | None = None  # the last on which the kernel has run
         self._rows = rows
         # By device and stream, as one stream does not wait for another to clear its table.
         self._open: dict[tuple[torch.device, int], Table] = {}
 
-    def take(self, like: Tensor, count: int) -> tuple[Table, int]:
-        """Return a table on this tensor's device, and the first of `count` unused rows."""
-        device = like.device
-        key = device, raw_stream(device.index) if like.is_cuda else 0
+    def take(self, device: torch.device, count: int) -> tuple[Table, int]:
+        """Return a table for the current stream, and the first of `count` unused rows."""
+        key = device, raw_stream(device.index) if device.type == "cuda" else 0
         table = self._open.get(key)
         if table is None or table.used + count > table.rows:
             launcher = self._new_kernel(*key) if table is None else table.kernel
@@ -96,11 +95,14 @@ class Sums:
         self._tables = tables
 
     def add_usual(self, layers: LayerNumbers, tensors: kernel.Tensors) -> list[int]:
-        """Skip each None, and measure what the kernel can read. Return the other indices."""
+        """Measure what the kernel can read as it is, on the GPU that it ran on last.
+
+        Return the indices of the other tensors, except for each None.
+        """
         others: list[int] = []
         for first in range(0, len(tensors), kernel.MOST_TENSORS):
             some = slice(first, first + kernel.MOST_TENSORS)
-            rows, left = self._launch(layers[some], tensors[some], LOWEST_USUAL_ADDRESS)
+            rows, left = self._launch(self._tables.gpu, layers[some], tensors[some])
             if rows is not None:
                 self.parts.append(rows)
             if left:
@@ -118,32 +120,38 @@ class Sums:
 
     def add_rows(self, layers: Sequence[int], sizes: Sequence[int], rows: Tensor) -> None:
         """Add rows that `torch_ops` has made."""
-        table, first = self._tables.take(rows, len(layers))
+        table, first = self._tables.take(rows.device, len(layers))
         table.sums[first : first + len(layers)].copy_(rows)
         self.parts.append(Rows(table, first, array("q", layers), array("q", sizes).tobytes()))
 
     def _add_alike(
         self, layers: Sequence[int], sizes: Sequence[int], tensors: tuple[Tensor, ...]
     ) -> None:
-        rows, left = self._launch(array("q", layers), tensors, 1)  # a piece's address is checked
+        like, tables = tensors[0], self._tables
+        fits = tables.allows_kernel and like.is_cuda and like.dtype in kernel.TYPES
+        gpu = like.device if fits else None
+        rows, left = self._launch(gpu, array("q", layers), tensors, 1)  # these are checked already
         if rows is None or left:
-            self.add_rows(layers, sizes, torch_ops.rows_of(tensors, self._tables.counts_nonzero))
+            self.add_rows(layers, sizes, torch_ops.rows_of(tensors, tables.counts_nonzero))
         else:
             self.parts.append(rows._replace(sizes=array("q", sizes).tobytes()))
+            tables.gpu = gpu
 
     def _launch(
-        self, layers: LayerNumbers, tensors: kernel.Tensors, lowest_address: int
+        self,
+        gpu: torch.device | None,
+        layers: LayerNumbers,
+        tensors: kernel.Tensors,
+        lowest_address: int = LOWEST_USUAL_ADDRESS,
     ) -> tuple[Rows | None, list[int]]:
-        """Launch on the first plain tensor's GPU. Return the indices of the tensors left, too."""
-        for like in tensors if self._tables.allows_kernel else ():
-            if like is not None and like.is_cuda and is_plain_dense(like, lowest_address):
-                table, first = self._tables.take(like, len(tensors))
-                if table.kernel is not None:
-                    rows = table.address + first * ROW_BYTES
-                    try:
-                        sizes, left = table.kernel.launch(rows, tensors, lowest_address)
-                        return Rows(table, first, layers, sizes), left
-                    except driver.DriverError:  # if the device has failed, torch will say how
-                        pass
-                break
+        """Return the rows that the kernel fills, and the indices of the tensors that are left."""
+        if gpu is not None:
+            table, first = self._tables.take(gpu, len(tensors))
+            if table.kernel is not None:
+                try:
+                    address = table.address + first * ROW_BYTES
+                    sizes, left = table.kernel.launch(address, tensors, lowest_address)
+                    return Rows(table, first, layers, sizes), left
+                except driver.DriverError:  # if the device has failed, torch will say how
+                    pass
         return None, [at for at, each in enumerate(tensors) if each is not None]

@@ -61,7 +61,7 @@ def _rows_of_small(tensors: list[Tensor], most: int, counts_nonzero: bool) -> Te
     largest = torch.stack(norm_of_each(tensors, math.inf, wide))
     missing = torch.stack([x for batch in batches for x in count_nonfinite_in_each(batch, wide)])
     # A device that flushes tiny numbers to zero would count a huge element too.
-    nonfinite = torch.where(largest < math.inf, 0, missing.nan_to_num(1).clamp_(min=1))
+    nonfinite = torch.where(largest < math.inf, 0, missing.neg().nan_to_num(1).clamp_(min=1))
     nans = nonfinite * largest.isnan()
     scaled = nonzero = torch.zeros_like(squares)
     if _can_overflow(tensors[0]):

@@ -20,13 +20,25 @@ from asynclog.watch import kernel, sums, torch_ops
 from asynclog.watch.pieces import to_piece
 from asynclog.watch.totals import Download, Totals
 from support.waits import no_syncs
-from support.watching import elements, largest, norm
+from support.watching import (
+    Block,
+    assert_curves,
+    batches,
+    elements,
+    largest,
+    make,
+    norm,
+    plain_training,
+    train,
+)
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
 def totals_of(tensors, device, allows_kernel):
-    taken = sums.Sums(sums.Tables(allows_kernel, counts_nonzero=True), in_capture=False)
+    tables = sums.Tables(allows_kernel, counts_nonzero=True)
+    tables.gpu = torch.device("cuda", 0) if allows_kernel else None  # as after a first step
+    taken = sums.Sums(tables, in_capture=False)
     with no_syncs(device):
         others = taken.add_usual(array("q", range(len(tensors))), tuple(tensors))
         taken.add([to_piece(tensors[at], at) for at in others])
@@ -150,6 +162,17 @@ def test_the_kernel_does_the_work_in_few_launches(monkeypatch, uses_extension):
     tensors = [torch.ones(9, device="cuda", dtype=FLOATS[at % 3]) for at in range(500)]
     assert totals_of(tensors, "cuda", True).norm.tolist() == [3] * 500
     assert len(launches) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*leaves out the output")
+def test_rows_run_out_in_any_step_and_inside_a_transform(real_device, logger, history, monkeypatch):
+    monkeypatch.setattr(sums.Tables.__init__, "__defaults__", (1,))
+    (model, optimizer), data = make(real_device), batches(3, real_device)
+    logger.watch(model, optimizer, outputs=Block)
+    for step, x in enumerate(data):
+        train(logger, model, optimizer, [x], step)
+        torch.func.grad(model)(x)
+    assert_curves(history(), plain_training(data).curves())
 
 
 @pytest.fixture(params=["Python", "extension"])
