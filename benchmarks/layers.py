@@ -69,7 +69,7 @@ def _measure(
             variants[name] = watchers.CompiledOutputs(build(model, device, quick), stack)
         else:
             variants[name] = kind(trainer, stack)
-    race = _Race(variants, steps, probes=0 if trainer.is_compiled else min(steps, 2))
+    race = _Race(variants, steps, probes=0 if trainer.is_compiled else min(steps, 6))
     rows = race.measure(seconds)
     if slow := {name: kind(trainer, stack) for name, kind in SLOW.get(model, {}).items()}:
         rows += _Race({BASELINE: plain, **slow}, steps=1, probes=0).measure(min(seconds, 1))[1:]

@@ -1,8 +1,9 @@
-"""The host's time in a real training step, less that of the model's and the optimizer's work.
+"""The host's time in a real training step, less that of the model's own passes.
 
 Stopwatches run during each block's call, `backward`, `optimizer.step` and the call that logs. They
-pause for the work inside those: the block's `forward`, autograd's pass and the update. That leaves
-the hooks and wrappers, and some of torch's own time, which a step without logging has too.
+pause for the block's `forward` and for autograd's pass. That leaves the hooks and wrappers, and
+some of torch's own time, which a step without logging has too. The optimizer's update stays in,
+as whoever first touches the parameters after `backward` pays for fetching them into the cache.
 """
 
 from collections.abc import Callable
@@ -38,10 +39,6 @@ def host_ms(trainer: Trainer, log: Callable[[torch.Tensor], None]) -> tuple[floa
             (optimizer, "step", rest.running_in(optimizer.step)),
         ):
             undo.enter_context(patch.object(owner, name, wrapped))
-        # Of all the optimizer's hooks, these two must be the nearest to the update.
-        undo.enter_context(optimizer.register_step_pre_hook(rest.stop))
-        after = undo.enter_context(optimizer.register_step_post_hook(rest.resume))
-        after.hooks_dict_ref().move_to_end(after.id, last=False)
         rest.running_in(log)(trainer.step())
     return 1e3 * (of_blocks.seconds + rest.seconds), 1e3 * of_blocks.seconds
 
@@ -56,10 +53,10 @@ class _Stopwatch:
     def start(self) -> None:
         self.seconds -= perf_counter()
 
-    def stop(self, *_: object) -> None:
+    def stop(self) -> None:
         self.seconds += perf_counter()
 
-    def resume(self, *_: object) -> None:
+    def resume(self) -> None:
         """Wait for the device first, so that no timed launch waits for room in its queue."""
         if self._device == "cuda":
             torch.cuda.synchronize()

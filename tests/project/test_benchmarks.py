@@ -68,7 +68,7 @@ def test_a_run_that_is_killed_keeps_the_models_that_have_ended():
     assert table in err
 
 
-def test_the_stopwatch_counts_hooks_and_wrappers_but_not_the_work(monkeypatch):
+def test_the_stopwatch_counts_hooks_and_wrappers_but_not_the_passes(monkeypatch):
     now = [0.0]
 
     def spend(ms):
@@ -86,11 +86,11 @@ def test_the_stopwatch_counts_hooks_and_wrappers_but_not_the_work(monkeypatch):
     block.register_forward_hook(lambda *_: spend(4))
     trainer.optimizer.register_step_pre_hook(lambda *_: spend(8))
     trainer.optimizer.register_step_post_hook(lambda *_: spend(16))
-    # These stand for the work of the forward pass, the backward pass and the update.
+    # These stand for the work of the forward pass, the backward pass and the update, which counts.
     block.up.register_forward_hook(lambda *_: spend(100))
     block.up.weight.register_hook(lambda _: spend(200))
     monkeypatch.setattr("torch._fused_adamw_", lambda *args, **kwargs: spend(400))
-    assert stopwatch.host_ms(trainer, lambda loss: spend(32)) == pytest.approx((63, 4))
+    assert stopwatch.host_ms(trainer, lambda loss: spend(32)) == pytest.approx((463, 4))
     assert now == pytest.approx([0.763])
 
 
