@@ -26,6 +26,7 @@ from asynclog.sinks.base import WarnOnce
 _HEADER_BYTES, _TIME_AT, _STEP_AT = 12, 13, 22
 _STEP_DIGITS, _LENGTH_DIGITS = 9, 4
 _VALUE_BYTES = _CHECKSUM_BYTES = 4
+_SPARE_TEMPLATE_BYTES = 2**20  # an encoder drops its unused templates after making this many
 
 # A logger's scalars may correct earlier ones, so readers must tell them from other writers'. Only
 # a logger pads the summary's length. An event that protobuf encodes has no padding, so there a
@@ -49,53 +50,67 @@ class _Template(NamedTuple):
 _Blank = _Template  # its name in the pickles of 0.2
 
 
+class _ValueTemplates(dict[int, bytes]):
+    """Maps the ids of one list of names to their templates, which are made at first use."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+
+    def __missing__(self, id: int) -> bytes:
+        return self.setdefault(id, _value_template(self.names[id]))
+
+
 class ScalarEncoder:
     """Lays out a batch as template records, and puts each kind of number into all of them at once.
 
-    It keeps the templates of the last batch, as the next is likely to need the same.
+    It keeps the templates, as the batches of the next tick are likely to need the same.
     `event_for_each` writes as torch does: each point has its own event, and corrects no other.
     """
 
     def __init__(self, event_for_each: bool = False) -> None:
         self._event_for_each = event_for_each
-        self._names: Sequence[str] = ()
+        self._values = _ValueTemplates(())
         self._templates: dict[bytes, _Template] = {}  # by the ids in the event
+        self._new_bytes = 0  # of the templates that were made since the unused ones were dropped
 
     def encode(self, batch: Batch) -> bytes:
         """Make one record for each group of adjacent points with the same step and time."""
         alone = self._event_for_each
         bounds = np.arange(len(batch) + 1) if alone else run_bounds(batch.steps, batch.times)
-        template = self._lay_out(batch, bounds)
-        records = bytearray(template.records)
-        edges = np.frombuffer(bytes(8) + template.sizes, np.int64).cumsum()
+        records, sizes, event_format = self._lay_out(batch, bounds)
+        edges = np.frombuffer(bytes(8) + sizes, np.int64).cumsum()
         with np.errstate(over="ignore"):  # scalars are float32, where 1e39 is inf
             _put(records, edges[1:] - (_VALUE_BYTES + _CHECKSUM_BYTES), batch.values, "<f4")
 
         firsts, edges = bounds[:-1], edges[bounds]
         _put(records, edges[:-1] + _TIME_AT, batch.times[firsts], "<f8")
         _put_steps(records, edges[:-1] + _STEP_AT, batch.x_values[firsts])
-        events = struct.Struct(template.events).unpack(records)
+        events = struct.Struct(bytes(event_format)).unpack(records)
         checksums = np.fromiter(map(google_crc32c.value, events), np.uint32, len(events))
+        del events  # the result takes their memory, which is cheaper than new pages
         _put(records, edges[1:] - _CHECKSUM_BYTES, _mask(checksums), "<u4")
         return bytes(records)
 
-    def _lay_out(self, batch: Batch, bounds: Indices) -> _Template:
+    def _lay_out(self, batch: Batch, bounds: Indices) -> list[bytearray]:
+        """Join the templates of the batch's events. Return the fields of a `_Template`."""
         ids, count, width = batch.ids.tobytes(), len(bounds) - 1, bounds.item(1)
         first = batch.ids[:width].tobytes()
         if ids == first * count and (bounds[1:] - bounds[:-1] == width).all():
             (template,) = self._look_up([first], batch.names)
-            return _Template(*(part * count for part in template))
+            return [bytearray(part) * count for part in template]
         cuts = (bounds * batch.ids.itemsize).tolist()
         each = list(map(ids.__getitem__, map(slice, cuts, cuts[1:])))
-        return _Template(*map(b"".join, zip(*self._look_up(each, batch.names), strict=True)))
+        return list(map(bytearray().join, zip(*self._look_up(each, batch.names), strict=True)))
 
     def _look_up(self, events: list[bytes], names: Sequence[str]) -> list[_Template]:
-        known = self._templates if names is self._names else {}  # or the ids stand for other names
-        digits = 1 if self._event_for_each else _LENGTH_DIGITS
-        self._templates = {
-            x: known.get(x) or _event_template(x, names, digits) for x in set(events)
-        }
-        self._names = names
+        if names is not self._values.names:  # the ids stand for other names
+            self._values, self._templates = _ValueTemplates(names), {}
+        needed, digits = set(events), 1 if self._event_for_each else _LENGTH_DIGITS
+        for ids in needed.difference(self._templates):
+            self._templates[ids] = template = _event_template(ids, self._values, digits)
+            self._new_bytes += len(template.records)
+        if self._new_bytes > _SPARE_TEMPLATE_BYTES:
+            self._templates, self._new_bytes = {x: self._templates[x] for x in needed}, 0
         return list(map(self._templates.__getitem__, events))
 
 
@@ -185,12 +200,13 @@ def _put_steps(records: bytearray, offsets: Indices, steps: NDArray[np.int64]) -
         _put(records, offsets + digit, steps >> shift | goes_on, "u1")
 
 
-def _event_template(ids: bytes, names: Sequence[str], length_digits: int) -> _Template:
-    values = [_value_template(names[name]) for name in array("H", ids)]
-    sizes = array("q", map(len, values))
+def _event_template(ids: bytes, by_id: _ValueTemplates, length_digits: int) -> _Template:
+    values = list(map(by_id.__getitem__, array("H", ids)))
+    sizes = np.fromiter(map(len, values), np.int64, len(values))
+    summary = b"".join(values)
     head = b"\x09" + bytes(8) + b"\x10" + _varint(0, _STEP_DIGITS)
-    head += b"\x2a" + _varint(sum(sizes), length_digits)
-    event = head + b"".join(values)
+    head += b"\x2a" + _varint(len(summary), length_digits)
+    event = head + summary
     sizes[0] += _HEADER_BYTES + len(head) + _CHECKSUM_BYTES
     return _Template(
         record_header(len(event)) + event + bytes(_CHECKSUM_BYTES),
