@@ -28,6 +28,7 @@ PARTS = {
     "torchrun": ("shared_gpu:run", "Step time under torchrun"),
     "ranks": ("ranks:run", "Simulated ranks"),
     "reading": ("reading:run", "Reading 100 MB of JSON Lines"),
+    "long-watch": ("long_watch:run", "The files of 100,000 watched steps of GPT-2, read back"),
 }
 DEFAULT_PARTS = ["calls", "profile", "background", "timers", "cpu", "scale", "idle", "loops"]
 

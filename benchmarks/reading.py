@@ -26,8 +26,7 @@ def run(device: str, quick: bool) -> Iterator[dict]:
             count, total = write(path, width, FILE_BYTES // (1000 if quick else 1))
             row = {"values a row": width, "values": f"{count:,}"}
             for reader in READERS:
-                command = [sys.executable, "-m", __name__, reader, path]
-                seconds, peak, *read = json.loads(subprocess.check_output(command))
+                seconds, peak, *read = measure_in_child(reader, path)
                 assert read == [count, total], f"{reader} gave other values than were written"
                 row |= {f"{reader}, CPU s": seconds, f"{reader}, peak MB": peak}
         yield row
@@ -46,6 +45,10 @@ def write(path: Path, width: int, size: int) -> tuple[int, float]:
     return steps * width, total
 
 
+def measure_in_child(reader: str, path: Path) -> list:
+    return json.loads(subprocess.check_output([sys.executable, "-m", __name__, reader, path]))
+
+
 def measure(reader: str, path: str) -> tuple[float, float, int, float]:
     """The CPU time, the process's peak memory, and the values' count and sum."""
     read = getattr(asynclog, reader)
@@ -53,9 +56,8 @@ def measure(reader: str, path: str) -> tuple[float, float, int, float]:
     result = read(path)
     seconds, peak = time.process_time() - began, peak_mb()
     if reader == "read_table":
-        values = result["value"].tolist()
-    else:
-        values = [value for points in result.values() for _, value in points]
+        return seconds, peak, len(result["value"]), result["value"].sum().item()
+    values = [value for points in result.values() for _, value in points]
     return seconds, peak, len(values), sum(values)
 
 

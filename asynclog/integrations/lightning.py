@@ -219,7 +219,7 @@ def _upload_and_move(
 
 
 def _logger_for(trainer: pl.Trainer) -> AsyncLogger:
-    """TensorBoard's writer is given its events directly, and so takes all of a watch."""
+    """TensorBoard's writer is given its events directly, and so takes the peaks of a watch."""
     loggers = trainer.loggers if trainer.is_global_zero else []
     targets = [
         x if is_summary_writer(x := destination_of(each)) else Tracker(each) for each in loggers

@@ -64,10 +64,11 @@ class View:
     def _downsample(self, tick: Tick) -> list[Item]:
         for scope, _ in tick.watched:
             if scope not in self._downsamplers:
-                self._downsamplers[scope] = Downsampler(self.options, self._names, tick.now)
+                self._downsamplers[scope] = Downsampler(scope, self._names, tick.now)
         due: list[Item] = []
         for scope, downsampler in self._downsamplers.items():
-            due += downsampler.push([item for of, item in tick.watched if of == scope], tick)
+            items = [item for of, item in tick.watched if of == scope]
+            due += downsampler.push(items, self.options, tick)
         return due
 
     def _reach(self, item: Item) -> None:

@@ -21,7 +21,7 @@ SECOND_RUN_FIX = (
     "are ranks of one job, or use another path"
 )
 
-Layers = Literal["all", "thinned", "none"]  # how much of a watch a sink takes
+Layers = Literal["all", "peaks", "thinned", "none"]  # how much of a watch a sink takes
 WarnOnce = Callable[[Hashable, str], None]  # takes a key for the problem, and the message
 Only = str | Iterable[str] | None  # a sink's `only`, as users give it
 Globs = tuple[str, ...]
@@ -100,7 +100,7 @@ class Sink(Protocol):
     - `every`: an attribute that overrides the logger's `every` for this sink;
     - `axis`: likewise. With an axis, batches have `totals` and media a `total`;
     - `takes_corrections = False`: it cannot replace a point, so each is held until it is final;
-    - `layers`: how much of a watch it takes. "all" by default, "thinned" or "none";
+    - `layers`: how much of a watch it takes. "all" by default, "peaks", "thinned" or "none";
     - `open(context)`: called on the user's thread, and on the writing rank only;
     - `restart(context)`: `load_state_dict` has given the logger a new `resume_step`;
     - `write_media(media)`: for histograms, images, text and configs;
@@ -132,6 +132,7 @@ class BuiltInSink:
 
     _only_globs: Globs | None = None  # its `only`. None takes every name
     _keeps_steps = False  # it ignores the logger's axis
+    _default_layers: Layers = "all"  # unless it has `layers`
 
     @property
     def _steps_only_rise(self) -> bool:
@@ -170,7 +171,7 @@ def check_count(count: object, what: str, least: int = 1) -> int:
 
 def check_layers(layers: Layers) -> Layers:
     if layers not in get_args(Layers):
-        raise ValueError(f"layers is {layers!r:.60}: use 'all', 'thinned' or 'none'")
+        raise ValueError(f"layers is {layers!r:.60}: use 'all', 'peaks', 'thinned' or 'none'")
     return layers
 
 

@@ -193,6 +193,6 @@ def _layers_of(sink: object) -> str | None:
 
 
 def _common_layers(sinks: Sequence[object]) -> str:
-    """A wrapper without `layers` gets the least that serves all of its sinks."""
-    wanted = {_layers_of(sink) or "all" for sink in sinks}
-    return "thinned" if "thinned" in wanted else "none" if wanted == {"none"} else "all"
+    """A target without `layers` gets the least that serves all of its built-in sinks."""
+    wanted = {_layers_of(sink) or getattr(sink, "_default_layers", "all") for sink in sinks}
+    return next((x for x in ("thinned", "all", "peaks", "none") if x in wanted), "all")

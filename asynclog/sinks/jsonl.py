@@ -11,10 +11,12 @@ from asynclog.sinks import files, paths
 from asynclog.sinks.base import (
     SECOND_RUN_FIX,
     BuiltInSink,
+    Layers,
     Only,
     SinkContext,
     WarnOnce,
     check_every,
+    check_layers,
     check_only,
     ignore_warning,
 )
@@ -28,15 +30,23 @@ from asynclog.sinks.paths import without_passwords
 class Jsonl(BuiltInSink):
     """Appends one row of valid JSON for each step. It never overwrites, nor shortens, a file."""
 
+    layers: Layers | None = None
     _keeps_steps = True
 
     def __init__(
-        self, path: str | os.PathLike[str], *, every: int | None = None, only: Only = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        every: int | None = None,
+        only: Only = None,
+        layers: Layers | None = None,
     ) -> None:
         if "://" in os.fspath(path):
             shown = without_passwords(os.fspath(path))
             raise ValueError(f"cannot append to {shown!r}: JSON Lines need a local file")
         self.every = check_every(every)
+        if layers is not None:  # else a subclass's own attribute holds
+            self.layers = check_layers(layers)
         self._only_globs = check_only(only)
         self.path = os.path.abspath(os.path.expanduser(path))
         self._size = 0  # of the file, as this sink left it

@@ -12,7 +12,7 @@ from torch import nn
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_jsonl
 from asynclog.points import downsampling
-from asynclog.sinks import Console, Memory, MLflow, Tracker, Wandb
+from asynclog.sinks import Console, Jsonl, Memory, MLflow, TensorBoard, Tracker, Wandb
 from support import tensorboard, wandb
 from support.ranks import loggers_in_one_process
 from support.waiting import eventually
@@ -213,10 +213,15 @@ def test_a_backlog_of_layers_comes_back_whole_from_the_disk():
 
 
 def test_bad_values_of_layers():
-    with pytest.raises(ValueError, match="use 'all', 'thinned' or 'none'"):
+    with pytest.raises(ValueError, match="use 'all', 'peaks', 'thinned' or 'none'"):
         MLflow(layers=True)
     with pytest.raises(ValueError, match="needs native_step=False"):
         Wandb(native_step=True, layers="all")
+    with pytest.raises(ValueError, match="layers='peaks' needs native_step=False"):
+        Wandb(native_step=True, layers="peaks")
+    for sink in (TensorBoard, Jsonl):
+        with pytest.raises(ValueError, match="layers is 'some'"):
+            sink("run", layers="some")
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

@@ -5,12 +5,13 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 
 from asynclog.core.batch import Batch, Item
-from asynclog.core.entries import run_bounds
+from asynclog.core.entries import Indices, run_bounds
 from asynclog.core.exact import MAX_X_VALUE
 from asynclog.core.media import Media
 from asynclog.core.pickling import pickled_by_arguments
@@ -19,12 +20,14 @@ from asynclog.sinks import paths
 from asynclog.sinks.base import (
     SECOND_RUN_FIX,
     BuiltInSink,
+    Layers,
     Only,
     ReplayContext,
     SinkContext,
     WarnOnce,
     check_axis,
     check_every,
+    check_layers,
     check_only,
 )
 from asynclog.sinks.binding import current_binding
@@ -41,7 +44,8 @@ class AxisCheck:
 
     def __init__(self, warn_once: WarnOnce) -> None:
         self._warn_once = warn_once
-        self._last: dict[str, tuple[int, int]] = {}  # by name: its last step and x value
+        self._slots: dict[str, int] = {}  # by name, as its id may differ between batches
+        self._steps = self._xs = np.empty(0, np.int64)  # by slot: of the name's last point
         self._has_warned = False
 
     def note(self, batch: Batch) -> None:
@@ -56,18 +60,25 @@ class AxisCheck:
 
     def _find_tie(self, batch: Batch) -> tuple[str, int] | None:
         """Return a name that has two steps at one x value, and that value."""
-        batch = batch.take(batch.ids.argsort(kind="stable"))
-        ids, steps, xs = batch.ids, batch.steps, batch.x_values
-        is_tie = (ids[1:] == ids[:-1]) & (steps[1:] != steps[:-1]) & (xs[1:] == xs[:-1])
-        ties = [(batch.names[ids[at]], xs.item(at)) for at in np.flatnonzero(is_tie)[:1]]
+        order = batch.ids.argsort(kind="stable")
+        ids, steps, xs = batch.ids[order], batch.steps[order], batch.x_values[order]
         bounds = run_bounds(ids)
-        for first, last in zip(bounds[:-1].tolist(), (bounds[1:] - 1).tolist(), strict=True):
-            name = batch.names[ids.item(first)]
-            step, x = self._last.get(name, (-1, -1))
-            if x == xs.item(first) and step != steps.item(first):
-                ties.append((name, x))
-            self._last[name] = steps.item(last), xs.item(last)
-        return ties[0] if ties else None
+        firsts, lasts = bounds[:-1], bounds[1:] - 1
+        slots = self._slots_of(list(map(batch.names.__getitem__, ids[firsts].tolist())))
+        before = np.arange(-1, len(ids) - 1)
+        steps_before, xs_before = steps[before], xs[before]
+        steps_before[firsts], xs_before[firsts] = self._steps[slots], self._xs[slots]
+        self._steps[slots], self._xs[slots] = steps[lasts], xs[lasts]
+        (ties,) = ((xs == xs_before) & (steps != steps_before)).nonzero()
+        return (batch.names[ids[ties[0]]], xs.item(ties[0])) if len(ties) else None
+
+    def _slots_of(self, names: list[str]) -> Indices:
+        for name in filterfalse(self._slots.__contains__, names):
+            self._slots[name] = len(self._slots)
+        if missing := len(self._slots) - len(self._steps):
+            unknown = np.full(missing, -1)
+            self._steps, self._xs = np.append(self._steps, unknown), np.append(self._xs, unknown)
+        return np.fromiter(map(self._slots.__getitem__, names), np.intp)
 
 
 @guarded
@@ -76,10 +87,13 @@ class TensorBoard(BuiltInSink):
     """`target` is a directory (local, or a URL for fsspec) or a `SummaryWriter`, which stays open.
 
     By default it is a new directory under `runs/`. Scalars are stored as float32. With an `axis`,
-    that counter's total takes the place of the step.
+    that counter's total takes the place of the step. Of a watch that is longer than 1,000 steps it
+    gets only the layers' peaks, unless `layers` is "all".
     """
 
+    layers: Layers | None = None
     axis: str | None
+    _default_layers = "peaks"
     _config_tag: ConfigTag  # set by `open`
     _axis_check: AxisCheck  # likewise
 
@@ -89,9 +103,12 @@ class TensorBoard(BuiltInSink):
         *,
         every: int | None = None,
         only: Only = None,
+        layers: Layers | None = None,
         axis: str | None = None,
     ) -> None:
         self.every = check_every(every)
+        if layers is not None:  # else a subclass's own attribute holds
+            self.layers = check_layers(layers)
         self.axis = check_axis(axis)
         self._only_globs = check_only(only)
         self._encoder = records.ScalarEncoder()

@@ -55,8 +55,8 @@ class Wandb(BuiltInSink):
             )
         if run is not None and init:
             raise TypeError(f"{', '.join(init)} would start a new run, but a run is given too")
-        if native_step and layers == "all":
-            raise ValueError("a watch's rows come late, so layers='all' needs native_step=False")
+        if native_step and layers in ("all", "peaks"):
+            raise ValueError(f"a watch's rows come late, so {layers=} needs native_step=False")
         self.layers = check_layers(layers)
         self.every = check_every(every)
         self.axis = check_axis(axis)
