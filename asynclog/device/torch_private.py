@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from asynclog.runtime.diagnostics import warn
@@ -193,9 +194,9 @@ without_dispatch_modes = _disable_current_modes
 
 
 @contextmanager
-def without_modes() -> Iterator[None]:
-    """Make plain tensors, also under a dispatch mode or inside a `torch.func` transform."""
-    with without_dispatch_modes(), torch._C._DisableFuncTorch():
+def without_derivatives() -> Iterator[None]:
+    """Run ops on plain tensors, unseen by either mode of autograd and by `torch.func`."""
+    with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False), torch._C._DisableFuncTorch():
         yield
 
 

@@ -63,10 +63,7 @@ class Context:
         tensors: Tensors,
         layer_names: Sequence[str],
     ) -> None:
-        """Add each tensor that exists. The caller holds the queue's lock, which guards the tables.
-
-        An unreadable tensor must not end the training.
-        """
+        """Add each tensor that exists. An unreadable one must not end the training."""
         pieces = []
         for at in sums.add_usual(layers, tensors):
             try:

@@ -230,9 +230,8 @@ class Parameters:
         return {layer: x for layer, x in pairs if x is not None and x.grad is not None}
 
     def measure(self, what: str, selection: Selection, in_capture: bool) -> Sums:
-        sums, context = Sums(self._tables, in_capture), self._context
-        with context.recorder.queue.lock:
-            context.measure(sums, what, *selection, self.layers.layer_names)
+        sums = Sums(self._tables, in_capture)
+        self._context.measure(sums, what, *selection, self.layers.layer_names)
         return sums
 
 

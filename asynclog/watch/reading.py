@@ -111,9 +111,7 @@ class _SumsTask(Task):
         self._scalars: dict[str, HostCopy] = {}
         for name in ("scale", "divisor", "found_inf"):
             if (tensor := getattr(m, name)) is not None:
-                self._scalars[name] = HostCopy(
-                    tensor, False
-                )  # each replay of a graph overwrites it
+                self._scalars[name] = HostCopy(tensor, is_private=False)  # a replay refills it
                 in_use = in_use | devices.devices_of([tensor])
         self._events = list(map(devices.record_event, in_use))
         self._route, self._parameters, self._modules = route, m.parameters, m.modules

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asynclog.capture.validation import LOWEST_USUAL_ADDRESS
+from asynclog.core.locks import reentrant_lock
 from asynclog.device import devices, driver
 from asynclog.device.downloads import DriverCopy, HostCopy
-from asynclog.device.torch_private import raw_stream, without_modes
+from asynclog.device.torch_private import raw_stream, without_derivatives, without_dispatch_modes
 from asynclog.watch import kernel, torch_ops
 from asynclog.watch.pieces import Piece
 from asynclog.watch.torch_ops import COLUMNS
@@ -33,10 +34,11 @@ class Table:
     """Holds rows of zeros on a device. One stream uses each row, once."""
 
     def __init__(self, device: torch.device, rows: int, launcher: kernel.Kernel | None) -> None:
+        shape, dtype = (rows, len(COLUMNS)), devices.widest_float(device)
         # The kernel writes to its address, so it must be no fake tensor and no wrapper.
-        with torch.inference_mode(False), without_modes() if launcher else nullcontext():
-            dtype = devices.widest_float(device)
-            self.sums = torch.zeros((rows, len(COLUMNS)), dtype=dtype, device=device)
+        modes = without_dispatch_modes() if launcher else nullcontext()
+        with torch.inference_mode(False), without_derivatives(), modes:
+            self.sums = torch.zeros(shape, dtype=dtype, device=device)
         self.address, self.rows, self.used = self.sums.data_ptr(), rows, 0
         self.device, self.kernel = device, launcher
 
@@ -52,11 +54,12 @@ class Table:
 
 
 class Tables:
-    """Hands out rows. Only one thread at a time may use it."""
+    """Hands out rows. Any thread may take some, and launch their kernel, under `lock`."""
 
     def __init__(self, allows_kernel: bool, counts_nonzero: bool, rows: int = _ROWS) -> None:
         self.allows_kernel, self.counts_nonzero = allows_kernel, counts_nonzero
         self.gpu: torch.device | None = None  # the last on which the kernel has run
+        self.lock = reentrant_lock()
         self._rows = rows
         # By device and stream, as one stream does not wait for another to clear its table.
         self._open: dict[tuple[torch.device, int], Table] = {}
@@ -120,7 +123,8 @@ class Sums:
 
     def add_rows(self, layers: Sequence[int], sizes: Sequence[int], rows: Tensor) -> None:
         """Add rows that `torch_ops` has made."""
-        table, first = self._tables.take(rows.device, len(layers))
+        with self._tables.lock:
+            table, first = self._tables.take(rows.device, len(layers))
         table.sums[first : first + len(layers)].copy_(rows)
         self.parts.append(Rows(table, first, array("q", layers), array("q", sizes).tobytes()))
 
@@ -130,9 +134,11 @@ class Sums:
         like, tables = tensors[0], self._tables
         fits = tables.allows_kernel and like.is_cuda and like.dtype in kernel.TYPES
         gpu = like.device if fits else None
-        rows, left = self._launch(gpu, array("q", layers), tensors, 1)  # these are checked already
+        # A piece's memory is checked already, wherever it lies.
+        rows, left = self._launch(gpu, array("q", layers), tensors, lowest_address=1)
         if rows is None or left:
-            self.add_rows(layers, sizes, torch_ops.rows_of(tensors, tables.counts_nonzero))
+            with without_derivatives():
+                self.add_rows(layers, sizes, torch_ops.rows_of(tensors, tables.counts_nonzero))
         else:
             self.parts.append(rows._replace(sizes=array("q", sizes).tobytes()))
             tables.gpu = gpu
@@ -146,12 +152,13 @@ class Sums:
     ) -> tuple[Rows | None, list[int]]:
         """Return the rows that the kernel fills, and the indices of the tensors that are left."""
         if gpu is not None:
-            table, first = self._tables.take(gpu, len(tensors))
-            if table.kernel is not None:
-                try:
-                    address = table.address + first * ROW_BYTES
-                    sizes, left = table.kernel.launch(address, tensors, lowest_address)
-                    return Rows(table, first, layers, sizes), left
-                except driver.DriverError:  # if the device has failed, torch will say how
-                    pass
+            try:
+                with self._tables.lock:
+                    table, first = self._tables.take(gpu, len(tensors))
+                    if table.kernel is not None:
+                        address = table.address + first * ROW_BYTES
+                        sizes, left = table.kernel.launch(address, tensors, lowest_address)
+                        return Rows(table, first, layers, sizes), left
+            except driver.DriverError:  # if the device has failed, torch will say how
+                pass
         return None, [at for at, each in enumerate(tensors) if each is not None]

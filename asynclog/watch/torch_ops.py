@@ -25,14 +25,13 @@ def rows_of(tensors: Sequence[Tensor], counts_nonzero: bool) -> Tensor:
     """Return a row for each tensor. They are dense, not empty, and have one device and dtype."""
     most = _MOST_ON_THE_HOST if tensors[0].is_cpu else _MOST_ON_A_DEVICE
     parts: list[Tensor] = []
-    with torch.no_grad():
-        for is_large, run in groupby(tensors, lambda each: each.numel() > most):
-            if is_large:
-                parts += [_row_of_large(each, most, counts_nonzero) for each in run]
-            elif tensors[0].element_size() == 1:  # float8 has no arithmetic
-                parts += [_rows_of_small([each.float()], most, counts_nonzero) for each in run]
-            else:
-                parts.append(_rows_of_small(list(run), most, counts_nonzero))
+    for is_large, run in groupby(tensors, lambda each: each.numel() > most):
+        if is_large:
+            parts += [_row_of_large(each, most, counts_nonzero) for each in run]
+        elif tensors[0].element_size() == 1:  # float8 has no arithmetic
+            parts += [_rows_of_small([each.float()], most, counts_nonzero) for each in run]
+        else:
+            parts.append(_rows_of_small(list(run), most, counts_nonzero))
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
@@ -59,6 +58,7 @@ def _rows_of_small(tensors: list[Tensor], most: int, counts_nonzero: bool) -> Te
     batches = list(_batches(tensors, most))
     squares = torch.stack(norm_of_each(tensors, 2, wide)).square()
     largest = torch.stack(norm_of_each(tensors, math.inf, wide))
+    largest = torch.where(squares.isnan(), squares, largest)  # on MPS, that norm may skip a NaN
     missing = torch.stack([x for batch in batches for x in count_nonfinite_in_each(batch, wide)])
     # A device that flushes tiny numbers to zero would count a huge element too.
     nonfinite = torch.where(largest < math.inf, 0, missing.neg().nan_to_num(1).clamp_(min=1))

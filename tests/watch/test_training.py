@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from asynclog import AsyncLogger
@@ -255,6 +256,21 @@ def test_a_recomputed_pass_does_not_count(real_device, logger, history, reentran
     with no_syncs(real_device):
         train(logger, model, optimizer, data.detach().requires_grad_().clone().unbind())
     assert_curves(history(), plain_training(data.detach(), (Block, nn.Linear)).curves())
+
+
+def test_forward_mode_and_a_transform_whose_input_passes_through(real_device, logger, history):
+    model = nn.Sequential(nn.Dropout(0), nn.Linear(8, 1)).to(real_device)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0), torch.ones(8, device=real_device)
+    logger.watch(model, optimizer, outputs="0")
+    parameters = dict(model.named_parameters())
+    for logger.step in range(2):
+        found = torch.func.grad(lambda p: torch.func.functional_call(model, p, x).sum())(parameters)
+        assert torch.equal(found["1.weight"][0], x)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+        assert torch.allclose(tangent, model[1].weight.sum())
+        optimizer.step()
+    assert history()["output_max/0"] == [(0, 1), (1, 1)]
 
 
 def test_selective_checkpointing_is_not_handed_our_results(logger):
