@@ -1,6 +1,6 @@
 """This module picks the step for `log`, media and summaries that are given none.
 
-Counts, timers and watches get theirs from `step_clock.py`, which listens to `log`.
+Counts, timers and watches get theirs from `step_clock/`, which listens to `log`.
 """
 
 from collections.abc import Hashable

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from asynclog import AsyncLogError, AsyncLogger, AsyncLogWarning, NonFiniteError
-from asynclog.capture import step_clock
+from asynclog.capture.step_clock import measurements
 from support.interrupts import each_point
 from support.waiting import eventually
 from support.waits import no_syncs
@@ -109,8 +109,8 @@ def test_a_total_between_the_logs_of_such_a_loop_makes_up_no_point(logger, histo
 
 
 def test_counts_that_no_log_follows_are_not_held_for_ever(logger, memory, monkeypatch):
-    monkeypatch.setattr(step_clock, "_MAX_WAITING", 10)
-    monkeypatch.setattr(step_clock, "_MAX_MICRO_BATCHES", 10)
+    monkeypatch.setattr(measurements, "MAX_WAITING", 10)
+    monkeypatch.setattr(measurements, "_MAX_MICRO_BATCHES", 10)
     for _ in range(30):
         logger.count("n")
     assert eventually(lambda: memory.history.get("n", [])[:3] == [(0, 1), (1, 2), (2, 3)])

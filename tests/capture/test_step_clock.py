@@ -100,7 +100,8 @@ def run(logger, letters, steps, log_every=1, name="loss"):
 def stand_still(monkeypatch):
     """Lets 35 s pass for the step clock."""
     clock = SimpleNamespace(monotonic=time.monotonic)
-    monkeypatch.setattr("asynclog.capture.step_clock.time", clock)
+    for module in ("clock", "measurements", "optimizers"):
+        monkeypatch.setattr(f"asynclog.capture.step_clock.{module}.time", clock)
     monkeypatch.setattr("asynclog.engine.worker.TICK_S", 0.01)
 
     def stand_still():

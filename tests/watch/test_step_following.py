@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from asynclog import AsyncLogger, AsyncLogWarning
-from asynclog.capture import step_clock
+from asynclog.capture.step_clock import optimizers
 
 ORDERS = """
     FBOL FBLO FLBO FLSBO FSBOL FBOK FBKO FKSBO FBMLO FLBMO RFBOL RFLBO FBOVL VFLBO FBTOTL
@@ -146,7 +146,7 @@ def test_an_evaluation_with_gradients_between_the_step_and_its_loss(logger, hist
 @pytest.mark.parametrize("letters", ["FBOC", "FBCO", "FCBO", "FBO"])
 @pytest.mark.parametrize("resume_step", [None, 50])
 def test_a_loop_that_gives_no_steps(memory, letters, resume_step, monkeypatch):
-    monkeypatch.setattr(step_clock, "_MAX_WAITING", 2)
+    monkeypatch.setattr(optimizers, "MAX_WAITING", 2)
     numbers = range(resume_step or 0, (resume_step or 0) + 5)
     with AsyncLogger(memory, resume_step=resume_step) as logger:
         Loop(logger, 30).watch().run(letters, numbers)
@@ -169,7 +169,7 @@ def test_a_loop_that_counts_from_1_finds_its_step_after_a_flush(logger, history)
 
 
 def test_counting_that_has_passed_a_loss_for_each_epoch_goes_on(logger, history, monkeypatch):
-    monkeypatch.setattr(step_clock, "_MAX_WAITING", 2)
+    monkeypatch.setattr(optimizers, "MAX_WAITING", 2)
     loop = Loop(logger, 30).watch()
     for epoch in range(3):
         loop.run("FBO", range(5 * epoch, 5 * epoch + 5))

@@ -1,0 +1,132 @@
+"""The clock passes each `log` on to the sources of measurements, and keeps their deadline."""
+
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from threading import get_ident
+
+from asynclog.capture.queue import CallQueue
+from asynclog.capture.step_clock.logs import Log
+from asynclog.capture.step_clock.measurements import Callback, MeasurementSteps, call_back
+from asynclog.capture.step_clock.optimizers import OptimizerSteps
+from asynclog.capture.steps import LogListeners, NameIds, StepCounter
+from asynclog.core.state import State
+from asynclog.device.torch_private import count_autograd_nodes
+from asynclog.errors import AsyncLogError
+from asynclog.runtime.diagnostics import Diagnostics
+
+_PATIENCE_S = 25.0  # which leaves the later stages 5 s of the 30 that are promised
+
+Source = MeasurementSteps | OptimizerSteps
+
+
+class StepClock:
+    """Any thread may use it. It and its sources change, and call back, under the queue's lock."""
+
+    def __init__(
+        self,
+        queue: CallQueue,
+        steps: StepCounter,
+        listeners: LogListeners,
+        diagnostics: Diagnostics,
+        has_ranks: bool,
+    ) -> None:
+        self.framework_step: int | None = None  # the one under way, while an integration trains
+        self.first_nodes = count_autograd_nodes()
+        # Until some name has had a second step, the loop is in its first pass. Then this is None.
+        self._first_steps: dict[NameIds, int] | None = {}
+        self.has_just_begun = False  # it is in that pass, and has logged after a forward pass
+        self.steps, self.diagnostics, self.has_ranks = steps, diagnostics, has_ranks
+        self._queue, self._listeners = queue, listeners
+        self._by_key: dict[Hashable, MeasurementSteps] = {}
+        self._sources: list[Source] = []  # that listen. It is replaced, not changed
+        self._blocks: dict[Callback, None] = {}  # that run while a step is given, and have no log
+        listeners.add(self)
+
+    @property
+    def is_waiting(self) -> bool:
+        return any(source.waiting for source in self._sources)
+
+    def given_step(self) -> int | None:
+        return self.framework_step if (step := self.steps.fixed) is None else step
+
+    def steps_of(self, key: Hashable) -> MeasurementSteps:
+        """Return the source for a counter, whose key is its name, or for a timer or `track`."""
+        return self._by_key.get(key) or self._by_key.setdefault(key, MeasurementSteps(self, key))
+
+    def begin(self, source: MeasurementSteps, callback: Callback) -> None:
+        """A block begins. The first `log` inside it gives it its step, and else `end` does."""
+        with self._queue.lock:
+            if self.given_step() is None:
+                source.begin(callback)
+            else:
+                self._blocks[callback] = self._listeners[self] = None
+
+    def end(
+        self, source: MeasurementSteps, callback: Callback, span_id: int, step: int | None
+    ) -> None:
+        """A block has ended, or a count was made. `step` is its step, if that is known."""
+        self._blocks.pop(callback, None)
+        source.add(callback, span_id, self.given_step() if step is None else step)
+
+    def cancel(self, source: MeasurementSteps, callback: Callback) -> None:
+        self._blocks.pop(callback, None)
+        source.running.pop(callback, None)
+
+    def listen(self, source: Source) -> None:
+        """The worker keeps the deadline, so this wakes it too."""
+        if source not in self._sources:
+            self._sources = [*self._sources, source]
+            self._listeners.add(self)
+        if self._queue.position > self._queue.unchecked_until and self._queue.state is State.OPEN:
+            self._queue.accepts_calls()
+
+    def stop_listening(self, source: Source) -> None:
+        if source in self._sources:
+            self._sources = [each for each in self._sources if each is not source]
+
+    def see_log(self, step: int, names: NameIds) -> None:
+        given = self.given_step()
+        if (first_steps := self._first_steps) is not None:
+            self.has_just_begun = count_autograd_nodes() != self.first_nodes
+            if given is not None or first_steps.setdefault(names, step) != step:
+                self._first_steps, self.has_just_begun = None, False
+        if self._blocks:
+            call_back(self._blocks, step if given is None else given)
+        if self._sources:
+            log = Log(step if given is None else given, names, count_autograd_nodes(), get_ident())
+            for source in self._sources:
+                source.see_log(log)
+        elif self._first_steps is None:
+            self._listeners.pop(self, None)
+
+    def release(self, only_counts: bool = False) -> None:
+        """The loop cannot be waited for, so give a step to all that has ended."""
+        for source in self._sources:
+            if not only_counts or (isinstance(source, MeasurementSteps) and source.is_counter):
+                source.release()
+
+    def release_epoch(self, span_id: int, index: int) -> None:
+        """Its summary needs its counts and timings, which take its last step."""
+        for source in self._sources:
+            if isinstance(source, MeasurementSteps) and any(
+                x.span_id == span_id for x in source.waiting
+            ):
+                source.release(default=index)
+
+    def release_overdue(self) -> None:
+        """For the worker, which must not wait for the lock."""
+        if self._sources and self._queue.lock.acquire(blocking=False):
+            try:
+                for source in self._sources:
+                    if source.waiting and time.monotonic() - source.waiting[0].since > _PATIENCE_S:
+                        with suppress(AsyncLogError):  # the logger has closed
+                            source.release(is_overdue=True)
+            finally:
+                self._queue.lock.release()
+
+    def restart(self) -> None:
+        self.release()
+        for source in self._by_key.values():
+            self.stop_listening(source)
+            source.reset()

@@ -1,0 +1,219 @@
+"""This module finds the steps of counts, timings and tracked batches."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from asynclog.capture.step_clock.logs import MAX_LOGS, MAX_WAITING, NO_NAMES, Log, of_the_loop
+from asynclog.capture.steps import NameIds
+from asynclog.core.entries import NO_STEP
+from asynclog.device.torch_private import count_autograd_nodes
+from asynclog.limits import MAX_STEP
+
+if TYPE_CHECKING:
+    from asynclog.capture.step_clock.clock import StepClock
+
+_MAX_MICRO_BATCHES = 256  # in a first step that is slow
+
+Callback = Callable[[int], None]  # gets the step. Ctrl-C may make that happen twice
+
+
+@dataclass(slots=True)
+class _Waiting:
+    callback: Callback
+    span_id: int
+    since: float
+
+
+class MeasurementSteps:
+    """The measurements of one counter, timer or tracked epoch.
+
+    Each waits for the next `log`, unless the loop logs first and measures afterwards. Such a loop
+    shows by logging a name again that it had logged before the first measurement.
+    """
+
+    def __init__(self, clock: "StepClock", key: Hashable) -> None:
+        self.is_counter = isinstance(key, str)
+        self.waiting: deque[_Waiting] = deque()
+        self.running: dict[Callback, None] = {}  # blocks that have begun, and lack their step
+        self.default_step = 0  # while nothing has been logged. For `track`, the epoch's index
+        self._clock, self._key = clock, key
+        self.reset()
+
+    def reset(self) -> None:
+        self.last_step = NO_STEP  # of a measurement
+        self._is_new = True  # no measurement has had to find its step yet
+        self._is_listening = False
+        self._names = NO_NAMES  # that it follows
+        self._last_names = NO_NAMES  # of the log that last gave a step. Only these may go back
+        self._names_before: NameIds | None = None  # empty once they have proved not to come again
+        # While the first measurement waits: the nodes then, and whether it likely follows its log.
+        self._first: tuple[int, bool] | None = None
+        self._logged_step = NO_STEP  # of the last followed log
+        self._calls_since = 0  # the measurements since that step, which had no log of their own
+        self._calls_at_step = 0  # all measurements since that step
+        self._pace: float | None = None  # steps for each measurement, between the last two
+        # Since the last measurement:
+        self._others: list[Log] = []  # the logs of names that it does not follow
+        self._log_count = 0
+        self._has_followed = False
+        self._open_step: int | None = None  # of a log whose measurement is still to come
+
+    def begin(self, callback: Callback) -> None:
+        self._catch_up()
+        self.running[callback] = None
+
+    def add(self, callback: Callback, span_id: int, step: int | None) -> None:
+        is_new = self._is_new
+        if step is None:
+            self._is_new, was_running = False, callback in self.running
+            self._catch_up()
+            has_had_log = was_running and callback not in self.running
+            step = self._logged_step if has_had_log else self._open_step
+        else:
+            self._others = []
+        self.running.pop(callback, None)
+        self._calls_at_step += 1
+        if step is not None:
+            self._give(step)
+            callback(step)
+        else:
+            self.waiting.append(_Waiting(callback, span_id, time.monotonic()))
+            self._calls_since += 1
+            if self._has_followed:
+                self._names_before = NO_NAMES
+            elif is_new and self._names_before:
+                # Timers often stand between the forward pass and the log, and counts seldom do.
+                self._first = count_autograd_nodes(), self._clock.has_just_begun or self.is_counter
+                if self.is_counter and self._clock.has_ranks:  # another may ask for the total
+                    self._give_first()
+            elif len(self.waiting) >= MAX_WAITING:
+                self.release(is_overdue=True)
+        self._log_count, self._has_followed, self._open_step = 0, False, None
+
+    def see_log(self, log: Log) -> None:
+        is_other = bool(self._names) and log.names.isdisjoint(self._names)
+        if (
+            is_other
+            and self._first
+            and self._first[0] == log.nodes
+            and log.step > self._logged_step
+        ):
+            # No forward pass has run since the first measurement, as when that timed an evaluation.
+            self._names, self._names_before, is_other = log.names, NO_NAMES, False
+        if is_other:
+            self._others.append(log)
+        else:
+            if self._first is not None and log.step != self._logged_step:
+                self._adopt([each for each in self._others if each.step == self._logged_step])
+            self._follow(log)
+        self._log_count += 1
+        if self._log_count >= MAX_LOGS:
+            self.release()
+            self._others, self._log_count = [], 0
+            if not self.running:
+                self._is_listening = False
+                self._clock.stop_listening(self)
+
+    def release(self, default: int | None = None, is_overdue: bool = False) -> None:
+        """They go on at the loop's pace. With a `default`, they stay at the last logged step."""
+        clock = self._clock
+        if (given := clock.given_step()) is not None:
+            self._give(given if self.waiting else self.last_step)
+        if self.waiting and not self._has_followed:
+            self._adopt(self._others)
+        if self._first is not None:
+            self._give_first()
+        if self.waiting and (
+            default is not None or not (self._pace or self.is_counter or is_overdue)
+        ):
+            known = self._logged_step if self._names else clock.steps.current_or(default or 0)
+            self._give(max(known, self.last_step))
+        if self.waiting and self.is_counter and clock.has_ranks and not self._names:
+            clock.diagnostics.warn_once(
+                "counts without steps",
+                f"this rank counts {self._key!r} but logs nothing, so each count is taken for "
+                "one step: set logger.step in the loop, or pass the step",
+            )
+        # If nothing is ever logged, each count is one step. Ranks must agree, and cannot wait.
+        never_logs = self._calls_since >= _MAX_MICRO_BATCHES if is_overdue else clock.has_ranks
+        pace = self._pace or (never_logs and self.is_counter and not self._names)
+        before = self._logged_step if self._names else clock.steps.current_or(self.default_step) - 1
+        if not (self._pace or is_overdue):
+            before, self._calls_since = max(before, self.last_step), len(self.waiting)
+        while self.waiting:
+            number = self._calls_since - len(self.waiting) + 1
+            step = min(before + max(math.ceil(number * pace), 1), MAX_STEP)
+            self._give(max(step, self.last_step), 1)
+
+    def _catch_up(self) -> None:
+        """Take note of the logs since the last measurement that have not been followed."""
+        self._clock.listen(self)
+        if self._others:
+            self._adopt([] if self._has_followed else self._others)
+        if not self._is_listening:
+            steps, self._is_listening = self._clock.steps, True
+            names, self._logged_step = steps.logged_names(), steps.current_or(NO_STEP)
+            if self._names_before is None:
+                self._names = self._names_before = names
+            elif not names.isdisjoint(self._names_before):
+                self._open_step = self._logged_step
+
+    def _adopt(self, logs: Sequence[Log]) -> None:
+        """Follow other names too, as those that were followed have not come."""
+        for log in of_the_loop(logs):
+            if self.last_step == NO_STEP or log.step >= max(self.last_step, self._logged_step):
+                self._follow(log)
+        self._others = []
+
+    def _follow(self, log: Log) -> None:
+        step, names = log.step, log.names
+        if step < self.last_step and self._names and names.isdisjoint(self._last_names):
+            return
+        is_before = not names.isdisjoint(self._names_before or ())
+        if self._first is not None and self._names_before and is_before:
+            if is_before := self._was_logged_first(log, *self._first):
+                self._give_first()
+            else:  # at the same step, this may only be an evaluation that ran before the loop too
+                self._names_before -= names if step == self._logged_step else self._names_before
+        if step != self._logged_step:
+            if self._calls_at_step and step > self._logged_step != NO_STEP:
+                self._pace = (step - self._logged_step) / self._calls_at_step
+            self._calls_at_step = 0
+        self._logged_step, self._calls_since, self._has_followed = step, 0, True
+        self._open_step = step if is_before else None
+        if not names <= self._names:
+            self._names |= names
+        if self.waiting or self.running or is_before:
+            self._last_names = names
+        if self.waiting:
+            self._give(step)
+        if self.running:
+            call_back(self.running, step)
+
+    def _was_logged_first(self, log: Log, nodes: int, is_likely: bool) -> bool:
+        """Whether the first measurement goes with the log before it, and not with this one."""
+        if nodes == self._clock.first_nodes:  # a log before any forward pass is no training loss
+            return nodes == log.nodes
+        return nodes != log.nodes or (is_likely and log.step != self._logged_step)
+
+    def _give_first(self) -> None:
+        self._calls_since -= 1
+        self._give(self._logged_step, 1)
+
+    def _give(self, step: int, count: float = math.inf) -> None:
+        """Ctrl-C may stop this, and a signal handler may run it again in the middle."""
+        self._first, self.last_step = None, step
+        while self.waiting and (count := count - 1) >= 0:
+            (oldest := self.waiting[0]).callback(step)
+            if self.waiting and self.waiting[0] is oldest:
+                del self.waiting[0]
+
+
+def call_back(blocks: dict[Callback, None], step: int) -> None:
+    for callback in list(blocks):
+        callback(step)
+        blocks.pop(callback, None)
