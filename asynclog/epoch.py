@@ -71,6 +71,7 @@ class Epoch:
             self._number = shared[self.name] = shared[self.name] + (not self._local)
             self._was_entered = self._is_open = True
             self._pipeline.summaries.open(self._span)
+            recorder.step_clock.enter_epoch(self._span.id, self.index)
             recorder.spans.enter(self._span)
         return self
 
@@ -166,7 +167,7 @@ class Epoch:
             self._is_open = False
             recorder.spans.leave(self._span)
             if self._final is None and not recorder.queue.closed:
-                recorder.step_clock.release_epoch(self._span.id, self.index)
+                recorder.step_clock.leave_epoch(self._span.id)
                 curve = "summary", self.name
                 step = recorder.steps.step_for(curve, self._step, self.index) if writes else None
                 self._final = self._request_summary(final=True, step=step)

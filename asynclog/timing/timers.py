@@ -115,7 +115,6 @@ class Throughput(Task):
         self._recorder = recorder
         self._values = values
         self._span_id = span.id
-        self._index = index
         self._shown = shown
         self._label = f"{span.name} {index}"
         prefix = "time" if span.name == "epoch" else f"time/{span.name}"
@@ -123,7 +122,6 @@ class Throughput(Task):
         self.rate = recorder.measure("track", f"{prefix}/steps_per_second")
         self.totals = progress_bar.Totals()
         self._steps = recorder.step_clock.steps_of((self.wait.source, self.wait.name))
-        self._steps.default_step = index
 
     def batches(
         self, iterable: Iterable[T], total: int | None, move: Callable[[T], T] | None
@@ -165,7 +163,7 @@ class Throughput(Task):
         finally:
             if self._shown and not queue.closed:
                 with queue.lock:  # the report needs every iteration
-                    self._steps.release(default=self._index)
+                    self._steps.release_at_last_step()
                     queue.submit(self)
 
     def _set_step(self, iteration: "_Iteration", step: int) -> None:

@@ -110,10 +110,9 @@ def test_a_total_between_the_logs_of_such_a_loop_makes_up_no_point(logger, histo
 
 def test_counts_that_no_log_follows_are_not_held_for_ever(logger, memory, monkeypatch):
     monkeypatch.setattr(measurements, "MAX_WAITING", 10)
-    monkeypatch.setattr(measurements, "_MAX_MICRO_BATCHES", 10)
     for _ in range(30):
         logger.count("n")
-    assert eventually(lambda: memory.history.get("n", [])[:3] == [(0, 1), (1, 2), (2, 3)])
+    assert eventually(lambda: memory.history.get("n") == [(0, 30)])
 
 
 def test_an_epoch_sums_up_its_own_counts(logger, history):

@@ -367,16 +367,98 @@ def test_a_loop_that_sets_its_step_leaves_no_logs_behind(logger):
         assert not source._others
 
 
+@pytest.mark.parametrize("first", [0, 1])
 @pytest.mark.parametrize("logs_its_index", [True, False])
-def test_the_timings_of_a_long_epoch_without_logs_stay_at_its_index(
-    logger, history, logs_its_index
-):
-    for index in range(3):
+def test_a_long_epoch_without_logs_stays_at_its_index(logger, history, logs_its_index, first):
+    loop, indices = Loop(logger), list(range(first, first + 3))
+    for index in indices:
         with logger.epoch(index) as epoch:
-            for _ in epoch.track(range(2_500), quiet=True):
-                with logger.timer("forward"):
-                    pass
+            loop.run("TC", epoch.track(range(2_500), quiet=True))
             if logs_its_index:
-                logger.log({"accuracy": 0.5}, index)
-    for name in ("time/forward", "time/data_wait"):
-        assert [step for step, _ in history()[name]] == [0, 1, 2]
+                loop.run("L", [index])
+    curves = history()
+    assert steps_of(curves["time/block"]) == steps_of(curves["time/data_wait"]) == indices
+    assert curves["n"] == list(zip(indices, [2_500, 5_000, 7_500], strict=True))
+
+
+def test_so_does_one_that_the_logger_is_not_told_of(logger, history):
+    loop = Loop(logger)
+    for index in range(3):
+        loop.run("TC", range(2_500))
+        loop.run("L", [index])
+    assert steps_of(history()["time/block"]) == [0, 1, 2]
+    assert history()["n"] == [(0, 2_500), (1, 5_000), (2, 7_500)]
+
+
+def test_and_so_does_a_slow_one(stand_still, logger, history):
+    loop = Loop(logger)
+    for index in (1, 2, 3):
+        with logger.epoch(index):
+            loop.run("TC", range(3))
+            stand_still()
+            eventually(lambda: not logger._recorder.step_clock.is_waiting)
+            loop.run("TC", range(3))
+    assert steps_of(history()["time/block"]) == [1, 2, 3]
+    assert history()["n"] == [(1, 6), (2, 12), (3, 18)]
+
+
+@pytest.mark.parametrize("rare", ["FTL", "TFL", "FLT"])
+def test_a_rare_timer_that_also_comes_after_the_loop_stays_at_the_last_step(logger, history, rare):
+    loop = Loop(logger)
+    for step in range(25):
+        loop.run("FL" if step % 10 else rare, [step])
+    loop.run("T", [24])
+    assert steps_of(history()["time/block"]) == [0, 10, 20, 24]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("letters", ["TCFO", "FOTC", "TFOFPC"])
+def test_beside_a_watch_counts_and_timers_follow_the_epochs_index(logger, history, letters, first):
+    loop, indices = Loop(logger, 1 + ("P" in letters)), list(range(first, first + 3))
+    with pytest.warns(AsyncLogWarning, match="watch numbers them itself"):
+        for number, index in enumerate(indices):
+            with logger.epoch(index):
+                loop.run(letters, range(20 * number, 20 * number + 20))
+                loop.run("L", [index])
+    assert_placed(history(), set(letters) & {*"OP"}, range(60))
+    assert history()["n"] == list(zip(indices, [20, 40, 60], strict=True))
+    assert steps_of(history()["time/block"]) == indices
+
+
+@pytest.mark.parametrize("letters", ["LFOTC", "TCFOL", "LFOFP"])
+def test_a_loop_that_logs_only_evaluations_beside_counts(logger, history, letters):
+    run(logger, letters, range(50), log_every=20, name="val/loss")
+    assert_placed(history(), set(letters) & {*"OP"}, range(50))
+    assert all(total == step + 1 for step, total in history().get("n", ()))
+
+
+@pytest.mark.parametrize("letters", ["TCFOL", "FLOTC", "C(FO)L"])
+def test_a_step_that_is_set_for_one_pass(logger, history, letters):
+    loop = Loop(logger, watches=True)
+    for step in range(10, 20):
+        logger.step = step if step == 15 else None
+        loop.run(letters, [step])
+    assert_placed(history(), letters, range(10, 20))
+
+
+@pytest.mark.parametrize("log_every", [1, 10, 100])
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("rare", ["FLC", "FLTC", "FLRT"])
+def test_a_count_or_a_timer_after_every_100th_log(logger, history, rare, first, log_every):
+    loop = Loop(logger)
+    for step in range(first, 301):
+        loop.run("FL" if step % 100 else rare, [step], log_every)
+    assert_placed(history(), rare, range(100 * first, 301, 100))
+
+
+@pytest.mark.parametrize("at", range(5))
+@pytest.mark.parametrize("letters", ["TCFOL", "FLOTC"])
+def test_a_loop_that_stands_still_within_a_pass(stand_still, logger, history, letters, at):
+    loop = Loop(logger, watches=True)
+    loop.run(letters, range(6))
+    loop.run(letters[:at], [6])
+    stand_still()
+    eventually(lambda: not logger._recorder.step_clock.is_waiting)
+    loop.run(letters[at:], [6])
+    loop.run(letters, range(7, 10))
+    assert_placed(history(), letters, range(10))

@@ -6,7 +6,8 @@
 3. Only the names that keep up with the measurements count, whatever they are called.
 4. In a pass that logs nothing, an optimizer step gets the next number, and the rest join the next
    `log`.
-5. What has waited for 25 s, or meets a flush, goes on from the last step.
+5. What has waited for 25 s, or meets a flush, goes on from the last step. While nothing has been
+   logged, counts and timings stay at the index of their epoch, or else at 0.
 
 Autograd numbers the nodes that it makes, which shows whether a forward pass has run.
 """

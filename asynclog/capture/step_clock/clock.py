@@ -41,6 +41,7 @@ class StepClock:
         self._by_key: dict[Hashable, MeasurementSteps] = {}
         self._sources: list[Source] = []  # that listen. It is replaced, not changed
         self._blocks: dict[Callback, None] = {}  # that run while a step is given, and have no log
+        self._epoch_indices: dict[int, int] = {}  # of the open epochs, by their span's id
         listeners.add(self)
 
     @property
@@ -49,6 +50,10 @@ class StepClock:
 
     def given_step(self) -> int | None:
         return self.framework_step if (step := self.steps.fixed) is None else step
+
+    def fallback_step(self, span_id: int) -> int:
+        """Return the step of a measurement in that span, for when nothing has been logged."""
+        return self._epoch_indices.get(span_id, 0)
 
     def steps_of(self, key: Hashable) -> MeasurementSteps:
         """Return the source for a counter, whose key is its name, or for a timer or `track`."""
@@ -106,13 +111,17 @@ class StepClock:
             if not only_counts or (isinstance(source, MeasurementSteps) and source.is_counter):
                 source.release()
 
-    def release_epoch(self, span_id: int, index: int) -> None:
+    def enter_epoch(self, span_id: int, index: int) -> None:
+        self._epoch_indices[span_id] = index
+
+    def leave_epoch(self, span_id: int) -> None:
         """Its summary needs its counts and timings, which take its last step."""
         for source in self._sources:
             if isinstance(source, MeasurementSteps) and any(
                 x.span_id == span_id for x in source.waiting
             ):
-                source.release(default=index)
+                source.release_at_last_step()
+        self._epoch_indices.pop(span_id, None)
 
     def release_overdue(self) -> None:
         """For the worker, which must not wait for the lock."""
@@ -121,7 +130,7 @@ class StepClock:
                 for source in self._sources:
                     if source.waiting and time.monotonic() - source.waiting[0].since > _PATIENCE_S:
                         with suppress(AsyncLogError):  # the logger has closed
-                            source.release(is_overdue=True)
+                            source.release_overdue()
             finally:
                 self._queue.lock.release()
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _MAX_MICRO_BATCHES = 256  # in a first step that is slow
 
 Callback = Callable[[int], None]  # gets the step. Ctrl-C may make that happen twice
+_Pace = tuple[int, int]  # so many steps for so many measurements
+_ONE_STEP_EACH = 1, 1
 
 
 @dataclass(slots=True)
@@ -39,7 +41,6 @@ class MeasurementSteps:
         self.is_counter = isinstance(key, str)
         self.waiting: deque[_Waiting] = deque()
         self.running: dict[Callback, None] = {}  # blocks that have begun, and lack their step
-        self.default_step = 0  # while nothing has been logged. For `track`, the epoch's index
         self._clock, self._key = clock, key
         self.reset()
 
@@ -55,7 +56,7 @@ class MeasurementSteps:
         self._logged_step = NO_STEP  # of the last followed log
         self._calls_since = 0  # the measurements since that step, which had no log of their own
         self._calls_at_step = 0  # all measurements since that step
-        self._pace: float | None = None  # steps for each measurement, between the last two
+        self._pace: _Pace | None = None  # between the last two such steps, if it measured there
         # Since the last measurement:
         self._others: list[Log] = []  # the logs of names that it does not follow
         self._log_count = 0
@@ -91,7 +92,7 @@ class MeasurementSteps:
                 if self.is_counter and self._clock.has_ranks:  # another may ask for the total
                     self._give_first()
             elif len(self.waiting) >= MAX_WAITING:
-                self.release(is_overdue=True)
+                self.release_overdue()
         self._log_count, self._has_followed, self._open_step = 0, False, None
 
     def see_log(self, log: Log) -> None:
@@ -118,36 +119,68 @@ class MeasurementSteps:
                 self._is_listening = False
                 self._clock.stop_listening(self)
 
-    def release(self, default: int | None = None, is_overdue: bool = False) -> None:
-        """They go on at the loop's pace. With a `default`, they stay at the last logged step."""
-        clock = self._clock
-        if (given := clock.given_step()) is not None:
+    def release(self) -> None:
+        """A flush or a total cannot wait for the next `log`. The loop may have gone on since."""
+        if not self._give_known_steps():
+            return
+        if self._pace or self._is_counted_by_silent_rank():
+            self._give_at_pace(self._pace or _ONE_STEP_EACH)
+        elif self.is_counter:  # the last step's total is complete, so these are the next step's
+            self._give(min(max(self._step_under_way(0), self.last_step + 1), MAX_STEP))
+        else:
+            self.release_at_last_step()
+
+    def release_overdue(self) -> None:
+        """The loop has not logged for a long time, or for very many measurements."""
+        if not self._give_known_steps():
+            return
+        if self._pace or (
+            self._calls_since >= _MAX_MICRO_BATCHES and self._is_counted_by_silent_rank()
+        ):
+            self._give_at_pace(self._pace or _ONE_STEP_EACH)
+        else:
+            self._give(max(self._step_under_way(self._fallback_step()), self.last_step))
+
+    def release_at_last_step(self) -> None:
+        """The loop is over, as at the end of an epoch, so no later step will come."""
+        if self._give_known_steps():
+            current = self._clock.steps.current_or(self._fallback_step())
+            self._give(max(self._logged_step if self._names else current, self.last_step))
+
+    def _give_known_steps(self) -> bool:
+        """Use the step that is set, and the logs so far. Return whether any still wait."""
+        if (given := self._clock.given_step()) is not None:
             self._give(given if self.waiting else self.last_step)
         if self.waiting and not self._has_followed:
             self._adopt(self._others)
         if self._first is not None:
             self._give_first()
-        if self.waiting and (
-            default is not None or not (self._pace or self.is_counter or is_overdue)
-        ):
-            known = self._logged_step if self._names else clock.steps.current_or(default or 0)
-            self._give(max(known, self.last_step))
-        if self.waiting and self.is_counter and clock.has_ranks and not self._names:
-            clock.diagnostics.warn_once(
+        return bool(self.waiting)
+
+    def _give_at_pace(self, pace: _Pace) -> None:
+        (steps, calls), before = pace, self._step_under_way(0) - 1
+        while self.waiting:
+            number = self._calls_since - len(self.waiting) + 1
+            step = before + max(math.ceil(number * steps / calls), 1)
+            self._give(max(min(step, MAX_STEP), self.last_step), 1)
+
+    def _step_under_way(self, fallback: int) -> int:
+        if self._names:
+            return min(self._logged_step + 1, MAX_STEP)
+        return self._clock.steps.current_or(fallback)
+
+    def _fallback_step(self) -> int:
+        return self._clock.fallback_step(self.waiting[-1].span_id)
+
+    def _is_counted_by_silent_rank(self) -> bool:
+        """Ranks must agree on their steps, and one that logs nothing has only its counts."""
+        if is_silent := self.is_counter and self._clock.has_ranks and not self._names:
+            self._clock.diagnostics.warn_once(
                 "counts without steps",
                 f"this rank counts {self._key!r} but logs nothing, so each count is taken for "
                 "one step: set logger.step in the loop, or pass the step",
             )
-        # If nothing is ever logged, each count is one step. Ranks must agree, and cannot wait.
-        never_logs = self._calls_since >= _MAX_MICRO_BATCHES if is_overdue else clock.has_ranks
-        pace = self._pace or (never_logs and self.is_counter and not self._names)
-        before = self._logged_step if self._names else clock.steps.current_or(self.default_step) - 1
-        if not (self._pace or is_overdue):
-            before, self._calls_since = max(before, self.last_step), len(self.waiting)
-        while self.waiting:
-            number = self._calls_since - len(self.waiting) + 1
-            step = min(before + max(math.ceil(number * pace), 1), MAX_STEP)
-            self._give(max(step, self.last_step), 1)
+        return is_silent
 
     def _catch_up(self) -> None:
         """Take note of the logs since the last measurement that have not been followed."""
@@ -180,8 +213,9 @@ class MeasurementSteps:
             else:  # at the same step, this may only be an evaluation that ran before the loop too
                 self._names_before -= names if step == self._logged_step else self._names_before
         if step != self._logged_step:
-            if self._calls_at_step and step > self._logged_step != NO_STEP:
-                self._pace = (step - self._logged_step) / self._calls_at_step
+            if step > self._logged_step != NO_STEP:
+                calls = self._calls_at_step
+                self._pace = (step - self._logged_step, calls) if calls else None
             self._calls_at_step = 0
         self._logged_step, self._calls_since, self._has_followed = step, 0, True
         self._open_step = step if is_before else None

@@ -93,11 +93,13 @@ class OptimizerSteps:
         """Those since the last `add` were made within that optimizer step."""
         self._nodes = count_autograd_nodes()
 
-    def release(self, is_overdue: bool = False) -> None:
+    def release(self) -> None:
         if self.waiting and (logs := self._take_logs()):
             self._settle(logs[0].step - self._logs_first)
         while self.waiting:
             self._count_on()
+
+    release_overdue = release
 
     def _take_logs(self) -> list[Log]:
         """Return the logs of the followed names. Another must come twice to take their place."""
