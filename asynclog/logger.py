@@ -29,6 +29,7 @@ from asynclog.graphs import Captured
 from asynclog.limits import (
     DEFAULT_BACKLOG_BYTES,
     DEFAULT_SPILL_BYTES,
+    MAX_STEP,
     RANK_TIMEOUT_S,
     SUMMARY_TIMEOUT_S,
 )
@@ -36,7 +37,7 @@ from asynclog.outbox import SinkStats
 from asynclog.outbox.disk import check_spill_dir
 from asynclog.sinks.base import check_axis, check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
-from asynclog.timing.timers import Timer
+from asynclog.timing.timers import TimedBlock, Timer
 from asynclog.watch.handle import Watch
 from asynclog.watch.statistics import DEFAULT_STATISTICS
 
@@ -131,6 +132,7 @@ class AsyncLogger:
         self._recorder = self._pipeline.recorder
         self._record = self._recorder.record
         self._epochs = Epochs(self._pipeline)
+        self._timed_blocks: dict[str, TimedBlock] = {}
         self._token = self._pipeline.token
         self._step_was_set = False  # until then, compiled code may branch on it as on any int
         _by_token[self._token] = self
@@ -224,16 +226,20 @@ class AsyncLogger:
         """A context manager to put around a CUDA graph's capture, so that it may log and watch."""
         return Captured(self, self._pipeline, self._set_record)
 
-    @uncompiled
     def timer(self, name: str, step: int | None = None) -> AbstractContextManager[None]:
         """Log the block's time on the current device as `time/<name>`, in ms, without waiting.
 
         Without a step, it takes that of the next `log` after the block is entered. While
         `self.step` is set, it takes that, as it is at the block's first `log` or else at its end.
         """
-        if step is not None:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(AsyncLogger.timer)(self, name, step)
+        if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             step = check_step(step, f"the step of the timer {name!r}")
-        return Timer(self._recorder, name if type(name) is str and name else check_name(name), step)
+        if type(name) is not str or name not in self._timed_blocks:
+            name = check_name(name)
+            self._timed_blocks[name] = TimedBlock(self._recorder, name)
+        return Timer(self._timed_blocks[name], step)
 
     @uncompiled
     def histogram(self, name: str, value: Any, step: int | None = None, *, bins: int = 64) -> None:

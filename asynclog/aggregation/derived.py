@@ -5,17 +5,20 @@ After that, the rank that writes turns the counts into running totals.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from numbers import Integral, Real
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asynclog.core.entries import (
     ENTRY,
     NO_ENTRIES,
     NO_STEP,
+    SPAN,
     Entries,
     combine_by_name,
     join,
@@ -30,6 +33,7 @@ from asynclog.core.tasks import Count, Tagged
 from asynclog.runtime.diagnostics import Diagnostics
 
 _SHORTEST_MS = 1e-6
+_NO_AMOUNT = ((0, 0, 0.0, 0.0),)  # for a call that raised. A real one has a tag below 0
 
 
 class Counts:
@@ -40,58 +44,68 @@ class Counts:
         self._names = names
         self._diagnostics = diagnostics
         self._amounts = amounts
-        self._calls: list[Count] = []
+        # The fields of all calls, in one list. As objects, they would set off full collections.
+        self._fields: list[Any] = []
         self._steps: dict[str, tuple[int, int]] = {}  # each counter's first and last
 
     def note(self, call: Count) -> None:
-        self._calls.append(call)
+        self._fields += call
 
     def merge_into(self, entries: Entries) -> Entries:
         """Add the counts and rates of the calls that were noted."""
-        if not self._calls:
+        if not self._fields:
             return entries
-        calls, self._calls = self._calls, []
-        counters = dict.fromkeys(call.counter for call in calls)
-        ids = {name: self._names.register([count_of(name), rate_of(name)]) for name in counters}
-        new = np.array([row for x in calls for row in self._rows(x, ids[x.counter])], ENTRY)
-        counts = select(new, self._names.is_count[new["name"]])
+        fields, self._fields, width = self._fields, [], len(Count._fields)
+        counters, tags, steps, times, positions, span_ids, ms = (
+            fields[at::width] for at in range(width)
+        )
+        amounts = [self._amounts.pop(tag, _NO_AMOUNT)[0] for tag in tags]
+        found_tags, values, rests = (list(map(itemgetter(at), amounts)) for at in (0, 2, 3))
+        counts = np.zeros(len(tags), ENTRY)
+        counts["step"], counts["time"], counts["order"] = steps, times, positions
+        counts["value"], counts["rest"], counts["weight"], counts[SPAN] = values, rests, 1, span_ids
+        ids = {x: self._names.register([count_of(x), rate_of(x)]) for x in dict.fromkeys(counters)}
+        counts["name"] = [ids[name][0] for name in counters]
+        rates = counts.copy()
+        rates["weight"] = np.maximum(np.array(ms, float), _SHORTEST_MS)  # None becomes NaN
+
+        is_kept = self._are_valid(counts, counters) & (np.array(found_tags) != 0)
+        has_rate = is_kept & ~np.isnan(rates["weight"])
+        for name, (count_id, rate_id) in ids.items():
+            if len(at := (is_kept & (counts["name"] == count_id)).nonzero()[0]):
+                first, own_steps = self._steps_for(name, counts["step"][at])
+                counts["step"][at] = rates["step"][at] = own_steps
+                rates["name"][at] = rate_id
+                has_rate[at] &= own_steps > first  # the first step's start was not timed
+        counts, rates = select(counts, is_kept), select(rates, has_rate)
+        with np.errstate(over="ignore"):
+            rates["value"], rates["rest"] = rates["value"] * 1e3 / rates["weight"], math.nan
+        rates["order"] += 1
         self.sums = combine_by_name((self.sums, counts), self._names)
-        return sort_by(join((entries, new)), "order")
+        return sort_by(join((entries, counts, rates)), "order")
 
-    def _rows(self, call: Count, ids: list[int]) -> list[tuple[float, ...]]:
-        numbers = self._amounts.pop(call.tag, None)  # a call that raised has none
-        amount = numbers[0][2:] if numbers else None
-        if amount is None or not self._is_valid(call.counter, amount[0]):
-            return []
-        first, step = self._steps_for(call.counter, call.step)
-        where = 0, 0, step, call.time
-        rows: list[tuple[float, ...]] = [(ids[0], *where, *amount, 1, call.position, call.span_id)]
-        if call.ms is not None and step > first:  # the first step's start was not timed
-            ms = max(call.ms, _SHORTEST_MS)
-            rate = amount[0] * 1e3 / ms, math.nan
-            rows.append((ids[1], *where, *rate, ms, call.position + 1, call.span_id))
-        return rows
-
-    def _is_valid(self, name: str, amount: float) -> bool:
-        if not (is_valid := 0 <= amount < math.inf):
+    def _are_valid(self, counts: Entries, counters: Sequence[str]) -> NDArray[np.bool_]:
+        are_valid: NDArray[np.bool_] = (counts["value"] >= 0) & (counts["value"] < math.inf)
+        for at in (~are_valid).nonzero()[0].tolist():
             self._diagnostics.warn_once(
-                ("bad count", name),
-                f"{name!r} was given the count {amount}, which is left out of its total: a count "
-                "must be finite and not negative",
+                ("bad count", counters[at]),
+                f"{counters[at]!r} was given the count {counts['value'][at]}, which is left out of "
+                "its total: a count must be finite and not negative",
             )
-        return is_valid
+        return are_valid
 
-    def _steps_for(self, name: str, step: int) -> tuple[int, int]:
-        """Return the counter's first step, and the step of this count."""
-        first, last = self._steps.get(name, (step, step))
-        if step < last:
+    def _steps_for(self, name: str, given: NDArray[np.int64]) -> tuple[int, NDArray[np.int64]]:
+        """Return the counter's first step, and the steps of these counts, which never fall."""
+        first, last = self._steps.get(name, (given.item(0), NO_STEP))
+        steps = np.maximum.accumulate(np.maximum(given, last))
+        for at in (given < steps).nonzero()[0][:1]:
             self._diagnostics.warn_once(
                 ("count went back", name),
-                f"{name!r} was counted at step {step} after step {last}. A total cannot go back, "
-                f"so that is added at step {last}: use a step that only rises",
+                f"{name!r} was counted at step {given[at]} after step {steps[at]}. A total cannot "
+                f"go back, so that is added at step {steps[at]}: use a step that only rises",
             )
-        self._steps[name] = first, max(step, last)
-        return self._steps[name]
+        self._steps[name] = first, steps.item(-1)
+        return first, steps
 
 
 class Totals:

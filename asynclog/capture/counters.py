@@ -8,20 +8,19 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Container
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from asynclog.capture import validation
 from asynclog.capture.open_spans import BY_THREAD
-from asynclog.capture.recorder import UNQUEUED, Recorder
-from asynclog.core.entries import NO_STEP
+from asynclog.capture.recorder import Recorder
+from asynclog.capture.step_clock import UNQUEUED, Measurement
 from asynclog.core.metrics import amount_of, count_of
 from asynclog.core.names import check_name
-from asynclog.core.tasks import Count, Task, TaskHandler
+from asynclog.core.tasks import Count, TaskHandler
 from asynclog.device import devices
-from asynclog.device.clocks import Clock, current_clock
+from asynclog.device.clocks import HOST_CLOCK, Clock
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
 
@@ -62,7 +61,7 @@ class Counters:
         try:
             self._recorder.record(n, None, counter.label, 1, tag)
         finally:  # it may raise an earlier call's error, after it has queued the amount
-            if not self._recorder.queue.closed:
+            if self._recorder.queue.closing_barrier is None:
                 counter.add(tag, step)
 
     def warn_unless_among(self, resumed: Container[str] | None, name: str) -> None:
@@ -89,51 +88,49 @@ class _Counter:
         self.steps = recorder.step_clock.steps_of(name)
         self._name = name
         self._recorder = recorder
-        self._last_mark: tuple[Clock | None, Any] = None, None
+        self._clock: Clock = HOST_CLOCK
+        self._last_mark: Any = None  # on that clock
 
     def add(self, tag: int, step: int | None) -> None:
-        recorder, clock = self._recorder, current_clock()
+        recorder, call = self._recorder, _Call()
+        call.name, call.tag, call.step, call.position = self._name, tag, step, UNQUEUED
         with recorder.queue.lock:
-            mark = clock, clock.mark()
-            (last_clock, start), self._last_mark = self._last_mark, mark
-            marks = start if last_clock is clock else None, mark[1]
-            call = _Call(self._name, tag, recorder.spans.of_caller(), clock, *marks)
-            recorder.step_clock.end(self.steps, partial(self._submit, call), call.span_id, step)
-
-    def _submit(self, call: "_Call", step: int) -> None:
-        if call.position == UNQUEUED:
-            call.step = step
-            self._recorder.queue.submit(call)
+            call.time, call.span_id = time.time(), recorder.spans.of_caller()
+            if (mark := (clock := self._clock).try_mark()) is None:
+                mark = (clock := recorder.current_clock()).mark()
+            call.start = self._last_mark if clock is self._clock else None
+            call.clock = self._clock = clock
+            call.end = self._last_mark = mark
+            recorder.step_clock.end(self.steps, call)
 
 
-class _Call(Task):
-    position = UNQUEUED
+class _Call(Measurement):
+    __slots__ = ("clock", "end", "ms", "name", "start", "tag")
+
+    name: str
+    tag: int
+    clock: Clock
+    start: Any  # the mark of the previous call, or None if that used another clock
+    end: Any
+    ms: float | None
+
     size = 2  # the count, and its rate
     runs_first = True
     does_without_device = True  # the amount was queued earlier, and may have arrived
 
-    def __init__(
-        self, name: str, tag: int, span_id: int, clock: Clock, start: Any, end: Any
-    ) -> None:
-        """`start` is the mark of the previous call, or None if that used another clock."""
-        self.step = NO_STEP
-        self.span_id = span_id
-        self._name, self._tag = name, tag
-        self._clock, self._start, self._end = clock, start, end
-        self._time = time.time()
-        self._ms: float | None = None
-
     def has_arrived(self) -> bool:
-        if self._start is not None:
-            self._ms = self._clock.milliseconds(self._start, self._end)
-        return self._start is None or self._ms is not None
+        self.ms = None
+        if self.start is not None:
+            self.ms = self.clock.milliseconds(self.start, self.end)
+        return self.start is None or self.ms is not None
 
     def run(self, worker: TaskHandler) -> None:
-        if self._start is not None:
-            self._clock.recycle(self._start)  # not the end, which is the next call's start
-            self._start = None  # a signal handler may have queued this twice
-        where = self.step, self._time, self.position, self.span_id
-        worker.note_count(Count(self._name, self._tag, *where, self._ms))
+        if self.start is not None:
+            self.clock.recycle((self.start,))  # not the end, which is the next call's start
+            self.start = None  # a signal handler may have queued this twice
+        worker.note_count(
+            Count(self.name, self.tag, self.step, self.time, self.position, self.span_id, self.ms)
+        )
 
 
 def _check_amount(n: Any, name: str) -> Any:

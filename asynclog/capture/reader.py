@@ -160,7 +160,8 @@ class QueueReader:
             return entries
         is_tagged = entries[SPAN] < NO_SPAN
         numbers = entries.compress(is_tagged)[[SPAN, "name", "value", "rest"]].tolist()
-        self.tagged.update((tag, list(group)) for tag, group in groupby(numbers, itemgetter(0)))
+        # Tuples, which the garbage collector stops tracking.
+        self.tagged.update((tag, tuple(group)) for tag, group in groupby(numbers, itemgetter(0)))
         return entries.compress(~is_tagged)
 
     def _has_failed_for_good(self, error: RuntimeError) -> bool:

@@ -18,17 +18,15 @@ from asynclog.capture.plan_cache import USUAL_LEAVES, PlanCache, Signature, sign
 from asynclog.capture.plans import OPEN, CallPlan, Leaves
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.snapshots import PlanMismatch
-from asynclog.capture.step_clock import StepClock
+from asynclog.capture.step_clock import UNQUEUED, StepClock
 from asynclog.capture.steps import LogListeners, NameIds, StepCounter
 from asynclog.core.entries import NO_SPAN, NO_STEP
 from asynclog.core.names import check_name
 from asynclog.core.tasks import Task
-from asynclog.device import devices
+from asynclog.device import clocks, devices
 from asynclog.device.ring import Copies
 from asynclog.limits import MAX_STEP
 from asynclog.runtime.diagnostics import Diagnostics
-
-UNQUEUED = -1  # a task's position until it is queued, so that a retry does not queue it twice
 
 _DEFAULT_WEIGHT = 1  # compared by identity, which is safe for a tensor too
 _REAL = (int, float)
@@ -71,9 +69,10 @@ class Recorder:
         self._known_plans = plans.by_signature
         self._ring = plans.ring
         self._deferred = diagnostics.deferred
-        self.record = self._record
-        if plans.uses_extension:  # in the order of the enum in c/record.c
-            self.record = extension.module().bind(
+        self.record, self.current_clock = self._record, clocks.current_clock
+        if plans.uses_extension:
+            self.current_clock = extension.current_clock
+            self.record = extension.module().bind(  # in the order of the enum in c/record.c
                 self._record,
                 plans.by_signature,
                 plans.ring.held,
@@ -182,7 +181,8 @@ class Recorder:
                 else:
                     queue.items.append(record)
                 if self.log_listeners and not summary_only:
-                    self.log_listeners.see_log(step, plan.name_ids)
+                    for listener in list(self.log_listeners):  # a copy, as one may leave
+                        listener.see_log(step, plan.name_ids)
         finally:
             if copies:  # in a CPU-bound loop, the device has read the tensors by now
                 cell, stamp, _ = first = copies[0]
@@ -221,9 +221,12 @@ class Recorder:
             step = validation.check_step(step, "logger.step")
         with self.queue.lock:
             self.collect()
-            self.steps.fix(step)
-            if self.log_listeners and step is not None:
-                self.step_clock.release()
+            if step is None:
+                self.steps.fix(None)
+            else:
+                self.steps.fixed = step
+                if self.log_listeners:
+                    self.step_clock.release()
 
     def measure(self, source: str, name: str) -> Measure:
         """Return the measure that the method `source` writes under this name."""

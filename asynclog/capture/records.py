@@ -55,12 +55,11 @@ Rows = NDArray[np.void]
 def float_record(
     columns: bytes,
     value: float,
-    *,
     position: int,
     step: int,
     time: float,
-    weight: float = 1,
     span_id: int = NO_SPAN,
+    weight: float = 1,
 ) -> Record:
     """Make a record of a number that a task has measured."""
     return columns, 0, position, step, time, weight, span_id, (value,)

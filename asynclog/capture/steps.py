@@ -142,7 +142,3 @@ class LogListeners(dict[LogListener, None]):
 
     def discard(self, listener: LogListener) -> None:
         self.pop(listener, None)
-
-    def see_log(self, step: int, names: NameIds) -> None:
-        for listener in list(self):
-            listener.see_log(step, names)

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections import deque
+from collections.abc import Callable, Iterable
+from types import NoneType
 from typing import Any, Protocol
 
 import torch
@@ -12,29 +13,30 @@ from asynclog.device.torch_private import current_device, raw_stream
 
 
 class Clock(Protocol):
-    """The user's threads call `mark`. The worker calls the other methods."""
+    """The user's threads make marks. The worker calls `milliseconds` and `recycle`."""
 
     device: torch.device | None
+    # Makes a mark if this is the current clock and that is quick, and otherwise returns None.
+    try_mark: Callable[[], Any]
+    recycle: Callable[[Iterable[Any]], object]
 
     def mark(self) -> Any: ...
 
     def milliseconds(self, start: Any, end: Any) -> float | None:
         """Return the time between two marks, or None until the device has passed both."""
 
-    def recycle(self, *marks: Any) -> None: ...
-
 
 class HostClock:
-    device: torch.device | None = None
+    def __init__(self) -> None:
+        self.device: torch.device | None = None
+        self.try_mark: Callable[[], Any] = NoneType  # a device may have been started since
+        self.recycle: Callable[[Iterable[Any]], object] = tuple
 
     def mark(self) -> float:
         return time.perf_counter()
 
     def milliseconds(self, start: float, end: float) -> float:
         return (end - start) * 1e3
-
-    def recycle(self, *marks: float) -> None:
-        pass
 
 
 class DeviceClock:
@@ -44,15 +46,17 @@ class DeviceClock:
         self.device: torch.device | None = device
         self._device = device
         self._cuda_index = device.index if device.type == "cuda" else None
-        self._uses_driver = driver.is_nvidia(device)
-        self._spare: deque[torch.Event] = deque()
+        self.uses_driver = driver.is_nvidia(device)
+        self.spare: list[torch.Event] = []
+        self.try_mark: Callable[[], Any] = NoneType  # only the extension has a quick way
+        self.recycle: Callable[[Iterable[Any]], object] = self.spare.extend
 
     def mark(self) -> torch.Event:
         index = self._cuda_index
         if index is not None and raw_stream(index):
             devices.refuse_capture(self._device)
         try:
-            event = self._spare.pop()
+            event = self.spare.pop()
         except IndexError:
             event = torch.Event(self._device, enable_timing=True)
         if index is not None and index == current_device():
@@ -62,18 +66,17 @@ class DeviceClock:
         return event
 
     def milliseconds(self, start: torch.Event, end: torch.Event) -> float | None:
-        if self._uses_driver:  # one call, where torch makes five
+        if self.uses_driver:  # one call, where torch makes five
             try:
                 return driver.milliseconds_between(start.event_id, end.event_id)
             except (OSError, AttributeError, driver.DriverError):
-                self._uses_driver = False
+                self.uses_driver = False
         return start.elapsed_time(end) if end.query() and start.query() else None
 
-    def recycle(self, *marks: torch.Event) -> None:
-        self._spare.extend(marks)
 
+HOST_CLOCK = HostClock()
 
-_clocks: dict[torch.device | None, Clock] = {None: HostClock()}
+_clocks: dict[torch.device | None, Clock] = {None: HOST_CLOCK}
 _cuda_clocks: dict[int, Clock] = {}  # by index, which is quicker to get than a torch.device
 
 

@@ -6,99 +6,93 @@ once, however long the fetch took. So the time between the marks is the time tha
 
 import time
 from collections.abc import Callable, Generator, Iterable, Sized
-from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
+import torch
+from torch.compiler import is_dynamo_compiling
+
 from asynclog.capture.measures import Measure
-from asynclog.capture.recorder import UNQUEUED, Recorder
+from asynclog.capture.recorder import Recorder
 from asynclog.capture.records import Record, float_record
-from asynclog.capture.torch_compile import uncompiled
+from asynclog.capture.step_clock import UNQUEUED, Measurement
 from asynclog.core.entries import Span
 from asynclog.core.tasks import Task, TaskHandler
-from asynclog.device.clocks import Clock, current_clock
+from asynclog.device.clocks import HOST_CLOCK, Clock
 from asynclog.timing import progress_bar
 
 T = TypeVar("T")
 
 
-class Timer:
-    """This context manager may be kept and entered again, even inside itself."""
+class TimedBlock:
+    """Holds what all the timers of one name share. Any thread may use it."""
 
-    def __init__(self, recorder: Recorder, name: str, step: int | None) -> None:
-        self._recorder = recorder
-        self._measure = recorder.measure("timer", f"time/{name}")
-        self._step = step
+    def __init__(self, recorder: Recorder, name: str) -> None:
+        self.recorder = recorder
+        self.measure = recorder.measure("timer", f"time/{name}")
+        self.steps = recorder.step_clock.steps_of((self.measure.source, self.measure.name))
+        self.clock: Clock = HOST_CLOCK  # the one that was used last
+
+
+class Timer:
+    """This context manager may be kept and entered again, even inside itself.
+
+    Its methods do by hand what `uncompiled` does, which saves a call each.
+    """
+
+    __slots__ = ("_block", "_running", "_step")
+
+    def __init__(self, block: TimedBlock, step: int | None) -> None:
+        self._block, self._step = block, step
         self._running: list[_Timing] = []
 
-    @uncompiled
     def __enter__(self) -> None:
-        self._running.append(_Timing(self._recorder, self._measure, self._step))
+        if is_dynamo_compiling():
+            return torch.compiler.disable(Timer.__enter__)(self)
+        block, timing = self._block, _Timing()
+        recorder = block.recorder
+        timing.measure, timing.step, timing.position = block.measure, self._step, UNQUEUED
+        timing.time, timing.span_id = time.time(), recorder.spans.of_caller()
+        if timing.step is None:
+            recorder.step_clock.begin(block.steps, timing)
+        if (start := (clock := block.clock).try_mark()) is None:
+            block.clock = clock = recorder.current_clock()
+            start = clock.mark()
+        timing.clock, timing.start = clock, start
+        return self._running.append(timing)
 
-    @uncompiled
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        timing = self._running.pop()
-        if kind is None:
-            timing.stop()
-        else:
-            timing.cancel()
+        if is_dynamo_compiling():
+            return torch.compiler.disable(Timer.__exit__)(self, kind, error, traceback)
+        block, timing = self._block, self._running.pop()
+        if kind is not None:
+            return block.recorder.step_clock.cancel(block.steps, timing)
+        timing.end = timing.clock.try_mark() or timing.clock.mark()
+        return block.recorder.step_clock.end(block.steps, timing)
 
 
-class _Timing(Task):
-    """This task is queued once it has both its end and its step, which come in either order."""
+class _Timing(Measurement):
+    __slots__ = ("clock", "end", "measure", "ms", "start")
 
-    position = UNQUEUED
-
-    def __init__(self, recorder: Recorder, measure: Measure, step: int | None) -> None:
-        self._recorder = recorder
-        self._measure = measure
-        self._step = step
-        self._steps = recorder.step_clock.steps_of((measure.source, measure.name))
-        self._span_id = recorder.spans.of_caller()
-        self._end: Any = None
-        self._ms: float | None = None
-        self._time = time.time()
-        if step is None:
-            recorder.step_clock.begin(self._steps, self._set_step)
-        self._clock = current_clock()
-        self._start = self._clock.mark()
-
-    def stop(self) -> None:
-        end, recorder = self._clock.mark(), self._recorder
-        with recorder.queue.lock:
-            self._end = end
-            recorder.step_clock.end(self._steps, self._set_step, self._span_id, self._step)
-
-    def cancel(self) -> None:
-        self._recorder.step_clock.cancel(self._steps, self._set_step)
-
-    def _set_step(self, step: int) -> None:
-        if self.position == UNQUEUED:
-            self._step = step
-            if self._end is not None:
-                self._recorder.queue.submit(self)
+    measure: Measure
+    clock: Clock
+    start: Any
+    end: Any
+    ms: Any
 
     def has_arrived(self) -> bool:
-        self._ms = self._clock.milliseconds(self._start, self._end)
-        return self._ms is not None
+        self.ms = self.clock.milliseconds(self.start, self.end)
+        return self.ms is not None
 
     def records(self) -> list[Record]:
-        assert self._step is not None and self._ms is not None
-        self._clock.recycle(self._start, self._end)
-        record = float_record(
-            self._measure.columns,
-            self._ms,
-            position=self.position,
-            step=self._step,
-            time=self._time,
-            span_id=self._span_id,
-        )
-        return [record]
+        self.clock.recycle((self.start, self.end))
+        columns = self.measure.columns
+        return [float_record(columns, self.ms, self.position, self.step, self.time, self.span_id)]
 
 
 class Throughput(Task):
@@ -114,7 +108,7 @@ class Throughput(Task):
     ) -> None:
         self._recorder = recorder
         self._values = values
-        self._span_id = span.id
+        self.span_id = span.id
         self._shown = shown
         self._label = f"{span.name} {index}"
         prefix = "time" if span.name == "epoch" else f"time/{span.name}"
@@ -141,23 +135,22 @@ class Throughput(Task):
     def _measure(
         self, iterable: Iterable[T], bar: progress_bar.Bar, move: Callable[[T], T] | None
     ) -> Generator[T, None, None]:
-        clock, step_clock, queue = current_clock(), self._recorder.step_clock, self._recorder.queue
+        recorder = self._recorder
+        clock, step_clock, queue = recorder.current_clock(), recorder.step_clock, recorder.queue
         requested, began = clock.mark(), time.perf_counter()
         try:
             for batch in iterable:
                 iteration = _Iteration(self, clock, requested, time.perf_counter() - began)
-                set_step = partial(self._set_step, iteration)
                 try:
-                    step_clock.begin(self._steps, set_step)
+                    step_clock.begin(self._steps, iteration)
                     yield batch if move is None else move(batch)
                 except BaseException:  # as when the loop breaks out
-                    step_clock.cancel(self._steps, set_step)
+                    step_clock.cancel(self._steps, iteration)
                     raise
                 bar.advance()
-                requested = iteration.done = clock.mark()
-                with queue.lock:
-                    step_clock.end(self._steps, set_step, self._span_id, iteration.step)
-                if clock.device is None and (clock := current_clock()).device is not None:
+                requested = iteration.done = clock.try_mark() or clock.mark()
+                step_clock.end(self._steps, iteration)
+                if clock.device is None and (clock := recorder.current_clock()).device is not None:
                     requested = clock.mark()  # the first step has only now started the device
                 began = time.perf_counter()
         finally:
@@ -166,29 +159,22 @@ class Throughput(Task):
                     self._steps.release_at_last_step()
                     queue.submit(self)
 
-    def _set_step(self, iteration: "_Iteration", step: int) -> None:
-        if iteration.position == UNQUEUED:
-            iteration.step = step
-            if iteration.done is not None:
-                self._recorder.queue.submit(iteration)
 
-
-class _Iteration(Task):
+class _Iteration(Measurement):
     """Times one step by three marks: the batch was requested, it was fetched, the step was done."""
 
-    position = UNQUEUED
     size = 2
 
     def __init__(self, throughput: Throughput, clock: Clock, requested: Any, wait_s: float) -> None:
+        self.position, self.step, self.span_id = UNQUEUED, None, throughput.span_id
         self.clock = clock
-        self.step: int | None = None
         self.done: Any = None
-        self._fetched = clock.mark()
+        self._fetched = clock.try_mark() or clock.mark()
         self._requested = requested
         self._throughput = throughput
         self._wait_ms = wait_s * 1e3
         self._step_ms = self._idle_ms = 0.0  # known once it has arrived
-        self._time = time.time()
+        self.time = time.time()
 
     def has_arrived(self) -> bool:
         step_ms = self.clock.milliseconds(self._requested, self.done)
@@ -201,23 +187,14 @@ class _Iteration(Task):
         return True
 
     def records(self) -> list[Record]:
-        assert self.step is not None
         clock, throughput, step_ms = self.clock, self._throughput, self._step_ms
-        clock.recycle(
-            self._requested, self._fetched
-        )  # not `done`, which is the next step's `requested`
+        clock.recycle((self._requested, self._fetched))  # `done` is the next step's `requested`
         throughput.totals.add(step_ms, self._wait_ms, self._idle_ms, clock.device is not None)
-        position, step, when = self.position, self.step, self._time
-        wait = float_record(
-            throughput.wait.columns, self._wait_ms, position=position, step=step, time=when
-        )
+        position, step, when = self.position, self.step, self.time
+        wait = float_record(throughput.wait.columns, self._wait_ms, position, step, when)
+        # With this weight, a mean of rates is the true rate.
         rate = float_record(
-            throughput.rate.columns,
-            1e3 / step_ms,
-            position=position + 1,
-            step=step,
-            time=when,
-            weight=step_ms,  # so that a mean of rates is the true rate
+            throughput.rate.columns, 1e3 / step_ms, position + 1, step, when, weight=step_ms
         )
         return [wait, rate]
 

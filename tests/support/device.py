@@ -124,7 +124,10 @@ class FakeClock:
     def milliseconds(self, start, end):
         return end.at_ms - start.at_ms if start.query() and end.query() else None
 
-    def recycle(self, *marks):
+    def try_mark(self):
+        return None
+
+    def recycle(self, marks):
         pass
 
 

@@ -31,9 +31,9 @@ typedef struct {
 } Constants;
 extern Constants constants;
 
-// The names of other methods, interned.
+// The names of other methods and attributes, interned.
 typedef struct {
-    PyObject *append, *count, *of_caller, *revisit, *see_log;
+    PyObject *append, *count, *event_id, *of_caller, *revisit, *see_log;
 } Names;
 extern Names names;
 
@@ -146,6 +146,10 @@ typedef struct {
 bool queue_call(const Plan *plan, const Snapshot *snapshot, Call *call, PyObject *items);
 PyObject *read_packed(PyObject *module, PyObject *arguments);
 PyObject *count_calls(PyObject *module, PyObject *arguments);
+
+// events.c
+
+PyObject *bind_events(PyObject *module, PyObject *parts);
 
 // record.c
 

@@ -40,3 +40,7 @@ typedef struct {
 typedef int (*LaunchKernel)(const LaunchConfig *, void *function, void **arguments, void **extra);
 typedef int (*IsCapturing)(void *stream, int *status);
 typedef int (*CurrentContext)(void **context);
+
+// cuEventRecord and cuEventElapsedTime, likewise.
+typedef int (*RecordEvent)(void *event, void *stream);
+typedef int (*ElapsedTime)(float *milliseconds, void *start, void *end);

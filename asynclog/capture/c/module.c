@@ -47,6 +47,7 @@ static PyMethodDef functions[] = {
     {"configure", configure, METH_VARARGS},
     {"make_plan", make_plan, METH_VARARGS},
     {"bind", bind_record, METH_VARARGS},
+    {"bind_events", bind_events, METH_VARARGS},
     {"read_packed", read_packed, METH_VARARGS},
     {"count_calls", count_calls, METH_VARARGS},
     {"describe", describe_tensors, METH_VARARGS},
@@ -60,7 +61,7 @@ static PyModuleDef definition = {
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
 
 PyMODINIT_FUNC PyInit__extension(void) {
-    bool has_names = INTERN(append) && INTERN(count) && INTERN(of_caller) && INTERN(revisit) &&
-                     INTERN(see_log);
+    bool has_names = INTERN(append) && INTERN(count) && INTERN(event_id) && INTERN(of_caller) &&
+                     INTERN(revisit) && INTERN(see_log);
     return has_names ? PyModule_Create(&definition) : NULL;
 }

@@ -115,6 +115,17 @@ static PyObject *count_step(PyObject *steps, PyObject *given, PyObject *name_ids
     return step;
 }
 
+static bool tell_listeners(PyObject *listeners, PyObject *step, PyObject *name_ids) {
+    PyObject *copy = PyDict_Keys(listeners);  // as a listener may leave
+    bool is_told = copy != NULL;
+    for (Py_ssize_t at = 0; is_told && at < PyList_Size(copy); at++) {
+        is_told = discard(PyObject_CallMethodObjArgs(PyList_GetItem(copy, at), names.see_log, step,
+                                                     name_ids, NULL));
+    }
+    Py_XDECREF(copy);
+    return is_told;
+}
+
 // Once the step is counted, no Python code runs until the call is queued, so Ctrl-C cannot come
 // between the two.
 static bool enqueue(PyObject *parts, const Plan *plan, const Snapshot *snapshot, Call *call,
@@ -129,10 +140,8 @@ static bool enqueue(PyObject *parts, const Plan *plan, const Snapshot *snapshot,
     call->step = PyLong_AsLongLong(step);
     bool is_queued = queue_call(plan, snapshot, call, PART(QUEUE_ITEMS));
     PyObject *listeners = PART(LOG_LISTENERS);
-    if (is_queued && PyDict_Size(listeners)) {
-        is_queued = discard(
-            PyObject_CallMethodObjArgs(listeners, names.see_log, step, plan->name_ids, NULL));
-    }
+    if (is_queued && PyDict_Size(listeners))
+        is_queued = tell_listeners(listeners, step, plan->name_ids);
     Py_DECREF(step);
     return is_queued;
 }

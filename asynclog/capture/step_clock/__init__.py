@@ -13,6 +13,7 @@ Autograd numbers the nodes that it makes, which shows whether a forward pass has
 """
 
 from asynclog.capture.step_clock.clock import StepClock
+from asynclog.capture.step_clock.measurements import UNQUEUED, Measurement
 from asynclog.capture.step_clock.optimizers import OptimizerSteps
 
-__all__ = ["OptimizerSteps", "StepClock"]
+__all__ = ["UNQUEUED", "Measurement", "OptimizerSteps", "StepClock"]

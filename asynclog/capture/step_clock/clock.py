@@ -3,11 +3,9 @@
 import time
 from collections.abc import Hashable
 from contextlib import suppress
-from threading import get_ident
 
 from asynclog.capture.queue import CallQueue
-from asynclog.capture.step_clock.logs import Log
-from asynclog.capture.step_clock.measurements import Callback, MeasurementSteps, call_back
+from asynclog.capture.step_clock.measurements import Measurement, MeasurementSteps, give_to_blocks
 from asynclog.capture.step_clock.optimizers import OptimizerSteps
 from asynclog.capture.steps import LogListeners, NameIds, StepCounter
 from asynclog.core.state import State
@@ -21,7 +19,11 @@ Source = MeasurementSteps | OptimizerSteps
 
 
 class StepClock:
-    """Any thread may use it. It and its sources change, and call back, under the queue's lock."""
+    """Any thread may use it. It and its sources change, and call back, under the queue's lock.
+
+    `begin`, `end` and `see_log` run between training steps, where each further call costs about
+    1 µs. So they spell out `given_step`.
+    """
 
     def __init__(
         self,
@@ -37,10 +39,10 @@ class StepClock:
         self._first_steps: dict[NameIds, int] | None = {}
         self.has_just_begun = False  # it is in that pass, and has logged after a forward pass
         self.steps, self.diagnostics, self.has_ranks = steps, diagnostics, has_ranks
-        self._queue, self._listeners = queue, listeners
+        self.queue, self._listeners = queue, listeners
         self._by_key: dict[Hashable, MeasurementSteps] = {}
         self._sources: list[Source] = []  # that listen. It is replaced, not changed
-        self._blocks: dict[Callback, None] = {}  # that run while a step is given, and have no log
+        self._blocks: dict[Measurement, None] = {}  # that run under a given step, and have no log
         self._epoch_indices: dict[int, int] = {}  # of the open epochs, by their span's id
         listeners.add(self)
 
@@ -59,56 +61,65 @@ class StepClock:
         """Return the source for a counter, whose key is its name, or for a timer or `track`."""
         return self._by_key.get(key) or self._by_key.setdefault(key, MeasurementSteps(self, key))
 
-    def begin(self, source: MeasurementSteps, callback: Callback) -> None:
+    def begin(self, source: MeasurementSteps, block: Measurement) -> None:
         """A block begins. The first `log` inside it gives it its step, and else `end` does."""
-        with self._queue.lock:
-            if self.given_step() is None:
-                source.begin(callback)
-            else:
-                self._blocks[callback] = self._listeners[self] = None
+        with self.queue.lock:
+            if self.steps.fixed is not None or self.framework_step is not None:
+                self._blocks[block] = self._listeners[self] = None
+                return
+            if source.is_behind:
+                source.catch_up()
+            source.running[block] = None
 
-    def end(
-        self, source: MeasurementSteps, callback: Callback, span_id: int, step: int | None
-    ) -> None:
-        """A block has ended, or a count was made. `step` is its step, if that is known."""
-        self._blocks.pop(callback, None)
-        source.add(callback, span_id, self.given_step() if step is None else step)
+    def end(self, source: MeasurementSteps, measurement: Measurement) -> None:
+        """A block has ended, or a count was made. It is queued once it has its step."""
+        with self.queue.lock:
+            if self._blocks:
+                self._blocks.pop(measurement, None)
+                if not (self._blocks or self._sources) and self._first_steps is None:
+                    self._listeners.pop(self, None)
+            if (step := measurement.step) is None and (step := self.steps.fixed) is None:
+                step = self.framework_step
+            source.add(measurement, step)
 
-    def cancel(self, source: MeasurementSteps, callback: Callback) -> None:
-        self._blocks.pop(callback, None)
-        source.running.pop(callback, None)
+    def cancel(self, source: MeasurementSteps, block: Measurement) -> None:
+        self._blocks.pop(block, None)
+        source.running.pop(block, None)
 
     def listen(self, source: Source) -> None:
-        """The worker keeps the deadline, so this wakes it too."""
         if source not in self._sources:
-            self._sources = [*self._sources, source]
-            self._listeners.add(self)
-        if self._queue.position > self._queue.unchecked_until and self._queue.state is State.OPEN:
-            self._queue.accepts_calls()
+            self._sources, self._listeners[self] = [*self._sources, source], None
+        self.wake_worker()
+
+    def wake_worker(self) -> None:
+        """The worker keeps the deadline of all that waits."""
+        if self.queue.position > self.queue.unchecked_until and self.queue.state is State.OPEN:
+            self.queue.accepts_calls()
 
     def stop_listening(self, source: Source) -> None:
         if source in self._sources:
             self._sources = [each for each in self._sources if each is not source]
 
     def see_log(self, step: int, names: NameIds) -> None:
-        given = self.given_step()
+        if (given := self.steps.fixed) is None:
+            given = self.framework_step
         if (first_steps := self._first_steps) is not None:
             self.has_just_begun = count_autograd_nodes() != self.first_nodes
             if given is not None or first_steps.setdefault(names, step) != step:
                 self._first_steps, self.has_just_begun = None, False
+        step = step if given is None else given
         if self._blocks:
-            call_back(self._blocks, step if given is None else given)
-        if self._sources:
-            log = Log(step if given is None else given, names, count_autograd_nodes(), get_ident())
-            for source in self._sources:
-                source.see_log(log)
-        elif self._first_steps is None:
+            give_to_blocks(self._blocks, step)
+        for source in self._sources:
+            source.see_log(step, names)
+        if not self._sources and self._first_steps is None:
             self._listeners.pop(self, None)
 
     def release(self, only_counts: bool = False) -> None:
         """The loop cannot be waited for, so give a step to all that has ended."""
         for source in self._sources:
-            if not only_counts or (isinstance(source, MeasurementSteps) and source.is_counter):
+            is_counter = isinstance(source, MeasurementSteps) and source.is_counter
+            if source.waiting and (is_counter or not only_counts):
                 source.release()
 
     def enter_epoch(self, span_id: int, index: int) -> None:
@@ -125,14 +136,14 @@ class StepClock:
 
     def release_overdue(self) -> None:
         """For the worker, which must not wait for the lock."""
-        if self._sources and self._queue.lock.acquire(blocking=False):
+        if self._sources and self.queue.lock.acquire(blocking=False):
             try:
                 for source in self._sources:
                     if source.waiting and time.monotonic() - source.waiting[0].since > _PATIENCE_S:
                         with suppress(AsyncLogError):  # the logger has closed
                             source.release_overdue()
             finally:
-                self._queue.lock.release()
+                self.queue.lock.release()
 
     def restart(self) -> None:
         self.release()

@@ -1,21 +1,24 @@
 """This module holds what both kinds of source know of the loop's `log` calls, and their limits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from threading import get_ident
 
 from asynclog.capture.steps import NameIds
+from asynclog.device.torch_private import count_autograd_nodes
 
 MAX_WAITING = 2_048  # measurements of one source
 MAX_LOGS = 1_024  # between two measurements of a source. After so many, it stops listening
 NO_NAMES: NameIds = frozenset()
 
 
-@dataclass(slots=True)
 class Log:
-    step: int
-    names: NameIds
-    nodes: int
-    thread: int
+    """Describes the `log` call that is under way on this thread."""
+
+    __slots__ = ("names", "nodes", "step", "thread")
+
+    def __init__(self, step: int, names: NameIds) -> None:
+        self.step, self.names = step, names
+        self.nodes, self.thread = count_autograd_nodes(), get_ident()
 
 
 def of_the_loop(logs: Sequence[Log]) -> list[Log]:

@@ -3,31 +3,41 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from asynclog.capture.step_clock.logs import MAX_LOGS, MAX_WAITING, NO_NAMES, Log, of_the_loop
 from asynclog.capture.steps import NameIds
 from asynclog.core.entries import NO_STEP
+from asynclog.core.tasks import Task
 from asynclog.device.torch_private import count_autograd_nodes
 from asynclog.limits import MAX_STEP
 
 if TYPE_CHECKING:
     from asynclog.capture.step_clock.clock import StepClock
 
-_MAX_MICRO_BATCHES = 256  # in a first step that is slow
+UNQUEUED = -1  # a task's position until it is queued, so that a retry does not queue it twice
 
-Callback = Callable[[int], None]  # gets the step. Ctrl-C may make that happen twice
+_MAX_MICRO_BATCHES = 256  # in a first step that is slow
+_RELEASED_AT_ONCE = 64  # when too many wait. All at once would stall the loop, and then the worker
+
 _Pace = tuple[int, int]  # so many steps for so many measurements
 _ONE_STEP_EACH = 1, 1
 
 
-@dataclass(slots=True)
-class _Waiting:
-    callback: Callback
+class Measurement(Task):
+    """A count, a timing or a tracked batch. The clock queues it once it has ended and has a step.
+
+    Its maker sets the fields, as between training steps an `__init__` would cost 1 µs.
+    """
+
+    __slots__ = ("position", "since", "span_id", "step", "time")
+
+    position: int  # UNQUEUED at first
+    step: Any  # None until it is known
     span_id: int
-    since: float
+    time: float
+    since: float  # when it began to wait, which the clock sets
 
 
 class MeasurementSteps:
@@ -39,14 +49,15 @@ class MeasurementSteps:
 
     def __init__(self, clock: "StepClock", key: Hashable) -> None:
         self.is_counter = isinstance(key, str)
-        self.waiting: deque[_Waiting] = deque()
-        self.running: dict[Callback, None] = {}  # blocks that have begun, and lack their step
-        self._clock, self._key = clock, key
+        self.waiting: deque[Measurement] = deque()
+        self.running: dict[Measurement, None] = {}  # blocks that have begun, and lack their step
+        self._clock, self._queue, self._key = clock, clock.queue, key
         self.reset()
 
     def reset(self) -> None:
         self.last_step = NO_STEP  # of a measurement
         self._is_new = True  # no measurement has had to find its step yet
+        self.is_behind = True  # it has not been listening, or has logs in `_others`
         self._is_listening = False
         self._names = NO_NAMES  # that it follows
         self._last_names = NO_NAMES  # of the log that last gave a step. Only these may go back
@@ -63,26 +74,30 @@ class MeasurementSteps:
         self._has_followed = False
         self._open_step: int | None = None  # of a log whose measurement is still to come
 
-    def begin(self, callback: Callback) -> None:
-        self._catch_up()
-        self.running[callback] = None
-
-    def add(self, callback: Callback, span_id: int, step: int | None) -> None:
+    def add(self, measurement: Measurement, step: int | None) -> None:
+        """The measurement has ended. `step` is its step, if that is known."""
         is_new = self._is_new
         if step is None:
-            self._is_new, was_running = False, callback in self.running
-            self._catch_up()
-            has_had_log = was_running and callback not in self.running
-            step = self._logged_step if has_had_log else self._open_step
-        else:
+            self._is_new = False
+            if self.is_behind:
+                self.catch_up()  # which may find a log inside the block
+            step = self._open_step if measurement.step is None else self._logged_step
+        elif self._others:
             self._others = []
-        self.running.pop(callback, None)
+        if self.running:
+            self.running.pop(measurement, None)
         self._calls_at_step += 1
+        queue = self._queue
         if step is not None:
-            self._give(step)
-            callback(step)
+            if self.waiting:
+                self._give(step)
+            self.last_step = measurement.step = step
+            queue.submit(measurement)
         else:
-            self.waiting.append(_Waiting(callback, span_id, time.monotonic()))
+            measurement.since = time.monotonic()
+            if queue.position > queue.unchecked_until:
+                self._clock.wake_worker()
+            self.waiting.append(measurement)
             self._calls_since += 1
             if self._has_followed:
                 self._names_before = NO_NAMES
@@ -92,31 +107,20 @@ class MeasurementSteps:
                 if self.is_counter and self._clock.has_ranks:  # another may ask for the total
                     self._give_first()
             elif len(self.waiting) >= MAX_WAITING:
-                self.release_overdue()
+                self.release_overdue(_RELEASED_AT_ONCE)
         self._log_count, self._has_followed, self._open_step = 0, False, None
 
-    def see_log(self, log: Log) -> None:
-        is_other = bool(self._names) and log.names.isdisjoint(self._names)
-        if (
-            is_other
-            and self._first
-            and self._first[0] == log.nodes
-            and log.step > self._logged_step
-        ):
-            # No forward pass has run since the first measurement, as when that timed an evaluation.
-            self._names, self._names_before, is_other = log.names, NO_NAMES, False
-        if is_other:
-            self._others.append(log)
+    def see_log(self, step: int, names: NameIds) -> None:
+        if self._first is None and step >= self.last_step and not names.isdisjoint(self._names):
+            self._move_to(step, names, not names.isdisjoint(self._names_before or ()))  # as usual
         else:
-            if self._first is not None and log.step != self._logged_step:
-                self._adopt([each for each in self._others if each.step == self._logged_step])
-            self._follow(log)
+            self._see_unusual_log(Log(step, names))
         self._log_count += 1
         if self._log_count >= MAX_LOGS:
             self.release()
             self._others, self._log_count = [], 0
             if not self.running:
-                self._is_listening = False
+                self._is_listening, self.is_behind = False, True
                 self._clock.stop_listening(self)
 
     def release(self) -> None:
@@ -130,16 +134,16 @@ class MeasurementSteps:
         else:
             self.release_at_last_step()
 
-    def release_overdue(self) -> None:
+    def release_overdue(self, count: float = math.inf) -> None:
         """The loop has not logged for a long time, or for very many measurements."""
         if not self._give_known_steps():
             return
         if self._pace or (
             self._calls_since >= _MAX_MICRO_BATCHES and self._is_counted_by_silent_rank()
         ):
-            self._give_at_pace(self._pace or _ONE_STEP_EACH)
+            self._give_at_pace(self._pace or _ONE_STEP_EACH, count)
         else:
-            self._give(max(self._step_under_way(self._fallback_step()), self.last_step))
+            self._give(max(self._step_under_way(self._fallback_step()), self.last_step), count)
 
     def release_at_last_step(self) -> None:
         """The loop is over, as at the end of an epoch, so no later step will come."""
@@ -157,9 +161,9 @@ class MeasurementSteps:
             self._give_first()
         return bool(self.waiting)
 
-    def _give_at_pace(self, pace: _Pace) -> None:
+    def _give_at_pace(self, pace: _Pace, count: float = math.inf) -> None:
         (steps, calls), before = pace, self._step_under_way(0) - 1
-        while self.waiting:
+        while self.waiting and (count := count - 1) >= 0:
             number = self._calls_since - len(self.waiting) + 1
             step = before + max(math.ceil(number * steps / calls), 1)
             self._give(max(min(step, MAX_STEP), self.last_step), 1)
@@ -182,7 +186,7 @@ class MeasurementSteps:
             )
         return is_silent
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Take note of the logs since the last measurement that have not been followed."""
         self._clock.listen(self)
         if self._others:
@@ -194,6 +198,26 @@ class MeasurementSteps:
                 self._names = self._names_before = names
             elif not names.isdisjoint(self._names_before):
                 self._open_step = self._logged_step
+        self.is_behind = False
+
+    def _see_unusual_log(self, log: Log) -> None:
+        """Its names are not followed yet, its step went back, or the first measurement waits."""
+        is_other = bool(self._names) and log.names.isdisjoint(self._names)
+        if (
+            is_other
+            and self._first
+            and self._first[0] == log.nodes
+            and log.step > self._logged_step
+        ):
+            # No forward pass has run since the first measurement, as when that timed an evaluation.
+            self._names, self._names_before, is_other = log.names, NO_NAMES, False
+        if is_other:
+            self.is_behind = True
+            self._others.append(log)
+        else:
+            if self._first is not None and log.step != self._logged_step:
+                self._adopt([each for each in self._others if each.step == self._logged_step])
+            self._follow(log)
 
     def _adopt(self, logs: Sequence[Log]) -> None:
         """Follow other names too, as those that were followed have not come."""
@@ -212,6 +236,10 @@ class MeasurementSteps:
                 self._give_first()
             else:  # at the same step, this may only be an evaluation that ran before the loop too
                 self._names_before -= names if step == self._logged_step else self._names_before
+        self._move_to(step, names, is_before)
+
+    def _move_to(self, step: int, names: NameIds, is_before: bool) -> None:
+        """The loop has logged this step. With `is_before`, its measurement is still to come."""
         if step != self._logged_step:
             if step > self._logged_step != NO_STEP:
                 calls = self._calls_at_step
@@ -226,7 +254,7 @@ class MeasurementSteps:
         if self.waiting:
             self._give(step)
         if self.running:
-            call_back(self.running, step)
+            give_to_blocks(self.running, step)
 
     def _was_logged_first(self, log: Log, nodes: int, is_likely: bool) -> bool:
         """Whether the first measurement goes with the log before it, and not with this one."""
@@ -240,14 +268,16 @@ class MeasurementSteps:
 
     def _give(self, step: int, count: float = math.inf) -> None:
         """Ctrl-C may stop this, and a signal handler may run it again in the middle."""
-        self._first, self.last_step = None, step
-        while self.waiting and (count := count - 1) >= 0:
-            (oldest := self.waiting[0]).callback(step)
-            if self.waiting and self.waiting[0] is oldest:
-                del self.waiting[0]
+        self._first, self.last_step, waiting = None, step, self.waiting
+        while waiting and (count := count - 1) >= 0:
+            if (oldest := waiting[0]).position == UNQUEUED:
+                oldest.step = step
+                self._queue.submit(oldest)
+            if waiting and waiting[0] is oldest:
+                del waiting[0]
 
 
-def call_back(blocks: dict[Callback, None], step: int) -> None:
-    for callback in list(blocks):
-        callback(step)
-        blocks.pop(callback, None)
+def give_to_blocks(blocks: dict[Measurement, None], step: int) -> None:
+    for block in list(blocks):
+        block.step = step
+        blocks.pop(block, None)

@@ -8,6 +8,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING
 
 from asynclog.capture.step_clock.logs import MAX_LOGS, MAX_WAITING, NO_NAMES, Log, of_the_loop
+from asynclog.capture.steps import NameIds
 from asynclog.core.entries import NO_STEP
 from asynclog.device.torch_private import count_autograd_nodes
 from asynclog.limits import MAX_STEP
@@ -39,7 +40,6 @@ class OptimizerSteps:
         self.waiting: deque[_Pass] = deque()
         self._clock = clock
         self._logs: deque[Log] = deque(maxlen=MAX_LOGS)  # since the last optimizer step
-        self.see_log = self._logs.append  # this is inside `log`, so all thought is left for later
         self._thread: int | None = None  # that steps. Each counts its own nodes
         self._seen_optimizers: set[Hashable] = set()
         self._names = NO_NAMES  # that keep up with the optimizer
@@ -88,6 +88,10 @@ class OptimizerSteps:
             self._settle(given, is_certain)
         while len(self.waiting) > MAX_WAITING:
             self._count_on()
+
+    def see_log(self, step: int, names: NameIds) -> None:
+        """This runs inside `log`, so all decisions are left for later."""
+        self._logs.append(Log(step, names))
 
     def ignore_nodes(self) -> None:
         """Those since the last `add` were made within that optimizer step."""
