@@ -26,7 +26,7 @@ from asynclog.core.entries import (
     select,
     sort_by,
 )
-from asynclog.core.exact import Number, split_any, to_python
+from asynclog.core.exact import EXACT_BELOW, Floats, Number, split_any, to_python
 from asynclog.core.metrics import USER_RULES, Kind, Rule, count_of, rate_of, total_of
 from asynclog.core.names import ID_COUNT, Names, check_name
 from asynclog.core.tasks import Count, Tagged
@@ -126,15 +126,27 @@ class Totals:
         is_count = self._names.is_count[entries["name"]]
         for id in names_in(entries["name"][is_count]):
             name, (at,) = self._names.metrics[id].source, (entries["name"] == id).nonzero()
-            amounts = to_python(entries["value"][at], entries["rest"][at])
-            _, *totals = accumulate(amounts, initial=self.latest.get(name, 0))
+            values, rests = _add_up(self.latest.get(name, 0), entries.take(at))
             # A rank that was late may have counts for steps that are written already.
             steps = np.maximum(entries["step"][at], self._last_steps.get(name, NO_STEP))
             entries["step"][at] = steps = np.maximum.accumulate(steps)
-            entries["value"][at], entries["rest"][at] = zip(*map(split_any, totals), strict=True)
+            entries["value"][at], entries["rest"][at] = values, rests
             entries["name"][at] = self._names.register([total_of(name)])
-            self.latest[name], self._last_steps[name] = totals[-1], steps.item(-1)
+            [self.latest[name]] = to_python(values[-1:], rests[-1:])
+            self._last_steps[name] = steps.item(-1)
         return entries.compress(is_count)
+
+
+def _add_up(start: Number, counts: Entries) -> tuple[Floats, Floats]:
+    """Return the total after each count, as values and rests."""
+    value, rest = split_any(start)
+    with np.errstate(over="ignore"):
+        totals = np.append(value, counts["value"]).cumsum()[1:]
+    if totals[-1] < EXACT_BELOW:  # so each rest is 0, or NaN from the first float on
+        return totals, rest + counts["rest"].cumsum()
+    _, *exact = accumulate(to_python(counts["value"], counts["rest"]), initial=start)
+    values, rests = np.array(list(map(split_any, exact))).T
+    return values, rests
 
 
 def check_totals(totals: Mapping[str, Any] | None) -> dict[str, Number]:

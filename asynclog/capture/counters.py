@@ -95,13 +95,15 @@ class _Counter:
         recorder, call = self._recorder, _Call()
         call.name, call.tag, call.step, call.position = self._name, tag, step, UNQUEUED
         with recorder.queue.lock:
-            call.time, call.span_id = time.time(), recorder.spans.of_caller()
+            if (span_id := recorder.spans.innermost) == BY_THREAD:
+                span_id = recorder.spans.of_caller()
+            call.time, call.span_id = time.time(), span_id
             if (mark := (clock := self._clock).try_mark()) is None:
                 mark = (clock := recorder.current_clock()).mark()
             call.start = self._last_mark if clock is self._clock else None
             call.clock = self._clock = clock
             call.end = self._last_mark = mark
-            recorder.step_clock.end(self.steps, call)
+            self.steps.end(call)
 
 
 class _Call(Measurement):

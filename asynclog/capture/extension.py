@@ -85,8 +85,9 @@ def read_packed(packed: PackedRecords, ring: Ring, rows: bytearray) -> tuple[int
 def current_clock() -> clocks.Clock:
     """Do what `clocks.current_clock` does, but give the clock the extension's quicker methods."""
     clock = clocks.current_clock()
-    is_nvidia = isinstance(clock, clocks.DeviceClock) and clock.uses_driver
-    return _direct_clock(clock) if is_nvidia else clock
+    if isinstance(clock, clocks.DeviceClock) and clock.uses_driver:
+        return _direct_clock(clock)
+    return clock
 
 
 @cache

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from time import time
+from types import NoneType
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +19,8 @@ from asynclog.capture.plan_cache import USUAL_LEAVES, PlanCache, Signature, sign
 from asynclog.capture.plans import OPEN, CallPlan, Leaves
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.snapshots import PlanMismatch
-from asynclog.capture.step_clock import UNQUEUED, StepClock
+from asynclog.capture.step_clock import UNQUEUED as UNQUEUED  # for `submit_once`'s callers
+from asynclog.capture.step_clock import StepClock
 from asynclog.capture.steps import LogListeners, NameIds, StepCounter
 from asynclog.core.entries import NO_SPAN, NO_STEP
 from asynclog.core.names import check_name
@@ -57,7 +59,7 @@ class Recorder:
         self.step_clock = StepClock(queue, self.steps, self.log_listeners, diagnostics, has_ranks)
         self.spans = OpenSpans()
         # `channel` sets these: the first in a parent process, and the second in its children.
-        self.collect: Callable[[], None] = lambda: None
+        self.collect: Callable[[], None] = NoneType  # does nothing, faster than a lambda
         self.forward: Callable[[Any, int | None, Any, Any, float | None], None] | None = None
         self._backpressure = backpressure
         self.names = plans.names

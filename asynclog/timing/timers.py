@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from asynclog.capture.measures import Measure
+from asynclog.capture.open_spans import BY_THREAD
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.records import Record, float_record
 from asynclog.capture.step_clock import UNQUEUED, Measurement
@@ -52,9 +53,11 @@ class Timer:
         block, timing = self._block, _Timing()
         recorder = block.recorder
         timing.measure, timing.step, timing.position = block.measure, self._step, UNQUEUED
-        timing.time, timing.span_id = time.time(), recorder.spans.of_caller()
+        if (span_id := recorder.spans.innermost) == BY_THREAD:
+            span_id = recorder.spans.of_caller()
+        timing.time, timing.span_id = time.time(), span_id
         if timing.step is None:
-            recorder.step_clock.begin(block.steps, timing)
+            block.steps.begin(timing)
         if (start := (clock := block.clock).try_mark()) is None:
             block.clock = clock = recorder.current_clock()
             start = clock.mark()
@@ -71,9 +74,9 @@ class Timer:
             return torch.compiler.disable(Timer.__exit__)(self, kind, error, traceback)
         block, timing = self._block, self._running.pop()
         if kind is not None:
-            return block.recorder.step_clock.cancel(block.steps, timing)
+            return block.steps.cancel(timing)
         timing.end = timing.clock.try_mark() or timing.clock.mark()
-        return block.recorder.step_clock.end(block.steps, timing)
+        return block.steps.end(timing)
 
 
 class _Timing(Measurement):
@@ -136,20 +139,20 @@ class Throughput(Task):
         self, iterable: Iterable[T], bar: progress_bar.Bar, move: Callable[[T], T] | None
     ) -> Generator[T, None, None]:
         recorder = self._recorder
-        clock, step_clock, queue = recorder.current_clock(), recorder.step_clock, recorder.queue
+        clock, queue = recorder.current_clock(), recorder.queue
         requested, began = clock.mark(), time.perf_counter()
         try:
             for batch in iterable:
                 iteration = _Iteration(self, clock, requested, time.perf_counter() - began)
                 try:
-                    step_clock.begin(self._steps, iteration)
+                    self._steps.begin(iteration)
                     yield batch if move is None else move(batch)
                 except BaseException:  # as when the loop breaks out
-                    step_clock.cancel(self._steps, iteration)
+                    self._steps.cancel(iteration)
                     raise
                 bar.advance()
                 requested = iteration.done = clock.try_mark() or clock.mark()
-                step_clock.end(self._steps, iteration)
+                self._steps.end(iteration)
                 if clock.device is None and (clock := recorder.current_clock()).device is not None:
                     requested = clock.mark()  # the first step has only now started the device
                 began = time.perf_counter()

@@ -115,6 +115,27 @@ def test_counts_that_no_log_follows_are_not_held_for_ever(logger, memory, monkey
     assert eventually(lambda: memory.history.get("n") == [(0, 30)])
 
 
+def test_too_many_that_wait_leave_a_few_at_a_time(logger):
+    queue, sizes = logger._recorder.queue, []
+    logger.log(0, 0, name="score")
+    for _ in range(5_000):
+        before = queue.position
+        logger.count("n")
+        sizes.append(queue.position - before)
+    assert 100 < max(sizes) < 200 and logger.total("n") == 5_000
+
+
+def test_counters_in_one_tick_keep_their_own_steps_and_amounts(logger, history):
+    with pytest.warns(AsyncLogWarning, match="'b' was given the count -1"):
+        for step in range(3):
+            logger.count("a", [1, 0.5, 2][step], step)
+            logger.count("b", torch.tensor([-1, 2, 3][step]), 10 + step)
+        curves = history()
+    assert (curves["a"], curves["b"]) == ([(0, 1), (1, 1.5), (2, 3.5)], [(11, 2), (12, 5)])
+    assert [[step for step, _ in curves[f"{x}_per_second"]] for x in "ab"] == [[1, 2], [12]]
+    assert [type(logger.latest[name]) for name in "ab"] == [float, int]
+
+
 def test_an_epoch_sums_up_its_own_counts(logger, history):
     logger.log(0, 5)
     with logger.epoch(0, "train"):

@@ -1,5 +1,5 @@
-// Records and reads the timing events of a `DeviceClock` in ../../device/clocks.py, through NVIDIA's
-// driver. Torch makes and owns the events. Python deals with all that is unusual.
+// Records and reads the timing events of a `DeviceClock` in ../../device/clocks.py, through
+// NVIDIA's driver. Torch makes and owns the events. Python deals with all that is unusual.
 #include "extension.h"
 
 #define NOT_READY 600
@@ -75,7 +75,8 @@ PyObject *bind_events(PyObject *module, PyObject *parts) {
     if (PyTuple_Size(parts) != PART_COUNT || !PyBytes_Check(PART(DIRECT_EVENTS)) ||
         PyBytes_Size(PART(DIRECT_EVENTS)) != sizeof(DirectEvents) ||
         !PyList_Check(PART(SPARE_EVENTS))) {
-        return PyErr_Format(PyExc_TypeError, "asynclog's extension is out of date: install it again");
+        return PyErr_Format(PyExc_TypeError,
+                            "asynclog's extension is out of date: install it again");
     }
     return Py_BuildValue("NN", PyCFunction_New(&definitions[0], parts),
                          PyCFunction_New(&definitions[1], parts));

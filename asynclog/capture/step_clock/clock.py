@@ -19,11 +19,7 @@ Source = MeasurementSteps | OptimizerSteps
 
 
 class StepClock:
-    """Any thread may use it. It and its sources change, and call back, under the queue's lock.
-
-    `begin`, `end` and `see_log` run between training steps, where each further call costs about
-    1 µs. So they spell out `given_step`.
-    """
+    """Any thread may use it. It and its sources change, and call back, under the queue's lock."""
 
     def __init__(
         self,
@@ -42,7 +38,7 @@ class StepClock:
         self.queue, self._listeners = queue, listeners
         self._by_key: dict[Hashable, MeasurementSteps] = {}
         self._sources: list[Source] = []  # that listen. It is replaced, not changed
-        self._blocks: dict[Measurement, None] = {}  # that run under a given step, and have no log
+        self.blocks: dict[Measurement, None] = {}  # that run under a given step, and have no log
         self._epoch_indices: dict[int, int] = {}  # of the open epochs, by their span's id
         listeners.add(self)
 
@@ -61,30 +57,14 @@ class StepClock:
         """Return the source for a counter, whose key is its name, or for a timer or `track`."""
         return self._by_key.get(key) or self._by_key.setdefault(key, MeasurementSteps(self, key))
 
-    def begin(self, source: MeasurementSteps, block: Measurement) -> None:
-        """A block begins. The first `log` inside it gives it its step, and else `end` does."""
-        with self.queue.lock:
-            if self.steps.fixed is not None or self.framework_step is not None:
-                self._blocks[block] = self._listeners[self] = None
-                return
-            if source.is_behind:
-                source.catch_up()
-            source.running[block] = None
+    def add_block(self, block: Measurement) -> None:
+        """It begins under a given step, and takes that as it is at its first `log`."""
+        self.blocks[block] = self._listeners[self] = None
 
-    def end(self, source: MeasurementSteps, measurement: Measurement) -> None:
-        """A block has ended, or a count was made. It is queued once it has its step."""
-        with self.queue.lock:
-            if self._blocks:
-                self._blocks.pop(measurement, None)
-                if not (self._blocks or self._sources) and self._first_steps is None:
-                    self._listeners.pop(self, None)
-            if (step := measurement.step) is None and (step := self.steps.fixed) is None:
-                step = self.framework_step
-            source.add(measurement, step)
-
-    def cancel(self, source: MeasurementSteps, block: Measurement) -> None:
-        self._blocks.pop(block, None)
-        source.running.pop(block, None)
+    def remove_block(self, block: Measurement) -> None:
+        self.blocks.pop(block, None)
+        if not (self.blocks or self._sources) and self._first_steps is None:
+            self._listeners.pop(self, None)
 
     def listen(self, source: Source) -> None:
         if source not in self._sources:
@@ -101,15 +81,15 @@ class StepClock:
             self._sources = [each for each in self._sources if each is not source]
 
     def see_log(self, step: int, names: NameIds) -> None:
-        if (given := self.steps.fixed) is None:
+        if (given := self.steps.fixed) is None:  # as `given_step`, which would cost a call
             given = self.framework_step
         if (first_steps := self._first_steps) is not None:
             self.has_just_begun = count_autograd_nodes() != self.first_nodes
             if given is not None or first_steps.setdefault(names, step) != step:
                 self._first_steps, self.has_just_begun = None, False
         step = step if given is None else given
-        if self._blocks:
-            give_to_blocks(self._blocks, step)
+        if self.blocks:
+            give_to_blocks(self.blocks, step)
         for source in self._sources:
             source.see_log(step, names)
         if not self._sources and self._first_steps is None:

@@ -45,6 +45,9 @@ class MeasurementSteps:
 
     Each waits for the next `log`, unless the loop logs first and measures afterwards. Such a loop
     shows by logging a name again that it had logged before the first measurement.
+
+    `begin`, `end` and `see_log` run between training steps, where each further call costs 1 to
+    2 µs. So in a steady loop they call as little as they can.
     """
 
     def __init__(self, clock: "StepClock", key: Hashable) -> None:
@@ -57,7 +60,7 @@ class MeasurementSteps:
     def reset(self) -> None:
         self.last_step = NO_STEP  # of a measurement
         self._is_new = True  # no measurement has had to find its step yet
-        self.is_behind = True  # it has not been listening, or has logs in `_others`
+        self._is_behind = True  # it has not been listening, or has logs in `_others`
         self._is_listening = False
         self._names = NO_NAMES  # that it follows
         self._last_names = NO_NAMES  # of the log that last gave a step. Only these may go back
@@ -74,41 +77,58 @@ class MeasurementSteps:
         self._has_followed = False
         self._open_step: int | None = None  # of a log whose measurement is still to come
 
-    def add(self, measurement: Measurement, step: int | None) -> None:
-        """The measurement has ended. `step` is its step, if that is known."""
-        is_new = self._is_new
-        if step is None:
-            self._is_new = False
-            if self.is_behind:
-                self.catch_up()  # which may find a log inside the block
-            step = self._open_step if measurement.step is None else self._logged_step
-        elif self._others:
-            self._others = []
-        if self.running:
+    def begin(self, block: Measurement) -> None:
+        """A block begins. The first `log` inside it gives it its step, and else `end` does."""
+        clock = self._clock
+        with self._queue.lock:
+            if clock.steps.fixed is not None or clock.framework_step is not None:
+                clock.add_block(block)
+                return
+            if self._is_behind:
+                self._catch_up()
+            self.running[block] = None
+
+    def cancel(self, block: Measurement) -> None:
+        self._clock.blocks.pop(block, None)
+        self.running.pop(block, None)
+
+    def end(self, measurement: Measurement) -> None:
+        """A block has ended, or a count was made. It is queued once it has its step."""
+        clock, queue = self._clock, self._queue
+        with queue.lock:
+            if clock.blocks:
+                clock.remove_block(measurement)
+            if (step := measurement.step) is None and (step := clock.steps.fixed) is None:
+                step = clock.framework_step
+            is_new = self._is_new
+            if step is None:
+                self._is_new = False
+                if self._is_behind:
+                    self._catch_up()  # which may find a log inside the block
+                step = self._open_step if measurement.step is None else self._logged_step
+            elif self._others:
+                self._others = []
             self.running.pop(measurement, None)
-        self._calls_at_step += 1
-        queue = self._queue
-        if step is not None:
-            if self.waiting:
-                self._give(step)
-            self.last_step = measurement.step = step
-            queue.submit(measurement)
-        else:
-            measurement.since = time.monotonic()
-            if queue.position > queue.unchecked_until:
-                self._clock.wake_worker()
-            self.waiting.append(measurement)
-            self._calls_since += 1
-            if self._has_followed:
-                self._names_before = NO_NAMES
-            elif is_new and self._names_before:
-                # Timers often stand between the forward pass and the log, and counts seldom do.
-                self._first = count_autograd_nodes(), self._clock.has_just_begun or self.is_counter
-                if self.is_counter and self._clock.has_ranks:  # another may ask for the total
-                    self._give_first()
-            elif len(self.waiting) >= MAX_WAITING:
-                self.release_overdue(_RELEASED_AT_ONCE)
-        self._log_count, self._has_followed, self._open_step = 0, False, None
+            self._calls_at_step += 1
+
+            if step is not None:
+                if self.waiting:
+                    self._give(step)
+                self.last_step = measurement.step = step
+                queue.submit(measurement)
+            else:
+                measurement.since = time.monotonic()
+                if queue.position > queue.unchecked_until:
+                    clock.wake_worker()
+                self.waiting.append(measurement)
+                self._calls_since += 1
+                if self._has_followed:
+                    self._names_before = NO_NAMES
+                elif is_new and self._names_before:
+                    self._note_first()
+                elif len(self.waiting) >= MAX_WAITING:
+                    self.release_overdue(_RELEASED_AT_ONCE)
+            self._log_count, self._has_followed, self._open_step = 0, False, None
 
     def see_log(self, step: int, names: NameIds) -> None:
         if self._first is None and step >= self.last_step and not names.isdisjoint(self._names):
@@ -120,7 +140,7 @@ class MeasurementSteps:
             self.release()
             self._others, self._log_count = [], 0
             if not self.running:
-                self._is_listening, self.is_behind = False, True
+                self._is_listening, self._is_behind = False, True
                 self._clock.stop_listening(self)
 
     def release(self) -> None:
@@ -186,7 +206,7 @@ class MeasurementSteps:
             )
         return is_silent
 
-    def catch_up(self) -> None:
+    def _catch_up(self) -> None:
         """Take note of the logs since the last measurement that have not been followed."""
         self._clock.listen(self)
         if self._others:
@@ -198,7 +218,7 @@ class MeasurementSteps:
                 self._names = self._names_before = names
             elif not names.isdisjoint(self._names_before):
                 self._open_step = self._logged_step
-        self.is_behind = False
+        self._is_behind = False
 
     def _see_unusual_log(self, log: Log) -> None:
         """Its names are not followed yet, its step went back, or the first measurement waits."""
@@ -212,7 +232,7 @@ class MeasurementSteps:
             # No forward pass has run since the first measurement, as when that timed an evaluation.
             self._names, self._names_before, is_other = log.names, NO_NAMES, False
         if is_other:
-            self.is_behind = True
+            self._is_behind = True
             self._others.append(log)
         else:
             if self._first is not None and log.step != self._logged_step:
@@ -255,6 +275,13 @@ class MeasurementSteps:
             self._give(step)
         if self.running:
             give_to_blocks(self.running, step)
+
+    def _note_first(self) -> None:
+        """The first measurement may go with the log before it. The next log will tell."""
+        # Timers often stand between the forward pass and the log, and counts seldom do.
+        self._first = count_autograd_nodes(), self._clock.has_just_begun or self.is_counter
+        if self.is_counter and self._clock.has_ranks:  # another may ask for the total
+            self._give_first()
 
     def _was_logged_first(self, log: Log, nodes: int, is_likely: bool) -> bool:
         """Whether the first measurement goes with the log before it, and not with this one."""
