@@ -4,6 +4,7 @@ Much of it is a fixed cost for each tick, so nothing is flushed, opened or close
 variants log in the same loop, which gives each many ticks. Their ticks are set apart in time.
 """
 
+import gc
 import tempfile
 import time
 from collections.abc import Iterator
@@ -30,15 +31,16 @@ def _helpers() -> list[psutil.Process]:
 
 
 class _Loop:
-    def __init__(self, scratch: str, device: str, tick_s: float) -> None:
+    def __init__(self, makers: dict, scratch: str, device: str, tick_s: float) -> None:
         self.made, self.threads = {}, {}
-        for index, (name, make) in enumerate(VARIANTS.items()):
+        for index, (name, make) in enumerate(makers.items()):
             others = threads_named("asynclog")
             self.made[name] = make(Path(scratch, str(index)))
             self.made[name].log({"loss": torch.zeros((), device=device)}, 0)
             self.made[name].drain()
             self.threads[name] = threads_named("asynclog") - others
-        self.threads[WANDB] |= threads_named("wandb")
+        if WANDB in makers:
+            self.threads[WANDB] |= threads_named("wandb")
         self.steps = self.values = 1
         self._tick_s = tick_s
 
@@ -84,10 +86,24 @@ class _Loop:
 def run(device: str, quick: bool) -> Iterator[dict]:
     one, many = (workloads.launch_bound(count, device) for count in (1, 32))
     with tempfile.TemporaryDirectory() as scratch:
-        loop = _Loop(scratch, device, TICK_S / 7 if quick else TICK_S)
+        loop = _Loop(VARIANTS, scratch, device, TICK_S / 7 if quick else TICK_S)
         loop.run(one, 0 if quick else WANDB_HELPER_S)
         for workload in (one, many):
             loop.set_ticks_apart(workload)
             yield from loop.measure(workload, 2 if quick else TICKS)
         for name, variant in loop.made.items():
             variant.check(name, loop.values if name in OURS else loop.steps)
+
+
+def steady_state(makers: dict, device: str, quick: bool) -> list[dict]:
+    """A row for each of these variants, with one metric."""
+    workload = workloads.launch_bound(1, device)
+    with tempfile.TemporaryDirectory() as scratch:
+        loop = _Loop(makers, scratch, device, TICK_S / 7 if quick else TICK_S)
+        gc.collect()  # or the full collection that the imports have made due falls on one variant
+        loop.run(workload, 0 if quick else TICK_S)  # until there are enough spare events
+        loop.set_ticks_apart(workload)
+        rows = list(loop.measure(workload, 2 if quick else TICKS))
+        for name, variant in loop.made.items():
+            variant.check(name, loop.steps)
+        return rows

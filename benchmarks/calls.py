@@ -1,6 +1,7 @@
 """The time that one call takes on the calling thread, for each way of calling."""
 
 import itertools
+import math
 import random
 import tempfile
 import time
@@ -14,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import variants, workloads
+from benchmarks import background, variants, workloads
 from benchmarks.race import for_seconds
-from benchmarks.spread import estimate
+from benchmarks.spread import Estimate, estimate
 from benchmarks.variants import Directory, NoLogging
 from benchmarks.workloads import metric_names
 
@@ -147,6 +148,31 @@ def alone(device: str, quick: bool) -> Iterator[dict]:
 
 
 def between_steps(device: str, quick: bool) -> Iterator[dict]:
+    return _between_steps(_cases(device), device, 0 if quick else 28)
+
+
+def beside_a_log(device: str, quick: bool) -> Iterator[dict]:
+    """What a timer or a count costs a launch-bound step, with its `log` and the background."""
+    makers = variants.beside_a_log(device)
+    cases = {
+        name: Case(1, lambda loss: {"loss": loss}, make, has_paths=False)
+        for name, make in makers.items()
+    }
+    step, *in_calls = _between_steps(cases, device, 0 if quick else 6)
+    for call, threads in zip(in_calls, background.steady_state(makers, device, quick), strict=True):
+        # The loop that `threads` is from runs all variants, so scale its time to the bare step.
+        own, theirs = call["% of the step"], threads["µs a step"].times(100 / step["µs"].value)
+        spread = own.spread and math.hypot(own.spread, theirs.spread)
+        yield {
+            "call": call["call"],
+            "step, µs": step["µs"],
+            "in the calls, µs": call["µs"],
+            "in the background, µs": threads["µs a step"],
+            "% of the step": Estimate(own.value + theirs.value, spread),
+        }
+
+
+def _between_steps(cases: dict[str, Case], device: str, seconds: float) -> Iterator[dict]:
     """In the launch-bound loop, whose steps push the calls' code out of the caches."""
     train = workloads.launch_bound(1, device).step
 
@@ -157,8 +183,8 @@ def between_steps(device: str, quick: bool) -> Iterator[dict]:
     def argument_for(case: Case) -> Callable[[], object]:
         return (lambda: case.make(train()["loss"])) if case.count else lambda: None
 
-    cases = {STEP: Case(0, lambda _: None, Step, has_paths=False), **_cases(device)}
-    length, seconds = (1, 0) if quick else (BLOCK, 28)
+    cases = {STEP: Case(0, lambda _: None, Step, has_paths=False), **cases}
+    length = BLOCK if seconds else 1
     for blocks in _measure(cases, argument_for, length, for_seconds(seconds)):
         step_us = np.median(blocks[STEP][""])
         for name, paths in blocks.items():

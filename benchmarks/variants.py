@@ -7,6 +7,7 @@ import struct
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -264,6 +265,53 @@ class Count(Directory):
         return points["tokens"]
 
 
+class TimerAndLog(Directory):
+    """Each call leaves the timer around one step, logs, and enters the timer around the next."""
+
+    def __init__(self, directory: Path, sets_step: bool) -> None:
+        super().__init__(directory)
+        self.sets_step = sets_step
+        self.log = self.log_and_time
+        self.timer = nullcontext()
+
+    def log_and_time(self, metrics: Metrics, step: int) -> None:
+        logger = self.logger
+        self.timer.__exit__(None, None, None)
+        logger.log(metrics["loss"], step)
+        if self.sets_step:
+            logger.step = step + 1
+        self.timer = timer = logger.timer("x")
+        timer.__enter__()
+
+    def close(self) -> int:
+        assert self.logger.close()
+        points = Counter(read_table(self.directory)["name"])
+        assert points["time/x"] == points["loss"] - 1, "some timings are missing"
+        return points["loss"]
+
+
+class CountAndLog(Count):
+    def __init__(self, directory: Path, sets_step: bool, tokens: object = 256) -> None:
+        super().__init__(directory)
+        self.sets_step, self.tokens = sets_step, tokens
+        self.log = self.count_and_log
+
+    def count_and_log(self, metrics: Metrics, step: int) -> None:
+        logger = self.logger
+        if self.sets_step:
+            logger.step = step
+        logger.count("tokens", self.tokens)
+        logger.log(metrics["loss"], step)
+
+
+class BareLog(Directory):
+    """For comparison with the last two: only their `log`, from a method like theirs."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory)
+        self.log = lambda metrics, step: self.logger.log(metrics["loss"], step)
+
+
 class OnAxis(Count):
     """Each call logs the loss under two rules, and counts the axis."""
 
@@ -316,6 +364,18 @@ RIVALS = {
     "by hand, every 50": ByHand,
     "pinned copy, a step later": PinnedCopy,
 }
+
+
+def beside_a_log(device: str) -> dict[str, Callable[[Path], NoLogging]]:
+    tokens = torch.tensor(256, device=device)
+    return {
+        "log alone": BareLog,
+        "timer + log": partial(TimerAndLog, sets_step=False),
+        "timer + log, step set": partial(TimerAndLog, sets_step=True),
+        "count + log": partial(CountAndLog, sets_step=False),
+        "count + log, step set": partial(CountAndLog, sets_step=True),
+        "count of a tensor + log": partial(CountAndLog, sets_step=False, tokens=tokens),
+    }
 
 
 def start_wandb(directory: Path):
