@@ -18,6 +18,7 @@ PARTS = {
     "profile": ("calls:between_steps", "One call, between launch-bound steps"),
     "background": ("background:run", "CPU time of the logger's threads, in a steady state"),
     "timers": ("loops:timers", "Timers, on the device"),
+    "measuring": ("calls:beside_a_log", "A timer or a count with its log, in a launch-bound loop"),
     "cpu": ("cpu:run", "CPU time of the whole process, against add_scalar"),
     "scale": ("scale:growth", "CPU time and memory at scale"),
     "idle": ("scale:idle", "An idle logger"),
@@ -30,7 +31,17 @@ PARTS = {
     "reading": ("reading:run", "Reading 100 MB of JSON Lines"),
     "long-watch": ("long_watch:run", "The files of 100,000 watched steps of GPT-2, read back"),
 }
-DEFAULT_PARTS = ["calls", "profile", "background", "timers", "cpu", "scale", "idle", "loops"]
+DEFAULT_PARTS = [
+    "calls",
+    "profile",
+    "background",
+    "timers",
+    "measuring",
+    "cpu",
+    "scale",
+    "idle",
+    "loops",
+]
 
 
 def main() -> int:

@@ -15,7 +15,7 @@ from asynclog.core.media import Media
 from asynclog.core.state import CloseReason
 
 # By tag, the numbers that tasks are waiting for. Each has its tag, name id, value and rest.
-Tagged = dict[int, list[tuple[int, int, float, float]]]
+Tagged = dict[int, Sequence[tuple[int, int, float, float]]]
 
 
 class Count(NamedTuple):
