@@ -5,18 +5,18 @@ An API that is used only for speed has a fallback.
 
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from asynclog.runtime.diagnostics import warn
+
+T = TypeVar("T")
 
 
 def _private(name: str, fallback: Callable[..., Any]) -> Any:
@@ -193,11 +193,13 @@ count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes = _disable_current_modes
 
 
-@contextmanager
-def without_derivatives() -> Iterator[None]:
-    """Run ops on plain tensors, unseen by either mode of autograd and by `torch.func`."""
-    with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False), torch._C._DisableFuncTorch():
-        yield
+def without_derivatives(function: Callable[[], T]) -> T:
+    """Run its ops unseen by either mode of autograd and by `torch.func`.
+
+    These guards are C++ objects. Ctrl-C could leave one that is written in Python switched on.
+    """
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableFuncTorch():
+        return function()
 
 
 def overrides_dispatch(tensor: torch.Tensor) -> bool:

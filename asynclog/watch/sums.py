@@ -37,8 +37,8 @@ class Table:
         shape, dtype = (rows, len(COLUMNS)), devices.widest_float(device)
         # The kernel writes to its address, so it must be no fake tensor and no wrapper.
         modes = without_dispatch_modes() if launcher else nullcontext()
-        with torch.inference_mode(False), without_derivatives(), modes:
-            self.sums = torch.zeros(shape, dtype=dtype, device=device)
+        with torch.inference_mode(False), modes:
+            self.sums = without_derivatives(lambda: torch.zeros(shape, dtype=dtype, device=device))
         self.address, self.rows, self.used = self.sums.data_ptr(), rows, 0
         self.device, self.kernel = device, launcher
 
@@ -137,8 +137,10 @@ class Sums:
         # A piece's memory is checked already, wherever it lies.
         rows, left = self._launch(gpu, array("q", layers), tensors, lowest_address=1)
         if rows is None or left:
-            with without_derivatives():
-                self.add_rows(layers, sizes, torch_ops.rows_of(tensors, tables.counts_nonzero))
+            nonzero = tables.counts_nonzero
+            without_derivatives(
+                lambda: self.add_rows(layers, sizes, torch_ops.rows_of(tensors, nonzero))
+            )
         else:
             self.parts.append(rows._replace(sizes=array("q", sizes).tobytes()))
             tables.gpu = gpu

@@ -188,6 +188,7 @@ def test_ctrl_c_anywhere_in_a_step_costs_no_other(memory):
             logger.step += 1
             point.run(train_step)
             torch.set_grad_enabled(True)  # torch's own step may have been left without
+            assert torch._C._is_fwd_grad_enabled()
             logger.step += 1
             train_step()
             whole.append(logger.step)
