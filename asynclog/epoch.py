@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Never, Self, TypeVar
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch import compiler  # Dynamo skips a method that has no tensor and names no torch module
 
 from asynclog.capture import torch_compile
 from asynclog.capture.open_spans import outside_epoch
@@ -102,7 +102,7 @@ class Epoch:
         if misplaced:
             rest = f"name={value!r:.80}" if isinstance(value, str) else "name=..., weight=..."
             raise TypeError(f"add() takes only the value first: write epoch.add(value, {rest})")
-        if is_dynamo_compiling():
+        if compiler.is_dynamo_compiling():
             torch_compile.record(self._token, value, None, name, weight, self._id_tensor)
         elif self._is_open:
             self._record(value, None, name, weight, self._span.id)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, get_args
 from weakref import WeakValueDictionary
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch import compiler  # Dynamo skips a method that has no tensor and names no torch module
 
 from asynclog.aggregation.derived import check_totals
 from asynclog.aggregation.monitor import OnNonFinite, check_on_nonfinite
@@ -155,7 +155,7 @@ class AsyncLogger:
                 vector.
             weight: The value's weight in means.
         """
-        if is_dynamo_compiling():
+        if compiler.is_dynamo_compiling():
             torch_compile.record(self._token, value, step, name, weight)
         else:
             self._record(value, step, name, weight)
@@ -165,7 +165,7 @@ class AsyncLogger:
 
         Without a step or `self.step`, it takes that of the loop's `log`, before or after it.
         """
-        if is_dynamo_compiling():
+        if compiler.is_dynamo_compiling():
             torch_compile.count(self._token, name, n, step)
         else:
             self._pipeline.counters.count(name, n, step)
@@ -232,8 +232,8 @@ class AsyncLogger:
         Without a step, it takes that of the next `log` after the block is entered. While
         `self.step` is set, it takes that, as it is at the block's first `log` or else at its end.
         """
-        if is_dynamo_compiling():
-            return torch.compiler.disable(AsyncLogger.timer)(self, name, step)
+        if compiler.is_dynamo_compiling():
+            return compiler.disable(AsyncLogger.timer)(self, name, step)
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             step = check_step(step, f"the step of the timer {name!r}")
         if type(name) is not str or name not in self._timed_blocks:
@@ -284,14 +284,14 @@ class AsyncLogger:
         Once set, it stays until it is set again, and a name that repeats combines. Set it to None
         to go back to counting. Once it has been set, compiled code reads it as a CPU tensor.
         """
-        if is_dynamo_compiling() and self._step_was_set:
+        if compiler.is_dynamo_compiling() and self._step_was_set:
             return torch_compile.read_step(self._token)
         return self._recorder.steps.current_or(0)
 
     @step.setter
     def step(self, step: int | torch.Tensor | None) -> None:
         self._step_was_set = True
-        if is_dynamo_compiling():
+        if compiler.is_dynamo_compiling():
             torch_compile.fix_step(self._token, step)
         else:
             self._recorder.fix_step(step)
@@ -299,7 +299,7 @@ class AsyncLogger:
     if not TRACES_SETTERS:
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if is_dynamo_compiling() and name == "step":
+            if compiler.is_dynamo_compiling() and name == "step":
                 object.__setattr__(self, "_step_was_set", True)
                 torch_compile.fix_step(self._token, value)
             else:

@@ -138,6 +138,23 @@ def test_timers_and_media_break_the_graph_but_work(logger, memory, history):
     assert [each.max for _, each in memory.media["spread"]] == [2] * 12
 
 
+def test_plain_numbers_inside_a_timer(logger, history):
+    @torch.compile(backend="aot_eager")
+    def train(x, step):
+        with logger.timer("block"):
+            logger.step = step
+            logger.log({"lr": 0.5})
+            logger.count("n", 2)
+            epoch.add({"size": 3})
+            return x * logger.step
+
+    with logger.epoch(0) as epoch:
+        assert [train(torch.ones(()), step) for step in range(3)] == [0, 1, 2]
+    assert history()["lr"] == [(0, 0.5), (1, 0.5), (2, 0.5)]
+    assert history()["n"] == [(0, 2), (1, 4), (2, 6)]
+    assert epoch["size"] == 3
+
+
 @pytest.mark.cuda
 def test_reduce_overhead(logger, history):
     @torch.compile(mode="reduce-overhead", fullgraph=True)
