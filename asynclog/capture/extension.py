@@ -34,6 +34,9 @@ from asynclog.limits import MAX_NESTING
 
 PackedRecords = bytearray  # consecutive calls in the queue, which only the extension can read
 
+# Raise this and `VERSION` in c/module.c when either side changes what it expects of the other.
+# An editable install keeps its old build after a `git pull`.
+_VERSION = 2
 _DLPACK_CUDA = 2
 _EVENT_FUNCTIONS = "cuEventRecord", "cuEventElapsedTime", "cuStreamIsCapturing", "cuCtxGetCurrent"
 
@@ -49,6 +52,7 @@ def module() -> Any:
     try:
         compiled = import_module("asynclog.capture._extension")
         compiled.configure(
+            _VERSION,
             DLPACK_TABLE,
             torch.empty(0, device="cpu"),
             torch.UntypedStorage(),

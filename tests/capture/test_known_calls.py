@@ -66,6 +66,11 @@ def test_the_extension_was_built():
     assert extension.is_in_use() == is_wanted
 
 
+def test_a_build_of_another_version_is_not_used(monkeypatch):
+    monkeypatch.setattr(extension, "_VERSION", extension._VERSION + 1)
+    assert extension.module.__wrapped__() is None
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_short_way(device, long_ways, logger, history, form):
     steps = range(20)

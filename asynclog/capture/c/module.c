@@ -1,6 +1,8 @@
 // The module asynclog.capture._extension, and the constants that Python gives it.
 #include "extension.h"
 
+#define VERSION 2  // as `_VERSION` in ../extension.py
+
 Constants constants;
 Names names;
 
@@ -23,13 +25,15 @@ static PyCFunction function_of(PyObject *example, const char *name) {
 static PyObject *configure(PyObject *module, PyObject *arguments) {
     PyObject *table, *tensor, *storage;
     Constants given;
-    if (!PyArg_ParseTuple(arguments, "OOOOOOOOLLLLLLL", &table, &tensor, &storage,
+    int version;
+    if (!PyArg_ParseTuple(arguments, "iOOOOOOOOLLLLLLL", &version, &table, &tensor, &storage,
                           &given.tensor_type, &given.parameter_type, &given.open, &given.close,
                           &given.flatten, &given.lap, &given.max_held_bytes, &given.release_every,
                           &given.max_nesting, &given.no_step, &given.by_thread,
                           &given.lowest_usual_address)) {
         return NULL;
     }
+    if (version != VERSION) return PyErr_Format(PyExc_ImportError, "the extension is out of date");
     given.storage_type = (PyObject *)Py_TYPE(storage);
     if (!(given.dlpack = open_table(table)) || !(given.is_neg = function_of(tensor, "is_neg")) ||
         !(given.storage_offset = function_of(tensor, "storage_offset")) ||
