@@ -37,7 +37,7 @@ from asynclog.outbox import SinkStats
 from asynclog.outbox.disk import check_spill_dir
 from asynclog.sinks.base import check_axis, check_count
 from asynclog.sinks.targets import may_take_wandb_objects, to_sinks
-from asynclog.timing.timers import TimedBlock, Timer
+from asynclog.timing.timers import Timer, TimerSource
 from asynclog.watch.handle import Watch
 from asynclog.watch.statistics import DEFAULT_STATISTICS
 
@@ -132,7 +132,7 @@ class AsyncLogger:
         self._recorder = self._pipeline.recorder
         self._record = self._recorder.record
         self._epochs = Epochs(self._pipeline)
-        self._timed_blocks: dict[str, TimedBlock] = {}
+        self._timer_sources: dict[str, TimerSource] = {}
         self._token = self._pipeline.token
         self._step_was_set = False  # until then, compiled code may branch on it as on any int
         _by_token[self._token] = self
@@ -236,10 +236,10 @@ class AsyncLogger:
             return compiler.disable(AsyncLogger.timer)(self, name, step)
         if step is not None and (type(step) is not int or not 0 <= step <= MAX_STEP):
             step = check_step(step, f"the step of the timer {name!r}")
-        if type(name) is not str or name not in self._timed_blocks:
+        if type(name) is not str or name not in self._timer_sources:
             name = check_name(name)
-            self._timed_blocks[name] = TimedBlock(self._recorder, name)
-        return Timer(self._timed_blocks[name], step)
+            self._timer_sources[name] = TimerSource(self._recorder, name)
+        return Timer(self._timer_sources[name], step)
 
     @uncompiled
     def histogram(self, name: str, value: Any, step: int | None = None, *, bins: int = 64) -> None:

@@ -19,8 +19,7 @@ from asynclog.capture.plan_cache import USUAL_LEAVES, PlanCache, Signature, sign
 from asynclog.capture.plans import OPEN, CallPlan, Leaves
 from asynclog.capture.queue import CallQueue
 from asynclog.capture.snapshots import PlanMismatch
-from asynclog.capture.step_clock import UNQUEUED as UNQUEUED  # for `submit_once`'s callers
-from asynclog.capture.step_clock import StepClock
+from asynclog.capture.step_clock import UNQUEUED, StepClock
 from asynclog.capture.steps import LogListeners, NameIds, StepCounter
 from asynclog.core.entries import NO_SPAN, NO_STEP
 from asynclog.core.names import check_name

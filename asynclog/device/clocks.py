@@ -29,8 +29,9 @@ class Clock(Protocol):
 class HostClock:
     def __init__(self) -> None:
         self.device: torch.device | None = None
-        self.try_mark: Callable[[], Any] = NoneType  # a device may have been started since
-        self.recycle: Callable[[Iterable[Any]], object] = tuple
+        # This gives None, as a device may have been started since. It is faster than a lambda.
+        self.try_mark: Callable[[], Any] = NoneType
+        self.recycle: Callable[[Iterable[Any]], object] = lambda marks: None
 
     def mark(self) -> float:
         return time.perf_counter()

@@ -25,7 +25,7 @@ from asynclog.timing import progress_bar
 T = TypeVar("T")
 
 
-class TimedBlock:
+class TimerSource:
     """Holds what all the timers of one name share. Any thread may use it."""
 
     def __init__(self, recorder: Recorder, name: str) -> None:
@@ -41,25 +41,25 @@ class Timer:
     Its methods do by hand what `uncompiled` does, which saves a call each.
     """
 
-    __slots__ = ("_block", "_running", "_step")
+    __slots__ = ("_running", "_source", "_step")
 
-    def __init__(self, block: TimedBlock, step: int | None) -> None:
-        self._block, self._step = block, step
+    def __init__(self, source: TimerSource, step: int | None) -> None:
+        self._source, self._step = source, step
         self._running: list[_Timing] = []
 
     def __enter__(self) -> None:
         if is_dynamo_compiling():
             return torch.compiler.disable(Timer.__enter__)(self)
-        block, timing = self._block, _Timing()
-        recorder = block.recorder
-        timing.measure, timing.step, timing.position = block.measure, self._step, UNQUEUED
+        source, timing = self._source, _Timing()
+        recorder = source.recorder
+        timing.measure, timing.step, timing.position = source.measure, self._step, UNQUEUED
         if (span_id := recorder.spans.innermost) == BY_THREAD:
             span_id = recorder.spans.of_caller()
         timing.time, timing.span_id = time.time(), span_id
         if timing.step is None:
-            block.steps.begin(timing)
-        if (start := (clock := block.clock).try_mark()) is None:
-            block.clock = clock = recorder.current_clock()
+            source.steps.begin(timing)
+        if (start := (clock := source.clock).try_mark()) is None:
+            source.clock = clock = recorder.current_clock()
             start = clock.mark()
         timing.clock, timing.start = clock, start
         return self._running.append(timing)
@@ -72,11 +72,11 @@ class Timer:
     ) -> None:
         if is_dynamo_compiling():
             return torch.compiler.disable(Timer.__exit__)(self, kind, error, traceback)
-        block, timing = self._block, self._running.pop()
+        source, timing = self._source, self._running.pop()
         if kind is not None:
-            return block.steps.cancel(timing)
+            return source.steps.cancel(timing)
         timing.end = timing.clock.try_mark() or timing.clock.mark()
-        return block.steps.end(timing)
+        return source.steps.end(timing)
 
 
 class _Timing(Measurement):

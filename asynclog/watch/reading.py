@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from asynclog.capture.recorder import UNQUEUED, Recorder
+from asynclog.capture.recorder import Recorder
+from asynclog.capture.step_clock import UNQUEUED
 from asynclog.core.entries import Entries, join
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device import devices

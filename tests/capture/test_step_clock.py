@@ -383,9 +383,10 @@ def test_a_long_epoch_without_logs_stays_at_its_index(logger, history, logs_its_
 
 def test_so_does_one_that_the_logger_is_not_told_of(logger, history):
     loop = Loop(logger)
-    for index in range(3):
-        loop.run("TC", range(2_500))
-        loop.run("L", [index])
+    with pytest.warns(AsyncLogWarning, match="counts of 'n' stay at one step, and have no rate"):
+        for index in range(3):
+            loop.run("TC", range(2_500))
+            loop.run("L", [index])
     assert steps_of(history()["time/block"]) == [0, 1, 2]
     assert history()["n"] == [(0, 2_500), (1, 5_000), (2, 7_500)]
 

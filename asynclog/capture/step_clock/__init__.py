@@ -7,7 +7,7 @@
 4. In a pass that logs nothing, an optimizer step gets the next number, and the rest join the next
    `log`.
 5. What has waited for 25 s, or meets a flush, goes on from the last step. While nothing has been
-   logged, counts and timings stay at the index of their epoch, or else at 0.
+   logged, overdue counts and timings stay at the index of their epoch, or else at 0.
 
 Autograd numbers the nodes that it makes, which shows whether a forward pass has run.
 """

@@ -46,6 +46,10 @@ class StepClock:
     def is_waiting(self) -> bool:
         return any(source.waiting for source in self._sources)
 
+    @property
+    def is_in_epoch(self) -> bool:
+        return bool(self._epoch_indices)
+
     def given_step(self) -> int | None:
         return self.framework_step if (step := self.steps.fixed) is None else step
 

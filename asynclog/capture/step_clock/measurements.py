@@ -158,12 +158,17 @@ class MeasurementSteps:
         """The loop has not logged for a long time, or for very many measurements."""
         if not self._give_known_steps():
             return
-        if self._pace or (
-            self._calls_since >= _MAX_MICRO_BATCHES and self._is_counted_by_silent_rank()
-        ):
+        are_many = self._calls_since >= _MAX_MICRO_BATCHES
+        if self._pace or (are_many and self._is_counted_by_silent_rank()):
             self._give_at_pace(self._pace or _ONE_STEP_EACH, count)
-        else:
-            self._give(max(self._step_under_way(self._fallback_step()), self.last_step), count)
+            return
+        if are_many and self.is_counter and not (self._names or self._clock.is_in_epoch):
+            self._clock.diagnostics.warn_once(
+                "counts without steps",
+                f"nothing has been logged, so the counts of {self._key!r} stay at one step, and "
+                "have no rate: set logger.step in the loop, or pass the step",
+            )
+        self._give(max(self._step_under_way(self._fallback_step()), self.last_step), count)
 
     def release_at_last_step(self) -> None:
         """The loop is over, as at the end of an epoch, so no later step will come."""
