@@ -16,7 +16,7 @@ from benchmarks.variants import ONE_OP, OURS, RIVALS, WANDB, WANDB_HELPER_S
 # For asynclog's variants and then for the rivals: the steps in a block, and the seconds in all.
 SCHEDULE = {
     workloads.loading: ((3, 18), (4, 8)),
-    workloads.launch_bound: ((5, 100), (25, 6)),
+    workloads.launch_bound: ((5, 60), (25, 6)),
     workloads.graphed: ((300, 4), (100, 2)),
 }
 
