@@ -15,16 +15,20 @@ _CHARTED = {
 }
 
 
+def _rounded(results: dict) -> dict:
+    """Keep five digits of each number. Tables start from these too, so a file prints as its run."""
+    return json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
+
+
 def save(results: dict, path: Path) -> None:
-    """With a line for each row, and five digits of each number."""
-    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
+    """Write a line for each row."""
 
     def text(value: object) -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return "[\n  " + ",\n  ".join(map(text, value)) + "\n ]"
         return json.dumps(value, ensure_ascii=False)
 
-    lines = ",\n".join(f" {text(key)}: {text(value)}" for key, value in rounded.items())
+    lines = ",\n".join(f" {text(key)}: {text(value)}" for key, value in _rounded(results).items())
     path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
 
 
@@ -39,6 +43,7 @@ def heading(results: dict) -> str:
 
 def tables(results: dict, part: str) -> Iterator[str]:
     """In Markdown, which reads well on a terminal too."""
+    results = _rounded(results)
     views = [results[part]]
     if part == "loops":
         rows = _with_background(results)

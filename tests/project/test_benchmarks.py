@@ -68,6 +68,13 @@ def test_a_run_that_is_killed_keeps_the_models_that_have_ended():
     assert table in err
 
 
+def test_saved_results_print_as_they_did_in_the_run(tmp_path):
+    results = {"cpu": [{"case": "near a tie", "ratio": 1.23549}]}
+    report.save(results, tmp_path / "results.json")
+    saved = report.load(tmp_path / "results.json")
+    assert list(report.tables(saved, "cpu")) == list(report.tables(results, "cpu"))
+
+
 def test_the_stopwatch_counts_hooks_and_wrappers_but_not_the_passes(monkeypatch):
     now = [0.0]
 
