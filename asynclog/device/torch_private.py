@@ -74,18 +74,6 @@ def norm_of_each(
     return list(torch._foreach_norm(tensors, order, dtype))
 
 
-def count_nonfinite_in_each(tensors: list[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
-    """Return the counts, negated.
-
-    There is no `_foreach_isfinite`. But the sign of 1 / x is 0 only for inf, and for NaN.
-    """
-    signs = list(torch._foreach_reciprocal(tensors))
-    torch._foreach_sign_(signs)
-    counts = norm_of_each(signs, 1, dtype)
-    torch._foreach_sub_(counts, list(map(torch.Tensor.numel, tensors)))
-    return counts
-
-
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the indices and values. The public methods take only a coalesced tensor."""
     return tensor._indices(), tensor._values()

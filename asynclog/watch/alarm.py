@@ -1,6 +1,5 @@
 """The alarm finds the layer in which a NaN or inf began, and reports it."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +13,8 @@ from asynclog.device.torch_private import is_dtensor, was_compiled
 from asynclog.watch.heatmap import Mark
 from asynclog.watch.observer import Observer
 from asynclog.watch.statistics import source_of
-from asynclog.watch.totals import Source, Totals
+from asynclog.watch.sums import Source
+from asynclog.watch.totals import Totals
 
 _MANY_PASSES = 1_000
 
@@ -95,15 +95,15 @@ class Alarm:
         if not self._is_armed or all(each.is_finite for each in totals.values()):
             return None
         if self._harmless and (outputs := totals.get("output")) is not None:
-            counts = [layer not in self._harmless for layer in outputs.layer.tolist()]
-            totals = {**totals, "output": outputs._replace(infinities=outputs.infinities * counts)}
+            is_known = np.isin(outputs.layer, list(self._harmless)) & np.isinf(outputs.largest)
+            largest = np.where(is_known, 0, outputs.largest)
+            totals = {**totals, "output": outputs._replace(largest=largest)}
         origin = _find_origin(totals, parameters, modules, forward_order, self._backward)
         if origin is not None:
             self._is_armed = self._is_harmless(totals)
             if self._is_armed:
-                self._harmless.update(
-                    totals["output"].layer[totals["output"].nonfinite > 0].tolist()
-                )
+                outputs = totals["output"]
+                self._harmless.update(outputs.layer[np.isinf(outputs.largest)].tolist())
         return origin
 
     def report(self, origin: Origin, step: int, worker: TaskHandler) -> None:
@@ -120,8 +120,10 @@ class Alarm:
     @staticmethod
     def _is_harmless(totals: Mapping[Source, Totals]) -> bool:
         """Tell whether only outputs had infinities, and all gradients were finite."""
-        bad = (x.nans if source == "output" else x.nonfinite for source, x in totals.items())
-        return "grad" in totals and not any(each.any() for each in bad)
+        return "grad" in totals and all(
+            not np.isnan(each.largest).any() if source == "output" else each.is_finite
+            for source, each in totals.items()
+        )
 
 
 def _find_origin(
@@ -136,15 +138,16 @@ def _find_origin(
 
     `forward_order` has the modules, if their outputs were not measured in that order.
     """
-    bad = {source: np.flatnonzero(each.nonfinite) for source, each in totals.items()}
+    bad = {source: np.flatnonzero(~np.isfinite(x.largest)) for source, x in totals.items()}
     bad_layers = {source: totals[source].layer[rows] for source, rows in bad.items() if len(rows)}
     weight = parameters[bad_layers["weight"].min()] if "weight" in bad_layers else None
 
     def origin(source: Source, names: Sequence[str], layer: int, remark: str) -> Origin:
         found = totals[source]
         row = bad[source][found.layer[bad[source]] == layer][0]
-        detail = f"{found.nonfinite[row]:,.0f} of its {found.size[row]:,.0f} elements{remark}"
-        return Origin(source, names[layer], math.nan if found.nans[row] else math.inf, detail)
+        count = f"{found.nonfinite[row]:,.0f}" if found.nonfinite[row] else "at least 1"
+        detail = f"{count} of its {found.size[row]:,.0f} elements{remark}"
+        return Origin(source, names[layer], found.largest.item(row), detail)
 
     if "output" in bad_layers:
         bad_modules = bad_layers["output"].tolist()

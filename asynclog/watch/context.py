@@ -56,12 +56,7 @@ class Context:
         self.diagnostics.warn_once(("watch", self.scope, key), message)
 
     def measure(
-        self,
-        sums: Sums,
-        what: str,
-        layers: LayerNumbers,
-        tensors: Tensors,
-        layer_names: Sequence[str],
+        self, sums: Sums, layers: LayerNumbers, tensors: Tensors, layer_names: Sequence[str]
     ) -> None:
         """Add each tensor that exists. An unreadable one must not end the training."""
         pieces = []
@@ -70,6 +65,7 @@ class Context:
                 if (piece := to_piece(tensors[at], layers[at])) is not None:
                     pieces.append(piece)
             except (TypeError, ValueError) as error:
+                what = sums.source.replace("grad", "gradient")
                 self.warn_once(
                     ("unreadable", what),
                     f"watch leaves out the {what} of {layer_names[layers[at]]!r}, and any like it, "

@@ -18,7 +18,7 @@ from asynclog.watch.context import Context
 from asynclog.watch.kernel import Tensors
 from asynclog.watch.pieces import count_shards
 from asynclog.watch.statistics import Layers
-from asynclog.watch.sums import LayerNumbers, Sums, Tables
+from asynclog.watch.sums import LayerNumbers, Source, Sums, Tables
 
 # Under these names, torch.compile, checkpointing and Lightning's Fabric hold what they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
@@ -229,9 +229,9 @@ class Parameters:
         pairs = zip(*self._stepped[optimizer], strict=True)
         return {layer: x for layer, x in pairs if x is not None and x.grad is not None}
 
-    def measure(self, what: str, selection: Selection, in_capture: bool) -> Sums:
-        sums = Sums(self._tables, in_capture)
-        self._context.measure(sums, what, *selection, self.layers.layer_names)
+    def measure(self, source: Source, selection: Selection, in_capture: bool) -> Sums:
+        sums = Sums(self._tables, source, in_capture)
+        self._context.measure(sums, *selection, self.layers.layer_names)
         return sums
 
 

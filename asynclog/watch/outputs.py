@@ -40,7 +40,7 @@ class Passes(Sums):
     """This holds the sums of one step's outputs, with a row for each call of a module."""
 
     def __init__(self, tables: Tables, in_capture: bool, step: int | None) -> None:
-        super().__init__(tables, in_capture)
+        super().__init__(tables, "output", in_capture)
         self.step = step  # the loop's step at the last call
         self.seen_forward: set[int] = set()  # layers
         self.forward_order: list[int] | None = None  # of the layers, if the rows are in another
@@ -115,7 +115,7 @@ class Outputs:
             elif size:
                 passes.add_rows([layer], [size], output)
             else:
-                context.measure(passes, "output", self._layers[layer], (output,), self._layer_names)
+                context.measure(passes, self._layers[layer], (output,), self._layer_names)
         self.unseen.pop(layer, None)
         return None
 

@@ -18,8 +18,8 @@ from asynclog.watch.alarm import Alarm, Origin
 from asynclog.watch.observer import Observer
 from asynclog.watch.outputs import Passes
 from asynclog.watch.statistics import Layers
-from asynclog.watch.sums import Rows, Sums
-from asynclog.watch.totals import Download, Source, Totals
+from asynclog.watch.sums import Rows, Source, Sums
+from asynclog.watch.totals import Download, Totals
 
 # Below this scale, an overflow is not caused by the scale, and skipping cannot fix it.
 _LEAST_USEFUL_SCALE = 2.0**-10

@@ -15,7 +15,8 @@ from asynclog.core.entries import ENTRY, Entries
 from asynclog.core.exact import Floats
 from asynclog.core.metrics import Kind, Metric, Rule
 from asynclog.core.names import Names
-from asynclog.watch.totals import Source, Totals
+from asynclog.watch.sums import Source
+from asynclog.watch.totals import Totals
 
 RULES = {
     "grad_norm": Rule.RMS,

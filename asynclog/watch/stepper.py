@@ -123,7 +123,7 @@ class Stepper:
                 measurement.sums["grad"], measurement.divisor = backward.sums, self._divisor
             elif "grad" in owner.sources:
                 gradients = parameters.gradients(self._index)
-                measurement.sums["grad"] = parameters.measure("gradient", gradients, in_capture)
+                measurement.sums["grad"] = parameters.measure("grad", gradients, in_capture)
             if owner.sources & {"weight", "update"}:
                 weights = parameters.weights[self._index]
                 measurement.sums["weight"] = parameters.measure("weight", weights, in_capture)
@@ -235,7 +235,7 @@ class Stepper:
             self._replayed.append(None)  # without `logger.capture()`, the graph is left as it is
         elif in_capture or self.is_due:
             parameters = self._owner.current_parameters()
-            sums = parameters.measure("gradient", parameters.gradients(self._index), in_capture)
+            sums = parameters.measure("grad", parameters.gradients(self._index), in_capture)
             self._backward = _Backward(parameters, sums, in_capture)
 
     def _last_backward(self) -> _Backward | None:

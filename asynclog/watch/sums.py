@@ -5,9 +5,10 @@ Each tensor that is measured gets a row of a table there. sums.cu fills it on NV
 """
 
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -21,9 +22,10 @@ from asynclog.device.downloads import DriverCopy, HostCopy
 from asynclog.device.torch_private import raw_stream, without_derivatives, without_dispatch_modes
 from asynclog.watch import kernel, torch_ops
 from asynclog.watch.pieces import Piece
-from asynclog.watch.torch_ops import COLUMNS
+from asynclog.watch.torch_ops import COLUMNS, Wanted
 
 LayerNumbers: TypeAlias = "array[int]"  # of the type "q"
+Source = Literal["grad", "weight", "update", "output"]  # a statistic's name begins with it
 
 # Making a table costs as much as a launch, so it serves several steps. A graph has its own.
 _ROWS, _ROWS_IN_A_GRAPH = 16_384, 256
@@ -56,8 +58,8 @@ class Table:
 class Tables:
     """Hands out rows. Any thread may take some, and launch their kernel, under `lock`."""
 
-    def __init__(self, allows_kernel: bool, counts_nonzero: bool, rows: int = _ROWS) -> None:
-        self.allows_kernel, self.counts_nonzero = allows_kernel, counts_nonzero
+    def __init__(self, allows_kernel: bool, statistics: Sequence[str], rows: int = _ROWS) -> None:
+        self.allows_kernel, self.statistics = allows_kernel, statistics
         self.gpu: torch.device | None = None  # the last on which the kernel has run
         self.lock = reentrant_lock()
         self._rows = rows
@@ -91,10 +93,11 @@ class Rows(NamedTuple):
 class Sums:
     """Measures tensors as they are now, in stream order. Only one thread at a time may use it."""
 
-    def __init__(self, tables: Tables, in_capture: bool) -> None:
+    def __init__(self, tables: Tables, source: Source, in_capture: bool) -> None:
+        self.source = source
         self.parts: list[Rows] = []
         if in_capture:  # the graph must clear these rows itself, at each replay
-            tables = Tables(tables.allows_kernel, tables.counts_nonzero, _ROWS_IN_A_GRAPH)
+            tables = Tables(tables.allows_kernel, tables.statistics, _ROWS_IN_A_GRAPH)
         self._tables = tables
 
     def add_usual(self, layers: LayerNumbers, tensors: kernel.Tensors) -> list[int]:
@@ -113,9 +116,9 @@ class Sums:
         return others
 
     def add(self, pieces: Sequence[Piece]) -> None:
-        groups: dict[tuple[torch.device, torch.dtype], list[Piece]] = {}
+        groups: dict[tuple[int, torch.dtype], list[Piece]] = defaultdict(list)
         for piece in pieces:
-            groups.setdefault((piece.elements.device, piece.elements.dtype), []).append(piece)
+            groups[piece.elements.get_device(), piece.elements.dtype].append(piece)
         for group in groups.values():
             most = kernel.MOST_TENSORS if self._tables.allows_kernel else len(group)
             for first in range(0, len(group), most):
@@ -137,9 +140,9 @@ class Sums:
         # A piece's memory is checked already, wherever it lies.
         rows, left = self._launch(gpu, array("q", layers), tensors, lowest_address=1)
         if rows is None or left:
-            nonzero = tables.counts_nonzero
+            wanted = Wanted(*(f"{self.source}_{x}" in tables.statistics for x in ("max", "zeros")))
             without_derivatives(
-                lambda: self.add_rows(layers, sizes, torch_ops.rows_of(tensors, nonzero))
+                lambda: self.add_rows(layers, sizes, torch_ops.rows_of(tensors, wanted))
             )
         else:
             self.parts.append(rows._replace(sizes=array("q", sizes).tobytes()))

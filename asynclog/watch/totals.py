@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 from asynclog.core.exact import Floats
 from asynclog.device import devices
 from asynclog.watch.kernel import ABSENT
-from asynclog.watch.sums import ROW_BYTES, Rows, Table
-from asynclog.watch.torch_ops import DIVISORS, NANS, SCALED_SQUARES, SQUARES
-
-Source = Literal["grad", "weight", "update", "output"]  # a statistic's name begins with it
+from asynclog.watch.sums import ROW_BYTES, Rows, Source, Table
+from asynclog.watch.torch_ops import DIVISORS, SCALED_SQUARES, SQUARES
 
 
 class Totals(NamedTuple):
@@ -28,13 +26,8 @@ class Totals(NamedTuple):
     norm: Floats
     largest: Floats
     nonzero: Floats
-    nans: Floats
-    infinities: Floats
+    nonfinite: Floats  # 0 if they were not counted apart, and are among the `nonzero`
     is_finite: bool  # every element
-
-    @property
-    def nonfinite(self) -> Floats:
-        return self.nans + self.infinities
 
 
 class Download:
@@ -89,11 +82,12 @@ def _to_float64(table: NDArray[Any]) -> Floats:
 
 def _to_totals(layer: NDArray[np.int64], size: NDArray[np.int64], sums: Floats) -> Totals:
     squares, scaled_squares, largest, nonzero, nans, infinities = sums.T
-    norm, is_finite = np.sqrt(squares), not np.count_nonzero(sums[:, NANS:])
-    if not is_finite or norm.max() == np.inf:
-        with np.errstate(over="ignore"):
-            scaled_norm = np.sqrt(scaled_squares) * DIVISORS[torch.float64]
-        norm = np.where(np.isinf(norm), scaled_norm, norm)
-        cases = [nans > 0, infinities > 0]
-        norm, largest = (np.select(cases, [np.nan, np.inf], each) for each in (norm, largest))
-    return Totals(layer, size, norm, largest, nonzero, nans, infinities, is_finite)
+    norm, nonfinite = np.sqrt(squares), nans + infinities
+    if norm.max() < np.inf and not nonfinite.any():
+        return Totals(layer, size, norm, largest, nonzero, nonfinite, True)
+    with np.errstate(over="ignore"):
+        norm = np.where(np.isinf(norm), np.sqrt(scaled_squares) * DIVISORS[torch.float64], norm)
+    # On MPS, the largest element may skip a NaN.
+    has_nan, has_inf = (nans > 0) | np.isnan(squares), (infinities > 0) | np.isinf(largest)
+    norm, largest = (np.select([has_nan, has_inf], [np.nan, np.inf], x) for x in (norm, largest))
+    return Totals(layer, size, norm, largest, nonzero, nonfinite, not (has_nan | has_inf).any())

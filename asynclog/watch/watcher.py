@@ -54,7 +54,7 @@ class Watcher:
         self._modules = Layers(
             list(modules), [1] * len(modules), of_outputs, context.scope, context.names
         )
-        self._tables = Tables(context.allows_kernel, counts_nonzero="grad_zeros" in statistics)
+        self._tables = Tables(context.allows_kernel, statistics)
         self._outputs = Outputs(model, modules, self._tables, context, self._send_skipped)
         self._steppers: list[Stepper] = []
         self._optimizer_hooks = ExitStack()

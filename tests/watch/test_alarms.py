@@ -138,6 +138,25 @@ def test_the_error_tells_where_it_began_before_the_loss_does(memory, monkeypatch
     assert step == 1 and "'blocks.1'" in text.text
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("stats", ["grad_norm", ALL])
+def test_only_torch_ops_on_a_device_leave_the_bad_elements_uncounted(
+    device, memory, stats, bad, request
+):
+    model = torch.nn.ParameterDict({"w": torch.ones(9, device=device)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    count = "2" if request.node.callspec.params["device"] in ("cpu", "kernel") else "at least 1"
+    with (
+        pytest.warns(AsyncLogWarning, match=rf"'w' contains {bad} .*\({count} of its 9 elements"),
+        AsyncLogger(memory) as logger,
+    ):
+        logger.watch(model, optimizer, stats=stats)
+        model["w"].backward(torch.tensor([bad, 0, 0, 0, bad, 1, 2, 3, 4], device=device))
+        optimizer.step()
+    assert str(memory.history["grad_norm/w"]) == f"[(0, {bad})]"
+    assert stats != ALL or memory.history["grad_zeros/w"] == [(0, pytest.approx(1 / 3))]
+
+
 def test_a_loop_that_stops_at_a_bad_loss_still_learns_where_it_began(memory):
     model, optimizer = make()
     spoil(model.blocks[2], at=2)

@@ -31,9 +31,9 @@ def measurements(monkeypatch):
     """Gets one item whenever gradients are measured."""
     found, measure = [], Parameters.measure
 
-    def counted(self, what, *others):
-        found.extend([what] * (what == "gradient"))
-        return measure(self, what, *others)
+    def counted(self, source, *others):
+        found.extend([source] * (source == "grad"))
+        return measure(self, source, *others)
 
     monkeypatch.setattr(Parameters, "measure", counted)
     return found
