@@ -36,7 +36,7 @@ PackedRecords = bytearray  # consecutive calls in the queue, which only the exte
 
 # Raise this and `VERSION` in c/module.c when either side changes what it expects of the other.
 # An editable install keeps its old build after a `git pull`.
-_VERSION = 2
+_VERSION = 3
 _DLPACK_CUDA = 2
 _EVENT_FUNCTIONS = "cuEventRecord", "cuEventElapsedTime", "cuStreamIsCapturing", "cuCtxGetCurrent"
 

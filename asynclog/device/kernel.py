@@ -20,6 +20,7 @@ MAX_PER_LAUNCH = 500
 _CAPACITIES = (4, 64, MAX_PER_LAUNCH)
 _HEADER = "PP"  # the first cell and the stamp. P is the fastest `struct` code for 8 bytes
 _NON_BLOCKING_STREAM = 1
+_DIRECT_FUNCTIONS = "cuLaunchKernelEx", "cuStreamIsCapturing", "cuCtxGetCurrent"
 
 # A prepared launch, for one number of addresses on one stream. It holds the function that packs
 # `(cell, stamp, *addresses)`, the buffer to pack into, cuLaunchKernelEx, and its first 3 arguments.
@@ -29,14 +30,20 @@ SpareLaunches = dict[int, Launch]
 
 
 class DirectLaunch(NamedTuple):
-    """The C extension needs these addresses to launch the kernel by itself."""
+    """The C extension needs these addresses to launch a kernel by itself."""
 
-    launch: int  # cuLaunchKernelEx
-    is_capturing: int  # cuStreamIsCapturing
-    current_context: int  # cuCtxGetCurrent
+    launch: int
+    is_capturing: int
+    current_context: int
     context: int
     function: int
     ring: int  # as the device sees it
+
+    @classmethod
+    def of(cls, context: c_void_p, function: c_void_p, ring: int = 0) -> "DirectLaunch":
+        launch, is_capturing, current_context = map(driver.address_of, _DIRECT_FUNCTIONS)
+        handles = context.value or 0, function.value or 0
+        return cls(launch, is_capturing, current_context, *handles, ring)
 
 
 class OneLaunch(NamedTuple):
@@ -82,14 +89,7 @@ class Kernel:
     def one_launch(self, count: int, ring: int) -> OneLaunch:
         if count > MAX_PER_LAUNCH:
             return NO_LAUNCH
-        direct = DirectLaunch(
-            launch=driver.address_of("cuLaunchKernelEx"),
-            is_capturing=driver.address_of("cuStreamIsCapturing"),
-            current_context=driver.address_of("cuCtxGetCurrent"),
-            context=self._context.value or 0,
-            function=self._functions[_capacity_for(count)].value or 0,
-            ring=ring,
-        )
+        direct = DirectLaunch.of(self._context, self._functions[_capacity_for(count)], ring)
         return OneLaunch(direct, self.spare_launches[count])
 
     def _prepare(self, count: int, stream: int) -> Launch:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from asynclog.capture.recorder import Recorder
-from asynclog.core.entries import NO_STEP
 from asynclog.core.names import Names
 from asynclog.core.state import State
 from asynclog.errors import AsyncLogError
@@ -50,7 +49,7 @@ class Context:
     def shared_step(self) -> int | None:
         """This is the loop's step, or None if the ranks could see it change at different times."""
         steps = self.recorder.steps
-        return steps.fixed if self.has_ranks else steps.current_or(NO_STEP)
+        return steps.fixed if self.has_ranks or steps.fixed is not None else steps.current
 
     def warn_once(self, key: object, message: str) -> None:
         self.diagnostics.warn_once(("watch", self.scope, key), message)

@@ -10,6 +10,7 @@ from torch import Tensor
 from asynclog.capture import extension
 from asynclog.capture.validation import is_plain_dense
 from asynclog.device import driver
+from asynclog.device.kernel import DirectLaunch
 
 MOST_TENSORS = 168  # in one launch
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -36,8 +37,14 @@ class Kernel:
         self.module, self.stream = module, stream
         self._launcher = driver.Launcher(module, _KERNELS, _THREADS, stream, ARGUMENT_BYTES)
         self._describe: Describe = describe_in_python
+        # Adds a tensor to the row at an address, and returns its size as `launch` does. It returns
+        # None where that is not quick and safe. Any thread may call it, on any stream.
+        self.add_one: Callable[[Tensor, int], bytes | None] = lambda tensor, row: None
         if extension.is_in_use():
+            direct = DirectLaunch.of(module.context, module.functions[_KERNELS[0]])
+            target = struct.pack("7Pq", *direct, stream, module.index)
             self._describe = extension.module().describe
+            self.add_one = extension.module().bind_add_one(target)
 
     def launch(self, rows: int, tensors: Tensors, lowest_address: int) -> tuple[bytes, list[int]]:
         """Add each tensor to its row, from the address `rows` on.

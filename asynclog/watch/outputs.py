@@ -5,7 +5,6 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,6 +20,7 @@ from asynclog.device.torch_private import (
     is_being_exported,
     is_dtensor,
     is_in_backward,
+    is_tracing,
     without_dispatch_modes,
 )
 from asynclog.watch.context import Context
@@ -42,6 +42,7 @@ class Passes(Sums):
     def __init__(self, tables: Tables, in_capture: bool, step: int | None) -> None:
         super().__init__(tables, "output", in_capture)
         self.step = step  # the loop's step at the last call
+        self.calls = 0
         self.seen_forward: set[int] = set()  # layers
         self.forward_order: list[int] | None = None  # of the layers, if the rows are in another
 
@@ -85,6 +86,27 @@ class Outputs:
     def note_call(self, layer: int) -> None:
         self._first_calls[layer] = None
 
+    def see_next(self, layer: int, output: object) -> bool:
+        """Do what `see` does, if this only continues an eager forward pass. Tell whether it did.
+
+        A block pushes this code out of the processor's caches, so each call in it costs 1 to 2 µs.
+        """
+        if not (self.is_wanted and self._context.is_open) or is_in_backward() or is_tracing():
+            return False
+        if type(output) is not Tensor and (output := _first_float(output)) is None:
+            return False
+        with self._lock:
+            passes = self._passes.get((False, self._model.training))
+            if not (passes and passes.parts and passes.step == self._context.shared_step):
+                return False
+            if passes.calls >= _MOST_CALLS or not passes.add_next(self._layers[layer], output):
+                return False
+            passes.calls += 1
+            passes.seen_forward.add(layer)
+            self._first_calls[layer] = None
+        self.unseen.pop(layer, None)
+        return True
+
     def see(self, layer: int, output: Tensor, size: int = 0) -> None:
         """With a `size`, `output` is the row of sums for an output with that many elements."""
         if count_dispatch_modes():
@@ -106,7 +128,8 @@ class Outputs:
             elif passes.forward_order is None:
                 # This is reentrant checkpointing, whose first pass looks like an evaluation.
                 passes.forward_order = [*self._first_calls, *range(len(self._layer_names))]
-            if len(passes.parts) >= _MOST_CALLS:
+            passes.calls += 1
+            if passes.calls > _MOST_CALLS:
                 context.warn_once(
                     "too many outputs",
                     f"the watched modules were called {_MOST_CALLS:,} times with no optimizer "
@@ -137,29 +160,34 @@ class Outputs:
 
 class _Hook:
     def __init__(self, outputs: Outputs, layer: int) -> None:
-        self.see = partial(outputs.see, layer)
-        self._note_call = partial(outputs.note_call, layer)
+        self.outputs, self.layer = outputs, layer
         hook_id = next(_hook_ids)
         _hooks[hook_id] = self
         # For compiled code. An int would be a constant, and each block would need its own graph.
         self._hook_id = torch.tensor(hook_id, device="cpu")
 
     def __call__(self, module: nn.Module, inputs: object, output: object) -> None:
-        if not torch.is_grad_enabled():
-            if not is_dynamo_compiling():
-                self._note_call()
+        if is_dynamo_compiling():
+            if torch.is_grad_enabled() and (tensor := _to_measure(output)) is not None:
+                self._add_to_graph(tensor)
+        elif not torch.is_grad_enabled():
+            self.outputs.note_call(self.layer)
+        elif self.outputs.see_next(self.layer, output):
             return
-        if is_being_exported() or (tensor := _first_float(output)) is None:
-            return
-        if not is_dynamo_compiling():
-            self.see(tensor)
-            return
+        elif (tensor := _to_measure(output)) is not None:
+            self.outputs.see(self.layer, tensor)
+
+    def _add_to_graph(self, tensor: Tensor) -> None:
         local: Any = tensor.detach()
         local = local.to_local() if is_dtensor(local) else local
         if local.dtype in _ROUNDED and local.numel() > 0:
             _see_in_graph(self._hook_id, fused_row_of(local), local.numel())
         else:
             _see_in_graph(self._hook_id, local, 0)
+
+
+def _to_measure(output: object) -> Tensor | None:
+    return None if is_being_exported() else _first_float(output)
 
 
 def _first_float(output: object) -> Tensor | None:
@@ -176,7 +204,7 @@ def _first_float(output: object) -> Tensor | None:
 
 def _see(hook_id: Tensor, output: Tensor, size: int) -> None:
     if (hook := _hooks.get(int(hook_id))) is not None:
-        hook.see(output, size)
+        hook.outputs.see(hook.layer, output, size)
 
 
 _see_in_graph = define_effect(

@@ -87,7 +87,7 @@ class Rows(NamedTuple):
     table: Table
     first: int
     layers: LayerNumbers
-    sizes: bytes  # an int64 for each row. It is `kernel.ABSENT` if the row has no tensor
+    sizes: bytearray  # an int64 for each row. It is `kernel.ABSENT` if the row has no tensor
 
 
 class Sums:
@@ -115,6 +115,18 @@ class Sums:
                 others += [first + at for at in left]
         return others
 
+    def add_next(self, layer: LayerNumbers, tensor: Tensor) -> bool:
+        """Measure one tensor in the row after the last, by a single call. Tell whether it did."""
+        table, first, layers, sizes = self.parts[-1]
+        with self._tables.lock:
+            if (row := first + len(layers)) != table.used or row == table.rows or not table.kernel:
+                return False
+            table.used += 1
+        if size := table.kernel.add_one(tensor, table.address + row * ROW_BYTES):
+            layers += layer  # no calls, so Ctrl-C cannot come between these two
+            sizes += size
+        return size is not None
+
     def add(self, pieces: Sequence[Piece]) -> None:
         groups: dict[tuple[int, torch.dtype], list[Piece]] = defaultdict(list)
         for piece in pieces:
@@ -129,7 +141,7 @@ class Sums:
         with self._tables.lock:
             table, first = self._tables.take(rows.device, len(layers))
         table.sums[first : first + len(layers)].copy_(rows)
-        self.parts.append(Rows(table, first, array("q", layers), array("q", sizes).tobytes()))
+        self.parts.append(Rows(table, first, array("q", layers), bytearray(array("q", sizes))))
 
     def _add_alike(
         self, layers: Sequence[int], sizes: Sequence[int], tensors: tuple[Tensor, ...]
@@ -145,7 +157,7 @@ class Sums:
                 lambda: self.add_rows(layers, sizes, torch_ops.rows_of(tensors, wanted))
             )
         else:
-            self.parts.append(rows._replace(sizes=array("q", sizes).tobytes()))
+            self.parts.append(rows._replace(sizes=bytearray(array("q", sizes))))
             tables.gpu = gpu
 
     def _launch(
@@ -163,7 +175,7 @@ class Sums:
                     if table.kernel is not None:
                         address = table.address + first * ROW_BYTES
                         sizes, left = table.kernel.launch(address, tensors, lowest_address)
-                        return Rows(table, first, layers, sizes), left
+                        return Rows(table, first, layers, bytearray(sizes)), left
             except driver.DriverError:  # if the device has failed, torch will say how
                 pass
         return None, [at for at, each in enumerate(tensors) if each is not None]

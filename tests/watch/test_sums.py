@@ -1,11 +1,13 @@
 """The sums of any tensor, by the kernel and by torch ops, against Python's own arithmetic."""
 
+import ctypes
 import hashlib
 import math
 import struct
 from array import array
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,12 +18,14 @@ import asynclog
 from asynclog.capture import extension
 from asynclog.capture.validation import LOWEST_USUAL_ADDRESS
 from asynclog.device import driver
-from asynclog.watch import kernel, sums, torch_ops
+from asynclog.watch import kernel, outputs, sums, torch_ops
 from asynclog.watch.pieces import to_piece
 from asynclog.watch.totals import Download, Totals
+from support.device import FakeDevice
 from support.waits import no_syncs
 from support.watching import (
     Block,
+    Reference,
     assert_curves,
     batches,
     elements,
@@ -247,6 +251,65 @@ def test_the_kernel_is_told_of_no_memory_that_is_unsafe_to_read(describe, device
     assert unsafe(tensors)
     assert unsafe((x,), index=x.get_device() + 1)
     torch.vmap(inside_a_transform)(x)
+
+
+def test_the_extension_launches_on_one_tensor_only_where_that_is_safe(monkeypatch):
+    if not extension.is_in_use():
+        pytest.skip("needs the extension")
+    fake, launches = FakeDevice(monkeypatch, "kernel").kernel, []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
+    def launch(config, function, arguments, extra):
+        argument = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, 40)
+        config = driver.LaunchConfig.from_address(config)
+        launches.append((config.grid[0], config.block[0], *struct.unpack("3QqII", argument)))
+        return fake.status
+
+    fake.library.cuLaunchKernelEx = launch
+    handle, x = ctypes.c_void_p(fake.context), torch.ones(40_000, dtype=torch.bfloat16)
+    module = SimpleNamespace(index=-1, context=handle, functions={"add_tensors": handle})
+    add_one = kernel.Kernel(module, stream=0).add_one
+    assert add_one(x, 4800) == struct.pack("q", 40_000)
+    assert not any(add_one(each, 0) for each in (x[::2], x[:0], x.double(), x.to("meta"), None))
+    assert kernel.Kernel(module, stream=7).add_one(x, 0) is None
+    fake.context += 1
+    assert add_one(x, 0) is None
+    assert launches == [(2, 256, 4800, 1, x.data_ptr(), 40_000, 0, 2)]
+    fake.context, fake.status = handle.value, 1
+    assert add_one(x, 0) is None
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [5, 1000])
+@pytest.mark.parametrize("odd", [None, "stream", "strides"])
+def test_outputs_that_continue_a_pass_take_one_call(logger, history, monkeypatch, odd, rows):
+    def run(block, x):
+        if odd != "stream" or block is not model.blocks[2]:
+            return block(x)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            x = block(x)
+        torch.cuda.current_stream().wait_stream(side)
+        return x
+
+    monkeypatch.setattr(sums.Tables.__init__, "__defaults__", (rows,))
+    slow, see, side = [], outputs.Outputs.see, torch.cuda.Stream()
+    monkeypatch.setattr(outputs.Outputs, "see", lambda *x: slow.append(x[1]) or see(*x))
+    model, optimizer = make("cuda", depth=6, run=run)
+    if odd == "strides":
+        model.blocks[2].register_forward_hook(lambda *x: x[2].repeat_interleave(2, 1)[:, ::2])
+    reference = Reference(model, Block)
+    logger.watch(model, optimizer, outputs=Block)
+    for logger.step, batch in enumerate(batches(3, "cuda")):
+        optimizer.zero_grad()
+        for x in batch.chunk(2):
+            model(x).backward()
+        reference.before(logger.step)
+        optimizer.step()
+        reference.after(logger.step)
+    assert_curves(history(), reference.curves())
+    if extension.is_in_use() and (odd, rows) == (None, 1000):
+        assert slow == [0] * 6
 
 
 @pytest.mark.parametrize("source", sorted(Path(asynclog.__file__).parent.rglob("*.cu")), ids=str)

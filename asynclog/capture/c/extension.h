@@ -133,6 +133,7 @@ typedef struct {
 } Snapshot;
 
 bool read_leaves(const Plan *plan, const Leaves *leaves, Snapshot *snapshot);
+bool launch_directly(const DirectLaunch *direct, const LaunchConfig *config, void *argument);
 bool start_copy(const Plan *plan, const Leaves *leaves, Snapshot *snapshot, long long position);
 
 // packed.c
@@ -158,3 +159,4 @@ PyObject *bind_record(PyObject *module, PyObject *parts);
 // watch.c
 
 PyObject *describe_tensors(PyObject *module, PyObject *arguments);
+PyObject *bind_add_one(PyObject *module, PyObject *target);

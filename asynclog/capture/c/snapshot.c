@@ -116,25 +116,28 @@ bool read_leaves(const Plan *plan, const Leaves *leaves, Snapshot *snapshot) {
 }
 
 // Python deals with a graph capture, another device or thread, and a launch that fails.
-static bool launch(const Plan *plan, Snapshot *snapshot, long long cell, long long stamp) {
-    const DirectLaunch *direct = &plan->direct;
-    const TensorView *like = &plan->leaves[0].like;
-    LaunchConfig config = {.grid = {1, 1, 1}, .block = {(unsigned)plan->device_size, 1, 1}};
-    if (constants.dlpack->current_stream(like->device_type, like->device_index, &config.stream)) {
-        return false;
-    }
-    snapshot->words[0] = direct->ring + (uint64_t)cell * sizeof(Cell);
-    snapshot->words[1] = (uint64_t)stamp;
-    void *arguments[] = {snapshot->words}, *context = NULL;
+bool launch_directly(const DirectLaunch *direct, const LaunchConfig *config, void *argument) {
+    void *context = NULL;
     int is_capturing = 0;  // the default stream never is
     bool is_launched;
 
     Py_BEGIN_ALLOW_THREADS  // a launch waits while the device's queue is full
     is_launched = direct->current_context(&context) == 0 && context == direct->context &&
-                  (!config.stream || direct->is_capturing(config.stream, &is_capturing) == 0) &&
-                  !is_capturing && direct->launch(&config, direct->function, arguments, NULL) == 0;
+                  (!config->stream || direct->is_capturing(config->stream, &is_capturing) == 0) &&
+                  !is_capturing && direct->launch(config, direct->function, &argument, NULL) == 0;
     Py_END_ALLOW_THREADS
     return is_launched;
+}
+
+static bool launch(const Plan *plan, Snapshot *snapshot, long long cell, long long stamp) {
+    const TensorView *like = &plan->leaves[0].like;
+    LaunchConfig config = {.grid = {1, 1, 1}, .block = {(unsigned)plan->device_size, 1, 1}};
+    snapshot->words[0] = plan->direct.ring + (uint64_t)cell * sizeof(Cell);
+    snapshot->words[1] = (uint64_t)stamp;
+    if (constants.dlpack->current_stream(like->device_type, like->device_index, &config.stream)) {
+        return false;
+    }
+    return launch_directly(&plan->direct, &config, snapshot->words);
 }
 
 bool start_copy(const Plan *plan, const Leaves *leaves, Snapshot *snapshot, long long position) {

@@ -1,8 +1,9 @@
 // Checks the tensors of one launch of a watch's kernel, as `describe_in_python` in
-// ../../watch/kernel.py does.
+// ../../watch/kernel.py does. For a single tensor, it also launches the kernel.
 #include "extension.h"
 
 // As in ../../watch/sums.cu.
+#define THREADS 256
 #define CHUNK 32768
 #define MOST_TENSORS 168
 #define HEADER_BYTES 16
@@ -11,6 +12,10 @@ typedef struct {
     int64_t size;
     uint32_t first_block, type;
 } Described;
+typedef struct {
+    uint64_t rows, count;
+    Described tensors[MOST_TENSORS];
+} Arguments;
 enum { FLOAT32, FLOAT16, BFLOAT16, OTHER_TYPE };
 #define ABSENT -1  // as a size
 
@@ -32,6 +37,10 @@ static int64_t dense_size(const TensorView *view) {
         filled *= view->shape[axis];
     }
     return size ? size : ABSENT;
+}
+
+static uint32_t blocks_for(const Described *tensor) {
+    return (uint32_t)((tensor->size + CHUNK - 1) / CHUNK);
 }
 
 // Launch only on what is known to be safe: a bad address would end the user's training.
@@ -79,7 +88,7 @@ PyObject *describe_tensors(PyObject *module, PyObject *arguments) {
         }
         found->first_block = blocks;
         sizes[at] = found->size;
-        if (is_usual) blocks += (uint32_t)((found->size + CHUNK - 1) / CHUNK);
+        if (is_usual) blocks += blocks_for(found);
     }
     Py_ssize_t nbytes = count * sizeof(Described);
     if (PyByteArray_Size(argument) < HEADER_BYTES + nbytes) {
@@ -88,4 +97,40 @@ PyObject *describe_tensors(PyObject *module, PyObject *arguments) {
     }
     memcpy(PyByteArray_AsString(argument) + HEADER_BYTES, described, nbytes);
     return Py_BuildValue("Iy#N", blocks, sizes, (Py_ssize_t)(count * sizeof *sizes), others);
+}
+
+// As `Kernel.__init__` in ../../watch/kernel.py packs it.
+typedef struct {
+    DirectLaunch direct;
+    void *stream;
+    int64_t device;
+} Target;
+
+// Adds a tensor to the row at an address, and returns its size as the bytes of an int64. It returns
+// None, with nothing launched, for an unusual tensor, on another stream, and under a graph capture.
+static PyObject *add_one(PyObject *packed, PyObject *const *given, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "add_one takes a tensor and an address");
+    const Target *target = (const Target *)PyBytes_AsString(packed);
+    Arguments arguments;  // the kernel reads only `count` of its tensors
+    Described *tensor = arguments.tensors;
+    arguments.rows = PyLong_AsUnsignedLongLong(given[1]);
+    arguments.count = 1;
+    tensor->first_block = 0;
+    LaunchConfig config = {.grid = {1, 1, 1}, .block = {THREADS, 1, 1}};
+    int device = (int)target->device, type = device < 0 ? DLPACK_CPU : DLPACK_CUDA;
+    if (!PyErr_Occurred() && !constants.dlpack->current_stream(type, device, &config.stream) &&
+        config.stream == target->stream &&
+        describe_tensor(given[0], device, constants.lowest_usual_address, tensor)) {
+        config.grid[0] = blocks_for(tensor);
+        if (launch_directly(&target->direct, &config, &arguments)) {
+            return PyBytes_FromStringAndSize((const char *)&tensor->size, sizeof tensor->size);
+        }
+    }
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+PyObject *bind_add_one(PyObject *module, PyObject *target) {
+    static PyMethodDef method = {"add_one", (PyCFunction)(void (*)(void))add_one, METH_FASTCALL};
+    if (PyBytes_Size(target) == sizeof(Target)) return PyCFunction_New(&method, target);
+    return PyErr_Format(PyExc_TypeError, "asynclog's extension is out of date: install it again");
 }
