@@ -17,7 +17,7 @@ PARTS = {
     "calls": ("calls:alone", "One call, timed alone"),
     "profile": ("calls:between_steps", "One call, between launch-bound steps"),
     "background": ("background:run", "CPU time of the logger's threads, in a steady state"),
-    "timers": ("loops:timers", "Timers, on the device"),
+    "timers": ("loops:on_the_device", "Timers and a captured log, on the device"),
     "measuring": ("calls:beside_a_log", "A timer or a count with its log, in a launch-bound loop"),
     "cpu": ("cpu:run", "CPU time of the whole process, against add_scalar"),
     "scale": ("scale:growth", "CPU time and memory at scale"),

@@ -4,6 +4,7 @@ import gc
 import math
 import random
 import sys
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 import asynclog
+from asynclog.limits import TICK_S
 from benchmarks import report, watchers
 from benchmarks.models import MODELS, build
 from benchmarks.race import AGAIN, BASELINE, beside_baselines, for_seconds, mark, ms_between
@@ -32,6 +34,7 @@ _NORM_ITEM = {".norm().item() and add_scalar": watchers.NormItem}
 SLOW = {"gpt2": _NORM_ITEM | {"wandb.watch": watchers.WandbWatch}, "gpt2-compiled": _NORM_ITEM}
 SECONDS = dict.fromkeys(MODELS, 30) | dict.fromkeys(SLOW, 10)  # the GPU steadies GPT-2's steps
 _BLOCK_MS = 500  # a flush puts the worker's next tick 700 ms away
+_TICKS = 4  # over which the background is measured
 
 
 def run(
@@ -62,7 +65,7 @@ def _measure(
     trainer = build(model, device, quick)
     plain = watchers.Plain(trainer, stack)
     plain.step(micro_batches=1)  # it loads kernels, or compiles
-    steps = 1 if quick else max(int(_BLOCK_MS / _time_steps(plain, 1)[0]) - 1, 1)
+    steps = 1 if quick else max(int(_BLOCK_MS / _time_steps(plain, 1)) - 1, 1)
     variants = {BASELINE: plain}
     for name, kind in RACED.items():
         if name == OUTPUTS and trainer.is_compiled:
@@ -82,15 +85,29 @@ def _measure(
         variant.check(name)
 
 
-def _time_steps(variant: watchers.Plain, steps: int) -> tuple[float, float]:
-    """Return a step's ms by the device's clock, and the CPU ms of the logger's threads in it."""
+def _time_steps(variant: watchers.Plain, steps: int) -> float:
+    """Return a step's ms by the device's clock."""
     device = variant.trainer.device
     variant.step()  # this only fills the device's queue
-    began, start = thread_seconds(variant.threads), mark(device)
+    start = mark(device)
     for _ in range(steps):
         variant.step()
-    end, cpu_ms = mark(device), 1e3 * (thread_seconds(variant.threads) - began)
-    return ms_between(start, end) / steps, cpu_ms / steps
+    return ms_between(start, mark(device)) / steps
+
+
+def _background_ms(variant: watchers.Plain, ticks: int) -> Estimate:
+    """Return the CPU ms of the logger's threads for each step, in a steady loop with no flush."""
+    with variant.turn():
+        variant.drain()
+        began, readings = time.monotonic(), []
+        for tick in range(ticks + 1):  # halfway between the worker's ticks, from the first on
+            variant.step()
+            while ticks > 1 and time.monotonic() < began + (tick + 1.5) * TICK_S:
+                variant.step()
+            readings.append((thread_seconds(variant.threads), variant.steps))
+    variant.drain()
+    seconds, steps = np.diff(readings, axis=0).T
+    return estimate(1e3 * seconds, np.mean).times(1 / steps.mean())
 
 
 class _Race:
@@ -104,7 +121,8 @@ class _Race:
     def measure(self, seconds: float) -> list[dict]:
         names = [name for name in self._variants if name != BASELINE]
         ratios = beside_baselines(names, self._turn, for_seconds(seconds), random.Random(0))
-        return [self._row(name, ratios[name]) for name in self._variants]
+        ticks = _TICKS if seconds else 1
+        return [self._row(name, ratios[name], ticks) for name in self._variants]
 
     def _turn(self, name: str) -> float:
         variant, samples = self._variants[name], self._samples[name]
@@ -114,10 +132,8 @@ class _Race:
             if on_gpu:
                 torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()
-            began = thread_seconds(variant.threads)
-            step_ms, timed_cpu_ms = _time_steps(variant, self._steps)
+            step_ms = _time_steps(variant, self._steps)
             variant.drain()
-            cpu_ms = 1e3 * (thread_seconds(variant.threads) - began) / (1 + self._steps)
             if on_gpu:  # what is allocated, and not only requested, depends on the free blocks
                 samples["peak"].append(torch.cuda.memory_stats()["requested_bytes.all.peak"])
             if self._probes and name != BASELINE:
@@ -129,11 +145,9 @@ class _Race:
                 samples["around blocks"].append(around_blocks)
         variant.drain()  # a watch draws its heat maps when it closes
         samples["step"].append(step_ms)
-        samples["background"].append(cpu_ms)
-        samples["untimed background"].append(max(cpu_ms - timed_cpu_ms, 0))
         return step_ms
 
-    def _row(self, name: str, ratios: list) -> dict:
+    def _row(self, name: str, ratios: list, ticks: int) -> dict:
         variant, samples = self._variants[name], self._samples[name]
         trainer, baseline = variant.trainer, self._samples[BASELINE]
         row = {
@@ -144,12 +158,11 @@ class _Race:
         }
         if not variant.threads:
             return row
-        # Means, as a thread's clock may be coarse.
-        share = estimate(samples["untimed background"], np.mean)
-        share, ratio = share.times(1 / np.median(baseline["step"])), row["ratio"]
+        background = _background_ms(variant, ticks)
+        share, ratio = background.times(1 / np.median(baseline["step"])), row["ratio"]
         spread = ratio.spread and math.hypot(ratio.spread, share.spread)
         row["with background"] = Estimate(ratio.value + share.value, spread)
-        row["background ms"] = estimate(samples["background"], np.mean)
+        row["background ms"] = background
         if self._probes:
             row["host ms"] = host = self._difference("host", name, AGAIN)
             both = [host, row["background ms"]]

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import variants, workloads
-from benchmarks.race import AGAIN, Race, for_seconds
-from benchmarks.spread import Estimate
+from benchmarks.race import AGAIN, BASELINE, Race, for_seconds
+from benchmarks.spread import Estimate, estimate, midmean
 from benchmarks.variants import ONE_OP, OURS, RIVALS, WANDB, WANDB_HELPER_S
 
 # For asynclog's variants and then for the rivals: the steps in a block, and the seconds in all.
@@ -47,7 +47,26 @@ def run(device: str, quick: bool) -> Iterator[dict]:
         race.check_arrivals()
 
 
-def timers(device: str, quick: bool) -> Iterator[dict]:
+def on_the_device(device: str, quick: bool) -> Iterator[dict]:
+    yield from _timers(device, quick)
+    if device == "cuda":
+        yield from _captures(2 if quick else 8)
+
+
+def _captures(count: int) -> Iterator[dict]:
+    """Equal graphs differ by 1% with the addresses of their tensors, so this makes several."""
+    with tempfile.TemporaryDirectory() as scratch:
+        entrants = {str(at): variants.Captured(Path(scratch, str(at))) for at in range(count)}
+        race, ratios = Race(entrants, "cuda"), []
+        for name, variant in entrants.items():
+            turns = [(name, variant.workload), (BASELINE, workloads.graphed(1, "cuda"))]
+            times = [[race.time_block(*turn, 300) for turn in turns] for _ in range(3)]
+            ratios.append([own / plain for own, plain in times])
+        yield {"call": "log under capture()", "over a graph without it": estimate(ratios, midmean)}
+        race.check_arrivals()
+
+
+def _timers(device: str, quick: bool) -> Iterator[dict]:
     """What a timer and `track` add to a step that the device bounds."""
     workload, steps = workloads.shortest(1, device)
     with tempfile.TemporaryDirectory() as scratch:

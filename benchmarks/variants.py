@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import asynclog
 from asynclog import AsyncLogger, read_table
-from benchmarks.workloads import Metrics
+from benchmarks.workloads import Metrics, graphed
 
 BY_HAND_EVERY = 50
 WANDB_HELPER_S = 5  # of fast logging, by the end of which the helper process has taken over
@@ -191,6 +191,16 @@ class Directory(NoLogging):
     def close(self) -> int:
         assert self.logger.close()
         return count_events(self.directory)
+
+
+class Captured(Directory):
+    """It logs from inside its own graph, which is `workload`."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory)
+        with self.logger.capture() as captured:
+            self.workload = graphed(1, "cuda", self.logger.log)
+        self.log = lambda metrics, step: captured.log(step)
 
 
 class Writer(Directory):

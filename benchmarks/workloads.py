@@ -54,13 +54,14 @@ def launch_bound(count: int, device: str) -> Workload:
     return Workload("launch-bound", count, _mlp_step(count, device))
 
 
-def graphed(count: int, device: str) -> Workload:
+def graphed(count: int, device: str, inside: Callable[[Metrics], object] = len) -> Workload:
+    """`inside` gets the step's metrics during the capture."""
     step = _mlp_step(count, device)
     with torch.cuda.stream(side := torch.cuda.Stream()):
         for _ in range(3):
             step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
-        outputs = step()
+        inside(outputs := step())
 
     def replay() -> Metrics:
         graph.replay()
