@@ -32,7 +32,8 @@ RACED = {
 }
 _NORM_ITEM = {".norm().item() and add_scalar": watchers.NormItem}
 SLOW = {"gpt2": _NORM_ITEM | {"wandb.watch": watchers.WandbWatch}, "gpt2-compiled": _NORM_ITEM}
-SECONDS = dict.fromkeys(MODELS, 30) | dict.fromkeys(SLOW, 10)  # the GPU steadies GPT-2's steps
+SECONDS = dict.fromkeys(MODELS, 50) | {"accumulation": 30, "experts": 30}
+SECONDS |= dict.fromkeys(["resnet", *SLOW], 10)  # the GPU steadies their steps
 _BLOCK_MS = 500  # a flush puts the worker's next tick 700 ms away
 _TICKS = 4  # over which the background is measured
 
