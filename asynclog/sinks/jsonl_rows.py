@@ -25,6 +25,10 @@ from asynclog.limits import MAX_DAMAGE_BYTES, MAX_ROW_BYTES
 
 JsonRow = Mapping[str, Any]
 
+# A reader adds this key to a row. A point corrects only an earlier one with the same number there,
+# and none if the number is 0, which stands for other writers. A logger's JSON Lines all count as 1.
+RUN = "asynclog.run"
+
 _encode = json.JSONEncoder(allow_nan=False).encode
 _MEDIA_KEYS = {Config: "config", Text: "text", Histogram: "histogram", Image: "image"}
 

@@ -4,7 +4,7 @@ import math
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from asynclog.core.exact import split
 from asynclog.limits import LAST_TIME
-from asynclog.sinks.jsonl_rows import first_discarded_steps, is_restart, read_rows
+from asynclog.sinks.jsonl_rows import RUN, first_discarded_steps, is_restart, read_rows
 from asynclog.sinks.memory import History
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard.files import is_remote
@@ -32,11 +32,8 @@ def read_table(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
         frame = pd.DataFrame(asynclog.read_table("runs/exp1"))
     """
     log = Curves(source := _rows(path, _check_step_and_time))
-    if isinstance(source, EventRows):
-        # TensorBoard stops at damage, so a replay sends the points behind the damage again.
-        curves = dict(log.take(source.runs, once=bool(source.damage)))
-    else:
-        curves = dict(log.take())
+    # TensorBoard stops at damage, so a replay sends the points behind the damage again.
+    curves = dict(log.take(once=isinstance(source, EventRows) and bool(source.damage)))
     # polars tells strings from other objects by the first one, so it needs a hint if there is none.
     names = np.array(list(curves), object if curves else str)
     sizes = [len(curve.rows) for curve in curves.values()]
@@ -103,7 +100,7 @@ class Curves:
     """Finds each name's final points. It reads all the rows, and keeps 12 bytes for each point.
 
     A restart discards all earlier points from its step on. Of those that are left, a point at the
-    step of its name's previous point corrects it. In event files, both must be from the same run.
+    step of its name's previous point corrects it, if both are from the same run of a logger.
 
     With `exact`, steps and values stay Python numbers of any size, and times are not read.
     """
@@ -113,15 +110,27 @@ class Curves:
         self._parts = [self._new_part()]  # between the restarts
         self._restarts: list[int] = []
         steps: MutableSequence[int] = [] if exact else array("q")
-        times = array("d")
-        for number, row in enumerate(rows):
+        times, runs = array("d"), array("I")
+        part = self._parts[0]
+        for row in rows:
+            number = len(steps)
+            if "step" not in row:
+                many = row["scalars"]
+                for at, name, value in zip(many.events, many.names, many.values, strict=True):
+                    numbers, values = part[name]
+                    numbers.append(number + at)
+                    values.append(value)
+                steps.extend(many.steps)
+                times.extend(many.times)
+                runs.extend([row[RUN]] * len(many.steps))
+                continue
             steps.append(row["step"])
+            runs.append(row.get(RUN, 1))
             if not exact:
                 times.append(math.nan if (when := row.get("time")) is None else when)
             if "resume" in row and is_restart(row):
                 self._restarts.append(row["step"])
-                self._parts.append(self._new_part())
-            part = self._parts[-1]
+                self._parts.append(part := self._new_part())
             for name, value in row["values"].items():
                 numbers, values = part[name]
                 numbers.append(number)
@@ -130,22 +139,17 @@ class Curves:
                 except OverflowError:  # an integer beyond float64
                     values.append(split(value)[0])
         self.steps, self.times = self._as_array(steps), np.asarray(times)
+        self._runs = np.asarray(runs)
 
-    def take(
-        self, runs: Sequence[int] | None = None, *, once: bool = False
-    ) -> Iterator[tuple[str, Curve]]:
+    def take(self, *, once: bool = False) -> Iterator[tuple[str, Curve]]:
         """Yield each name's final points in the log's order. This frees them, so it works once.
 
-        `runs` has a number for each row. A point then corrects only one with the same number,
-        and none if that is 0. With `once`, only the last copy of a run's point is kept.
+        With `once`, only the last copy of a run's point is kept.
         """
         live = self._take_live()
         for name in list(live):
             curve = _joined(live.pop(name))
-            if runs is None:
-                yield name, _where(curve, _differ_from_next(self.steps[curve.rows]))
-            else:
-                yield name, _where(curve, self._are_final(curve, np.asarray(runs), once))
+            yield name, _where(curve, self._are_final(curve, self._runs, once))
 
     def _are_final(self, curve: Curve, runs: NDArray[Any], once: bool) -> NDArray[np.bool_]:
         is_final = runs[curve.rows] == 0

@@ -459,6 +459,32 @@ def test_huge_files_are_refused_under_a_cap_on_memory():
     assert out.count("an event is over the limit of 2 GiB") == 2
 
 
+@given(
+    st.lists(
+        st.tuples(
+            st.integers(-(2**63), 2**63 - 1) | st.integers(0, 300),
+            st.dictionaries(
+                st.text("aBJé\n\0\x15", max_size=4) | st.just("x" * 130),
+                st.tuples(st.binary(min_size=4, max_size=4), st.booleans()),
+                max_size=3,
+            ),
+        )
+    )
+)
+def test_any_scalars_read_as_protobuf_wrote_them(log):
+    expected, events = {}, []
+    for step, points in log:
+        events.append(event := Event(wall_time=1, step=step))
+        for tag, (data, new_style) in points.items():
+            number = np.frombuffer(data, "<f4").item()
+            tensor = {"dtype": "DT_FLOAT", "float_val": [number]}
+            new = {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "scalars"}}}
+            event.summary.value.add(tag=tag, **new if new_style else {"simple_value": number})
+            expected.setdefault(tag, []).append((step, number))
+    EVENTS.write_bytes(records.frame(event.SerializeToString() for event in events))
+    np.testing.assert_equal(curves(EVENTS), expected)
+
+
 def test_a_writer_that_names_the_plugin_only_once():
     tensor = {"dtype": "DT_FLOAT", "tensor_content": np.float32(0.5).tobytes()}
     first = {"tag": "a", "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "scalars"}}}

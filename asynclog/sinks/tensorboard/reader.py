@@ -5,21 +5,21 @@ import html
 import json
 import os
 import re
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
 from asynclog.limits import MAX_DAMAGE_BYTES, MAX_ROW_BYTES
 from asynclog.runtime.diagnostics import warn
+from asynclog.sinks.jsonl_rows import RUN
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard import records
 from asynclog.sinks.tensorboard.files import OWN_SUFFIX, absolute, is_remote
-from asynclog.sinks.tensorboard.records import CONFIG_TAGS
+from asynclog.sinks.tensorboard.records import CONFIG_TAGS, Scalars
 
 _HEADER_BYTES, _FRAME_BYTES = 12, 16  # before an event, and on both sides of it
 _LARGE_BYTES = 16 * 2**20
-_SEARCH_BYTES = 2**16
+_BLOCK_BYTES = 2**16
 # An event begins with its time, step or summary. Before that stand the upper half of its length,
 # which is zero, and the length's checksum.
 _EVENT_START = re.compile(rb"[\x09\x10\x2a](?<=.{4}\0{4}.{5})", re.DOTALL)
@@ -37,27 +37,43 @@ class EventFile:
         self.limit_met = ""  # what to tell the user, if a limit kept something from being read
         self._file = file
 
-    def events(self) -> Iterator[tuple[Any, bytes]]:
-        """Yield each valid event, with its bytes. Unlike TensorBoard, this goes on after damage."""
+    def events(self, *, gather: bool = False) -> Iterator[tuple[Any, bytes]]:
+        """Yield each valid event, with its bytes. Unlike TensorBoard, this goes on after damage.
+
+        With `gather`, events with a few scalars come together as `Scalars`, with no bytes.
+        """
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from tensorboard.compat.proto.event_pb2 import Event
 
-        at = self._file.seek(0)
+        for block in self._blocks():
+            for data in records.gather_scalars(block) if gather else block:
+                if isinstance(data, Scalars):
+                    yield data, b""
+                    continue
+                try:
+                    event = Event.FromString(data)
+                except DecodeError:
+                    event = Event()
+                if event.wall_time or event.WhichOneof("what"):  # data sets use such records too
+                    yield event, data
+                else:
+                    self.unread += len(data) + _FRAME_BYTES
+
+    def _blocks(self) -> Iterator[list[bytes]]:
+        """Yield the contents of the valid records, many at a time."""
+        at = 0
         while at < self.size:
-            data = self._read_record(at)
-            try:
-                event = Event.FromString(data)
-            except DecodeError:
-                event = Event()
-            if event.wall_time or event.WhichOneof("what"):  # data sets use such records too
-                at += len(data) + _FRAME_BYTES
-                yield event, data
+            self._file.seek(at)
+            block = self._file.read(min(_BLOCK_BYTES, self.size - at))
+            if any(events := records.valid_events(block) or [self._read_record(at)]):
+                yield events
+                at += sum(map(len, events)) + _FRAME_BYTES * len(events)
             else:
-                at = self._file.seek(self._skip_damage(at))
+                at = self._skip_damage(at)
 
     def _read_record(self, at: int) -> bytes:
-        """Read the record at the file's position `at`. Return nothing if it is not valid."""
-        read, length = self._file.read, self._read_length()
+        """Read one record, which may be larger than a block. Return nothing if it is not valid."""
+        read, length = self._file.read, self._read_length(at)
         if length is None or length > MAX_ROW_BYTES or at + length + _FRAME_BYTES > self.size:
             return b""
         if length > _LARGE_BYTES:  # check it in parts first, so that a false length takes no memory
@@ -68,13 +84,10 @@ class EventFile:
         data = read(length)
         return data if records.checksum(data) == read(4) else b""
 
-    def _read_length(self, at: int | None = None) -> int | None:
-        """Return None unless a valid header is at `at`, which by default is the file's position."""
-        if at is not None:
-            self._file.seek(at)
-        header = self._file.read(_HEADER_BYTES)
-        length = int.from_bytes(header[:8], "little")
-        return length if header == records.record_header(length) else None
+    def _read_length(self, at: int) -> int | None:
+        """Return None unless a valid header is at `at`."""
+        self._file.seek(at)
+        return records.length_in(self._file.read(_HEADER_BYTES))
 
     def _skip_damage(self, at: int) -> int:
         """Count the damage that begins at `at`, and give the position where it ends."""
@@ -93,9 +106,9 @@ class EventFile:
 
     def _find_record(self, first: int) -> int:
         """Return the position of the next valid header, or else the file's size."""
-        for start in range(first, min(first + MAX_DAMAGE_BYTES, self.size), _SEARCH_BYTES):
+        for start in range(first, min(first + MAX_DAMAGE_BYTES, self.size), _BLOCK_BYTES):
             self._file.seek(start)
-            part = self._file.read(min(_SEARCH_BYTES + _HEADER_BYTES, self.size - start))
+            part = self._file.read(min(_BLOCK_BYTES + _HEADER_BYTES, self.size - start))
             for match in _EVENT_START.finditer(part):
                 if self._read_length(at := start + match.start() - _HEADER_BYTES) is not None:
                     return at
@@ -148,16 +161,18 @@ def file_system(directory: str) -> tuple[Any, str]:
 class EventRows:
     """Yields each event of a directory or a file as a row of JSON Lines. It can be read once.
 
+    For speed, one row may stand for many events. In place of a step and values, it has "scalars".
+
     A run begins with a header, which is a file's first event. But a logger also goes on in new
     files, and so does a replay. They show by events that are older than the file's header. A run
     that has a restart continues the run before it.
     """
 
     def __init__(self, path: str) -> None:
-        self.runs = array("I")  # for each row, the number of a logger's run, or 0 for other writers
         self.damage: list[str] = []  # a text for each damaged file
         self._path = path
         self._plugins: dict[str, str] = {}  # by tag: a writer may name it only in the first event
+        self._has_events = False
         self._run = 1
         self._header_times: list[float] = []  # since a logger's last scalars
 
@@ -173,49 +188,53 @@ class EventRows:
         if not has_files:
             raise _no_run_in(self._path)
         shown = without_passwords(self._path)
-        if self.damage and not self.runs:
+        if self.damage and not self._has_events:
             raise ValueError(f"{shown} holds no valid event: {self.damage[0]}")
         for text in self.damage:
             warn(f"points may be missing from {shown}: {text}")
 
     def _rows_of(self, file: EventFile) -> Iterator[dict[str, Any]]:
         headers = self._header_times
-        for number, (event, data) in enumerate(file.events()):
-            row = _to_row(event, self._plugins)
-            if number == 1 and headers and row["time"] < headers[-1]:
+        for number, (event, data) in enumerate(file.events(gather=True)):
+            self._has_events = True
+            if data:
+                when, row = event.wall_time, self._to_row(event)
+                is_loggers = bool(row["values"]) and records.is_from_logger(data)
+            else:
+                when, row, is_loggers = event.times[0], {"scalars": event}, event.is_from_logger
+                self._plugins.update(dict.fromkeys(event.names, "scalars"))
+            if number == 1 and headers and when < headers[-1]:
                 headers.pop()
-            is_loggers = bool(row["values"]) and records.is_from_logger(data)
             if is_loggers and headers:
-                self._run += row["time"] >= min(headers)
+                self._run += when >= min(headers)
                 headers.clear()
             elif row.get("resume"):
                 headers.clear()
-            elif not row["values"] and event.file_version:
-                headers.append(row["time"])
-            self.runs.append(self._run if is_loggers else 0)
+            elif data and not row["values"] and event.file_version:
+                headers.append(when)
+            row[RUN] = self._run if is_loggers else 0
             yield row
+
+    def _to_row(self, event: Any) -> dict[str, Any]:
+        row = {"step": event.step, "time": event.wall_time, "values": {}}
+        if event.HasField("session_log"):
+            row["resume"] = event.session_log.status == event.session_log.START
+        for value in event.summary.value[:]:  # protobuf's own iterator is slower than a list
+            if (number := value.simple_value) or value.HasField("simple_value"):
+                row["values"][value.tag] = number
+            elif value.HasField("tensor"):
+                plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(value.tag, "")
+                self._plugins[value.tag] = plugin
+                if plugin == "scalars":
+                    row["values"][value.tag] = _to_number(value.tensor)
+                elif value.tag in CONFIG_TAGS and value.tensor.string_val:
+                    row["config"] = _to_config(value.tensor.string_val[0])
+        return row
 
 
 def _describe_damage(file: EventFile) -> str:
     text = f"{file.unread:,} of the {file.size:,} bytes of {file.name} are damaged or are no events"
     return f"{text}, and were not read" + f" ({file.limit_met})" * bool(file.limit_met)
-
-
-def _to_row(event: Any, plugins: dict[str, str]) -> dict[str, Any]:
-    row = {"step": event.step, "time": event.wall_time, "values": {}}
-    if event.HasField("session_log"):
-        row["resume"] = event.session_log.status == event.session_log.START
-    for value in event.summary.value[:]:  # protobuf's own iterator is slower than a list
-        if (number := value.simple_value) or value.HasField("simple_value"):
-            row["values"][value.tag] = number
-        elif value.HasField("tensor"):
-            plugin = value.metadata.plugin_data.plugin_name or plugins.get(value.tag, "")
-            plugins[value.tag] = plugin
-            if plugin == "scalars":
-                row["values"][value.tag] = _to_number(value.tensor)
-            elif value.tag in CONFIG_TAGS and value.tensor.string_val:
-                row["config"] = _to_config(value.tensor.string_val[0])
-    return row
 
 
 def _to_number(tensor: Any) -> float:

@@ -1,4 +1,4 @@
-"""Encodes event files. Scalars are filled in directly, at a fraction of protobuf's cost."""
+"""Encodes and decodes the records of event files. Scalars bypass protobuf, which is slower."""
 
 import dataclasses
 import html
@@ -9,6 +9,7 @@ import time
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, reduce
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -33,6 +34,19 @@ _SPARE_TEMPLATE_BYTES = 2**20  # an encoder drops its unused templates after mak
 # logger adds field 1000, which TensorBoard ignores.
 LOGGERS_FIELD = b"\xc2\x3e\x08asynclog"
 _PADDED_HEAD = re.compile(rb"\x09.{8}\x10[\x80-\xff]{8}[\0-\x7f]\x2a[\x80-\xff]{3}", re.DOTALL)
+
+# Most events hold a few scalars and nothing else. Matching those is faster than protobuf.
+_VALUE = (
+    rb"\n[\0-\x7f]\n.([ -\xff]*)"  # the tag, if it is short and has no control character
+    rb"(?:\x15|B\x08\x08\x01\x2a\x04(?=.{4}J))(.{4})"  # the float, for `new_style` in a tensor,
+    rb"(?:J\x0b\n\t\n\x07scalars)?"  # and then the plugin's name
+)
+_FEW_SCALARS = re.compile(
+    rb"\x09(.{8})(?:\x10([\x80-\xff]{0,8}[\0-\x7f]))?"  # the time, and the step unless it is 0
+    rb"\x2a(?P<padding>[\x80-\xff]\x80\x80)?[\0-\x7f]((?:%b)+)" % _VALUE,  # under 128 bytes
+    re.DOTALL,
+)
+_POINT = re.compile(rb"(\0)?" + _VALUE, re.DOTALL)  # in summaries that are joined by a zero
 
 _USUAL = "config/text"  # the tag of a config, unless the user logs under it
 _SPARE = "config/text_config"
@@ -86,9 +100,9 @@ class ScalarEncoder:
         _put(records, edges[:-1] + _TIME_AT, batch.times[firsts], "<f8")
         _put_steps(records, edges[:-1] + _STEP_AT, batch.x_values[firsts])
         events = struct.Struct(bytes(event_format)).unpack(records)
-        checksums = np.fromiter(map(google_crc32c.value, events), np.uint32, len(events))
+        checksums = _checksums(events)
         del events  # the result takes their memory, which is cheaper than new pages
-        _put(records, edges[1:] - _CHECKSUM_BYTES, _mask(checksums), "<u4")
+        _put(records, edges[1:] - _CHECKSUM_BYTES, checksums, "<u4")
         return bytes(records)
 
     def _lay_out(self, batch: Batch, bounds: Indices) -> list[bytearray]:
@@ -125,6 +139,66 @@ def unframe(records: bytes) -> Iterator[bytes]:
         (length,) = struct.unpack_from("<Q", records, at)
         yield records[at + 12 : at + 12 + length]
         at += length + 16
+
+
+class Scalars(NamedTuple):
+    """Holds consecutive events that have only scalars, as columns."""
+
+    steps: list[int]
+    times: Sequence[float]
+    events: list[int]  # for each point, the index of its step and its time
+    names: list[str]
+    values: Sequence[float]
+    is_from_logger: bool
+
+
+def gather_scalars(events: list[bytes]) -> Iterator[Scalars | bytes]:
+    """Decode each stretch of events with a few scalars. Yield the other events as they are."""
+    at, found = 0, map(_FEW_SCALARS.fullmatch, events)
+    for is_padded, group in groupby(found, lambda match: match and bool(match["padding"])):
+        matches: list[Any] = list(group)
+        if is_padded is None:
+            yield from events[at : at + len(matches)]
+        else:
+            times, steps, _, summaries, *_ = zip(*map(re.Match.groups, matches), strict=True)
+            joints, tags, values = zip(*_POINT.findall(b"\0".join(summaries)), strict=True)
+            yield Scalars(
+                list(map(_to_step, steps)),
+                struct.unpack(f"<{len(times)}d", b"".join(times)),
+                list(accumulate(map(len, joints))),
+                [tag.decode("utf-8", "backslashreplace") for tag in tags],
+                struct.unpack(f"<{len(values)}f", b"".join(values)),
+                bool(is_padded),
+            )
+        at += len(matches)
+
+
+@lru_cache(maxsize=16)
+def _to_step(varint: bytes | None) -> int:
+    step = 0
+    for digit in reversed((varint or b"").rstrip(b"\x80\0")):
+        step = step << 7 | digit & 0x7F
+    return step
+
+
+def valid_events(block: bytes) -> list[bytes]:
+    """Return the events of a block's records, up to the first that is cut off or damaged."""
+    events, checksums = [], []
+    at, size = 0, len(block)
+    while length := length_in(block[at : (start := at + _HEADER_BYTES)]):
+        if (at := (end := start + length) + _CHECKSUM_BYTES) > size:
+            break
+        events.append(block[start:end])
+        checksums.append(block[end:at])
+    damaged = np.flatnonzero(_checksums(events) != np.frombuffer(b"".join(checksums), "<u4"))
+    return events[: damaged[0]] if len(damaged) else events
+
+
+@lru_cache(maxsize=4096)
+def length_in(header: bytes) -> int | None:
+    """Return the length of the event that follows, or None if the header is not valid."""
+    length = int.from_bytes(header[:8], "little")
+    return length if header == record_header(length) else None
 
 
 def is_from_logger(event: bytes) -> bool:
@@ -241,6 +315,10 @@ def checksum(data: bytes) -> bytes:
 
 def checksum_of_parts(parts: Iterable[bytes]) -> bytes:
     return struct.pack("<I", _mask(reduce(google_crc32c.extend, parts, 0)))
+
+
+def _checksums(events: Sequence[bytes]) -> NDArray[np.uint32]:
+    return _mask(np.fromiter(map(google_crc32c.value, events), np.uint32, len(events)))
 
 
 def _mask(crc: Any) -> Any:
