@@ -49,12 +49,13 @@ class Text:
 class Config:
     values: dict[str, Any]  # nested, and only of what JSON can hold
 
-    def flat(self) -> dict[str, Any]:
-        """The values with nested keys joined by `/`."""
+    def flat(self, separator: str = "/") -> dict[str, Any]:
+        """The values with nested keys joined by the separator."""
         flat = {}
         for key, value in self.values.items():
             if isinstance(value, dict) and value:
-                flat.update({f"{key}/{inner}": v for inner, v in Config(value).flat().items()})
+                inner = Config(value).flat(separator)
+                flat.update({f"{key}{separator}{name}": v for name, v in inner.items()})
             else:
                 flat[key] = value
         return flat

@@ -9,10 +9,11 @@ import re
 import shlex
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import islice
 from typing import TextIO
 
 from tqdm import tqdm
@@ -117,6 +118,12 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def listed(names: Collection[str], most: int = 20) -> str:
+    """Quotes the first names for a message, and counts the rest."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (", ".join(f"{name!r:.80}" for name in islice(names, most)) or "none") + more
 
 
 def escape(text: str, stream: TextIO | None) -> str:

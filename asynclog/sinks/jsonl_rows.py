@@ -1,6 +1,7 @@
 """This module converts items to JSON Lines rows and back. docs/sinks.md has the format.
 
-The reader also accepts files that were cut off, joined, or saved again on Windows.
+The reader also accepts other writers' flat rows, and files that were cut off, joined, or saved
+again on Windows.
 """
 
 import base64
@@ -21,7 +22,9 @@ from asynclog.core.entries import run_bounds
 from asynclog.core.exact import Number, plain_total, split_any, to_python
 from asynclog.core.media import Config, Histogram, Image, Media, Text
 from asynclog.core.names import ID_COUNT
-from asynclog.limits import MAX_DAMAGE_BYTES, MAX_ROW_BYTES
+from asynclog.limits import LAST_TIME, MAX_DAMAGE_BYTES, MAX_ROW_BYTES
+from asynclog.runtime.diagnostics import warn
+from asynclog.runtime.terminal import listed, printable
 
 JsonRow = Mapping[str, Any]
 
@@ -34,12 +37,17 @@ _MEDIA_KEYS = {Config: "config", Text: "text", Histogram: "histogram", Image: "i
 
 _ROW_START = '{"step":'
 _JOINT = re.compile(r'(?=\{"step": \d+, "time": [^,]+, "values": )')
-_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _ONE_WORD = re.compile(r"[\w.+\\-]*")  # what a cut leaves of a number, a `true` or an escape
 _UNDECODED = re.compile(r"\\x[0-9a-f]{2}")
 _PADDING = "\ufeff\0 \t\r\n"  # a power cut can leave zeros
 _EXTRA = "Extra data"
 _TORN = object()  # in place of a row
+
+_STEP_KEYS = ("step", "global_step", "_step")  # of a flat row, in the order of preference
+_TIME_KEYS = ("time", "timestamp", "_timestamp")
+_FIRST_TIME = 1e8  # in 1973. A smaller "time" is a duration, and so a metric
+_ROWS_SEARCHED = 1000  # for a first step, so that a data set is not read to its end
 
 _decode = json.JSONDecoder().raw_decode  # `json.loads` takes half as long again for a short row
 
@@ -49,7 +57,7 @@ def line(step: int, when: float, values: dict[str, Number], **extra: object) -> 
     try:
         return _encode(row) + "\n"
     except (ValueError, TypeError):
-        return _encode(_as_json(row)) + "\n"
+        return _encode(as_json(row)) + "\n"
 
 
 def can_encode(item: Item) -> bool:
@@ -144,7 +152,7 @@ def _media_as_json(media: Media) -> dict[str, Any]:
         pixels = base64.b64encode(content.pixels.tobytes()).decode()
         return {media.name: {"shape": content.pixels.shape, "pixels": pixels}}
     assert isinstance(content, Histogram)
-    return {media.name: _as_json(dataclasses.asdict(content))}
+    return {media.name: as_json(dataclasses.asdict(content))}
 
 
 def _to_media(row: JsonRow) -> Iterator[Media]:
@@ -163,11 +171,11 @@ def _to_media(row: JsonRow) -> Iterator[Media]:
         yield Media(name, step, when, Image(pixels.reshape(fields["shape"])), pixels.nbytes)
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _as_json(inner) for key, inner in value.items()}
+        return {key: as_json(inner) for key, inner in value.items()}
     if isinstance(value, list | np.ndarray):
-        return list(map(_as_json, value if isinstance(value, list) else value.tolist()))
+        return list(map(as_json, value if isinstance(value, list) else value.tolist()))
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value
@@ -182,19 +190,64 @@ def read_rows(
 
     `check` may raise ValueError, which gets the line's number. `note_torn` is given that number.
     """
-    number = 1
+    number, has_rows, is_ours = 1, False, False
+    stepless, first_stepless = 0, 0  # the count of flat rows with no step, and the first one's line
+    their_keys: dict[str, Any] = {}
     try:
         for line in _lines(os.path.expanduser(path)):
             for row in _rows(line):
                 if row is _TORN:
                     note_torn(number)
+                    continue
+                if type(row) is not dict:
+                    raise ValueError(f"it is {row!r:.60}, which is not an object")
+                if is_ours or (type(row.get("values")) is dict and "step" in row):
+                    is_ours = is_ours or not has_rows  # the first row binds the others
+                elif flat := _from_flat(row):
+                    row = flat
                 else:
-                    _check_row(row)
-                    check(row)
-                    yield row
+                    stepless, first_stepless = stepless + 1, first_stepless or number
+                    their_keys |= {} if has_rows else dict.fromkeys(row)
+                    continue
+                has_rows = True
+                _check_row(row)
+                check(row)
+                yield row
+            if stepless >= _ROWS_SEARCHED and not has_rows:
+                break
             number += 1
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{os.fspath(path)}, line {number}: {error}") from None
+    if stepless:
+        lack = 'no "step", "global_step" or "_step"'
+        if not has_rows:
+            raise ValueError(f"{os.fspath(path)} has {lack}: its keys are {listed(their_keys)}")
+        warn(
+            f"{printable(os.fspath(path))} has {lack} in {stepless:,} of its rows, first on line "
+            f"{first_stepless}: they were not read"
+        )
+
+
+def _from_flat(flat: dict[str, Any]) -> dict[str, Any] | None:
+    """Make a row of ours from one such as `{"step": 3, "loss": 0.5}`. None means it has no step."""
+    row: dict[str, Any] = {RUN: 0}
+    if type(flat.get("config")) is dict:
+        row["config"] = flat.pop("config")
+    if key := next((key for key in _STEP_KEYS if flat.get(key) is not None), None):
+        row["step"] = flat.pop(key)
+    elif "config" in row:
+        return row | {"step": 0, "values": {}}
+    else:
+        return None
+    for key in _TIME_KEYS:
+        if type(flat.get(key)) in (float, int) and _FIRST_TIME <= flat[key] < LAST_TIME:
+            row.setdefault("time", flat.pop(key))
+    row["values"] = {
+        name: value
+        for name, value in Config(flat).flat().items()
+        if type(value) in (float, int) or (type(value) is str and value in NON_FINITE)
+    }
+    return row
 
 
 def is_restart(row: dict[str, Any]) -> bool:
@@ -251,21 +304,21 @@ def _rows(line: str) -> Iterable[Any]:
 
 
 def _is_torn(line: str, error: json.JSONDecodeError) -> bool:
-    """A torn line begins as a row does, and is valid up to its last word or unfinished string."""
-    if not _ROW_START.startswith(line[: len(_ROW_START)]) or error.msg == _EXTRA:
+    """A torn line opens an object, and is valid up to its last word or unfinished string."""
+    if not '{"'.startswith(line[:2]) or error.msg == _EXTRA:
         return False
     return error.msg.startswith("Unterminated string") or bool(_ONE_WORD.fullmatch(line, error.pos))
 
 
-def _check_row(row: Any) -> None:
-    if type(row) is not dict or type(values := row.get("values")) is not dict:
-        raise ValueError('a row is an object with a "step" and an object of "values"')
+def _check_row(row: dict[str, Any]) -> None:
+    if type(values := row.get("values")) is not dict:
+        raise ValueError('it has no object of "values", as the first row has')
     if type(step := row.get("step")) is not int:
         if type(step) is not float or not step.is_integer():
             raise ValueError(f"the step is {step!r}, which is not an integer")
         row["step"] = int(step)  # pandas may write it back as a float
     for name, value in values.items():
         if type(value) is not float and type(value) is not int:
-            if type(value) is not str or value not in _NON_FINITE:
+            if type(value) is not str or value not in NON_FINITE:
                 raise ValueError(f"{name!r} is {value!r:.60}, which is not a number")
-            values[name] = _NON_FINITE[value]
+            values[name] = NON_FINITE[value]
