@@ -5,6 +5,7 @@ import os
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, MutableSequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from asynclog.sinks.jsonl_rows import RUN, first_discarded_steps, is_restart, re
 from asynclog.sinks.memory import History
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard.files import is_remote
-from asynclog.sinks.tensorboard.reader import EventRows, is_event_file
+from asynclog.sinks.tensorboard.reader import EventRows, hparams_below, is_event_file
 
 _Row = dict[str, Any]
 # For each name: the numbers of the rows that have it, and its values there.
@@ -31,16 +32,14 @@ def read_table(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
 
         frame = pd.DataFrame(asynclog.read_table("runs/exp1"))
     """
-    log = Curves(source := _rows(path, _check_step_and_time))
-    # TensorBoard stops at damage, so a replay sends the points behind the damage again.
-    curves = dict(log.take(once=isinstance(source, EventRows) and bool(source.damage)))
+    steps, times, curves, _ = read_log(path)
     # polars tells strings from other objects by the first one, so it needs a hint if there is none.
     names = np.array(list(curves), object if curves else str)
     sizes = [len(curve.rows) for curve in curves.values()]
     rows = np.concatenate([np.empty(0, np.uint32), *(curve.rows for curve in curves.values())])
     values = np.concatenate([np.empty(0), *(curve.values for curve in curves.values())])
     del curves  # this and `rows` make room for the next columns
-    steps, times = log.steps[rows], log.times[rows]
+    steps, times = steps[rows], times[rows]
     del rows
     return {"name": names.repeat(sizes), "step": steps, "time": times, "value": values}
 
@@ -48,12 +47,18 @@ def read_table(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return what `logger.config` wrote to a JSON Lines file or to event files, or `{}`.
 
-    Several configs are merged as by `dict.update`, and a restart discards none of them.
+    Several configs are merged as by `dict.update`, and a restart discards none of them. Event files
+    with no such config give other writers' hparams, or the arguments of Hugging Face's Trainer.
     """
     config: dict[str, Any] = {}
-    for row in _rows(path, _check_config):
+    for row in (source := _rows(path, _check_config)):
         config.update(row.get("config") or {})
-    return config
+    if config or not isinstance(source, EventRows):
+        return config
+    with suppress(NotADirectoryError):
+        for settings in hparams_below(source.path).values():
+            config |= settings
+    return config | source.others_settings
 
 
 def read_jsonl(path: str | os.PathLike[str]) -> History:
@@ -65,6 +70,16 @@ def read_jsonl(path: str | os.PathLike[str]) -> History:
     return {
         name: list(zip(log.steps[rows], values, strict=True)) for name, (rows, values) in log.take()
     }
+
+
+def read_log(path: str | os.PathLike[str]) -> "Log":
+    """Read the points and the settings of one file or directory, in one pass."""
+    log = Curves(source := _rows(path, _check_step_and_time))
+    if not isinstance(source, EventRows):
+        return Log(log.steps, log.times, dict(log.take()), log.config)
+    # TensorBoard stops at damage, so a replay sends the points behind the damage again.
+    curves = dict(log.take(once=bool(source.damage)))
+    return Log(log.steps, log.times, curves, log.config or source.others_settings)
 
 
 def _rows(path: str | os.PathLike[str], check: Callable[[_Row], None]) -> Iterable[_Row]:
@@ -96,6 +111,13 @@ class Curve(NamedTuple):
     values: NDArray[Any]
 
 
+class Log(NamedTuple):
+    steps: NDArray[np.int64]
+    times: NDArray[np.float64]
+    curves: dict[str, Curve]
+    config: dict[str, Any]
+
+
 class Curves:
     """Finds each name's final points. It reads all the rows, and keeps 12 bytes for each point.
 
@@ -106,6 +128,7 @@ class Curves:
     """
 
     def __init__(self, rows: Iterable[_Row], *, exact: bool = False) -> None:
+        self.config: dict[str, Any] = {}
         self._exact = exact
         self._parts = [self._new_part()]  # between the restarts
         self._restarts: list[int] = []
@@ -128,6 +151,8 @@ class Curves:
             runs.append(row.get(RUN, 1))
             if not exact:
                 times.append(math.nan if (when := row.get("time")) is None else when)
+            if "config" in row and type(row["config"]) is dict:
+                self.config |= row["config"]
             if "resume" in row and is_restart(row):
                 self._restarts.append(row["step"])
                 self._parts.append(part := self._new_part())

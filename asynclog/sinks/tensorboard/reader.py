@@ -1,19 +1,19 @@
 """Reads event files, local or remote, without TensorBoard's slow loader."""
 
 import errno
-import html
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import IO, Any
 
 from asynclog.limits import MAX_DAMAGE_BYTES, MAX_ROW_BYTES
 from asynclog.runtime.diagnostics import warn
-from asynclog.sinks.jsonl_rows import RUN
+from asynclog.runtime.terminal import printable
+from asynclog.sinks.jsonl_rows import RUN, as_json
 from asynclog.sinks.paths import without_passwords
-from asynclog.sinks.tensorboard import records
+from asynclog.sinks.tensorboard import records, settings
 from asynclog.sinks.tensorboard.files import OWN_SUFFIX, absolute, is_remote
 from asynclog.sinks.tensorboard.records import CONFIG_TAGS, Scalars
 
@@ -145,6 +145,41 @@ def event_files(path: str) -> Iterator[EventFile]:
             yield EventFile(os.path.basename(each), file)
 
 
+def listing(directory: str) -> tuple[list[str], list[str]]:
+    """Return the absolute paths or the URLs of a directory's folders, and of its files."""
+    if is_remote(directory):
+        system, path = file_system(directory)
+        system.invalidate_cache(path)
+        if system.isfile(path):
+            raise NotADirectoryError(without_passwords(directory))
+        found = system.ls(path, detail=True)
+        entries = [(x["name"].rstrip("/").rpartition("/")[2], x["type"] == "file") for x in found]
+    else:
+        found = os.scandir(directory := absolute(directory))
+        entries = [(x.name, x.is_file()) for x in found if x.is_file() or x.is_dir()]
+    paths = [(f"{directory.rstrip('/')}/{name}", is_file) for name, is_file in sorted(entries)]
+    return [x for x, is_file in paths if not is_file], [x for x, is_file in paths if is_file]
+
+
+def hparams_below(directory: str) -> dict[str, dict[str, Any]]:
+    """Return the settings in each subdirectory that `add_hparams` made for this directory's run.
+
+    If they contradict each other, they are runs of their own, and the result is empty.
+    """
+    found: dict[str, dict[str, Any]] = {}
+    merged: dict[str, Any] = {}
+    for folder in listing(directory)[0]:
+        with suppress(OSError):  # it is then no part of this run, and fails where it is read
+            for file in islice(event_files(folder), 1):
+                values = [x for event, _ in islice(file.events(), 3) for x in event.summary.value]
+                if [x.tag for x in values] == [settings.EXPERIMENT_TAG, settings.SESSION_TAG]:
+                    found[folder] = settings.of_other_writer(values[1])
+        for key, value in as_json(found.get(folder, {})).items():
+            if merged.setdefault(key, value) != value:
+                return {}
+    return found
+
+
 def is_event_file(path: str) -> bool:
     return "tfevents" in os.path.basename(path)
 
@@ -170,7 +205,8 @@ class EventRows:
 
     def __init__(self, path: str) -> None:
         self.damage: list[str] = []  # a text for each damaged file
-        self._path = path
+        self.others_settings: dict[str, Any] = {}  # as opposed to a logger's config, in the rows
+        self.path = path
         self._plugins: dict[str, str] = {}  # by tag: a writer may name it only in the first event
         self._has_events = False
         self._run = 1
@@ -178,7 +214,7 @@ class EventRows:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         has_files = False
-        for file in event_files(self._path):
+        for file in event_files(self.path):
             has_files, earlier = True, len(self._header_times)
             yield from self._rows_of(file)
             if not file.name.endswith(OWN_SUFFIX):  # no logger goes on from another writer's file
@@ -186,12 +222,12 @@ class EventRows:
             if file.unread:
                 self.damage.append(_describe_damage(file))
         if not has_files:
-            raise _no_run_in(self._path)
-        shown = without_passwords(self._path)
+            raise _no_run_in(self.path)
+        shown = without_passwords(self.path)
         if self.damage and not self._has_events:
             raise ValueError(f"{shown} holds no valid event: {self.damage[0]}")
         for text in self.damage:
-            warn(f"points may be missing from {shown}: {text}")
+            warn(printable(f"points may be missing from {shown}: {text}"))
 
     def _rows_of(self, file: EventFile) -> Iterator[dict[str, Any]]:
         headers = self._header_times
@@ -222,13 +258,16 @@ class EventRows:
         for value in event.summary.value[:]:  # protobuf's own iterator is slower than a list
             if (number := value.simple_value) or value.HasField("simple_value"):
                 row["values"][value.tag] = number
-            elif value.HasField("tensor"):
+                continue
+            if value.tag in settings.OTHERS_TAGS:
+                self.others_settings |= settings.of_other_writer(value)
+            if value.HasField("tensor"):
                 plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(value.tag, "")
                 self._plugins[value.tag] = plugin
                 if plugin == "scalars":
                     row["values"][value.tag] = _to_number(value.tensor)
                 elif value.tag in CONFIG_TAGS and value.tensor.string_val:
-                    row["config"] = _to_config(value.tensor.string_val[0])
+                    row["config"] = settings.of_logger(value.tensor.string_val[0])
         return row
 
 
@@ -243,17 +282,6 @@ def _to_number(tensor: Any) -> float:
     from tensorboard.util.tensor_util import make_ndarray
 
     return float(make_ndarray(tensor).item())
-
-
-def _to_config(shown: bytes) -> dict[str, Any] | None:
-    """The user's own text may have the same tag, so only a config's exact layout counts."""
-    with suppress(ValueError):
-        if shown.startswith(b"<pre>"):
-            text = html.unescape(shown.decode().removeprefix("<pre>").removesuffix("</pre>"))
-            values = json.loads(text)
-            if type(values) is dict and text == json.dumps(values, indent=2, ensure_ascii=False):
-                return values
-    return None
 
 
 def _no_run_in(directory: str) -> Exception:
@@ -271,4 +299,5 @@ def _no_run_in(directory: str) -> Exception:
         return ValueError(f"{shown} has no event files")
     named = ", ".join(sorted(runs)[:_RUNS_NAMED])
     more = f" and {len(runs) - _RUNS_NAMED} more" if len(runs) > _RUNS_NAMED else ""
-    return ValueError(f"{shown} has no event files of its own: give a run in it ({named}{more})")
+    fix = f"give a run in it ({named}{more}), or use read_runs"
+    return ValueError(f"{shown} has no event files of its own: {fix}")
