@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from asynclog.replaying import replay
     from asynclog.replaying.session import ReplayReport
     from asynclog.sinks.reading import read_config, read_jsonl, read_table
+    from asynclog.sinks.runs import read_runs
     from asynclog.summary_writer import SummaryWriter
     from asynclog.syncs import find_syncs
     from asynclog.syncs.report import SyncReport, Wait
@@ -39,6 +40,7 @@ __all__ = [
     "find_syncs",
     "read_config",
     "read_jsonl",
+    "read_runs",
     "read_table",
     "replay",
     "restore_logger",
@@ -66,6 +68,7 @@ _HOMES = {
     "find_syncs": "syncs",
     "read_config": "sinks.reading",
     "read_jsonl": "sinks.reading",
+    "read_runs": "sinks.runs",
     "read_table": "sinks.reading",
     "replay": "replaying",
     "restore_logger": "logger",

@@ -181,6 +181,10 @@ def as_json(value: Any) -> Any:
     return value
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def read_rows(
     path: str | os.PathLike[str],
     check: Callable[[dict[str, Any]], None] = lambda row: None,
