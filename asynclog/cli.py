@@ -1,6 +1,7 @@
 """This is the `asynclog` command. It imports torch only when it has a script to run."""
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -23,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     _add_syncs(commands)
     _add_replay(commands)
+    _add_compare(commands)
     options = parser.parse_args(arguments)
     return options.run(options)
 
@@ -87,6 +89,51 @@ def _add_replay(commands: Any) -> None:
     mlflow.add_argument("--tracking-uri", metavar="URI", help="the server or the store")
     mlflow.add_argument("--experiment", metavar="NAME", help="for a new run")
     replay.set_defaults(run=_run_replay)
+
+
+def _add_compare(commands: Any) -> None:
+    compare = commands.add_parser(
+        "compare",
+        prog="asynclog compare",
+        help="list runs with the settings that differ, and how a metric went",
+        description="Print a row for each run: the settings that differ between the runs, and a "
+        "metric's last, lowest and highest value with their steps.",
+    )
+    compare.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a folder of runs, a run, or a glob"
+    )
+    compare.add_argument("--metric", required=True, metavar="NAME", help="such as val/loss")
+    compare.add_argument("--json", action="store_true", help="print the rows as a JSON list")
+    compare.add_argument("--plot", metavar="FILE", help="draw the curves to a .png, .svg or .pdf")
+    compare.set_defaults(run=_run_compare)
+
+
+def _run_compare(options: argparse.Namespace) -> int:
+    from asynclog.comparing import Comparison, import_matplotlib
+    from asynclog.runtime import terminal
+    from asynclog.sinks.jsonl_rows import as_json
+
+    errors = []
+    # Warnings wait for the end, where they neither disturb the progress bar nor scroll away.
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            if options.plot:
+                import_matplotlib()  # before the reading, which may take minutes
+            comparison = Comparison(options.paths, options.metric)
+            if options.json:
+                terminal.write(json.dumps(as_json(comparison.rows), indent=2), sys.stdout)
+            else:
+                terminal.write(comparison.table(sys.stdout), sys.stdout)
+            if options.plot:
+                comparison.plot(options.plot)
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        except (ImportError, OSError, ValueError) as error:
+            errors.append(error)
+    for message in [*(each.message for each in caught), *errors]:
+        text = terminal.printable(str(message).removeprefix("asynclog: "))
+        terminal.write(f"asynclog: {text}", sys.stderr)
+    return 1 if errors else 0
 
 
 def _run_replay(options: argparse.Namespace) -> int:
