@@ -29,6 +29,8 @@ PARTS = {
     "torchrun": ("shared_gpu:run", "Step time under torchrun"),
     "ranks": ("ranks:run", "Simulated ranks"),
     "reading": ("reading:run", "Reading 100 MB of JSON Lines"),
+    "runs": ("reading:sweeps", "Reading a folder of runs, beside other readers"),
+    "compare": ("reading:compare", "`asynclog compare --plot` on 100 runs of 100,000 steps"),
     "long-watch": ("long_watch:run", "The files of 100,000 watched steps of GPT-2, read back"),
 }
 DEFAULT_PARTS = [
