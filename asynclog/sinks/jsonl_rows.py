@@ -194,7 +194,7 @@ def read_rows(
 
     `check` may raise ValueError, which gets the line's number. `note_torn` is given that number.
     """
-    number, has_rows, is_ours = 1, False, False
+    number, found_step, is_ours = 1, False, False
     stepless, first_stepless = 0, 0  # the count of flat rows with no step, and the first one's line
     their_keys: dict[str, Any] = {}
     try:
@@ -206,25 +206,28 @@ def read_rows(
                 if type(row) is not dict:
                     raise ValueError(f"it is {row!r:.60}, which is not an object")
                 if is_ours or (type(row.get("values")) is dict and "step" in row):
-                    is_ours = is_ours or not has_rows  # the first row binds the others
-                elif flat := _from_flat(row):
-                    row = flat
+                    is_ours = is_ours or not found_step  # the first row binds the others
+                elif "step" in (converted := _from_flat(row)):
+                    row = converted
+                elif "config" in converted:
+                    yield converted | {"step": 0, "values": {}}
+                    continue
                 else:
                     stepless, first_stepless = stepless + 1, first_stepless or number
-                    their_keys |= {} if has_rows else dict.fromkeys(row)
+                    their_keys |= {} if found_step else dict.fromkeys(row)
                     continue
-                has_rows = True
+                found_step = True
                 _check_row(row)
                 check(row)
                 yield row
-            if stepless >= _ROWS_SEARCHED and not has_rows:
+            if stepless >= _ROWS_SEARCHED and not found_step:
                 break
             number += 1
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{os.fspath(path)}, line {number}: {error}") from None
     if stepless:
         lack = 'no "step", "global_step" or "_step"'
-        if not has_rows:
+        if not found_step:
             raise ValueError(f"{os.fspath(path)} has {lack}: its keys are {listed(their_keys)}")
         warn(
             f"{printable(os.fspath(path))} has {lack} in {stepless:,} of its rows, first on line "
@@ -232,17 +235,14 @@ def read_rows(
         )
 
 
-def _from_flat(flat: dict[str, Any]) -> dict[str, Any] | None:
-    """Make a row of ours from one such as `{"step": 3, "loss": 0.5}`. None means it has no step."""
+def _from_flat(flat: dict[str, Any]) -> dict[str, Any]:
+    """Make a row of ours from one such as `{"step": 3, "loss": 0.5}`. It may lack a step."""
     row: dict[str, Any] = {RUN: 0}
     if type(flat.get("config")) is dict:
         row["config"] = flat.pop("config")
-    if key := next((key for key in _STEP_KEYS if flat.get(key) is not None), None):
-        row["step"] = flat.pop(key)
-    elif "config" in row:
-        return row | {"step": 0, "values": {}}
-    else:
-        return None
+    if not (key := next((key for key in _STEP_KEYS if flat.get(key) is not None), None)):
+        return row
+    row["step"] = flat.pop(key)
     for key in _TIME_KEYS:
         if type(flat.get(key)) in (float, int) and _FIRST_TIME <= flat[key] < LAST_TIME:
             row.setdefault("time", flat.pop(key))

@@ -67,7 +67,9 @@ def test_rows_with_no_step_are_counted_in_a_warning():
 
 @pytest.mark.parametrize("read", [read_table, read_config, read_jsonl, lambda x: replay(x, "run")])
 def test_a_file_with_no_step_names_its_keys(read):
-    path = Path(write_log([{"iter": 1, "loss": 2}] + [{"iter": 2, "\x1b": 3}] * 2000))
+    path = Path(
+        write_log([{"config": {}}, {"iter": 1, "loss": 2}] + [{"iter": 2, "\x1b": 3}] * 2000)
+    )
     path.write_text(path.read_text() + "a data set is not read this far\n")
     with pytest.raises(ValueError, match=r"no \"step\", .* keys are 'iter', 'loss', '\\x1b'$"):
         read(path)
