@@ -155,7 +155,7 @@ def is_being_exported() -> bool:
 
 
 _is_tracing: Callable[[], bool] = vars(torch.jit)["is_tracing"]
-is_tracing: Callable[[], bool] = torch._C._is_tracing  # quicker, but not for compiled code
+is_eager_code_traced: Callable[[], bool] = torch._C._is_tracing  # quicker
 
 
 def was_compiled(parameter: torch.Tensor) -> bool:

@@ -39,7 +39,7 @@ class Kernel:
         self._describe: Describe = describe_in_python
         # Adds a tensor to the row at an address, and returns its size as `launch` does. It returns
         # None where that is not quick and safe. Any thread may call it, on any stream.
-        self.add_one: Callable[[Tensor, int], bytes | None] = lambda tensor, row: None
+        self.add_one: Callable[[Tensor, int], bytes | None] | None = None
         if extension.is_in_use():
             direct = DirectLaunch.of(module.context, module.functions[_KERNELS[0]])
             target = struct.pack("7Pq", *direct, stream, module.index)

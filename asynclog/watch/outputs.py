@@ -19,8 +19,8 @@ from asynclog.device.torch_private import (
     forward_hooks_of,
     is_being_exported,
     is_dtensor,
+    is_eager_code_traced,
     is_in_backward,
-    is_tracing,
     without_dispatch_modes,
 )
 from asynclog.watch.context import Context
@@ -90,8 +90,13 @@ class Outputs:
         """Do what `see` does, if this only continues an eager forward pass. Tell whether it did.
 
         A block pushes this code out of the processor's caches, so each call in it costs 1 to 2 µs.
+        It runs no torch op and takes no fake tensor, so an export or a dispatch mode needs no test.
         """
-        if not (self.is_wanted and self._context.is_open) or is_in_backward() or is_tracing():
+        if (
+            not (self.is_wanted and self._context.is_open)
+            or is_in_backward()
+            or is_eager_code_traced()
+        ):
             return False
         if type(output) is not Tensor and (output := _first_float(output)) is None:
             return False

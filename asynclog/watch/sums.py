@@ -118,14 +118,18 @@ class Sums:
     def add_next(self, layer: LayerNumbers, tensor: Tensor) -> bool:
         """Measure one tensor in the row after the last, by a single call. Tell whether it did."""
         table, first, layers, sizes = self.parts[-1]
+        if table.kernel is None or table.kernel.add_one is None:
+            return False
         with self._tables.lock:
-            if (row := first + len(layers)) != table.used or row == table.rows or not table.kernel:
+            if (row := first + len(layers)) != table.used or row == table.rows:
                 return False
-            table.used += 1
-        if size := table.kernel.add_one(tensor, table.address + row * ROW_BYTES):
-            layers += layer  # no calls, so Ctrl-C cannot come between these two
-            sizes += size
-        return size is not None
+            table.used = row + 1  # first, or Ctrl-C could leave a written row for the next tensor
+            if (size := table.kernel.add_one(tensor, table.address + row * ROW_BYTES)) is None:
+                table.used = row
+                return False
+        layers += layer  # no calls, so Ctrl-C cannot come between these two
+        sizes += size
+        return True
 
     def add(self, pieces: Sequence[Piece]) -> None:
         groups: dict[tuple[int, torch.dtype], list[Piece]] = defaultdict(list)
@@ -152,7 +156,10 @@ class Sums:
         # A piece's memory is checked already, wherever it lies.
         rows, left = self._launch(gpu, array("q", layers), tensors, lowest_address=1)
         if rows is None or left:
-            wanted = Wanted(*(f"{self.source}_{x}" in tables.statistics for x in ("max", "zeros")))
+            wanted = Wanted(
+                largest=f"{self.source}_max" in tables.statistics,
+                nonzero=f"{self.source}_zeros" in tables.statistics,
+            )
             without_derivatives(
                 lambda: self.add_rows(layers, sizes, torch_ops.rows_of(tensors, wanted))
             )

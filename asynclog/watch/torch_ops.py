@@ -15,8 +15,9 @@ from asynclog.capture.validation import contiguous_in_any_order
 from asynclog.device import devices
 from asynclog.device.torch_private import divide_each, norm_of_each
 
-# A tensor's sums form a row with these columns. An element that is not finite is counted in one of
-# the last three. If that is NONZERO, then SQUARES and LARGEST show it. Otherwise they mean nothing.
+# A tensor's sums form a row with these columns. If NANS or INFINITIES is above 0, the first three
+# mean nothing. Torch ops on a device leave those two at 0: a bad element then counts as NONZERO,
+# and makes SQUARES and LARGEST NaN or inf.
 COLUMNS = SQUARES, SCALED_SQUARES, LARGEST, NONZERO, NANS, INFINITIES = range(6)
 # Elements are divided by this for SCALED_SQUARES, which is used if SQUARES has overflowed.
 DIVISORS = {torch.float64: 2.0**600, torch.float32: 2.0**90}
@@ -77,7 +78,8 @@ def _rows_of_small(tensors: list[Tensor], most: int, wanted: Wanted) -> Tensor:
     # A device cannot be asked which tensors are bad, and counting in all would double the cost.
     if devices.is_host(rows):
         for at in largest.isfinite().logical_not().nonzero().flatten().tolist():
-            rows[at] = fused_row_of(tensors[at])
+            nans, infinities = (x(tensors[at]).count_nonzero() for x in (torch.isnan, torch.isinf))
+            rows[at, NONZERO:] += torch.stack([-nans - infinities, nans, infinities])
     return rows
 
 

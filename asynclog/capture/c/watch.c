@@ -2,11 +2,12 @@
 // ../../watch/kernel.py does. For a single tensor, it also launches the kernel.
 #include "extension.h"
 
+#include <stddef.h>
+
 // As in ../../watch/sums.cu.
 #define THREADS 256
 #define CHUNK 32768
 #define MOST_TENSORS 168
-#define HEADER_BYTES 16
 typedef struct {
     uint64_t address;
     int64_t size;
@@ -16,6 +17,7 @@ typedef struct {
     uint64_t rows, count;
     Described tensors[MOST_TENSORS];
 } Arguments;
+#define HEADER_BYTES ((Py_ssize_t)offsetof(Arguments, tensors))
 enum { FLOAT32, FLOAT16, BFLOAT16, OTHER_TYPE };
 #define ABSENT -1  // as a size
 
