@@ -15,7 +15,8 @@ from asynclog.sinks.jsonl_rows import RUN, as_json
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard import records, settings
 from asynclog.sinks.tensorboard.files import OWN_SUFFIX, absolute, is_remote
-from asynclog.sinks.tensorboard.records import CONFIG_TAGS, Scalars
+from asynclog.sinks.tensorboard.records import CONFIG_TAGS
+from asynclog.sinks.tensorboard.scalars import Scalars, gather_scalars
 
 _HEADER_BYTES, _FRAME_BYTES = 12, 16  # before an event, and on both sides of it
 _LARGE_BYTES = 16 * 2**20
@@ -46,7 +47,7 @@ class EventFile:
         from tensorboard.compat.proto.event_pb2 import Event
 
         for block in self._blocks():
-            for data in records.gather_scalars(block) if gather else block:
+            for data in gather_scalars(block) if gather else block:
                 if isinstance(data, Scalars):
                     yield data, b""
                     continue
