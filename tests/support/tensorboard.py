@@ -46,6 +46,20 @@ class Server:
         points = {tag: self.get("data/plugin/scalars/scalars", run=run, tag=tag) for tag in tags}
         return {tag: [(step, value) for _, step, value in rows] for tag, rows in points.items()}
 
+    def hparams(self, sorted_by=None):
+        """The HParams tab's rows: each run's settings, and its last value of each metric."""
+        request = {"allowedStatuses": ["STATUS_UNKNOWN", "STATUS_SUCCESS"], "sliceSize": 100}
+        if sorted_by:
+            request["colParams"] = [{"hparam": sorted_by, "order": "ORDER_DESC"}]
+        reply = self.get("data/plugin/hparams/session_groups", request=json.dumps(request))
+        return {
+            row["name"]: (
+                row["hparams"],
+                {x["name"]["tag"]: x["value"] for x in row["metricValues"]},
+            )
+            for row in reply["sessionGroups"]
+        }
+
     def shows(self, expected, run="."):
         """Whether it comes to show exactly these points for these tags."""
         return eventually(lambda: expected.items() <= self.scalars(run).items())

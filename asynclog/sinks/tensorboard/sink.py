@@ -13,7 +13,7 @@ import numpy as np
 from asynclog.core.batch import Batch, Item
 from asynclog.core.entries import Indices, run_bounds
 from asynclog.core.exact import MAX_X_VALUE
-from asynclog.core.media import Media
+from asynclog.core.media import Config, Media
 from asynclog.core.pickling import pickled_by_arguments
 from asynclog.errors import Gone
 from asynclog.sinks import paths
@@ -33,7 +33,7 @@ from asynclog.sinks.base import (
 from asynclog.sinks.binding import current_binding
 from asynclog.sinks.guard import _lock_of, guarded
 from asynclog.sinks.paths import without_passwords
-from asynclog.sinks.tensorboard import records
+from asynclog.sinks.tensorboard import hparams, records
 from asynclog.sinks.tensorboard.files import EventFiles, RemoteFiles, absolute, is_remote
 from asynclog.sinks.tensorboard.given import GivenWriter, directory_of
 from asynclog.sinks.tensorboard.records import ConfigTag
@@ -113,6 +113,7 @@ class TensorBoard(BuiltInSink):
         self._only_globs = check_only(only)
         self._encoder = records.ScalarEncoder()
         self._output: EventFiles | RemoteFiles | GivenWriter | None = None
+        self._settings: dict[str, Any] = {}  # those that the HParams tab has yet to get
         self._opened_at: str | None = None  # `directory`, absolute
         self._writer: Any = target if is_summary_writer(target) else None
         if self._writer is not None:
@@ -154,6 +155,7 @@ class TensorBoard(BuiltInSink):
         # `@guarded` runs this generator to its end before the call returns.
         self._config_tag.note(batch)
         self._axis_check.note(batch)
+        self._write_hparams()
         if isinstance(self._output, GivenWriter) and self._output.overrides_add_scalar():
             yield from self._output.add_scalars(batch)
         else:
@@ -162,8 +164,11 @@ class TensorBoard(BuiltInSink):
     def write_media(self, media: Media) -> None:
         if data := records.encode_media(self._config_tag.tagged(media)):
             self._append(data, media)
+        if isinstance(media.content, Config):
+            self._settings |= media.content.values
 
     def flush(self) -> None:
+        self._write_hparams()
         if isinstance(self._output, GivenWriter | RemoteFiles):
             self._output.flush()
 
@@ -179,6 +184,14 @@ class TensorBoard(BuiltInSink):
         with suppress(OSError):  # the working directory may be gone
             directory = absolute(directory)
         return [directory + "/" * paths.has_jsonl_suffix(directory)]
+
+    def _write_hparams(self) -> None:
+        """TensorBoard shows only a directory's first settings. So ours wait for a point or a flush,
+        which lets several configs merge, and lets a framework write its own first.
+        """
+        if self._settings:
+            self._append(hparams.encode(Config(self._settings)))
+            self._settings = {}
 
     def _open_files(self, context: SinkContext) -> bool:
         """Return whether the directory already holds a run."""
