@@ -46,3 +46,6 @@ SIGTERM_TOTAL_S = 15.0
 SIGTERM_LEAST_S = 3.0
 RANK_TIMEOUT_S = 20.0
 SUMMARY_TIMEOUT_S = 300.0
+# A GPU is reported as hung once a value has waited this long, and for this many usual steps.
+GPU_HANG_S = 120.0
+GPU_HANG_STEPS = 10

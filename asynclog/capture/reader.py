@@ -5,9 +5,11 @@ tag before it is queued. The reader keeps those apart from the logged values, fo
 """
 
 import math
+import struct
 import time
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from asynclog.capture.records import (
     POSITION,
     ROW,
     SPAN_ID,
+    STEP,
     Record,
     to_entries,
     to_rows,
@@ -29,6 +32,13 @@ from asynclog.device.ring import Ring
 from asynclog.runtime.diagnostics import Diagnostics
 
 _PATIENCE_S = 2.0  # with a device whose queries fail
+
+
+class Unfinished(NamedTuple):
+    """Identifies a queued call that the device has not finished."""
+
+    position: int
+    step: int | None
 
 
 class _Taken:
@@ -50,6 +60,7 @@ class QueueReader:
         self.lost = 0  # calls that the device never finished
         self.lost_from_spans: set[int] = set()  # their span ids; the worker empties it
         self.tagged: Tagged = {}  # until each tag's task removes its numbers
+        self.unfinished: Unfinished | None = None  # the call that the last `take` stopped at
         self.skip_unfinished = False  # `close` has run out of time
         self._failing_since = math.inf
         self._items, self._urgent = queue.items, queue.urgent
@@ -95,7 +106,9 @@ class QueueReader:
                 is_done = self._take_task(item, taken, skips)
             if not is_done:
                 items.appendleft(item)
+                self.unfinished = _identify(item)
                 return False
+        self.unfinished = None
         return True
 
     def _take_record(self, record: Record, taken: _Taken, skips: bool) -> bool:
@@ -176,3 +189,11 @@ class QueueReader:
             "device", f"the device has failed ({reason}); the values that it finished are written"
         )
         return True
+
+
+def _identify(item: Record | PackedRecords | Task) -> Unfinished:
+    if isinstance(item, tuple):
+        return Unfinished(item[POSITION], item[STEP])
+    if isinstance(item, PackedRecords):  # its first `Call`, as in c/extension.h
+        return Unfinished(*struct.unpack_from("2q", item))
+    return Unfinished(item.position, getattr(item, "step", None))

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from asynclog.core.exact import as_x_values
 from asynclog.core.pickling import pickled_with
 
+# The names of the logger's own notices.
+GPU_HANG, GPU_RECOVERED = "asynclog/gpu_hang", "asynclog/gpu_recovered"
+
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
@@ -77,6 +80,11 @@ class Media:
     total: float | None = None  # as a batch's `totals` and `axis`
     axis: str | None = None
     is_automatic: bool = False  # the user did not log it, so a sink skips it without a warning
+
+    @property
+    def is_notice(self) -> bool:
+        """Whether it is the logger's own live text about the device. A replayed one is not."""
+        return self.is_automatic and self.name in (GPU_HANG, GPU_RECOVERED)
 
     @property
     def x_value(self) -> int:

@@ -162,6 +162,7 @@ class Pipeline:
             self.unused_options.other_names,
             diagnostics,
         )
+        self.hangs = self._worker.hangs
         self.barriers = Barriers(
             self._queue,
             self.reader,
@@ -185,6 +186,10 @@ class Pipeline:
     def highest_step(self) -> int:
         """This is the highest step that the worker has taken from this rank."""
         return self._worker.highest_step
+
+    def note_step(self, step: int) -> None:
+        """A task calls this on the worker's thread, if only its content shows its step."""
+        self._worker.note_step(step)
 
     def stats(self) -> dict[str, SinkStats]:
         if self.state is State.ORPHANED:

@@ -29,6 +29,7 @@ from asynclog.core.media import Media
 from asynclog.core.names import Names
 from asynclog.core.tasks import Barrier, Count, Start, SummaryRequest, Task, TotalsRequest
 from asynclog.distributed.base import Ranks
+from asynclog.engine.hangs import HangDetector
 from asynclog.limits import TICK_S
 from asynclog.points.assembler import Extra, Watched
 from asynclog.points.dispatcher import Dispatcher
@@ -60,6 +61,7 @@ class Worker:
         self.thread = BackgroundThread("worker")
         self.failed = False  # at least once, and so values may be missing
         self.highest_step = NO_STEP  # of all that this rank has logged
+        self.hangs = HangDetector(reader, dispatcher, diagnostics, ranks.rank)
         self._queue = queue
         self._reader = reader
         self._step_clock = step_clock
@@ -93,7 +95,7 @@ class Worker:
     def send_media(self, media: Media, position: int, nonfinite: float | None = None) -> None:
         self._media.append((position, media))
         if has_steps(media):
-            self._note_step(media.step)
+            self.note_step(media.step)
         if nonfinite is not None:
             self._nonfinite_media.append((media.name, media.step, nonfinite))
 
@@ -122,7 +124,7 @@ class Worker:
             self._ranks.summarize(request)
             if request.step is not None:
                 self._ended.append(request)
-                self._note_step(request.step)
+                self.note_step(request.step)
 
     def reach_barrier(self, barrier: Barrier) -> None:
         self._barriers.append(barrier)
@@ -136,7 +138,7 @@ class Worker:
         self._monitor.restart()
         self._dispatcher.restart(start)
 
-    def _note_step(self, step: int) -> None:
+    def note_step(self, step: int) -> None:
         self.highest_step = max(self.highest_step, step)
         self._diagnostics.warn_held()
 
@@ -170,7 +172,7 @@ class Worker:
             entries = self._counts.merge_into(entries)
             points = self._aggregate(entries) if len(entries) else entries
             if len(points):
-                self._note_step(int(points["step"].max()))
+                self.note_step(int(points["step"].max()))
         except Exception as error:
             self._report_failure(error)
             self._summaries.mark_incomplete()
@@ -180,6 +182,7 @@ class Worker:
         self._run(tasks)
         try:
             settled = self._send(points)
+            self.hangs.check(self.highest_step)
         except Exception as error:
             self._report_failure(error)
             settled = True
@@ -244,7 +247,7 @@ class Worker:
         watched = self._observe(layers, barriers)
         for _, item in watched:
             if isinstance(item, Batch):
-                self._note_step(int(item.steps.max()))
+                self.note_step(int(item.steps.max()))
         self._other_names.update(x.name for _, x in (*watched, *extras) if isinstance(x, Media))
         self._dispatcher.push(points, extras, watched, barriers, None if alone else own)
         return settled

@@ -221,7 +221,9 @@ class _BarValues:
         tensors = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
         if not tensors:
             return dict(metrics)
-        self._logger = self._logger or AsyncLogger(None, on_nonfinite="ignore", catch_sigterm=False)
+        if self._logger is None:
+            self._logger = AsyncLogger(None, on_nonfinite="ignore", catch_sigterm=False)
+            self._logger._pipeline.hangs.is_enabled = False  # its steps are not the trainer's
         self._logger.log(tensors)
         latest = self._logger.latest
         return {

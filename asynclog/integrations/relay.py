@@ -39,7 +39,7 @@ from asynclog.sinks.binding import current_binding
 from asynclog.sinks.foreign import Caller, destination_of, wandb_run_of
 from asynclog.sinks.tensorboard import is_summary_writer
 from asynclog.sinks.tracker import replay_arguments
-from asynclog.sinks.wandb import hooks
+from asynclog.sinks.wandb import hooks, runs
 
 _LAST_WAIT_S = 0.5  # for `close`, once a flush has reached its deadline
 
@@ -62,7 +62,7 @@ class Relay:
         self._step = -1  # the worker's: that of the last call, for saving a call that gives none
         self._undo: list[hooks.Undo] = []
         named_sink = type(type(tracker).__name__, (_Sink,), {})  # warnings use its class's name
-        self._sink: _Sink = named_sink(replay_arguments(tracker))
+        self._sink: _Sink = named_sink(replay_arguments(tracker), wandb_run_of(tracker))
         self._pipeline = Pipeline(
             [self._sink], Options(every=UNMERGED, is_proxy=True, serves_children=False)
         )
@@ -172,6 +172,7 @@ class Relay:
             last_step = self._step
             with suppress(TypeError, ValueError):
                 self._step = arguments.step_after(last_step)
+            pipeline.note_step(self._step)
             method = partial(self._call_inside, function)
             return _TrackerCall(method, arguments, caller, sequence, last_step)
 
@@ -235,12 +236,13 @@ class _TrackerCall(DeferredCall):
 class _Sink(BuiltInSink):
     """Any thread may read its fields, and one at a time may make the failed calls."""
 
-    def __init__(self, replay_to: list[str]) -> None:
+    def __init__(self, replay_to: list[str], run: Any) -> None:
         self.last_done = 0  # the sequence number of the last call that was made or has failed
         self.has_failed = False
         self.failed: deque[Media] = deque()  # the call that failed here, and those behind it
         self._raised: list[Media] = []  # those that failed for their caller too
         self._replay_to = replay_to
+        self._run = run  # wandb's, if the tracker has one
 
     def open(self, context: SinkContext) -> None:
         self._warn_once = context.warn_once
@@ -249,6 +251,10 @@ class _Sink(BuiltInSink):
         """No batch comes, as each call holds its own numbers."""
 
     def write_media(self, media: Media) -> None:
+        if media.is_notice:  # the tracker gets no call that the loop did not make
+            if self._run is not None:
+                runs.alert_if_notice(self._run, media)
+            return
         call = cast(_TrackerCall, media.content)
         if not self.has_failed:
             try:

@@ -101,7 +101,7 @@ class Gate:
     """
 
     def __init__(self, axis: Axis) -> None:
-        self._axis = axis
+        self.axis = axis
         self._held: list[tuple[Item, float]] = []  # with the time when each came
         self._highest_step = NO_STEP
 
@@ -111,7 +111,7 @@ class Gate:
 
     def push(self, items: Sequence[Item], tick: Tick) -> list[Item]:
         """Return the items that are due, with their totals."""
-        axis = self._axis
+        axis = self.axis
         waiting = self._held + [(item, tick.now) for item in items]
         loop_step = axis.loop_step
         if axis.last_step == NO_STEP:  # it may never be counted, and the loop may log only media

@@ -9,6 +9,7 @@ import numpy as np
 from asynclog.core.batch import Batch, Item, steps_of
 from asynclog.core.entries import Entries
 from asynclog.core.locks import Flag
+from asynclog.core.media import Media
 from asynclog.core.names import Names
 from asynclog.core.state import CloseReason
 from asynclog.core.tasks import FRESH, Barrier, Start
@@ -25,10 +26,13 @@ from asynclog.sinks.base import Globs
 class View:
     """Gives one sink its part of a stream, on its axis. The worker owns it."""
 
-    def __init__(self, outbox: Outbox, names: Names, every: int, axis: str | None) -> None:
+    def __init__(
+        self, outbox: Outbox, names: Names, start: Start, every: int, axis: str | None
+    ) -> None:
         """`every` and `axis` are the logger's."""
         self._outbox = outbox
         self._names = names
+        self._first_step = start.step or 0
         self._defaults = every, axis
         self._sink_count = len(outbox.binding.sinks)
         self.options = outbox.binding.options(every, axis)
@@ -37,6 +41,7 @@ class View:
         # If the sink's steps only rise:
         self._step_order = StepOrder()  # holds the watches' items
         self._highest_step = 0  # of all items so far
+        self._sent_step = 0  # of those that have passed the gate
 
     @property
     def is_holding(self) -> bool:
@@ -59,7 +64,17 @@ class View:
             in_order = self._step_order.push([(0, item) for item in watched], stream, tick)
             watched = [self._at_highest_step(item) for _, item in in_order]
         items = self.options.select(items) + watched
-        self._outbox.put(items if self.gate is None else self.gate.push(items, tick))
+        items = items if self.gate is None else self.gate.push(items, tick)
+        if self.options.steps_only_rise:
+            self._sent_step = max([self._sent_step, *(int(steps_of(x).max()) for x in items)])
+        self._outbox.put(items)
+
+    def announce(self, notice: Media) -> None:
+        """If the sink's steps only rise, any step but its last could make it refuse something."""
+        step = self._sent_step if self.options.steps_only_rise else notice.step
+        notice = replace(notice, step=max(step, self._first_step))
+        item = notice if self.gate is None else self.gate.axis.with_totals(notice)
+        self._outbox.put(self.options.select([item]))
 
     def _downsample(self, tick: Tick) -> list[Item]:
         for scope, _ in tick.watched:
@@ -163,6 +178,11 @@ class Dispatcher:
             for view in views:
                 view.push(items, stream, tick)
 
+    def announce(self, notice: Media) -> None:
+        """Send a notice at once, ahead of all that is held."""
+        for view in self._views:
+            view.announce(notice)
+
     def flush(self, close_reason: CloseReason | None) -> list[Flag]:
         """Have each sink flushed and, given a reason, closed. Return an event for each sink."""
         methods = ["flush"]
@@ -180,7 +200,7 @@ class Dispatcher:
         self._windows = windows  # by `every`
         self._axes: dict[str, Axis] = {}  # by counter
         self._streams: dict[Stream, list[View]] = {}
-        self._views = [View(each, self._names, *self._defaults) for each in self._outboxes]
+        self._views = [View(each, self._names, start, *self._defaults) for each in self._outboxes]
         for view in self._views:
             every, counter = view.options.every, view.options.axis
             if every not in windows:

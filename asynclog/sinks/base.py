@@ -195,11 +195,12 @@ def check_only(only: Only) -> Globs | None:
 
 
 def select(item: AnyItem, globs: Globs | None) -> AnyItem | None:
-    """Return the part of the item whose names match, or None. A config always passes."""
+    """Return the part of the item whose names match, or None. Configs and notices pass."""
     if globs is None:
         return item
     if isinstance(item, Media):
-        return item if isinstance(item.content, Config) or matches(item.name, globs) else None
+        always = isinstance(item.content, Config) or item.is_notice
+        return item if always or matches(item.name, globs) else None
     is_taken = np.bincount(item.ids).astype(bool)  # by id: first, whether the batch has it
     ids = is_taken.nonzero()[0]
     is_taken[ids] = [matches(item.names[id], globs) for id in ids.tolist()]

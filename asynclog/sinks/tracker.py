@@ -137,7 +137,8 @@ class Tracker(BuiltInSink):
         content, destination = media.content, destination_of(self.tracker)
         if isinstance(content, Config):
             self._write_config(content)
-        elif wandb_run_of(self.tracker) is not None:
+        elif (run := wandb_run_of(self.tracker)) is not None:
+            runs.alert_if_notice(run, media)
             with safe_file_names():
                 self._log({media.name: as_wandb_object(content)}, media.x_value)
         elif is_summary_writer(destination) and (data := records.encode_media(media)):

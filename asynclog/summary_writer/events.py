@@ -160,7 +160,11 @@ class _Sink(BuiltInSink):
         self.files[0].publish()
 
     def write_media(self, media: Media) -> None:
-        cast(_Write, media.content).run(media)
+        if media.is_notice:
+            self.files[0].append(records.encode_media(media), media)
+            self.files[0].publish()
+        else:
+            cast(_Write, media.content).run(media)
 
     def flush(self) -> None:
         for file in list(self.files):

@@ -65,6 +65,7 @@ class OpenRun:
         if media.axis is not None and media.total is not None:
             values[media.axis] = plain_total(media.total)
         with self.unconfirmed.watching():
+            runs.alert_if_notice(self.run, media)
             self._prepare([name], media.axis)
             try:
                 with safe_file_names():

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from asynclog.core.media import GPU_HANG, Media, Text
 from asynclog.core.state import Outcome
 from asynclog.errors import Gone, needs_extra
 from asynclog.limits import STALL_S
@@ -73,6 +74,15 @@ def finish(run: Any, outcome: Outcome | None) -> None:
     except Exception as error:
         raise Gone(f"wandb could not finish the run ({error!r})") from error
     check_upload(run)
+
+
+def alert_if_notice(run: Any, media: Media) -> None:
+    """wandb itself leaves out repeats of a title within a minute, as from a retry or two sinks."""
+    if media.is_notice and isinstance(media.content, Text) and not hooks.is_finished(run):
+        title, level = (
+            ("GPU hang", "ERROR") if media.name == GPU_HANG else ("GPU recovered", "INFO")
+        )
+        run.alert(title, media.content.text, level)
 
 
 def check_upload(run: Any) -> None:
