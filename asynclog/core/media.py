@@ -82,11 +82,6 @@ class Media:
     is_automatic: bool = False  # the user did not log it, so a sink skips it without a warning
 
     @property
-    def is_notice(self) -> bool:
-        """Whether it is the logger's own live text about the device. A replayed one is not."""
-        return self.is_automatic and self.name in (GPU_HANG, GPU_RECOVERED)
-
-    @property
     def x_value(self) -> int:
         """The step or, with an axis, the total as a whole number."""
         return self.step if self.total is None else int(as_x_values(self.total))
@@ -100,3 +95,8 @@ def is_wandb_object(value: object) -> bool:
 
 def _is_from_wandb(value: object) -> bool:
     return any(cls.__module__.startswith("wandb.") for cls in type(value).__mro__)
+
+
+def is_notice(media: Media) -> bool:
+    """Tell whether it is the logger's own live text about the device. A replayed one is not."""
+    return media.is_automatic and media.name in (GPU_HANG, GPU_RECOVERED)

@@ -25,7 +25,7 @@ from asynclog.capture.media import Draft
 from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import Number
 from asynclog.core.locks import reentrant_lock
-from asynclog.core.media import Media
+from asynclog.core.media import Media, is_notice
 from asynclog.core.state import CloseReason
 from asynclog.engine.pipeline import Options, Pipeline
 from asynclog.errors import Rejected
@@ -251,7 +251,7 @@ class _Sink(BuiltInSink):
         """No batch comes, as each call holds its own numbers."""
 
     def write_media(self, media: Media) -> None:
-        if media.is_notice:  # the tracker gets no call that the loop did not make
+        if is_notice(media):  # the tracker gets no call that the loop did not make
             if self._run is not None:
                 runs.alert_if_notice(self._run, media)
             return

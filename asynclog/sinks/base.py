@@ -11,7 +11,7 @@ import numpy as np
 
 from asynclog.core.batch import Batch, Item
 from asynclog.core.exact import Number, as_x_values
-from asynclog.core.media import Config, Media
+from asynclog.core.media import Config, Media, is_notice
 from asynclog.core.names import check_name
 from asynclog.core.state import Outcome
 from asynclog.limits import MAX_NAMES
@@ -199,7 +199,7 @@ def select(item: AnyItem, globs: Globs | None) -> AnyItem | None:
     if globs is None:
         return item
     if isinstance(item, Media):
-        always = isinstance(item.content, Config) or item.is_notice
+        always = isinstance(item.content, Config) or is_notice(item)
         return item if always or matches(item.name, globs) else None
     is_taken = np.bincount(item.ids).astype(bool)  # by id: first, whether the batch has it
     ids = is_taken.nonzero()[0]

@@ -20,7 +20,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from asynclog.capture.media import Draft
 from asynclog.capture.torch_compile import uncompiled
 from asynclog.core.batch import Batch, Item
-from asynclog.core.media import Media
+from asynclog.core.media import Media, is_notice
 from asynclog.core.state import CloseReason, State
 from asynclog.engine.pipeline import Options, Pipeline
 from asynclog.errors import AsyncLogError, Rejected
@@ -160,7 +160,7 @@ class _Sink(BuiltInSink):
         self.files[0].publish()
 
     def write_media(self, media: Media) -> None:
-        if media.is_notice:
+        if is_notice(media):
             self.files[0].append(records.encode_media(media), media)
             self.files[0].publish()
         else:

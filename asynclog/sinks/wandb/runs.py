@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from asynclog.core.media import GPU_HANG, Media, Text
+from asynclog.core.media import GPU_HANG, Media, Text, is_notice
 from asynclog.core.state import Outcome
 from asynclog.errors import Gone, needs_extra
 from asynclog.limits import STALL_S
@@ -78,7 +78,7 @@ def finish(run: Any, outcome: Outcome | None) -> None:
 
 def alert_if_notice(run: Any, media: Media) -> None:
     """wandb itself leaves out repeats of a title within a minute, as from a retry or two sinks."""
-    if media.is_notice and isinstance(media.content, Text) and not hooks.is_finished(run):
+    if is_notice(media) and isinstance(media.content, Text) and not hooks.is_finished(run):
         title, level = (
             ("GPU hang", "ERROR") if media.name == GPU_HANG else ("GPU recovered", "INFO")
         )
