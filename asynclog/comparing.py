@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from asynclog.errors import needs_extra
 from asynclog.runtime import terminal
+from asynclog.runtime.diagnostics import warn
 from asynclog.sinks.jsonl_rows import as_text
 from asynclog.sinks.runs import Points, differing, each_run, headings
 
@@ -27,28 +28,34 @@ class Comparison:
         self._metric = metric
         self._curves: list[tuple[dict[str, Any], NDArray[Any], NDArray[Any]]] = []
         metrics: set[str] = set()
+        mixed = []
         for run in each_run(paths, (escape_glob(metric),), progress=True):
             metrics |= run.metrics
             row = {"run": run.name, "settings": run.settings, **dict.fromkeys(_FIGURES)}
             self.rows.append(row)
             if points := run.curves.get(metric):
                 row |= _figures(points)
-                drawn = _drawn(points.values)
-                self._curves.append((row, points.steps[drawn], points.values[drawn]))
+                self._curves.append((row, *_drawn(points)))
+                mixed += [run.name] * bool((np.diff(points.steps) <= 0).any())
         if not self._curves:
             raise ValueError(_unknown(metric, sorted(metrics)))
+        if mixed:
+            warn(
+                f"the steps of {metric!r} repeat or go back in {terminal.listed(mixed)}, so the "
+                "figures there may mix several runs or curves"
+            )
         self._keys = differing([row["settings"] for row in self.rows])
         for row in self.rows:
             row["settings"] = {key: row["settings"].get(key) for key in self._keys}
+        self._cells = {key: _cells([x["settings"][key] for x in self.rows]) for key in self._keys}
 
     def table(self, stream: TextIO | None) -> str:
         lines = [["run", *headings(self._keys, ("run", *_FIGURES)), *_FIGURES]]
         for row in self.rows:
-            settings = [_shown(value) for value in row["settings"].values()]
-            figures = [
-                f"{x:.6g}" if type(x := row[key]) is float else _shown(x) for key in _FIGURES
-            ]
-            lines.append([row["run"], *settings, *figures])
+            settings = [self._shown(key, value) for key, value in row["settings"].items()]
+            figures = [row[key] for key in _FIGURES]
+            texts = ["-" if x is None else f"{x:.6g}" if type(x) is float else x for x in figures]
+            lines.append([row["run"], *settings, *map(str, texts)])
         columns = []
         for cells in zip(*lines, strict=True):
             texts = [terminal.escape(cell, stream) for cell in cells]
@@ -85,8 +92,19 @@ class Comparison:
                 bbox_to_anchor=(1, 1),
             )
             for text, (row, _, _) in zip(legend.get_texts(), self._curves, strict=False):
-                text.set_text(_label(row))
+                text.set_text(self._label(row))
             figure.savefig(path, bbox_inches="tight")
+
+    def _label(self, row: dict[str, Any]) -> str:
+        settings = row["settings"].items()
+        parts = [f"{key}={self._shown(key, x)}" for key, x in settings if x is not None]
+        text = terminal.fit_line(parts, len(parts), _LABEL_WIDTH, None, ", ")
+        name = _shortened(terminal.printable(row["run"]), _CELL_WIDTH)
+        name += f" (ends in {row['last']})" * (not math.isfinite(row["last"]))
+        return f"{name}: {text}" if text else name
+
+    def _shown(self, key: str, value: object) -> str:
+        return "-" if value is None else self._cells[key][as_text(value)]
 
 
 def import_matplotlib() -> Any:
@@ -107,14 +125,18 @@ def _figures(points: Points) -> dict[str, Any]:
     return figures
 
 
-def _drawn(values: NDArray[Any]) -> NDArray[np.intp]:
+def _drawn(points: Points) -> tuple[NDArray[Any], NDArray[Any]]:
     """Choose both ends, and each stretch's lowest and highest point, so that no spike is lost."""
+    steps, _, values = points
     width = math.ceil(len(values) / _PLOTTED_STRETCHES)
     stretches = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
     starts, is_finite = np.arange(0, len(values), width), np.isfinite(stretches)
     lowest = starts + np.where(is_finite, stretches, np.inf).argmin(axis=1)
     highest = starts + np.where(is_finite, stretches, -np.inf).argmax(axis=1)
-    return np.unique([0, *lowest, *highest, len(values) - 1])
+    chosen = np.unique([0, *lowest, *highest, len(values) - 1])
+    steps, values = steps[chosen], values[chosen]
+    gaps = np.flatnonzero(np.diff(steps) < 0) + 1  # no line joins a second run to the first
+    return np.insert(steps, gaps, steps[gaps]), np.insert(values, gaps, np.nan)
 
 
 def _unknown(metric: str, metrics: list[str]) -> str:
@@ -126,15 +148,10 @@ def _unknown(metric: str, metrics: list[str]) -> str:
     return f"no run has the metric {metric!r}: {known}"
 
 
-def _label(row: dict[str, Any]) -> str:
-    settings = [f"{key}={_shown(x)}" for key, x in row["settings"].items() if x is not None]
-    text = terminal.fit_line(settings, len(settings), _LABEL_WIDTH, None, ", ")
-    name = _shortened(terminal.printable(row["run"]), _CELL_WIDTH)
-    return f"{name}: {text}" if text else name
-
-
-def _shown(value: object) -> str:
-    return "-" if value is None else _shortened(as_text(value), _CELL_WIDTH)
+def _cells(values: list[Any]) -> dict[str, str]:
+    """Map a setting's texts to shorter ones, unless that would make two of them alike."""
+    short = {text: _shortened(text, _CELL_WIDTH) for text in map(as_text, values)}
+    return short if len(set(short.values())) == len(short) else {text: text for text in short}
 
 
 def _shortened(text: str, width: int) -> str:

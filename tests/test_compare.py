@@ -52,6 +52,21 @@ def test_the_table(compare):
     ]
 
 
+def test_a_long_setting_is_shortened_only_if_the_runs_still_differ(compare):
+    for name in "ab":
+        save(name, [1], end="x" * 80 + name, middle="y" * 40 + name + "y" * 40)
+    _, end, middle, *_ = compare().out.splitlines()[2].split()
+    assert (len(end), end[-1], middle) == (40, "b", "y" * 40 + "b" + "y" * 40)
+
+
+@pytest.mark.filterwarnings("always::asynclog.AsyncLogWarning")
+def test_a_second_run_in_one_log_and_a_run_that_diverged_are_pointed_out(compare):
+    save("diverged", [1, 0.5, math.nan])
+    write_log([row(step, {"loss": 1}) for step in (0, 1, 2, 0, 1)], "runs/twice.jsonl")
+    assert "go back in 'twice.jsonl', so" in compare("--plot=curves.svg").err
+    assert "diverged.jsonl (ends in nan)" in texts_in("curves.svg")
+
+
 def test_the_json_is_strict_and_has_whole_values(compare):
     save("a", [2, math.nan, 1, 1, math.inf, math.nan], sizes=[1, 2], note="x" * 100)
     save("b", [math.nan])

@@ -53,7 +53,9 @@ def _expand(pattern: str) -> list[str]:
         found = glob.glob(os.path.expanduser(pattern.removeprefix("file://")), recursive=True)
     found = [x if is_remote(x) else Path(absolute(x)).as_posix() for x in found]
     if pattern.endswith("*"):  # it says nothing of the files' kind, so it matches checkpoints too
-        found = [x for x in found if has_jsonl_suffix(x) or not system.isfile(x)]
+        found = [
+            x for x in found if has_jsonl_suffix(x) or is_event_file(x) or not system.isfile(x)
+        ]
     return sorted(found, key=_order)
 
 
@@ -75,7 +77,7 @@ def _runs_in(path: str, seen: set[str]) -> Iterator[list[str]]:
     logs = [file for file in files if has_jsonl_suffix(file) and not _is_hidden(file)]
     if has_events:
         parts += logs if len(logs) == 1 else []
-        seen.update(map(_real, parts))
+        seen.update(map(_real, [*parts, *filter(is_event_file, files)]))
         yield [path, *parts]
     for each in sorted(logs + [x for x in folders if not _is_hidden(x)], key=_order):
         yield from _runs_in(each, seen)

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,8 +10,11 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from asynclog.core.media import Config
+from asynclog.runtime.diagnostics import warn
+from asynclog.runtime.terminal import listed
 from asynclog.sinks.base import Globs, Only, check_only, matches
 from asynclog.sinks.jsonl_rows import NON_FINITE, as_json, as_text
+from asynclog.sinks.paths import has_jsonl_suffix
 from asynclog.sinks.reading import read_log
 from asynclog.sinks.run_search import find_runs, warn_unread
 
@@ -47,7 +49,10 @@ def read_runs(paths: Paths, *, only: Only = None) -> dict[str, NDArray[Any]]:
 
         frame = pd.DataFrame(asynclog.read_runs("runs", only="val/loss"))
     """
-    runs = list(each_run(paths, check_only(only)))
+    runs = list(each_run(paths, globs := check_only(only)))
+    metrics = sorted(set().union(*(run.metrics for run in runs)))
+    if unmatched := [x for x in globs or () if not any(matches(name, (x,)) for name in metrics)]:
+        warn(f"no metric matches {listed(unmatched)} of only=: the runs have {listed(metrics)}")
     curves = [curve for run in runs for curve in run.curves.items()]
     run_sizes = [sum(len(points.steps) for points in run.curves.values()) for run in runs]
     sizes = [len(points.steps) for _, points in curves]
@@ -99,33 +104,48 @@ def _joined(pieces: Iterable[Points]) -> Points:
 def each_run(paths: Paths, globs: Globs | None, *, progress: bool = False) -> Iterator[Run]:
     """Read one run at a time. A log with neither points nor settings is not yet a run."""
     given = [os.fspath(x) for x in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    found, is_any_read = find_runs(given), False
+    found = find_runs(given)
+    settings_of: dict[str, Settings] = {}  # by path, for each run that was read
     for name, logs in tqdm(found.items(), unit=" runs", delay=1, leave=False, disable=not progress):
-        if run := _read_run(name, logs, globs):
-            is_any_read = True
+        for run in _read_logs(name, logs, globs):
+            around, folder = os.path.split(logs[0])
+            # `add_scalars` makes a subdirectory for each curve, and names it after the metric.
+            if any(folder.startswith(x.replace("/", "_") + "_") for x in run.metrics):
+                run.settings.update(settings_of.get(around, {}) | run.settings)
+            settings_of.setdefault(logs[0], run.settings)
             if run.metrics or run.settings:
                 yield run
-    if not is_any_read:
+    if not settings_of:
         raise ValueError("no run can be read: the warnings say why")
 
 
-def _read_run(name: str, logs: list[str], globs: Globs | None) -> Run | None:
-    """The first log counts in full. The others add the metrics and the settings that it lacks."""
-    config: dict[str, Any] = {}
-    pieces: dict[str, list[Points]] = defaultdict(list)
-    metrics: list[set[str]] = []  # of each log that was read
+def _read_logs(name: str, logs: list[str], globs: Globs | None) -> list[Run]:
+    """Read a run's logs. A JSON Lines file whose settings contradict them is another run."""
+    runs: list[Run] = []
+    own: set[str] = set()  # the metrics of the first log
     for path in logs:
         try:
             log = read_log(path)
         except (OSError, ValueError) as error:
             warn_unread(path, error)
             continue
-        config |= {key: value for key, value in log.config.items() if key not in config}
+        settings, is_file = as_json(Config(log.config).flat(".")), has_jsonl_suffix(path)
+        if not runs:
+            runs, own = [Run(name, {}, set(), {})], set(log.curves)
+        elif is_file and any(runs[0].settings.get(key, x) != x for key, x in settings.items()):
+            runs.append(Run(f"{name}/{os.path.basename(path)}", {}, set(), {}))
+        run = runs[-1]  # a file comes last
+        run.settings.update(settings | run.settings)
         for metric, (rows, values) in log.curves.items():
-            if (globs is None or matches(metric, globs)) and not (metrics and metric in metrics[0]):
-                pieces[metric].append(Points(log.steps[rows], log.times[rows], values))
-        metrics.append(set(log.curves))
-    if not metrics:
-        return None
-    curves = {metric: _joined(each) for metric, each in pieces.items()}
-    return Run(name, as_json(Config(config).flat(".")), set().union(*metrics), curves)
+            if metric in own and path != logs[0] and not is_file:  # a final score of `add_hparams`
+                metric = f"hparams/{metric}"
+            run.metrics.add(metric)
+            if globs is None or matches(metric, globs):
+                both = (
+                    run.curves.get(metric, _NO_POINTS),
+                    Points(log.steps[rows], log.times[rows], values),
+                )
+                run.curves[metric] = (
+                    max(both, key=lambda x: len(x.steps)) if is_file else _joined(both)
+                )
+    return runs

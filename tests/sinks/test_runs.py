@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.utils.tensorboard import SummaryWriter
 
 from asynclog import AsyncLogger, AsyncLogWarning, read_runs, read_table
 from support.saved_logs import row, write_log
@@ -75,6 +76,39 @@ def test_a_lone_jsonl_file_beside_event_files_is_the_same_run():
     assert table["name"][-1] == "bleu"
     save("runs/a/other.jsonl")
     assert names("runs/a") == ["a", "a/copy.jsonl", "a/other.jsonl"]
+
+
+def test_such_a_file_keeps_its_further_steps_and_is_another_run_if_its_settings_differ():
+    train("runs/a", "runs/a/copy.jsonl", lr=1)
+    with AsyncLogger("runs/a/copy.jsonl", resume_step=2) as logger:
+        logger.log(0.25, 2)
+    train("runs/b", lr=2)
+    save("runs/b/other.jsonl", lr=3)
+    table = read_runs("runs", only="loss")
+    assert table["run"].tolist() == ["a"] * 3 + ["b"] * 2 + ["b/other.jsonl"]
+    assert table["lr"].tolist() == [1, 1, 1, 2, 2, 3]
+
+
+def test_the_subdirectories_of_add_scalars_and_add_hparams():
+    for lr in (1, 2):
+        with SummaryWriter(f"runs/{lr}") as writer:
+            writer.add_scalar("acc", 0.25, 0)
+            writer.add_scalars("loss", {"val": 0.5}, 0)
+            writer.add_hparams({"lr": lr}, {"acc": 0.75})
+    table = read_runs("runs")
+    rows = list(zip(*(table[key].tolist() for key in ("run", "name", "value", "lr")), strict=True))
+    assert len(rows) == 6
+    assert rows[3:] == [
+        ("2", "acc", 0.25, 2),
+        ("2", "hparams/acc", 0.75, 2),
+        ("2/loss_val", "loss", 0.5, 2),
+    ]
+
+
+def test_a_glob_may_match_event_files():
+    train("runs/a")
+    [name] = names("runs/*/events*")
+    assert name.startswith("events.out.tfevents")
 
 
 def test_hidden_files_saved_values_and_second_links_are_no_runs():
@@ -156,4 +190,5 @@ def test_a_column_holds_numbers_or_text_and_a_gap_where_a_run_lacks_the_setting(
     np.testing.assert_equal({key: table[key].tolist() for key in list(table)[5:]}, expected)
     assert pl.DataFrame(table).dtypes[5:] == [pl.Boolean, pl.Float64, *[pl.String] * 3, pl.Float64]
     assert pd.DataFrame(table).groupby(list(expected), dropna=False).ngroups == 2
-    assert pl.DataFrame(read_runs("runs", only="none")).schema["run"] == pl.String
+    with pytest.warns(AsyncLogWarning, match="'none' of only=: the runs have 'loss', 'val/loss'"):
+        assert pl.DataFrame(read_runs("runs", only="none")).schema["run"] == pl.String
