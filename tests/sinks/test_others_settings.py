@@ -36,7 +36,7 @@ def test_add_hparams_belongs_to_the_run_that_called_it(kind):
     assert rows(read_runs("runs"), "run", "size", "name", "value") == [
         (*run, *point)
         for run in (("a", 32), ("b", 64))
-        for point in (("loss", 1), ("score", 2), ("score", 3))
+        for point in (("loss", 1), ("score", 2), ("score", 3), *[("hparams/loss", 9)] * 2)
     ]
 
 
