@@ -18,9 +18,11 @@ def encode(config: Config) -> bytes:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-    cells = {key: _cell(value) for key, value in config.flat().items() if _can_show(value)}
-    content = HParamsPluginData(session_start_info={"hparams": cells}).SerializeToString()
-    metadata = {"plugin_data": {"plugin_name": "hparams", "content": content}}
+    data = HParamsPluginData(session_start_info={})
+    for key, value in config.flat().items():
+        if _can_show(value):  # older protobuf takes no dict for a map's value
+            setattr(data.session_start_info.hparams[key], *_cell(value))
+    metadata = {"plugin_data": {"plugin_name": "hparams", "content": data.SerializeToString()}}
     event = Event(wall_time=time.time(), summary={"value": [{"tag": _TAG, "metadata": metadata}]})
     return records.frame([event.SerializeToString() + records.LOGGERS_FIELD])
 
@@ -30,7 +32,7 @@ def _can_show(value: object) -> bool:
     return abs(value) <= sys.float_info.max if isinstance(value, int | float) else value is not None
 
 
-def _cell(value: object) -> dict[str, object]:
+def _cell(value: object) -> tuple[str, object]:
     if isinstance(value, int | float):
-        return {"bool_value" if isinstance(value, bool) else "number_value": value}
-    return {"string_value": str(value)}
+        return "bool_value" if isinstance(value, bool) else "number_value", value
+    return "string_value", str(value)
