@@ -108,7 +108,7 @@ class SummaryCurves:
             if self._written_at.get(output) == summary.step and not summary.corrects:
                 self._diagnostics.warn_once(
                     "two summaries",
-                    f"two summaries of {output!r} stand at step {summary.step}, "
+                    f"two summaries of {output!r} are at step {summary.step}, "
                     "where dashboards show only the later: pass step= to epoch(), or another name",
                 )
         return self._write(batch_of(points, self._names.table), outputs)

@@ -48,9 +48,7 @@ def config(value: Any, warn_once: Callable[[Hashable, str], None]) -> Draft:
         )
         warn_once(("config", named), f"the config has a short text in place of {named}")
     elif not isinstance(copied, dict):
-        warn_once(
-            "config", f"a config has named parts, so {_type_name(value)} stands under 'config'"
-        )
+        warn_once("config", f"a config has named parts, so {_type_name(value)} goes under 'config'")
     copied = copied if isinstance(copied, dict) else {"config": copied}
     return Draft(
         copier.tensors, lambda *arrived: Config(_fill_in_tensors(copied, arrived)), copier.nbytes

@@ -211,7 +211,7 @@ def _named_vector(value: Any, given: Sequence[Any]) -> tuple[list[str], list[Any
 def _check_distinct(names: list[str]) -> None:
     if len(set(names)) != len(names):
         ((name, _),) = Counter(names).most_common(1)
-        raise ValueError(f"{name!r} stands twice in one call: rename one of the two")
+        raise ValueError(f"{name!r} appears twice in one call: rename one of the two")
 
 
 def _too_many(what: str) -> ValueError:

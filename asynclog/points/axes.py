@@ -79,7 +79,7 @@ class Axis:
             self._diagnostics.warn_once(
                 ("before resume", self.counter),
                 f"the total of {self.counter!r} at step {steps.min()} is from before this run "
-                "resumed, so points there stand at the total that it resumed from",
+                "resumed, so points there get the total that it resumed from",
             )
         output_name = self.counter if self._id is None else self._names.table[self._id]
         return on_axis(item, output_name, totals)

@@ -97,7 +97,7 @@ class SavedLog:
         if len(gaps := totals.gaps_among(np.array(steps_without_total))):
             warn(
                 f"the log has no total of {axis!r} at {len(gaps):,} of its steps, such as "
-                f"{gaps[0]}, so their points stand at the total before. If it was written with "
+                f"{gaps[0]}, so their points get the total before. If it was written with "
                 "every=, that is too early"
             )
         return totals

@@ -120,7 +120,7 @@ class Matcher:
             pending.step, self._any_rank_knows = value, True
         elif pending.step != value:
             self._quorum.note_loss(
-                f"stand at step {pending.step} on one rank and at {value} on another, and are "
+                f"are at step {pending.step} on one rank and at {value} on another, and are "
                 "combined even so: all ranks must take the same optimizer steps"
             )
 

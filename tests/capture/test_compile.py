@@ -120,7 +120,7 @@ def test_what_cannot_be_traced_breaks_the_graph_but_works(logger, history):
 
     train(torch.ones(2), pd.Series({"a": 0.5}))
     assert history() == {"loss": [(3, 2)], "other/a": [(3, 0.5)]}
-    with pytest.raises(ValueError, match="'other/1' stands twice"):
+    with pytest.raises(ValueError, match="'other/1' appears twice"):
         train(torch.ones(2), {1: 1, "1": 2})
 
 

@@ -138,5 +138,5 @@ def test_a_config_that_unfolds_without_end(written, monkeypatch):
 
 def test_what_has_no_named_parts_is_still_written(written):
     assert written(None) == {}
-    with pytest.warns(AsyncLogWarning, match="list stands under 'config'"):
+    with pytest.warns(AsyncLogWarning, match="list goes under 'config'"):
         assert written([1]) == {"config": [1]}
