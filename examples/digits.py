@@ -90,7 +90,8 @@ def main() -> None:
 
     tools = Path(sys.executable).parent
     print("Open the dashboards with:")
-    print(" ", shlex.join(map(str, [tools / "tensorboard", "--logdir", events])))
+    every_point = "--samples_per_plugin", "scalars=1000000"  # or it shows a random 1,000
+    print(" ", shlex.join(map(str, [tools / "tensorboard", "--logdir", events, *every_point])))
     print(" ", shlex.join(map(str, [tools / "wandb", "leet", wandb_directory])))
 
 

@@ -6,6 +6,7 @@ It also spreads the NaN to every layer, and the loss shows that only a step late
 """
 
 import argparse
+import shlex
 
 import torch
 from torch import nn
@@ -95,6 +96,5 @@ with AsyncLogger(options.logdir) as logger:
 
 print(*watch.spikes, sep="\n")
 watch.heatmap("grad_norm").save(options.picture)
-print(
-    f"The heat map is in {options.picture}. For the curves: tensorboard --logdir {options.logdir}"
-)
+print(f"The heat map is in {options.picture}. For the curves, run")
+print(f"  tensorboard --logdir {shlex.quote(options.logdir)} --samples_per_plugin scalars=1000000")

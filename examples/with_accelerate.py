@@ -1,6 +1,7 @@
 """Accelerate: add one line, and give `accelerator.log` the tensor instead of `loss.item()`.
 
-python examples/with_accelerate.py && tensorboard --logdir runs
+python examples/with_accelerate.py
+tensorboard --logdir runs --samples_per_plugin scalars=1000000
 """
 
 import torch

@@ -1,6 +1,7 @@
 """Lightning: one callback, and `self.log` reaches TensorBoard at every step with no wait.
 
-python examples/with_lightning.py && tensorboard --logdir runs
+python examples/with_lightning.py
+tensorboard --logdir runs --samples_per_plugin scalars=1000000
 """
 
 import lightning as L

@@ -1,6 +1,7 @@
 """transformers: fine-tune distilgpt2 for a few steps, and log each of them with no wait.
 
-python examples/with_transformers.py && tensorboard --logdir runs
+python examples/with_transformers.py
+tensorboard --logdir runs --samples_per_plugin scalars=1000000
 
 The first run downloads the model (350 MB).
 """

@@ -39,7 +39,7 @@ def test_the_demo_in_both_dashboards():
     tags = tensorboard.accumulate("out/tensorboard").Tags()
     assert min(tags["scalars"] + tags["images"] + tags["tensors"]) == LOSS  # the first card
     *_, open_tensorboard, open_wandb = out.splitlines()
-    assert "tensorboard --logdir out/tensorboard" in open_tensorboard
+    assert "tensorboard --logdir out/tensorboard --samples_per_plugin " in open_tensorboard
     assert Path(open_wandb.partition("wandb leet ")[2]).is_dir()
 
 
