@@ -14,6 +14,7 @@ from benchmarks import report
 
 PARTS = {
     "scripts": ("scripts:run", "Speed-up of whole training scripts, over the stock script"),
+    "porting": ("scripts:porting", "Speed-up of ResNet-50 from removing one kind of wait"),
     "calls": ("calls:alone", "One call, timed alone"),
     "profile": ("calls:between_steps", "One call, between launch-bound steps"),
     "background": ("background:run", "CPU time of the logger's threads, in a steady state"),

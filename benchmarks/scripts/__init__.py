@@ -20,7 +20,7 @@ import torch
 from asynclog import AsyncLogger, read_table
 from benchmarks.frameworks import undisturbed
 from benchmarks.race import for_seconds
-from benchmarks.scripts import frameworks, plain
+from benchmarks.scripts import frameworks, one_wait, plain
 from benchmarks.scripts.base import Clock, Script
 from benchmarks.spread import Estimate, estimate, midmean
 from benchmarks.threads import thread_seconds, threads_named
@@ -46,8 +46,12 @@ class Log:
             raise RuntimeError(f"{count} of {self.steps} steps were logged")
 
 
-def run(device: str, quick: bool) -> Iterator[dict]:
-    for kind in SCRIPTS:
+def porting(device: str, quick: bool) -> Iterator[dict]:
+    return run(device, quick, one_wait.SCRIPTS)
+
+
+def run(device: str, quick: bool, kinds: list[type[Script]] = SCRIPTS) -> Iterator[dict]:
+    for kind in kinds:
         if not find_spec(kind.library):
             print(f"{kind.name} is left out: it needs {kind.library}", file=sys.stderr)
             continue

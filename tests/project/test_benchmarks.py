@@ -24,7 +24,7 @@ def test_the_parts_run_and_their_file_shows_the_same():
     shown, _ = run_python("-m", "benchmarks", "--show=results.json", "--chart=chart.png")
     assert all(title in shown for _, title in PARTS.values())
     assert "| with background " in shown
-    assert "| Trainer, GPT-2" in shown and "| Small GAN" in shown
+    assert "| Trainer, GPT-2" in shown and "| Small GAN" in shown and "| Ignite" in shown
     assert all(f"| {model}: " in shown for model in models.MODELS)
     assert "| µs a parameter " in shown and "| µs an output " in shown
     assert Path("chart.png").read_bytes().startswith(b"\x89PNG")
