@@ -6,9 +6,9 @@ import warnings
 import pytest
 import wandb
 
-from asynclog import AsyncLogWarning
-from support.tensorboard import scalars
-from support.waiting import ROOT
+from asynclog import AsyncLogger, AsyncLogWarning
+from support.tensorboard import scalars, serve
+from support.waiting import ROOT, eventually
 
 PRELUDE = (ROOT / "tests/support/docs_prelude.py").read_text()
 PAGES = [
@@ -110,6 +110,28 @@ def test_the_recipe_for_perplexity_gives_five_for_five_equal_choices(execute, hi
 def test_the_recipe_for_resuming_gives_one_curve(execute):
     execute(block_with("checkpoint.pt"))
     assert [step for step, _ in scalars("runs/exp1")["loss"]] == list(range(200))
+
+
+def tensorboard_options():
+    """What follows the directory, in each TensorBoard command of the docs and the examples."""
+    texts = [path.read_text() for path in [*PAGES, *ROOT.glob("examples/*.py")]]
+    return re.findall(r"tensorboard --logdir \S+([\w =-]*)", "\n".join(texts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fast", [True, False])
+def test_each_tensorboard_command_shows_the_spikes_that_the_default_hides(fast):
+    (options,) = {tuple(each.split()) for each in tensorboard_options()}
+    curve = [(step, 100.0 if step % 250 == 7 else 1.0) for step in range(5000)]
+    with AsyncLogger("runs") as logger:
+        for step, loss in curve:
+            logger.log(loss, step)
+    with serve("runs", fast, options) as server:
+        assert server.shows({"loss": curve})
+    with serve("runs", fast, ()) as server:
+        assert eventually(lambda: server.scalars().get("loss", [])[-1:] == curve[-1:])
+        shown = [loss for _, loss in server.scalars()["loss"]]
+    assert len(shown) == 1000 and shown.count(100.0) < 20
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -66,11 +66,11 @@ class Server:
 
 
 @contextmanager
-def serve(directory, fast):
+def serve(directory, fast, options=("--samples_per_plugin=scalars=1000000",)):
     """The real server, on loopback, with its Rust loader (`fast`) or its Python one."""
     command = [sys.executable, "-m", "tensorboard.main", f"--logdir={directory}", "--port=0"]
     command += ["--host=127.0.0.1", f"--load_fast={str(fast).lower()}", "--reload_interval=1"]
-    command += ["--samples_per_plugin=scalars=1000000"]
+    command += options
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             found = (re.search(r"http://127\.0\.0\.1:\d+/", line) for line in process.stderr)
