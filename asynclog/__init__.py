@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from asynclog.watch.handle import Watch
     from asynclog.watch.observer import Spike
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AsyncLogError",
