@@ -58,7 +58,7 @@ class Outputs:
         context: Context,
         send_skipped: Callable[[list[Passes], int], None],
     ) -> None:
-        """`send_skipped` gets the outputs of a batch that the loop has dropped, with its step."""
+        """`send_skipped` gets the outputs of a step that had no optimizer step, with that step."""
         self.is_wanted = True  # the coming step is to be measured
         self.unseen = dict(enumerate(modules))  # the modules whose hook has not yet run
         self._model = model
@@ -148,15 +148,17 @@ class Outputs:
         return None
 
     def _current_passes(self, in_capture: bool) -> Passes:
-        """The loop has dropped a batch if its step has moved on, and no gradient is left."""
+        """Outputs stay at the `logger.step` of their pass. If that is not set, they join the next
+        optimizer step, unless the loop has dropped them: it has moved on, and no gradient is left.
+        """
         key, step = (in_capture, self._model.training), self._context.shared_step
         passes = self._passes.get(key)
         if passes is not None and passes.step != step and key == (False, True):
             # The loop sets `logger.step` before a pass, but logs a step after the pass.
-            own = step if self._context.recorder.steps.fixed is None else passes.step
-            passes.step = step
-            is_dropped = all(parameter.grad is None for parameter in self._model.parameters())
-            if is_dropped and own is not None and own >= 0 and not is_in_backward():
+            is_set = self._context.recorder.steps.fixed is not None
+            own, passes.step = passes.step if is_set else step, step
+            is_over = is_set or all(each.grad is None for each in self._model.parameters())
+            if is_over and own is not None and own >= 0 and not is_in_backward():
                 self._send_skipped([self._passes.pop(key)], own)
         if key not in self._passes:
             self._passes[key] = Passes(self._tables, in_capture, step)

@@ -210,6 +210,42 @@ def test_a_batch_that_the_loop_skips_keeps_its_outputs(logger, history, alarms, 
     assert alarms == [("output_rms/blocks.0", 2, "nan")]
 
 
+@pytest.mark.parametrize("tests_first", [False, True])
+def test_a_skipped_batch_has_the_step_that_was_set_even_if_gradients_are_left(
+    real_device, logger, history, alarms, tests_first
+):
+    (model, optimizer), data = make(real_device), batches(4, real_device)
+    data[2, 0, 0] = math.nan
+    reference = Reference(model, Block)
+    logger.watch(model, optimizer, outputs=Block)
+    for step, x in enumerate(data):
+        logger.step = step
+        loss = model(x)
+        if loss.isfinite() or not tests_first:
+            optimizer.zero_grad()
+            loss.backward()
+        reference.before(step)
+        if loss.isfinite():
+            optimizer.step()
+    assert_curves({k: v for k, v in history().items() if "output" in k}, reference.curves(()))
+    assert alarms == [("output_rms/blocks.0", 2, "nan")]
+
+
+def test_micro_batches_with_steps_of_their_own_have_their_outputs_there(logger, history):
+    model, optimizer = make()
+    reference = Reference(model, Block)
+    logger.watch(model, optimizer, outputs=Block)
+    for step, x in enumerate(batches(4)):
+        logger.step = step
+        model(x).backward()
+        reference.before(step)
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_curves({k: v for k, v in history().items() if "output" in k}, reference.curves(()))
+    assert [step for step, _ in history()["grad_norm/total"]] == [1, 3]
+
+
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("scale", [1, 1024])
 def test_a_step_that_is_measured_and_then_skipped(logger, history, alarms, set_to_none, scale):
