@@ -39,7 +39,10 @@ def _add_syncs(commands: Any) -> None:
         "Without a GPU, list those that would. Ctrl-C ends the run and prints the table.",
     )
     syncs.add_argument(
-        "--seconds", type=_seconds, metavar="S", help="stop the script after this many seconds"
+        "--seconds",
+        type=_seconds,
+        metavar="S",
+        help="stop after S seconds, with status 0 (not on Windows)",
     )
     syncs.add_argument(
         "--fail-over",

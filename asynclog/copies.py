@@ -25,7 +25,8 @@ def to_device(batch: T, device: Device) -> T:
 
     Mappings, sequences, named tuples and dataclasses keep their types, and other things pass
     through. The source is read during the call, and may be changed afterwards. The call waits for
-    the GPU's queued work only if that is hundreds of megabytes of batches behind.
+    the GPU's queued work only if that is hundreds of megabytes of batches behind. A container of
+    your own that has no `__copy__` is rebuilt as `type(x)(items)`.
     """
     device = check_device(device)
     _check_batch_type(type(batch))  # type: ignore[arg-type]

@@ -44,8 +44,8 @@ class Kind(Enum):
         "torch.arange(n, device=device), or asynclog.to_device(torch.as_tensor(index), device)."
     )
     SCALER = (
-        "GradScaler checks for overflow. Give the optimizer fused=True, which checks on the GPU, "
-        "or train in bfloat16, which needs no scaler."
+        "GradScaler reads its overflow flag or its scale. Give the optimizer fused=True, and log "
+        "scaler.scale(torch.ones((), device=device)) for get_scale(). bfloat16 needs no scaler."
     )
     VALIDATION = (
         "A distribution checks its arguments. Pass validate_args=False, or call "
@@ -143,6 +143,7 @@ _KINDS_INSIDE = {
     ("torch.serialization", "load"): Kind.SETUP,
     ("torch.serialization", "save"): Kind.SETUP,
     ("torch.amp.grad_scaler", "_maybe_opt_step"): Kind.SCALER,
+    ("torch.amp.grad_scaler", "get_scale"): Kind.SCALER,
     ("torch.distributions.distribution", "__init__"): Kind.VALIDATION,
     ("torch.distributions.distribution", "_validate_sample"): Kind.VALIDATION,
 }

@@ -46,7 +46,9 @@ def find_syncs(*, quiet: bool = False) -> Iterator[SyncReport]:
     """Find the lines in the block that wait for the GPU or, without one, that would.
 
     However the block ends, the report is then filled in and, unless `quiet`, printed on standard
-    error. The block runs slower than it otherwise would.
+    error. The block runs slower, compiles its code again, and leaves attention's inference fast
+    path. It misses `torch.Event.synchronize()`, a `synchronize` that was imported by name earlier,
+    and without a GPU, a GradScaler that was made earlier. Other threads' waits are not timed.
     """
     finder, report = _Finder(), SyncReport()
     pid, began, missed = os.getpid(), time.perf_counter(), unwatched_compilations()
@@ -174,7 +176,8 @@ class _Predictor:
         """Without a GPU, a GradScaler turns itself off, and forgets whether it was asked to."""
         with (
             intercept(GradScaler, "__init__", self._make_scaler),
-            intercept(GradScaler, "step", self._step_scaler),
+            intercept(GradScaler, "step", self._use_scaler),
+            intercept(GradScaler, "get_scale", self._use_scaler),
         ):
             yield
 
@@ -186,9 +189,10 @@ class _Predictor:
         if given.get("enabled", True):
             self._wanted_scalers.add(args[0])
 
-    def _step_scaler(
+    def _use_scaler(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
+        """`step` waits unless its optimizer is fused. `get_scale` has none, and always waits."""
         scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs.get("optimizer")
         is_on = scaler.is_enabled() or scaler in self._wanted_scalers
         if is_on and not checks_overflow_itself(optimizer):

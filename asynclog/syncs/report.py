@@ -70,7 +70,8 @@ class SyncReport:
         count = len({(wait.file, wait.line) for wait in self.waits})
         lines = {0: "no line", 1: "1 line"}.get(count, f"{count} lines")
         if not self.on_gpu:
-            return f"no CUDA GPU was used. By prediction, {lines} would wait on one."
+            caveat = " Ignore those whose tensors would stay on the CPU." * bool(count)
+            return f"no CUDA GPU was used. By prediction, {lines} would wait on one.{caveat}"
         if not self.waits:
             return f"no line waited for the GPU in {_duration(self._seconds)}."
         waited = sum(wait.seconds or 0 for wait in self.waits)

@@ -148,8 +148,12 @@ def check_scalers(device):
                 scaler.scale(weight.sum()).backward()
                 scaler.step(optimizer)
                 scaler.update()
-        rows = [(wait.source, wait.count, wait.cure) for wait in report.over(1)]
-        assert rows == [("scaler.step(optimizer)", 3, Kind.SCALER.value)] * (enabled and not fused)
+                scale = scaler.get_scale()
+                same = scaler.scale(torch.ones((), device=device))
+        rows = {(wait.source, wait.count, wait.cure) for wait in report.over(1)}
+        lines = ["scaler.step(optimizer)"] * (not fused) + ["scale = scaler.get_scale()"]
+        assert rows == {(line, 3, Kind.SCALER.value) for line in lines if enabled}
+        assert same == scale
 
 
 def check_own_waits(logger, device):
