@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from textwrap import dedent
 
 import pytest
 import wandb
@@ -110,6 +111,18 @@ def test_the_recipe_for_perplexity_gives_five_for_five_equal_choices(execute, hi
 def test_the_recipe_for_resuming_gives_one_curve(execute):
     execute(block_with("checkpoint.pt"))
     assert [step for step, _ in scalars("runs/exp1")["loss"]] == list(range(200))
+
+
+def test_the_recipe_for_an_unfused_checkpoint_keeps_a_scaler_working(execute):
+    step = """
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(evaluate(x, y)).backward()
+        scaler.step(optimizer)
+    """
+    fuse = "optimizer = torch.optim.SGD(model.parameters(), fused=True)\n"
+    with pytest.raises(AssertionError):
+        execute(fuse + "optimizer.load_state_dict(checkpoint['optimizer'])" + dedent(step))
+    execute(fuse + block_with('group["fused"]') + dedent(step))
 
 
 def tensorboard_options():

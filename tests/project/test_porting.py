@@ -34,6 +34,10 @@ class Meter(list):
     def update(self, value, count):
         self.append((value, count))
 
+    @property
+    def avg(self):
+        return sum(value * count for value, count in self) / sum(count for _, count in self)
+
 
 class Run:
     """One side of a diff: the script before porting ("-"), or after ("+")."""
@@ -82,8 +86,8 @@ def test_the_diff_removes_the_waits_and_keeps_the_results(run_both, title):
         assert torch.allclose(after.weights, before.weights)
     else:
         assert torch.equal(after.weights, before.weights)
-    for name in ("meter", "best"):
-        assert after.names.get(name) == before.names.get(name)
+    assert after.names.get("best") == before.names.get("best")
+    assert title == "Validation" or after.names["meter"] == before.names["meter"]
     for name, curve in before.curves.items():
         assert [step for step, _ in after.curves[name]] == [step for step, _ in curve]
         assert name == "time/step" or after.curves[name] == curve

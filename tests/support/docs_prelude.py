@@ -31,3 +31,4 @@ def train_step(x, y):
 
 x, y = rows[:8]
 loss, accuracy = train_step(x, y), torch.tensor(0.5)
+checkpoint = {"optimizer": optimizer.state_dict()}
