@@ -61,13 +61,13 @@ def _expand(pattern: str) -> list[str]:
 
 def _runs_in(path: str, seen: set[str]) -> Iterator[list[str]]:
     """Yield the logs of each run at or below the path, unless they have been seen."""
-    if _real(path) in seen:
+    if (real := _real(path)) in seen:
         return
-    seen.add(_real(path))
+    seen.add(real)
     try:
         folders, files = listing(path)
         has_events = any(map(is_event_file, files))
-        parts = list(hparams_below(path)) if has_events else []
+        parts = list(hparams_below(path)) if has_events and folders else []
     except NotADirectoryError:
         yield [path]
         return
