@@ -17,7 +17,7 @@ from asynclog.sinks.jsonl_rows import RUN, first_discarded_steps, is_restart, re
 from asynclog.sinks.memory import History
 from asynclog.sinks.paths import without_passwords
 from asynclog.sinks.tensorboard.files import is_remote
-from asynclog.sinks.tensorboard.reader import EventRows, hparams_below, is_event_file
+from asynclog.sinks.tensorboard.reader import EventRows, hparams_among, is_event_file, listing
 
 _Row = dict[str, Any]
 # For each name: the numbers of the rows that have it, and its values there.
@@ -56,7 +56,8 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     if config or not isinstance(source, EventRows):
         return config
     with suppress(NotADirectoryError):
-        for settings in hparams_below(source.path).values():
+        folders, _ = listing(source.path)
+        for settings in hparams_among(folders).values():
             config |= settings
     return config | source.others_settings
 

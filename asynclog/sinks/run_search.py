@@ -14,7 +14,7 @@ from asynclog.runtime.diagnostics import warn
 from asynclog.runtime.terminal import printable
 from asynclog.sinks.paths import has_jsonl_suffix, without_passwords
 from asynclog.sinks.tensorboard.files import absolute, is_remote
-from asynclog.sinks.tensorboard.reader import file_system, hparams_below, is_event_file, listing
+from asynclog.sinks.tensorboard.reader import file_system, hparams_among, is_event_file, listing
 
 
 def find_runs(given: list[str]) -> dict[str, list[str]]:
@@ -67,7 +67,7 @@ def _runs_in(path: str, seen: set[str]) -> Iterator[list[str]]:
     try:
         folders, files = listing(path)
         has_events = any(map(is_event_file, files))
-        parts = list(hparams_below(path)) if has_events and folders else []
+        parts = list(hparams_among(folders)) if has_events else []
     except NotADirectoryError:
         yield [path]
         return

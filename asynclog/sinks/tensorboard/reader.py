@@ -162,14 +162,14 @@ def listing(directory: str) -> tuple[list[str], list[str]]:
     return [x for x, is_file in paths if not is_file], [x for x, is_file in paths if is_file]
 
 
-def hparams_below(directory: str) -> dict[str, dict[str, Any]]:
-    """Return the settings in each subdirectory that `add_hparams` made for this directory's run.
+def hparams_among(folders: list[str]) -> dict[str, dict[str, Any]]:
+    """Return the settings in each of a run's subdirectories that `add_hparams` made.
 
     If they contradict each other, they are runs of their own, and the result is empty.
     """
     found: dict[str, dict[str, Any]] = {}
     merged: dict[str, Any] = {}
-    for folder in listing(directory)[0]:
+    for folder in folders:
         with suppress(OSError):  # it is then no part of this run, and fails where it is read
             for file in islice(event_files(folder), 1):
                 values = [x for event, _ in islice(file.events(), 3) for x in event.summary.value]
