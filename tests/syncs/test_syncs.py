@@ -150,9 +150,9 @@ def check_scalers(device):
                 scaler.update()
                 scale = scaler.get_scale()
                 same = scaler.scale(torch.ones((), device=device))
-        rows = {(wait.source, wait.count, wait.cure) for wait in report.over(1)}
-        lines = ["scaler.step(optimizer)"] * (not fused) + ["scale = scaler.get_scale()"]
-        assert rows == {(line, 3, Kind.SCALER.value) for line in lines if enabled}
+        rows = sorted((wait.source, wait.count, wait.cure) for wait in report.over(1))
+        lines = ["scale = scaler.get_scale()"] + ["scaler.step(optimizer)"] * (not fused)
+        assert rows == [(line, 3, Kind.SCALER.value) for line in lines if enabled]
         assert same == scale
 
 
