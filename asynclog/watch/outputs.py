@@ -156,7 +156,8 @@ class Outputs:
         if passes is not None and passes.step != step and key == (False, True):
             # The loop sets `logger.step` before a pass, but logs a step after the pass.
             is_set = self._context.recorder.steps.fixed is not None
-            own, passes.step = passes.step if is_set else step, step
+            own = passes.step if is_set else step
+            passes.step = step
             is_over = is_set or all(each.grad is None for each in self._model.parameters())
             if is_over and own is not None and own >= 0 and not is_in_backward():
                 self._send_skipped([self._passes.pop(key)], own)

@@ -70,9 +70,7 @@ class Scaler(OneWait):
         super().set_up()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5)
         self.fused = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
-        self.scaler = torch.amp.GradScaler(
-            self.device, init_scale=1.0
-        )  # so that no step is skipped
+        self.scaler = torch.amp.GradScaler(self.device, init_scale=1.0)  # so it skips no step
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device, torch.float16, enabled=self.device == "cuda")
