@@ -6,7 +6,8 @@ It leaves to Python: new forms, over 500 leaves or values on the device, over 1,
 tensors of over four dimensions or in a large storage, several devices, a launch on another than the
 current device, a step that is no `int`, a weight in a CPU tensor, and whatever must wait or raise.
 
-On NVIDIA GPUs it also records and reads the events of timers and counts.
+On NVIDIA GPUs it also records and reads the events of timers and counts, and launches a watch's
+kernel.
 """
 
 import copy
@@ -36,7 +37,7 @@ PackedRecords = bytearray  # consecutive calls in the queue, which only the exte
 
 # Raise this and `VERSION` in c/module.c when either side changes what it expects of the other.
 # An editable install keeps its old build after a `git pull`.
-_VERSION = 3
+_VERSION = 4
 _DLPACK_CUDA = 2
 _EVENT_FUNCTIONS = "cuEventRecord", "cuEventElapsedTime", "cuStreamIsCapturing", "cuCtxGetCurrent"
 

@@ -21,6 +21,7 @@ from asynclog.device import devices, driver
 from asynclog.device.downloads import DriverCopy, HostCopy
 from asynclog.device.torch_private import raw_stream, without_derivatives, without_dispatch_modes
 from asynclog.watch import kernel, torch_ops
+from asynclog.watch.kernel import ROW_BYTES
 from asynclog.watch.pieces import Piece
 from asynclog.watch.torch_ops import COLUMNS, Wanted
 
@@ -29,7 +30,6 @@ Source = Literal["grad", "weight", "update", "output"]  # a statistic's name beg
 
 # Making a table costs as much as a launch, so it serves several steps. A graph has its own.
 _ROWS, _ROWS_IN_A_GRAPH = 16_384, 256
-ROW_BYTES = 8 * len(COLUMNS)  # in float64
 
 
 class Table:
@@ -105,30 +105,26 @@ class Sums:
 
         Return the indices of the other tensors, except for each None.
         """
-        others: list[int] = []
-        for first in range(0, len(tensors), kernel.MOST_TENSORS):
-            some = slice(first, first + kernel.MOST_TENSORS)
-            rows, left = self._launch(self._tables.gpu, layers[some], tensors[some])
-            if rows is not None:
-                self.parts.append(rows)
-            if left:
-                others += [first + at for at in left]
+        rows, others = self._launch(self._tables.gpu, layers[:], tensors, LOWEST_USUAL_ADDRESS)
+        if rows is not None:
+            self.parts.append(rows)
         return others
 
     def add_next(self, layer: LayerNumbers, tensor: Tensor) -> bool:
         """Measure one tensor in the row after the last, by a single call. Tell whether it did."""
         table, first, layers, sizes = self.parts[-1]
-        if table.kernel is None or table.kernel.add_one is None:
-            return False
         with self._tables.lock:
-            if (row := first + len(layers)) != table.used or row == table.rows:
+            row = first + len(layers)
+            if table.kernel is None or row != table.used or row == table.rows:
                 return False
             table.used = row + 1  # first, or Ctrl-C could leave a written row for the next tensor
-            if (size := table.kernel.add_one(tensor, table.address + row * ROW_BYTES)) is None:
+            address = table.address + row * ROW_BYTES
+            launched = table.kernel.try_launch(address, (tensor,), LOWEST_USUAL_ADDRESS)
+            if launched is None or launched[1]:
                 table.used = row
                 return False
         layers += layer  # no calls, so Ctrl-C cannot come between these two
-        sizes += size
+        sizes += launched[0]
         return True
 
     def add(self, pieces: Sequence[Piece]) -> None:
@@ -136,9 +132,7 @@ class Sums:
         for piece in pieces:
             groups[piece.elements.get_device(), piece.elements.dtype].append(piece)
         for group in groups.values():
-            most = kernel.MOST_TENSORS if self._tables.allows_kernel else len(group)
-            for first in range(0, len(group), most):
-                self._add_alike(*zip(*group[first : first + most], strict=True))
+            self._add_alike(*zip(*group, strict=True))
 
     def add_rows(self, layers: Sequence[int], sizes: Sequence[int], rows: Tensor) -> None:
         """Add rows that `torch_ops` has made."""
@@ -172,16 +166,16 @@ class Sums:
         gpu: torch.device | None,
         layers: LayerNumbers,
         tensors: kernel.Tensors,
-        lowest_address: int = LOWEST_USUAL_ADDRESS,
+        lowest_address: int,
     ) -> tuple[Rows | None, list[int]]:
         """Return the rows that the kernel fills, and the indices of the tensors that are left."""
-        if gpu is not None:
+        if gpu is not None and tensors:
             try:
                 with self._tables.lock:
                     table, first = self._tables.take(gpu, len(tensors))
                     if table.kernel is not None:
                         address = table.address + first * ROW_BYTES
-                        sizes, left = table.kernel.launch(address, tensors, lowest_address)
+                        sizes, left = table.kernel.add(address, tensors, lowest_address)
                         return Rows(table, first, layers, bytearray(sizes)), left
             except driver.DriverError:  # if the device has failed, torch will say how
                 pass

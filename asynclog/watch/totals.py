@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from asynclog.core.exact import Floats
 from asynclog.device import devices
-from asynclog.watch.kernel import ABSENT
-from asynclog.watch.sums import ROW_BYTES, Rows, Source, Table
+from asynclog.watch.kernel import ABSENT, ROW_BYTES
+from asynclog.watch.sums import Rows, Source, Table
 from asynclog.watch.torch_ops import DIVISORS, SCALED_SQUARES, SQUARES
 
 

@@ -158,14 +158,14 @@ def test_a_tensor_that_is_none_has_no_row(real_device, measure):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("uses_extension", ["1", "0"])
-def test_the_kernel_does_the_work_in_few_launches(monkeypatch, uses_extension):
+def test_the_kernel_does_the_work(monkeypatch, uses_extension):
     launches, launch = [], driver.Launcher.launch
     monkeypatch.setenv("ASYNCLOG_EXTENSION", uses_extension)
     monkeypatch.setattr(torch_ops, "rows_of", lambda *_: pytest.fail("it fell back"))
     monkeypatch.setattr(driver.Launcher, "launch", lambda *x: launches.append(launch(*x)))
     tensors = [torch.ones(9, device="cuda", dtype=FLOATS[at % 3]) for at in range(500)]
     assert totals_of(tensors, "cuda", True).norm.tolist() == [3] * 500
-    assert len(launches) == 3
+    assert len(launches) == (0 if extension.is_in_use() else 3)
 
 
 @pytest.mark.filterwarnings("ignore:.*leaves out the output")
@@ -179,17 +179,46 @@ def test_rows_run_out_in_any_step_and_inside_a_transform(real_device, logger, hi
     assert_curves(history(), plain_training(data).curves())
 
 
+class FakeDriver:
+    """It notes each launch's blocks, threads, first row and tensors, and runs nothing."""
+
+    def __init__(self, monkeypatch):
+        self.launches, self.state = [], FakeDevice(monkeypatch, "kernel").kernel
+        self._handle = ctypes.c_void_p(self.state.context)
+        launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(self._launch)
+        self.state.library.cuLaunchKernelEx = launch
+
+    def kernel(self, index=-1, stream=0):
+        module = SimpleNamespace(
+            index=index,
+            context=self._handle,
+            functions={"add_tensors": self._handle},
+            call=driver.call,
+        )
+        return kernel.Kernel(module, stream)
+
+    def _launch(self, config, function, arguments, extra):
+        start = ctypes.c_void_p.from_address(arguments).value
+        rows, count = struct.unpack("2Q", ctypes.string_at(start, 16))
+        tensors = list(struct.iter_unpack("QqII", ctypes.string_at(start + 16, 24 * count)))
+        config = driver.LaunchConfig.from_address(config)
+        self.launches.append((config.grid[0], config.block[0], rows, tensors))
+        return self.state.status
+
+
 @pytest.fixture(params=["Python", "extension"])
-def describe(request):
+def fake_driver(request, monkeypatch):
     if request.param == "Python":
-        return kernel.describe_in_python
-    if not extension.is_in_use():
+        monkeypatch.setenv("ASYNCLOG_EXTENSION", "0")
+    elif extension.is_in_use():
+        monkeypatch.setattr(kernel.Kernel, "_launch", lambda *_: pytest.fail("it fell back"))
+    else:
         pytest.skip("needs the extension")
-    return extension.module().describe
+    return FakeDriver(monkeypatch)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_what_the_kernel_is_told(describe, device):
+def test_what_the_kernel_is_told(fake_driver, device):
     x = torch.ones(2, 3, 4, 5, device=device)
     tensors = (
         None,
@@ -198,21 +227,30 @@ def test_what_the_kernel_is_told(describe, device):
         x.double(),
         x.half()[1, 2, 3, 4],
     )
-    argument = bytearray(kernel.ARGUMENT_BYTES)
-    blocks, sizes, others = describe(tensors, x.get_device(), 1, argument)
-    assert (blocks, array("q", sizes).tolist(), others) == (4, [-1, 32_769, 120, -1, 1], [3])
-    assert list(struct.iter_unpack("QqII", argument[16:]))[:5] == [
+    sizes, others = fake_driver.kernel(x.get_device()).add(4800, tensors, 1)
+    assert (array("q", sizes).tolist(), others) == ([-1, 32_769, 120, -1, 1], [3])
+    described = [
         (0, -1, 0, 0),
         (tensors[1].data_ptr(), 32_769, 0, 0),
         (tensors[2].data_ptr(), 120, 2, 2),
         (0, -1, 3, 0),
         (tensors[4].data_ptr(), 1, 3, 1),
     ]
+    assert fake_driver.launches == [(4, 256, 4800, described)]
+
+
+def test_many_tensors_take_few_launches(fake_driver):
+    tensors = [torch.ones(at + 1) for at in range(400)]
+    tensors[200] = tensors[200].double()
+    sizes, others = fake_driver.kernel().add(4800, tuple(tensors), 1)
+    assert (array("q", sizes).tolist(), others) == ([*range(1, 201), -1, *range(202, 401)], [200])
+    found = [(blocks, rows, described[0][1]) for blocks, _, rows, described in fake_driver.launches]
+    assert found == [(168, 4800, 1), (167, 4800 + 168 * 48, 169), (64, 4800 + 336 * 48, 337)]
 
 
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_the_kernel_is_told_of_no_memory_that_is_unsafe_to_read(describe, device):
+def test_the_kernel_is_told_of_no_memory_that_is_unsafe_to_read(fake_driver, device):
     x, freed = torch.ones(4, 4, device=device), torch.ones(4, 4, device=device)
     view = freed[2:]
     freed.untyped_storage().resize_(0)
@@ -237,46 +275,35 @@ def test_the_kernel_is_told_of_no_memory_that_is_unsafe_to_read(describe, device
         torch.nested.nested_tensor([x[0], x[1, :2]]),
         torch._efficientzerotensor((4,), device=device),
         torch.nn.UninitializedParameter(device=device),
+        torch.ones(4, device="cpu" if x.is_cuda else "meta"),
     )
 
     def unsafe(tensors, index=x.get_device()):  # noqa: B008
-        argument = bytearray(kernel.ARGUMENT_BYTES)
-        blocks, _, others = describe(tensors, index, LOWEST_USUAL_ADDRESS, argument)
-        return not blocks and others == list(range(len(tensors)))
+        _, others = fake_driver.kernel(index).add(0, tensors, LOWEST_USUAL_ADDRESS)
+        return not fake_driver.launches and others == list(range(len(tensors)))
 
     def inside_a_transform(row):
         assert unsafe((row,))
         return row
 
     assert unsafe(tensors)
-    assert unsafe((x,), index=x.get_device() + 1)
+    if not extension.is_in_use() or torch.cuda.device_count() > x.get_device() + 1:
+        assert unsafe((x,), index=x.get_device() + 1)  # the extension asks that GPU for its stream
     torch.vmap(inside_a_transform)(x)
 
 
-def test_the_extension_launches_on_one_tensor_only_where_that_is_safe(monkeypatch):
+def test_the_extension_launches_only_on_its_own_stream_and_context(monkeypatch):
     if not extension.is_in_use():
         pytest.skip("needs the extension")
-    fake, launches = FakeDevice(monkeypatch, "kernel").kernel, []
-
-    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
-    def launch(config, function, arguments, extra):
-        argument = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, 40)
-        config = driver.LaunchConfig.from_address(config)
-        launches.append((config.grid[0], config.block[0], *struct.unpack("3QqII", argument)))
-        return fake.status
-
-    fake.library.cuLaunchKernelEx = launch
-    handle, x = ctypes.c_void_p(fake.context), torch.ones(40_000, dtype=torch.bfloat16)
-    module = SimpleNamespace(index=-1, context=handle, functions={"add_tensors": handle})
-    add_one = kernel.Kernel(module, stream=0).add_one
-    assert add_one(x, 4800) == struct.pack("q", 40_000)
-    assert not any(add_one(each, 0) for each in (x[::2], x[:0], x.double(), x.to("meta"), None))
-    assert kernel.Kernel(module, stream=7).add_one(x, 0) is None
-    fake.context += 1
-    assert add_one(x, 0) is None
-    assert launches == [(2, 256, 4800, 1, x.data_ptr(), 40_000, 0, 2)]
-    fake.context, fake.status = handle.value, 1
-    assert add_one(x, 0) is None
+    fake, call = FakeDriver(monkeypatch), (4800, (torch.ones(9),), 1)
+    assert fake.kernel(stream=7).try_launch(*call) is None
+    fake.state.context += 1
+    assert fake.kernel().try_launch(*call) is None
+    assert not fake.launches
+    fake.state.context -= 1
+    assert fake.kernel().try_launch(*call) == (struct.pack("q", 9), [])
+    fake.state.status = 1
+    assert fake.kernel().try_launch(*call) is None
 
 
 @pytest.mark.cuda

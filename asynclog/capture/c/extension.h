@@ -158,5 +158,4 @@ PyObject *bind_record(PyObject *module, PyObject *parts);
 
 // watch.c
 
-PyObject *describe_tensors(PyObject *module, PyObject *arguments);
-PyObject *bind_add_one(PyObject *module, PyObject *target);
+PyObject *bind_sums(PyObject *module, PyObject *target);

@@ -1,7 +1,7 @@
 // The module asynclog.capture._extension, and the constants that Python gives it.
 #include "extension.h"
 
-#define VERSION 3  // as `_VERSION` in ../extension.py
+#define VERSION 4  // as `_VERSION` in ../extension.py
 
 Constants constants;
 Names names;
@@ -54,8 +54,7 @@ static PyMethodDef functions[] = {
     {"bind_events", bind_events, METH_VARARGS},
     {"read_packed", read_packed, METH_VARARGS},
     {"count_calls", count_calls, METH_VARARGS},
-    {"describe", describe_tensors, METH_VARARGS},
-    {"bind_add_one", bind_add_one, METH_O},
+    {"bind_sums", bind_sums, METH_O},
     {NULL},
 };
 

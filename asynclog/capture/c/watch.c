@@ -1,8 +1,6 @@
-// Checks the tensors of one launch of a watch's kernel, as `describe_in_python` in
-// ../../watch/kernel.py does. For a single tensor, it also launches the kernel.
+// Checks some tensors and launches a watch's kernel on them, as `Kernel._launch` in
+// ../../watch/kernel.py does.
 #include "extension.h"
-
-#include <stddef.h>
 
 // As in ../../watch/sums.cu.
 #define THREADS 256
@@ -17,7 +15,6 @@ typedef struct {
     uint64_t rows, count;
     Described tensors[MOST_TENSORS];
 } Arguments;
-#define HEADER_BYTES ((Py_ssize_t)offsetof(Arguments, tensors))
 enum { FLOAT32, FLOAT16, BFLOAT16, OTHER_TYPE };
 #define ABSENT -1  // as a size
 
@@ -41,10 +38,6 @@ static int64_t dense_size(const TensorView *view) {
     return size ? size : ABSENT;
 }
 
-static uint32_t blocks_for(const Described *tensor) {
-    return (uint32_t)((tensor->size + CHUNK - 1) / CHUNK);
-}
-
 // Launch only on what is known to be safe: a bad address would end the user's training.
 static bool describe_tensor(PyObject *tensor, int device, uint64_t lowest, Described *found) {
     TensorView view;
@@ -58,49 +51,6 @@ static bool describe_tensor(PyObject *tensor, int device, uint64_t lowest, Descr
            found->type != OTHER_TYPE;
 }
 
-PyObject *describe_tensors(PyObject *module, PyObject *arguments) {
-    PyObject *tensors, *argument;
-    int device;
-    unsigned long long lowest;
-    if (!PyArg_ParseTuple(arguments, "O!iKY", &PyTuple_Type, &tensors, &device, &lowest,
-                          &argument)) {
-        return NULL;
-    }
-    Py_ssize_t count = PyTuple_Size(tensors);
-    if (count > MOST_TENSORS) return PyErr_Format(PyExc_ValueError, "too many for one launch");
-    PyObject *others = PyList_New(0);
-    if (!others) return NULL;
-
-    Described described[MOST_TENSORS];
-    int64_t sizes[MOST_TENSORS];
-    uint32_t blocks = 0;
-    for (Py_ssize_t at = 0; at < count; at++) {
-        PyObject *tensor = PyTuple_GetItem(tensors, at);
-        Described *found = &described[at];
-        bool is_usual = tensor != Py_None && describe_tensor(tensor, device, lowest, found);
-        if (!is_usual) *found = (Described){.size = ABSENT};
-        if (!is_usual && tensor != Py_None) {
-            PyObject *index = PyErr_Occurred() ? NULL : PyLong_FromSsize_t(at);
-            bool is_noted = index && PyList_Append(others, index) == 0;
-            Py_XDECREF(index);
-            if (!is_noted) {
-                Py_DECREF(others);
-                return NULL;
-            }
-        }
-        found->first_block = blocks;
-        sizes[at] = found->size;
-        if (is_usual) blocks += blocks_for(found);
-    }
-    Py_ssize_t nbytes = count * sizeof(Described);
-    if (PyByteArray_Size(argument) < HEADER_BYTES + nbytes) {
-        Py_DECREF(others);
-        return PyErr_Format(PyExc_ValueError, "the kernel's argument is too short");
-    }
-    memcpy(PyByteArray_AsString(argument) + HEADER_BYTES, described, nbytes);
-    return Py_BuildValue("Iy#N", blocks, sizes, (Py_ssize_t)(count * sizeof *sizes), others);
-}
-
 // As `Kernel.__init__` in ../../watch/kernel.py packs it.
 typedef struct {
     DirectLaunch direct;
@@ -108,31 +58,55 @@ typedef struct {
     int64_t device;
 } Target;
 
-// Adds a tensor to the row at an address, and returns its size as the bytes of an int64. It returns
-// None, with nothing launched, for an unusual tensor, on another stream, and under a graph capture.
-static PyObject *add_one(PyObject *packed, PyObject *const *given, Py_ssize_t count) {
-    if (count != 2) return PyErr_Format(PyExc_TypeError, "add_one takes a tensor and an address");
+enum { ROWS, TENSORS, LOWEST_ADDRESS, ARGUMENT_COUNT };
+
+// Returns the tensors' sizes, and the indices of those that the kernel may not read. It returns
+// None, with nothing launched, on another stream, and wherever `launch_directly` declines.
+static PyObject *try_launch(PyObject *packed, PyObject *const *given, Py_ssize_t given_count) {
+    Py_ssize_t count = given_count == ARGUMENT_COUNT ? PyTuple_Size(given[TENSORS]) : -1;
+    if (count < 0 || count > MOST_TENSORS) {
+        return PyErr_Format(PyExc_TypeError, "a launch takes up to %d tensors", MOST_TENSORS);
+    }
     const Target *target = (const Target *)PyBytes_AsString(packed);
     Arguments arguments;  // the kernel reads only `count` of its tensors
-    Described *tensor = arguments.tensors;
-    arguments.rows = PyLong_AsUnsignedLongLong(given[1]);
-    arguments.count = 1;
-    tensor->first_block = 0;
-    LaunchConfig config = {.grid = {1, 1, 1}, .block = {THREADS, 1, 1}};
+    arguments.rows = PyLong_AsUnsignedLongLong(given[ROWS]);
+    arguments.count = count;
+    uint64_t lowest = PyLong_AsUnsignedLongLong(given[LOWEST_ADDRESS]);
+    LaunchConfig config = {.grid = {0, 1, 1}, .block = {THREADS, 1, 1}};
     int device = (int)target->device, type = device < 0 ? DLPACK_CPU : DLPACK_CUDA;
-    if (!PyErr_Occurred() && !constants.dlpack->current_stream(type, device, &config.stream) &&
-        config.stream == target->stream &&
-        describe_tensor(given[0], device, constants.lowest_usual_address, tensor)) {
-        config.grid[0] = blocks_for(tensor);
-        if (launch_directly(&target->direct, &config, &arguments)) {
-            return PyBytes_FromStringAndSize((const char *)&tensor->size, sizeof tensor->size);
-        }
+    if (PyErr_Occurred() || constants.dlpack->current_stream(type, device, &config.stream)) {
+        return NULL;
     }
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (config.stream != target->stream) return Py_NewRef(Py_None);
+
+    int64_t sizes[MOST_TENSORS];
+    PyObject *others = PyList_New(0);
+    for (Py_ssize_t at = 0; others && at < count; at++) {
+        PyObject *tensor = PyTuple_GetItem(given[TENSORS], at);
+        Described *found = &arguments.tensors[at];
+        bool is_usual = tensor != Py_None && describe_tensor(tensor, device, lowest, found);
+        if (!is_usual) *found = (Described){.size = ABSENT};
+        if (!is_usual && tensor != Py_None) {
+            PyObject *index = PyErr_Occurred() ? NULL : PyLong_FromSsize_t(at);
+            if (!index || PyList_Append(others, index)) Py_CLEAR(others);
+            Py_XDECREF(index);
+        }
+        sizes[at] = found->size;
+        found->first_block = config.grid[0];
+        if (is_usual) config.grid[0] += (found->size + CHUNK - 1) / CHUNK;
+    }
+    if (!others) return NULL;
+    if (config.grid[0] && !launch_directly(&target->direct, &config, &arguments)) {
+        Py_DECREF(others);
+        return Py_NewRef(Py_None);
+    }
+    return Py_BuildValue("y#N", sizes, (Py_ssize_t)(count * sizeof *sizes), others);
 }
 
-PyObject *bind_add_one(PyObject *module, PyObject *target) {
-    static PyMethodDef method = {"add_one", (PyCFunction)(void (*)(void))add_one, METH_FASTCALL};
+// Returns `try_launch` for one stream.
+PyObject *bind_sums(PyObject *module, PyObject *target) {
+    static PyMethodDef method = {"try_launch", (PyCFunction)(void (*)(void))try_launch,
+                                 METH_FASTCALL};
     if (PyBytes_Size(target) == sizeof(Target)) return PyCFunction_New(&method, target);
     return PyErr_Format(PyExc_TypeError, "asynclog's extension is out of date: install it again");
 }
