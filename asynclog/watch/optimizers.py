@@ -1,11 +1,12 @@
 """These hooks report an optimizer's backward passes and steps, even if a GradScaler skips one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, wraps
+from operator import call
 from threading import get_ident
 from typing import Any, Protocol
-from weakref import WeakSet
+from weakref import ref
 
 from torch import Tensor
 from torch.amp import GradScaler
@@ -16,7 +17,7 @@ from asynclog.device.torch_private import scale_of, takes_step_hooks, wrap_backw
 from asynclog.watch.model import CannotWatch, holdings
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_hooked: "WeakSet[OptimizerHooks]" = WeakSet()
+_hooked: "set[ref[OptimizerHooks]]" = set()  # a WeakSet would take each backward pass 10 µs
 
 
 class Listener(Protocol):
@@ -78,8 +79,8 @@ class OptimizerHooks:
         self._thread: int | None = None  # the one that took the last step
         undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
         undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
-        undo.callback(_hooked.discard, self)
-        _hooked.add(self)
+        undo.callback(_hooked.discard, reference := ref(self, _hooked.discard))
+        _hooked.add(reference)
         _wrap_torch()
 
     def before_backward(self, accumulates: bool) -> Callable[[], None] | None:
@@ -133,6 +134,10 @@ class OptimizerHooks:
         return closure_then_listen
 
 
+def _all_hooks() -> Iterator[OptimizerHooks]:
+    return filter(None, map(call, list(_hooked)))
+
+
 @cache
 def _wrap_torch() -> None:
     """Neither a backward pass as a whole nor a GradScaler has hooks.
@@ -145,7 +150,7 @@ def _wrap_torch() -> None:
 
 
 def _begin_backward(accumulates: bool) -> Callable[[], None]:
-    ends = [hooks.before_backward(accumulates) for hooks in list(_hooked)]
+    ends = [hooks.before_backward(accumulates) for hooks in _all_hooks()]
 
     def end() -> None:
         for each in filter(None, ends):
@@ -198,7 +203,7 @@ def _notify(
     method: Callable[[OptimizerHooks, Tensor], None],
 ) -> list[OptimizerHooks]:
     """Report a call of `owner.name`, unless a subclass has reported it and called `super()`."""
-    found = [hooks for hooks in list(_hooked) if hooks.optimizer is unwrap(optimizer)]
+    found = [hooks for hooks in _all_hooks() if hooks.optimizer is unwrap(optimizer)]
     if not found or (scale := scale_of(scaler)) is None:
         return []
     owners = (x for x in type(scaler).__mro__ if issubclass(x, GradScaler) and name in vars(x))

@@ -79,6 +79,8 @@ class Outputs:
 
     def take(self, in_capture: bool) -> list[Passes]:
         """Return the new passes. Evaluation mode counts only if the step had no other pass."""
+        if not self._passes:
+            return []
         with self._lock:
             found = [self._passes.pop((in_capture, mode), None) for mode in (True, False)]
         return [each for each in found if each is not None][:1]
