@@ -1,8 +1,10 @@
 """Two tasks bring the worker a measurement: first its sums, and later its step."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.step_clock import UNQUEUED
-from asynclog.core.entries import Entries, join
+from asynclog.core.entries import NO_STEP, Entries, join, select, sort_by
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device import devices
 from asynclog.device.downloads import HostCopy
@@ -18,11 +20,12 @@ from asynclog.watch.alarm import Alarm, Origin
 from asynclog.watch.observer import Observer
 from asynclog.watch.outputs import Passes
 from asynclog.watch.statistics import Layers
-from asynclog.watch.sums import Rows, Source, Sums
-from asynclog.watch.totals import Download, Totals
+from asynclog.watch.sums import Source, Sums
+from asynclog.watch.totals import Download, Totals, take_totals, totals_of_one
 
 # Below this scale, an overflow is not caused by the scale, and skipping cannot fix it.
 _LEAST_USEFUL_SCALE = 2.0**-10
+_EVEN_IF_SKIPPED = "weight", "output"  # the sources that count in a step that a scaler skips
 
 
 @dataclass
@@ -40,18 +43,14 @@ class Measurement:
     found_inf: Tensor | None = None  # if the scaler left the skipping to the optimizer
     was_skipped: bool = False
 
-    def rows(self) -> dict[Source, list[Rows]]:
-        rows = {source: sums.parts for source, sums in self.sums.items()}
-        rows["output"] = [part for passes in self.outputs for part in passes.parts]
-        return rows
-
 
 class Route(NamedTuple):
-    """All measurements of one watch go to these three objects."""
+    """All measurements of one watch take this way."""
 
     recorder: Recorder
     observer: Observer
     alarm: Alarm
+    arrived: list["_SumsTask"]  # in this tick, and not yet read. The worker owns the list
 
 
 class DeferredStep:
@@ -106,47 +105,75 @@ class _SumsTask(Task):
 
     def __init__(self, measurement: Measurement, route: Route) -> None:
         self.sequence_number: int | None = None  # if it makes points
-        self.origin: Origin | None = None  # once it has run
-        m, self._download = measurement, Download(measurement.rows())
-        self.nbytes, in_use = self._download.nbytes, self._download.devices
+        self.origin: Origin | None = None  # once it is read
+        m = measurement
+        self.download = Download([*m.sums.values(), *m.outputs])
+        self.nbytes, in_use = self.download.nbytes, self.download.devices
         self._scalars: dict[str, HostCopy] = {}
         for name in ("scale", "divisor", "found_inf"):
             if (tensor := getattr(m, name)) is not None:
                 self._scalars[name] = HostCopy(tensor, is_private=False)  # a replay refills it
                 in_use = in_use | devices.devices_of([tensor])
         self._events = list(map(devices.record_event, in_use))
-        self._route, self._parameters, self._modules = route, m.parameters, m.modules
+        self._route = route
+        self.layers = m.parameters, m.modules
         self._forward_order = next((x.forward_order for x in m.outputs if x.forward_order), None)
-        self._was_skipped, self._time = m.was_skipped, time.time()
+        self.time = time.time()
+        self.is_skipped, self.divisor = m.was_skipped, 1.0  # `check` adds what the device knows
 
     def has_arrived(self) -> bool:
-        return all(event.query() for event in self._events)
+        if has_arrived := all(event.query() for event in self._events):
+            self._route.arrived.append(self)
+        return has_arrived
 
     def run(self, worker: TaskHandler) -> None:
-        totals = self._download.take()
+        """A tick's first task reads all of them, as NumPy takes little longer for many."""
+        tasks = self._route.arrived.copy()
+        self._route.arrived.clear()
+        for _, alike in groupby(tasks, attrgetter("layers")):
+            _read(list(alike), self._route.observer, worker)
+
+    def check(self, totals: dict[Source, Totals]) -> None:
+        """Read the scaler's numbers, and search for NaN. `totals` is empty if all are finite."""
         scalars = {name: copy.take().item() for name, copy in self._scalars.items()}
         has_overflowed = "scale" in scalars and "grad" in totals and not totals["grad"].is_finite
-        is_skipped = self._was_skipped or scalars.get("found_inf") or has_overflowed
-        taken = {of: x for of, x in totals.items() if not is_skipped or of in ("weight", "output")}
+        self.is_skipped |= bool(scalars.get("found_inf")) or has_overflowed
+        self.divisor = scalars.get("divisor", 1)
+        if self.is_skipped and scalars.get("scale", 1) >= _LEAST_USEFUL_SCALE:
+            totals = {source: x for source, x in totals.items() if source in _EVEN_IF_SKIPPED}
+        if totals:
+            parameters, modules = (each.layer_names for each in self.layers)
+            self.origin = self._route.alarm.search(totals, parameters, modules, self._forward_order)
 
-        suspects = totals if scalars.get("scale", 1) < _LEAST_USEFUL_SCALE else taken
-        layer_names = self._parameters.layer_names, self._modules.layer_names
-        self.origin = self._route.alarm.search(suspects, *layer_names, self._forward_order)
-        if self.sequence_number is not None:
-            with np.errstate(all="ignore"):
-                entries = join(self._to_entries(taken, scalars.get("divisor", 1)))
-            entries["step"], entries["time"] = self.sequence_number, self._time
-            worker.send_layers(entries)
-            worker.send_layers(self._route.observer.signals.all_is_sent(self.sequence_number))
 
-    def _to_entries(self, totals: dict[Source, Totals], divisor: float) -> Sequence[Entries]:
-        parts: list[Entries] = []
-        for source, each in totals.items():
-            if source == "grad" and divisor != 1:
-                each = each._replace(norm=each.norm / divisor, largest=each.largest / divisor)
-            if source == "update":
-                parts.append(self._parameters.update_ratios(each, totals["weight"]))
-            else:
-                layers = self._modules if source == "output" else self._parameters
-                parts += layers.entries(source, each)
-        return parts
+def _read(tasks: Sequence[_SumsTask], observer: Observer, worker: TaskHandler) -> None:
+    """Send the entries of measurements that have the same layers."""
+    totals = take_totals([task.download for task in tasks])
+    bad = {at for x in totals.values() for at in x.measurement[~np.isfinite(x.largest)].tolist()}
+    for at, task in enumerate(tasks):
+        task.check(totals_of_one(totals, at) if at in bad else {})
+    with np.errstate(all="ignore"):
+        entries = join(_to_entries(tasks, totals))
+    worker.send_layers(sort_by(select(entries, entries["step"] != NO_STEP), "step"))
+    for task in tasks:
+        if task.sequence_number is not None:
+            worker.send_layers(observer.signals.all_is_sent(task.sequence_number))
+
+
+def _to_entries(tasks: Sequence[_SumsTask], totals: dict[Source, Totals]) -> Iterator[Entries]:
+    """An entry's step is its sequence number, or NO_STEP if it makes no point."""
+    numbers = np.array([NO_STEP if x.sequence_number is None else x.sequence_number for x in tasks])
+    times, divisors, is_skipped = np.array([(x.time, x.divisor, x.is_skipped) for x in tasks]).T
+    parameters, modules = tasks[0].layers
+    for source, each in totals.items():
+        at = each.measurement
+        if source == "grad":
+            each = each._replace(norm=each.norm / divisors[at], largest=each.largest / divisors[at])
+        if source == "update":
+            parts = [parameters.update_ratios(each, totals["weight"])]
+        else:
+            parts = list((modules if source == "output" else parameters).entries(source, each))
+        steps = numbers if source in _EVEN_IF_SKIPPED else np.where(is_skipped, NO_STEP, numbers)
+        for entries in parts:
+            entries["step"], entries["time"] = steps[at], times[at]
+            yield entries

@@ -105,9 +105,10 @@ class Layers:
                     yield self._entries(statistic, layer, rms, size)
 
     def update_ratios(self, updates: Totals, weights: Totals) -> Entries:
-        norms = np.zeros(len(self.layer_names))
-        norms[weights.layer] = weights.norm
-        norms = np.maximum(norms[updates.layer], WEIGHTLESS**0.5)
+        count = max(updates.measurement[-1], weights.measurement[-1]) + 1
+        table = np.zeros((count, len(self.layer_names)))
+        table[weights.measurement, weights.layer] = weights.norm
+        norms = np.maximum(table[updates.measurement, updates.layer], WEIGHTLESS**0.5)
         squares = np.where(np.isfinite(updates.norm), np.fmin(norms, 1e150) ** 2, 1)
         return self._entries("update_ratio", updates.layer, updates.norm / norms, squares)
 

@@ -1,17 +1,18 @@
-"""This module brings a measurement's sums to the host, and turns them into totals."""
+"""This module brings measurements' sums to the host, and turns them into totals."""
 
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from asynclog.core.entries import Indices
 from asynclog.core.exact import Floats
 from asynclog.device import devices
 from asynclog.watch.kernel import ABSENT, ROW_BYTES
-from asynclog.watch.sums import Rows, Source, Table
+from asynclog.watch.sums import LayerNumbers, Source, Sums, Table
 from asynclog.watch.torch_ops import DIVISORS, SCALED_SQUARES, SQUARES
 
 
@@ -21,13 +22,17 @@ class Totals(NamedTuple):
     `norm` and `largest` are NaN if an element is, and otherwise inf if one is infinite.
     """
 
+    measurement: Indices  # among those that were taken together
     layer: NDArray[np.int64]
     size: NDArray[np.int64]
     norm: Floats
     largest: Floats
     nonzero: Floats
     nonfinite: Floats  # 0 if they were not counted apart, and are among the `nonzero`
-    is_finite: bool  # every element
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.largest).all())
 
 
 class Download:
@@ -36,39 +41,55 @@ class Download:
     It keeps no table alive, so that the worker frees no memory of the device.
     """
 
-    def __init__(self, parts: Mapping[Source, Sequence[Rows]]) -> None:
-        spans: dict[Table, tuple[int, int]] = {}  # the first row and the end
-        for table, first, layers, _ in chain.from_iterable(parts.values()):
-            low, high = spans.get(table, (first, first))
-            end = first + len(layers)
-            spans[table] = first if first < low else low, end if end > high else high
+    def __init__(self, all_sums: Iterable[Sums]) -> None:
+        spans: dict[Table, tuple[int, int, int]] = {}  # its number, the first row and the end
+        self._parts = []
+        for sums in all_sums:
+            for table, first, layers, sizes in sums.parts:
+                end = first + len(layers)
+                number, low, high = spans.get(table) or (len(spans), first, end)
+                spans[table] = number, min(low, first), max(high, end)
+                self._parts.append((sums.source, number, first, layers, sizes))
         self.devices = devices.devices_of([table.sums for table in spans])
-        self.nbytes = ROW_BYTES * sum([end - first for first, end in spans.values()])
-        self._copies = [table.start_copy(*span) for table, span in spans.items()]
-        places = {table: (copy, span[0]) for copy, (table, span) in enumerate(spans.items())}
-        self._parts = {
-            source: [(*places[table], first, layers, sizes) for table, first, layers, sizes in rows]
-            for source, rows in parts.items()
-            if rows
-        }
+        self.nbytes, self._copies = 0, []
+        for table, (_, first, end) in spans.items():
+            self._copies.append((first, table.start_copy(first, end)))
+            self.nbytes += ROW_BYTES * (end - first)
 
-    def take(self) -> dict[Source, Totals]:
-        """The device must have finished the copies. A source without any tensor is left out."""
-        tables = [_to_float64(take()) for take in self._copies]
-        totals: dict[Source, Totals] = {}
-        for source, parts in self._parts.items():
-            *_, layers, sizes = zip(*parts, strict=True)
-            layer, size = (np.frombuffer(b"".join(each), np.int64) for each in (layers, sizes))
-            sums = np.concatenate(
-                [tables[copy][first - low :][: len(x)] for copy, low, first, x, _ in parts]
-            )
-            if size.min() == ABSENT:
-                (present,) = (size != ABSENT).nonzero()
-                layer, size, sums = layer[present], size[present], sums[present]
-            if len(layer):
-                totals[source] = _to_totals(layer, size, sums)
-        self._copies, self._parts = [], {}
-        return totals
+    def take(self) -> Iterator[tuple[Source, LayerNumbers, bytearray, Floats]]:
+        """Yield each part's source, layers, sizes and rows. The device must have finished."""
+        tables = [(low, _to_float64(take())) for low, take in self._copies]
+        parts, self._copies, self._parts = self._parts, [], []
+        for source, number, first, layers, sizes in parts:
+            low, rows = tables[number]
+            yield source, layers, sizes, rows[first - low : first - low + len(layers)]
+
+
+def take_totals(downloads: Sequence[Download]) -> dict[Source, Totals]:
+    """Join the downloads of several measurements. A source without any tensor is left out."""
+    by_source = defaultdict(list)
+    for number, download in enumerate(downloads):
+        for source, *part in download.take():
+            by_source[source].append((number, *part))
+    totals = {}
+    for source, parts in by_source.items():
+        numbers, layers, sizes, rows = zip(*parts, strict=True)
+        layer, size = (np.frombuffer(b"".join(each), np.int64) for each in (layers, sizes))
+        columns = [np.repeat(numbers, list(map(len, layers))), layer, size, np.concatenate(rows)]
+        if size.min() == ABSENT:
+            columns = [each.compress(size != ABSENT, 0) for each in columns]
+        if len(columns[0]):
+            totals[source] = _to_totals(*columns)
+    return totals
+
+
+def totals_of_one(totals: Mapping[Source, Totals], measurement: int) -> dict[Source, Totals]:
+    found = {}
+    for source, each in totals.items():
+        first, end = each.measurement.searchsorted([measurement, measurement + 1])
+        if first < end:
+            found[source] = Totals._make(column[first:end] for column in each)
+    return found
 
 
 def _to_float64(table: NDArray[Any]) -> Floats:
@@ -80,14 +101,15 @@ def _to_float64(table: NDArray[Any]) -> Floats:
     return sums
 
 
-def _to_totals(layer: NDArray[np.int64], size: NDArray[np.int64], sums: Floats) -> Totals:
+def _to_totals(
+    measurement: Indices, layer: NDArray[np.int64], size: NDArray[np.int64], sums: Floats
+) -> Totals:
     squares, scaled_squares, largest, nonzero, nans, infinities = sums.T
     norm, nonfinite = np.sqrt(squares), nans + infinities
-    if norm.max() < np.inf and not nonfinite.any():
-        return Totals(layer, size, norm, largest, nonzero, nonfinite, True)
-    with np.errstate(over="ignore"):
-        norm = np.where(np.isinf(norm), np.sqrt(scaled_squares) * DIVISORS[torch.float64], norm)
-    # On MPS, the largest element may skip a NaN.
-    has_nan, has_inf = (nans > 0) | np.isnan(squares), (infinities > 0) | np.isinf(largest)
-    norm, largest = (np.select([has_nan, has_inf], [np.nan, np.inf], x) for x in (norm, largest))
-    return Totals(layer, size, norm, largest, nonzero, nonfinite, not (has_nan | has_inf).any())
+    if not norm.max() < np.inf or nonfinite.any():
+        with np.errstate(over="ignore"):
+            norm = np.where(np.isinf(norm), np.sqrt(scaled_squares) * DIVISORS[torch.float64], norm)
+        # On MPS, the largest element may skip a NaN.
+        is_bad = [(nans > 0) | np.isnan(squares), (infinities > 0) | np.isinf(largest)]
+        norm, largest = (np.select(is_bad, [np.nan, np.inf], each) for each in (norm, largest))
+    return Totals(measurement, layer, size, norm, largest, nonzero, nonfinite)

@@ -72,7 +72,7 @@ class Watcher:
                 clock.listen(self._steps)
             self._undo = undo.pop_all()
         alarm = Alarm(self._backward, observer, statistics)
-        self._route = Route(context.recorder, observer, alarm)
+        self._route = Route(context.recorder, observer, alarm, arrived=[])
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Watch the steps of these optimizers, in place of any earlier ones."""

@@ -20,7 +20,7 @@ from asynclog.capture.validation import LOWEST_USUAL_ADDRESS
 from asynclog.device import driver
 from asynclog.watch import kernel, outputs, sums, torch_ops
 from asynclog.watch.pieces import to_piece
-from asynclog.watch.totals import Download, Totals
+from asynclog.watch.totals import Download, Totals, take_totals
 from support.device import FakeDevice
 from support.waits import no_syncs
 from support.watching import (
@@ -46,10 +46,10 @@ def totals_of(tensors, device, allows_kernel):
     with no_syncs(device):
         others = taken.add_usual(array("q", range(len(tensors))), tuple(tensors))
         taken.add([to_piece(tensors[at], at) for at in others])
-        download = Download({"grad": taken.parts})
+        download = Download([taken])
     torch.get_device_module(device).synchronize()
-    *columns, is_finite = found = download.take()["grad"]
-    return Totals(*(column[found.layer.argsort()] for column in columns), is_finite)
+    found = take_totals([download])["grad"]
+    return Totals(*(column[found.layer.argsort()] for column in found))
 
 
 @pytest.fixture

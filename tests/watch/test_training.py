@@ -19,6 +19,7 @@ from support.watching import (
     make,
     plain_training,
     train,
+    train_clipped,
 )
 
 
@@ -167,6 +168,16 @@ def test_a_layer_that_is_thawed_later_and_a_lazy_one(logger, history):
     train(logger, lambda x: model(x).sum(), optimizer, batches(2), first=2)
     assert [step for step, _ in history()["grad_norm/0.weight"]] == [2, 3]
     assert [step for step, _ in history()["grad_norm/1.weight"]] == [0, 1, 2, 3]
+
+
+def test_a_model_that_grows_in_the_middle_keeps_its_layers_apart(logger, history):
+    (model, optimizer), data = make(), batches(4)
+    logger.watch(model, optimizer)
+    before = train_clipped(logger, model, optimizer, data[:2]).curves()
+    model.blocks[0].scale = nn.Parameter(torch.ones(3))
+    optimizer.add_param_group({"params": [model.blocks[0].scale]})
+    after = train_clipped(logger, model, optimizer, data[2:], first=2).curves()
+    assert_curves(history(), {name: before.get(name, []) + after[name] for name in after})
 
 
 @pytest.mark.parametrize("measures", [False, True])
