@@ -52,7 +52,10 @@ class Kernel:
         all_sizes, all_others = b"", []
         for first in range(0, len(tensors), _MOST_TENSORS):
             some = rows + first * ROW_BYTES, tensors[first : first + _MOST_TENSORS], lowest_address
-            sizes, others = self.try_launch(*some) or self._launch(*some)
+            if (launched := self.try_launch(*some)) is None:
+                with driver.current(self.module.context):  # the thread may be on another GPU
+                    launched = self.try_launch(*some) or self._launch(*some)
+            sizes, others = launched
             all_sizes += sizes
             if others:
                 all_others += [first + at for at in others]

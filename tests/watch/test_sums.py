@@ -239,6 +239,21 @@ def test_what_the_kernel_is_told(fake_driver, device):
     assert fake_driver.launches == [(4, 256, 4800, described)]
 
 
+def test_a_gpu_that_is_not_the_current_one_gets_the_same_launch(fake_driver):
+    state, contexts = fake_driver.state, []
+
+    def push(context):
+        contexts.append(state.context)
+        state.context = context.value
+
+    state.library.cuCtxPushCurrent_v2 = push
+    state.library.cuCtxPopCurrent_v2 = lambda _: setattr(state, "context", contexts.pop())
+    state.context = other = state.context + 1
+    fake_driver.kernel().add(4800, (x := torch.ones(9),), 1)
+    assert fake_driver.launches == [(1, 256, 4800, [(x.data_ptr(), 9, 0, 0)])]
+    assert state.context == other
+
+
 def test_many_tensors_take_few_launches(fake_driver):
     tensors = [torch.ones(at + 1) for at in range(400)]
     tensors[200] = tensors[200].double()
