@@ -45,7 +45,7 @@ class Measurement:
 
 
 class Route(NamedTuple):
-    """All measurements of one watch take this way."""
+    """All measurements of one watch pass through these objects."""
 
     recorder: Recorder
     observer: Observer
@@ -119,9 +119,10 @@ class _SumsTask(Task):
         self.layers = m.parameters, m.modules
         self._forward_order = next((x.forward_order for x in m.outputs if x.forward_order), None)
         self.time = time.time()
-        self.is_skipped, self.divisor = m.was_skipped, 1.0  # `check` adds what the device knows
+        self.is_skipped, self.divisor = m.was_skipped, 1.0  # until the scaler's numbers are read
 
     def has_arrived(self) -> bool:
+        """Once it has, the reader asks no more, and the worker runs it in the same tick."""
         if has_arrived := all(event.query() for event in self._events):
             self._route.arrived.append(self)
         return has_arrived
@@ -133,8 +134,8 @@ class _SumsTask(Task):
         for _, alike in groupby(tasks, attrgetter("layers")):
             _read(list(alike), self._route.observer, worker)
 
-    def check(self, totals: dict[Source, Totals]) -> None:
-        """Read the scaler's numbers, and search for NaN. `totals` is empty if all are finite."""
+    def read_scaler_and_search(self, totals: dict[Source, Totals]) -> None:
+        """Set `is_skipped`, `divisor` and `origin`. `totals` is empty if all are finite."""
         scalars = {name: copy.take().item() for name, copy in self._scalars.items()}
         has_overflowed = "scale" in scalars and "grad" in totals and not totals["grad"].is_finite
         self.is_skipped |= bool(scalars.get("found_inf")) or has_overflowed
@@ -151,7 +152,7 @@ def _read(tasks: Sequence[_SumsTask], observer: Observer, worker: TaskHandler) -
     totals = take_totals([task.download for task in tasks])
     bad = {at for x in totals.values() for at in x.measurement[~np.isfinite(x.largest)].tolist()}
     for at, task in enumerate(tasks):
-        task.check(totals_of_one(totals, at) if at in bad else {})
+        task.read_scaler_and_search(totals_of_one(totals, at) if at in bad else {})
     with np.errstate(all="ignore"):
         entries = join(_to_entries(tasks, totals))
     worker.send_layers(sort_by(select(entries, entries["step"] != NO_STEP), "step"))

@@ -22,7 +22,7 @@ class Totals(NamedTuple):
     `norm` and `largest` are NaN if an element is, and otherwise inf if one is infinite.
     """
 
-    measurement: Indices  # among those that were taken together
+    measurement: Indices  # its index among the measurements that are read together
     layer: NDArray[np.int64]
     size: NDArray[np.int64]
     norm: Floats
@@ -42,14 +42,14 @@ class Download:
     """
 
     def __init__(self, all_sums: Iterable[Sums]) -> None:
-        spans: dict[Table, tuple[int, int, int]] = {}  # its number, the first row and the end
-        self._parts = []
+        spans: dict[Table, tuple[int, int, int]] = {}  # its copy's index, the first row and the end
+        self._parts: list[tuple[Source, int, int, LayerNumbers, bytearray]] = []
         for sums in all_sums:
             for table, first, layers, sizes in sums.parts:
                 end = first + len(layers)
-                number, low, high = spans.get(table) or (len(spans), first, end)
-                spans[table] = number, min(low, first), max(high, end)
-                self._parts.append((sums.source, number, first, layers, sizes))
+                copy, low, high = spans.get(table) or (len(spans), first, end)
+                spans[table] = copy, min(low, first), max(high, end)
+                self._parts.append((sums.source, copy, first, layers, sizes))
         self.devices = devices.devices_of([table.sums for table in spans])
         self.nbytes, self._copies = 0, []
         for table, (_, first, end) in spans.items():
@@ -60,22 +60,22 @@ class Download:
         """Yield each part's source, layers, sizes and rows. The device must have finished."""
         tables = [(low, _to_float64(take())) for low, take in self._copies]
         parts, self._copies, self._parts = self._parts, [], []
-        for source, number, first, layers, sizes in parts:
-            low, rows = tables[number]
+        for source, copy, first, layers, sizes in parts:
+            low, rows = tables[copy]
             yield source, layers, sizes, rows[first - low : first - low + len(layers)]
 
 
 def take_totals(downloads: Sequence[Download]) -> dict[Source, Totals]:
     """Join the downloads of several measurements. A source without any tensor is left out."""
     by_source = defaultdict(list)
-    for number, download in enumerate(downloads):
+    for measurement, download in enumerate(downloads):
         for source, *part in download.take():
-            by_source[source].append((number, *part))
+            by_source[source].append((measurement, *part))
     totals = {}
     for source, parts in by_source.items():
-        numbers, layers, sizes, rows = zip(*parts, strict=True)
+        indices, layers, sizes, rows = zip(*parts, strict=True)
         layer, size = (np.frombuffer(b"".join(each), np.int64) for each in (layers, sizes))
-        columns = [np.repeat(numbers, list(map(len, layers))), layer, size, np.concatenate(rows)]
+        columns = [np.repeat(indices, list(map(len, layers))), layer, size, np.concatenate(rows)]
         if size.min() == ABSENT:
             columns = [each.compress(size != ABSENT, 0) for each in columns]
         if len(columns[0]):
