@@ -290,7 +290,7 @@ def test_the_kernel_is_told_of_no_memory_that_is_unsafe_to_read(fake_driver, dev
         torch.nested.nested_tensor([x[0], x[1, :2]]),
         torch._efficientzerotensor((4,), device=device),
         torch.nn.UninitializedParameter(device=device),
-        torch.ones(4, device="cpu" if x.is_cuda else "meta"),
+        *[x.cpu()] * x.is_cuda,
     )
 
     def unsafe(tensors, index=x.get_device()):  # noqa: B008
@@ -302,8 +302,7 @@ def test_the_kernel_is_told_of_no_memory_that_is_unsafe_to_read(fake_driver, dev
         return row
 
     assert unsafe(tensors)
-    if not extension.is_in_use() or torch.cuda.device_count() > x.get_device() + 1:
-        assert unsafe((x,), index=x.get_device() + 1)  # the extension asks that GPU for its stream
+    assert unsafe((x,), index=x.get_device() + 1)
     torch.vmap(inside_a_transform)(x)
 
 

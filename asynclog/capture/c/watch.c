@@ -58,6 +58,12 @@ typedef struct {
     int64_t device;
 } Target;
 
+static bool launch(const Target *target, LaunchConfig *config, Arguments *arguments) {
+    int device = (int)target->device, type = device < 0 ? DLPACK_CPU : DLPACK_CUDA;
+    return constants.dlpack->current_stream(type, device, &config->stream) == 0 &&
+           config->stream == target->stream && launch_directly(&target->direct, config, arguments);
+}
+
 enum { ROWS, TENSORS, LOWEST_ADDRESS, ARGUMENT_COUNT };
 
 // Returns the tensors' sizes, and the indices of those that the kernel may not read. It returns
@@ -73,11 +79,8 @@ static PyObject *try_launch(PyObject *packed, PyObject *const *given, Py_ssize_t
     arguments.count = count;
     uint64_t lowest = PyLong_AsUnsignedLongLong(given[LOWEST_ADDRESS]);
     LaunchConfig config = {.grid = {0, 1, 1}, .block = {THREADS, 1, 1}};
-    int device = (int)target->device, type = device < 0 ? DLPACK_CPU : DLPACK_CUDA;
-    if (PyErr_Occurred() || constants.dlpack->current_stream(type, device, &config.stream)) {
-        return NULL;
-    }
-    if (config.stream != target->stream) return Py_NewRef(Py_None);
+    int device = (int)target->device;
+    if (PyErr_Occurred()) return NULL;
 
     int64_t sizes[MOST_TENSORS];
     PyObject *others = PyList_New(0);
@@ -96,9 +99,9 @@ static PyObject *try_launch(PyObject *packed, PyObject *const *given, Py_ssize_t
         if (is_usual) config.grid[0] += (found->size + CHUNK - 1) / CHUNK;
     }
     if (!others) return NULL;
-    if (config.grid[0] && !launch_directly(&target->direct, &config, &arguments)) {
+    if (config.grid[0] && !launch(target, &config, &arguments)) {
         Py_DECREF(others);
-        return Py_NewRef(Py_None);
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     }
     return Py_BuildValue("y#N", sizes, (Py_ssize_t)(count * sizeof *sizes), others);
 }
