@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 from asynclog import AsyncLogger, AsyncLogWarning
@@ -22,7 +23,9 @@ def fresh_compiler():
 
 @pytest.fixture
 def backend(real_device):
-    return CompileCounterWithBackend("inductor" if real_device == "cuda" else "aot_eager")
+    # With buffers in place, torch 2.11 now and then trains a model to other bits, even unwatched.
+    with config.patch(inplace_buffers=False):
+        yield CompileCounterWithBackend("inductor" if real_device == "cuda" else "aot_eager")
 
 
 def eager_curves(data, outputs=Block):
