@@ -206,6 +206,11 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's part of a DTensor, or any other tensor as it is. `to_local` is slow."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def dtypes_named(*names: str) -> tuple[torch.dtype, ...]:
     """Return the dtypes with these names that this torch release has."""
     return tuple(getattr(torch, name) for name in names if hasattr(torch, name))

@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_, is_not
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from asynclog.capture.media import encodable
-from asynclog.device.torch_private import add_each, is_dtensor, negate_each
+from asynclog.device.torch_private import add_each, local_part, negate_each
 from asynclog.watch.context import Context
 from asynclog.watch.kernel import Tensors
 from asynclog.watch.pieces import count_shards
@@ -147,9 +147,12 @@ def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return chain.from_iterable([group["params"] for group in optimizer.param_groups])
 
 
-def _are_the_same(ours: list[list[Tensor]], theirs: list[list[Tensor]]) -> bool:
-    is_as_long = list(map(len, ours)) == list(map(len, theirs))
-    return is_as_long and all(map(is_, chain(*ours), chain(*theirs)))
+def _line_up(optimizers: Sequence[Optimizer]) -> Iterator[object]:
+    """Yield each optimizer and its parameters, then None. So no result is the start of another."""
+    parts: list[Iterable[object]] = []
+    for each in optimizers:
+        parts += [each], _parameters_of(each)
+    return chain(*parts, [None])
 
 
 class Selection(NamedTuple):
@@ -172,7 +175,7 @@ class Parameters:
     ) -> None:
         found = named_parameters(model).items()
         self.by_name = {name: p for name, p in found if p.is_floating_point() or p.is_complex()}
-        self._held = [list(_parameters_of(each)) for each in optimizers]
+        self._held = list(_line_up(optimizers))
         tensors = list(self.by_name.values())
         self._tables, self._context = tables, context
 
@@ -208,10 +211,10 @@ class Parameters:
 
         It compares no ids, since an audit hook, as that of filelock, makes each `id` a slow call.
         """
-        return _are_the_same(self._held, [list(_parameters_of(each)) for each in optimizers])
+        return all(map(is_, self._held, _line_up(optimizers)))
 
     def is_like(self, other: "Parameters") -> bool:
-        return other is self or _are_the_same(self._held, other._held)
+        return other is self or all(map(is_, self._held, other._held))
 
     def gradients(self, optimizer: int) -> Selection:
         layers, weights = self._stepped[optimizer]
@@ -249,5 +252,4 @@ class Update:
         return Selection(array("q", self._weights), tuple(self._changes))
 
     def _local_parts(self) -> list[Tensor]:
-        weights: Iterable[Any] = self._weights.values()
-        return [each.to_local() if is_dtensor(each) else each for each in weights]
+        return list(map(local_part, self._weights.values()))

@@ -1,24 +1,20 @@
 """This module turns any tensor into plain elements that can be summed."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from asynclog.capture.validation import contiguous_in_any_order, is_plain_dense, plain_tensor
 from asynclog.device.ring import DTYPES
-from asynclog.device.torch_private import is_dtensor, sparse_parts
+from asynclog.device.torch_private import is_dtensor, local_part, sparse_parts
 
 _FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
 
-
-class Piece(NamedTuple):
-    """A piece holds this rank's elements of a tensor, ready to be measured."""
-
-    layer: int
-    size: int  # how many elements it represents. A sparse tensor's zeros are not in `elements`
-    elements: Tensor  # plain, real, dense and not empty
+# A piece holds this rank's part of a tensor, ready to be measured: its layer, its size, and its
+# elements, which are plain, real, dense and not empty. The size counts a sparse tensor's zeros.
+Piece = tuple[int, int, Tensor]
 
 
 def to_piece(tensor: Tensor | None, layer: int) -> Piece | None:
@@ -26,9 +22,10 @@ def to_piece(tensor: Tensor | None, layer: int) -> Piece | None:
     if tensor is None:
         return None
     if is_plain_dense(tensor) and tensor.dtype in _FLOATS:
-        return Piece(layer, tensor.numel(), tensor)
+        return layer, tensor.numel(), tensor
     if is_dtensor(tensor):
-        return to_piece(_local(tensor), layer)
+        _refuse_partial(tensor)
+        return to_piece(local_part(tensor), layer)
     if torch.nn.parameter.is_lazy(tensor):
         return None
     tensor = tensor.detach()
@@ -39,9 +36,7 @@ def to_piece(tensor: Tensor | None, layer: int) -> Piece | None:
         tensor = _summed_values(tensor) if tensor.is_sparse else tensor.values()
     tensor = plain_tensor(tensor.abs() if tensor.is_complex() else tensor, "it")
     # An empty shard must still count in the ranks' mean, so it gets one zero.
-    return Piece(
-        layer, size, contiguous_in_any_order(tensor) if tensor.numel() else tensor.new_zeros(1)
-    )
+    return layer, size, contiguous_in_any_order(tensor) if tensor.numel() else tensor.new_zeros(1)
 
 
 def count_shards(tensor: Any) -> int:
@@ -52,15 +47,14 @@ def count_shards(tensor: Any) -> int:
     return math.prod(size for placement, size in spread if not placement.is_replicate())
 
 
-def _local(tensor: Any) -> Tensor:
-    spread = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
-    if any(size > 1 and placement.is_partial() for placement, size in spread):
-        raise ValueError(
-            "it is a sum that the ranks have yet to take, as under SequenceParallel. To count such "
-            "gradients, redistribute them to Replicate() after backward, and call watch.measure()"
-        )
-    with torch.no_grad():
-        return tensor.to_local()
+def _refuse_partial(tensor: Any) -> None:
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_partial() and tensor.device_mesh.size(axis) > 1:
+            raise ValueError(
+                "it is a sum that the ranks have yet to take, as under SequenceParallel. To count "
+                "such gradients, redistribute them to Replicate() after backward, and call "
+                "watch.measure()"
+            )
 
 
 def _summed_values(sparse: Tensor) -> Tensor:

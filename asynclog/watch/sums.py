@@ -8,6 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,6 +31,8 @@ Source = Literal["grad", "weight", "update", "output"]  # a statistic's name beg
 
 # Making a table costs as much as a launch, so it serves several steps. A graph has its own.
 _ROWS, _ROWS_IN_A_GRAPH = 16_384, 256
+
+_kind_of = attrgetter("device", "dtype")
 
 
 class Table:
@@ -128,9 +131,9 @@ class Sums:
         return True
 
     def add(self, pieces: Sequence[Piece]) -> None:
-        groups: dict[tuple[int, torch.dtype], list[Piece]] = defaultdict(list)
+        groups: dict[object, list[Piece]] = defaultdict(list)
         for piece in pieces:
-            groups[piece.elements.get_device(), piece.elements.dtype].append(piece)
+            groups[_kind_of(piece[-1])].append(piece)
         for group in groups.values():
             self._add_alike(*zip(*group, strict=True))
 
