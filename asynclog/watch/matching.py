@@ -39,11 +39,12 @@ class Signals(NamedTuple):
         rules = zip(cls._fields, (Rule.SUM, Rule.MAX, Rule.MIN, Rule.MAX), strict=True)
         return cls(*names.register([Metric(Kind.SIGNAL, "", rule, x, scope) for x, rule in rules]))
 
-    def all_is_sent(self, number: int) -> Entries:
-        return _signal([self.passed], number + 1, 1)
+    def all_is_sent(self, *numbers: int) -> Entries:
+        return _signals([(self.passed, number + 1) for number in numbers], 1)
 
     def step_is(self, number: int, step: int, is_guess: bool) -> Entries:
-        return _signal([self.guessed] if is_guess else [self.highest, self.lowest], number, step)
+        ids = [self.guessed] if is_guess else [self.highest, self.lowest]
+        return _signals([(id, number) for id in ids], step)
 
 
 class Quorum(NamedTuple):
@@ -141,5 +142,6 @@ class Matcher:
         return step
 
 
-def _signal(ids: list[int], number: int, value: int) -> Entries:
-    return np.array([(id, 0, 0, number, 0, *split(value), 1, 0, 0) for id in ids], ENTRY)
+def _signals(ids_and_numbers: list[tuple[int, int]], value: int) -> Entries:
+    rest = 0, *split(value), 1, 0, 0
+    return np.array([(id, 0, 0, number, *rest) for id, number in ids_and_numbers], ENTRY)

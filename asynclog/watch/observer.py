@@ -49,6 +49,7 @@ _MOST_LAYERS = 5
 
 _FIRST_PICTURE_S, _PICTURE_EVERY_S = 60.0, 600.0
 _LEAST_WEIGHT = WEIGHTLESS * 1e20
+_MOST_PARTS = 32  # of the newest step. A loop that stays at one step must not fill the memory
 
 
 class Spike(NamedTuple):
@@ -168,7 +169,7 @@ class Observer:
             steps.append(self._newest)
             self._held_until = math.inf
         points = self._to_points(steps) if steps else NO_ENTRIES
-        if len(self._newest.parts) > 2:  # a loop that stays at one step must not fill the memory
+        if len(self._newest.parts) > _MOST_PARTS:
             self._newest.parts[:] = [combine_by_name(self._newest.parts, self._names)]
 
         items: list[Item] = [batch_of(points, self._names.table)] if len(points) else []

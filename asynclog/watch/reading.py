@@ -12,7 +12,7 @@ from torch import Tensor
 
 from asynclog.capture.recorder import Recorder
 from asynclog.capture.step_clock import UNQUEUED
-from asynclog.core.entries import NO_STEP, Entries, join, select, sort_by
+from asynclog.core.entries import NO_STEP, Entries, select
 from asynclog.core.tasks import Task, TaskHandler
 from asynclog.device import devices
 from asynclog.device.downloads import HostCopy
@@ -107,7 +107,7 @@ class _SumsTask(Task):
         self.sequence_number: int | None = None  # if it makes points
         self.origin: Origin | None = None  # once it is read
         m = measurement
-        self.download = Download([*m.sums.values(), *m.outputs])
+        self.download = Download([*m.outputs, *m.sums.values()])  # by rising id, to save a sort
         self.nbytes, in_use = self.download.nbytes, self.download.devices
         self._scalars: dict[str, HostCopy] = {}
         for name in ("scale", "divisor", "found_inf"):
@@ -154,15 +154,14 @@ def _read(tasks: Sequence[_SumsTask], observer: Observer, worker: TaskHandler) -
     for at, task in enumerate(tasks):
         task.read_scaler_and_search(totals_of_one(totals, at) if at in bad else {})
     with np.errstate(all="ignore"):
-        entries = join(_to_entries(tasks, totals))
-    worker.send_layers(sort_by(select(entries, entries["step"] != NO_STEP), "step"))
-    for task in tasks:
-        if task.sequence_number is not None:
-            worker.send_layers(observer.signals.all_is_sent(task.sequence_number))
+        for entries in _to_entries(tasks, totals):
+            worker.send_layers(entries)
+    numbers = [task.sequence_number for task in tasks if task.sequence_number is not None]
+    worker.send_layers(observer.signals.all_is_sent(*numbers))
 
 
 def _to_entries(tasks: Sequence[_SumsTask], totals: dict[Source, Totals]) -> Iterator[Entries]:
-    """An entry's step is its sequence number, or NO_STEP if it makes no point."""
+    """Yield each statistic's entries that make points. An entry's step is its sequence number."""
     numbers = np.array([NO_STEP if x.sequence_number is None else x.sequence_number for x in tasks])
     times, divisors, is_skipped = np.array([(x.time, x.divisor, x.is_skipped) for x in tasks]).T
     parameters, modules = tasks[0].layers
@@ -175,6 +174,7 @@ def _to_entries(tasks: Sequence[_SumsTask], totals: dict[Source, Totals]) -> Ite
         else:
             parts = list((modules if source == "output" else parameters).entries(source, each))
         steps = numbers if source in _EVEN_IF_SKIPPED else np.where(is_skipped, NO_STEP, numbers)
+        steps, when = steps.take(at), times.take(at)
         for entries in parts:
-            entries["step"], entries["time"] = steps[at], times[at]
-            yield entries
+            entries["step"], entries["time"] = steps, when
+            yield select(entries, steps != NO_STEP)
