@@ -1,6 +1,7 @@
 """Watching every layer of real models at every step, beside what people do by hand."""
 
 import gc
+import itertools
 import math
 import random
 import sys
@@ -9,12 +10,14 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import asynclog
 from asynclog.limits import TICK_S
+from asynclog.watch import optimizers
 from benchmarks import report, watchers
 from benchmarks.models import MODELS, build
 from benchmarks.race import AGAIN, BASELINE, beside_baselines, for_seconds, mark, ms_between
@@ -73,10 +76,14 @@ def _measure(
             variants[name] = watchers.CompiledOutputs(build(model, device, quick), stack)
         else:
             variants[name] = kind(trainer, stack)
-    race = _Race(variants, steps, probes=0 if trainer.is_compiled else min(steps, 6))
-    rows = race.measure(seconds)
+    rows = _Race(variants, steps).measure(seconds / 2)
+    if not trainer.is_compiled:
+        samples = _under_stopwatches(model, device, quick, seconds / 2)
+        for row in rows:
+            if "background ms" in row:
+                row |= _host_columns(row, samples, plain, rows[0]["step_ms"].value)
     if slow := {name: kind(trainer, stack) for name, kind in SLOW.get(model, {}).items()}:
-        rows += _Race({BASELINE: plain, **slow}, steps=1, probes=0).measure(min(seconds, 1))[1:]
+        rows += _Race({BASELINE: plain, **slow}, steps=1).measure(min(seconds, 1))[1:]
 
     workload = f"{model}: {len(plain.parameters):,} tensors, {trainer.blocks} blocks"
     rows = [{"workload": workload, **row} for row in rows]
@@ -111,12 +118,52 @@ def _background_ms(variant: watchers.Plain, ticks: int) -> Estimate:
     return estimate(1e3 * seconds, np.mean).times(1 / steps.mean())
 
 
+def _under_stopwatches(model: str, device: str, quick: bool, seconds: float) -> dict[str, list]:
+    """Return each variant's `host_ms` in each round. The host drifts, so a turn is a single step.
+
+    A watch cannot be closed and opened so often. So each variant has a model of its own, and each
+    watch is kept from seeing the other models' backward passes.
+    """
+    with ExitStack() as stack:
+        variants = {name: kind(build(model, device, quick), stack) for name, kind in RACED.items()}
+        alone = {name: patch.object(optimizers, "_hooked", set()) for name in variants}
+        for name, variant in variants.items():
+            with alone[name]:
+                variant.trainer.step(micro_batches=1)
+                stack.enter_context(variant.turn())
+        samples, shuffler = defaultdict(list), random.Random(0)
+        for _ in itertools.takewhile(for_seconds(seconds), itertools.count()):
+            for name, variant in shuffler.sample(list(variants.items()), len(variants)):
+                with alone[name]:
+                    samples[name].append(host_ms(variant.trainer, variant.finish_step))
+        for name, variant in variants.items():
+            variant.drain()
+            variant.check(name)
+        return samples
+
+
+def _host_columns(row: dict, samples: dict, plain: watchers.Plain, step_ms: float) -> dict:
+    def more_than(other: str, column: int = 0) -> Estimate:
+        return estimate(np.subtract(samples[row["variant"]], samples[other])[:, column], midmean)
+
+    host, background = more_than(AGAIN), row["background ms"]
+    spread = host.spread and math.hypot(host.spread, background.spread)
+    both = Estimate(host.value + background.value, spread)
+    columns = {"host ms": host, "both, % of the step": both.times(100 / step_ms)}
+    if row["variant"] == OUTPUTS:
+        scale = 1e3 / (plain.trainer.blocks * plain.trainer.micro_batches)
+        columns["µs an output"] = more_than(WATCH).times(scale)
+        columns["in its hook"] = more_than(WATCH, column=1).times(scale)
+    else:
+        columns["µs a parameter"] = host.times(1e3 / len(plain.parameters))
+    return columns | {"rounds": len(samples[AGAIN])}
+
+
 class _Race:
     """This gives each variant short turns. Between turns, no logger has work left."""
 
-    def __init__(self, variants: dict[str, watchers.Plain], steps: int, probes: int) -> None:
-        """A turn has `steps` that are timed whole, and then `probes` under the stopwatch."""
-        self._variants, self._steps, self._probes = variants, steps, probes
+    def __init__(self, variants: dict[str, watchers.Plain], steps: int) -> None:
+        self._variants, self._steps = variants, steps
         self._samples = {name: defaultdict(list) for name in variants}
 
     def measure(self, seconds: float) -> list[dict]:
@@ -137,20 +184,13 @@ class _Race:
             variant.drain()
             if on_gpu:  # what is allocated, and not only requested, depends on the free blocks
                 samples["peak"].append(torch.cuda.memory_stats()["requested_bytes.all.peak"])
-            if self._probes and name != BASELINE:
-                probes = [
-                    host_ms(variant.trainer, variant.finish_step) for _ in range(self._probes)
-                ]
-                in_all, around_blocks = zip(*probes, strict=True)
-                samples["host"].append(in_all)
-                samples["around blocks"].append(around_blocks)
         variant.drain()  # a watch draws its heat maps when it closes
         samples["step"].append(step_ms)
         return step_ms
 
     def _row(self, name: str, ratios: list, ticks: int) -> dict:
         variant, samples = self._variants[name], self._samples[name]
-        trainer, baseline = variant.trainer, self._samples[BASELINE]
+        baseline = self._samples[BASELINE]
         row = {
             "variant": name,
             "blocks": len(samples["step"]),
@@ -164,23 +204,7 @@ class _Race:
         spread = ratio.spread and math.hypot(ratio.spread, share.spread)
         row["with background"] = Estimate(ratio.value + share.value, spread)
         row["background ms"] = background
-        if self._probes:
-            row["host ms"] = host = self._difference("host", name, AGAIN)
-            both = [host, row["background ms"]]
-            spread = host.spread and math.hypot(*(each.spread for each in both))
-            total = Estimate(sum(each.value for each in both), spread)
-            row["both, % of the step"] = total.times(100 / np.median(baseline["step"]))
-            if name == OUTPUTS:
-                scale = 1e3 / (trainer.blocks * trainer.micro_batches)
-                row["µs an output"] = self._difference("host", name, WATCH).times(scale)
-                row["in its hook"] = self._difference("around blocks", name, WATCH).times(scale)
-            else:
-                row["µs a parameter"] = host.times(1e3 / len(variant.parameters))
         if samples["peak"]:
             more = np.median(samples["peak"]) - np.median(baseline["peak"])
             row["more MiB at the peak"] = float(more) / 2**20
         return row
-
-    def _difference(self, kind: str, name: str, other: str) -> Estimate:
-        """Subtract from each sample the other variant's of the same round."""
-        return estimate(np.subtract(self._samples[name][kind], self._samples[other][kind]), midmean)
