@@ -38,7 +38,7 @@ SLOW = {"gpt2": _NORM_ITEM | {"wandb.watch": watchers.WandbWatch}, "gpt2-compile
 SECONDS = dict.fromkeys(MODELS, 50) | {"accumulation": 30, "experts": 30}
 SECONDS |= dict.fromkeys(["resnet", *SLOW], 10)  # the GPU steadies their steps
 _BLOCK_MS = 500  # a flush puts the worker's next tick 700 ms away
-_TICKS = 4  # over which the background is measured
+_TICKS = 8  # over which the background is measured
 
 
 def run(
