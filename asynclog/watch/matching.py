@@ -143,5 +143,5 @@ class Matcher:
 
 
 def _signals(ids_and_numbers: list[tuple[int, int]], value: int) -> Entries:
-    rest = 0, *split(value), 1, 0, 0
-    return np.array([(id, 0, 0, number, *rest) for id, number in ids_and_numbers], ENTRY)
+    other_fields = 0, *split(value), 1, 0, 0
+    return np.array([(id, 0, 0, number, *other_fields) for id, number in ids_and_numbers], ENTRY)
