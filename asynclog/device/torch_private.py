@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from asynclog.runtime.diagnostics import warn
 
 T = TypeVar("T")
+
+_MOST_NODES_TO_A_LEAF = 64
 
 
 def _private(name: str, fallback: Callable[..., Any]) -> Any:
@@ -87,12 +89,35 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def wrap_backward(begin: Callable[[bool], Callable[[], None]]) -> None:
+_AccumulateGrad: Any = vars(torch._C._functions)["AccumulateGrad"]
+
+
+class BackwardPass(NamedTuple):
+    arguments: tuple[Any, ...]  # as `torch.autograd.backward` gives them to the engine
+    accumulates: bool  # it adds to `.grad`, which `autograd.grad` does not
+
+    def find_leaf(self) -> torch.Tensor | None:
+        """Return a leaf whose gradient the pass adds to, if one is close to the loss.
+
+        It follows each op's last input, as that is usually the weight. It stops at a custom
+        `Function`, which need not pass a gradient on.
+        """
+        match self.arguments:
+            case ((torch.Tensor(grad_fn=node), *_), _, _, _, ()):  # no `inputs` limit the pass
+                for _ in range(_MOST_NODES_TO_A_LEAF):
+                    if isinstance(node, _AccumulateGrad):
+                        return node.variable if node.variable.requires_grad else None
+                    if node is None or isinstance(node, torch._C._FunctionBase):
+                        break
+                    node = next((x for x, _ in reversed(node.next_functions) if x), None)
+        return None
+
+
+def wrap_backward(begin: Callable[[BackwardPass], Callable[[], None]]) -> None:
     """Call `begin` before each outermost backward pass, and call its result after that pass.
 
-    `begin` is told whether the pass adds to `.grad`, which `autograd.grad` does not. Both functions
-    run on the caller's thread and stream. The second runs after all of the pass's final callbacks,
-    such as those of DDP and FSDP2. The compiler sees neither function.
+    Both functions run on the caller's thread and stream. The second runs after all of the pass's
+    final callbacks, such as those of DDP and FSDP2. The compiler sees neither function.
     """
     autograd: Any = torch.autograd
     frames: Any = torch._C._dynamo.eval_frame
@@ -101,7 +126,8 @@ def wrap_backward(begin: Callable[[bool], Callable[[], None]]) -> None:
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         compiler = frames.set_eval_frame(None)
         try:
-            end = None if is_in_backward() else begin(kwargs.get("accumulate_grad", False))
+            accumulates = kwargs.get("accumulate_grad", False)
+            end = None if is_in_backward() else begin(BackwardPass(args, accumulates))
             frames.set_eval_frame(compiler)
             result = run(*args, **kwargs)
             frames.set_eval_frame(None)
@@ -139,11 +165,10 @@ def _skip_frames_of(function: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
-def version_of(tensor: Any) -> int:
+def version_of(tensor: torch.Tensor) -> int:
     """It rises whenever the tensor is written to. FSDP2 writes to the local part."""
     try:
-        local = getattr(tensor, "_local_tensor", None)
-        return tensor._version + (0 if local is None else local._version)
+        return tensor._version + local_part(tensor)._version
     except RuntimeError:  # an inference tensor has none
         return 0
 

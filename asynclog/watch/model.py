@@ -138,6 +138,10 @@ def holdings(optimizers: Sequence[Optimizer]) -> list[list[int]]:
     return [list(map(id, _parameters_of(each))) for each in optimizers]
 
 
+def holds(optimizer: Optimizer, tensor: Tensor | None) -> bool:
+    return any(map(partial(is_, tensor), _parameters_of(optimizer)))
+
+
 def gradients_of(optimizer: Optimizer) -> Iterator[Tensor]:
     """Unlike its model, an optimizer holds FSDP2's shards at all times."""
     return filter(_exists, map(_gradient_of, _parameters_of(optimizer)))

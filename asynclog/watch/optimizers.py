@@ -13,15 +13,16 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from asynclog.capture.torch_compile import uncompiled
-from asynclog.device.torch_private import scale_of, takes_step_hooks, wrap_backward
+from asynclog.device.torch_private import BackwardPass, scale_of, takes_step_hooks, wrap_backward
 from asynclog.watch.model import CannotWatch, holdings
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_hooked: "set[ref[OptimizerHooks]]" = set()  # a WeakSet would take each backward pass 10 µs
+# This is no WeakSet, which cannot be copied while another thread adds to it.
+_hooked: "set[ref[OptimizerHooks]]" = set()
 
 
 class Listener(Protocol):
-    def see_backward(self, accumulates: bool) -> Callable[[], None] | None:
+    def see_backward(self, backward: BackwardPass) -> Callable[[], None] | None:
         """An autograd pass begins, over any model. Return a callback for its end."""
 
     def see_scale(self, scale: Tensor) -> None:
@@ -83,10 +84,10 @@ class OptimizerHooks:
         _hooked.add(reference)
         _wrap_torch()
 
-    def before_backward(self, accumulates: bool) -> Callable[[], None] | None:
+    def before_backward(self, backward: BackwardPass) -> Callable[[], None] | None:
         """Another thread's pass is part of another training, and may end during our clipping."""
         is_ours = self._thread in (None, get_ident())
-        return self._listener.see_backward(accumulates) if is_ours else None
+        return self._listener.see_backward(backward) if is_ours else None
 
     def before_unscale(self, scale: Tensor) -> None:
         self._listener.see_unscaling(scale)
@@ -149,8 +150,8 @@ def _wrap_torch() -> None:
     GradScaler.__init_subclass__ = classmethod(_wrap_new_scaler)  # type: ignore[assignment, method-assign]
 
 
-def _begin_backward(accumulates: bool) -> Callable[[], None]:
-    ends = [hooks.before_backward(accumulates) for hooks in _all_hooks()]
+def _begin_backward(backward: BackwardPass) -> Callable[[], None]:
+    ends = [hooks.before_backward(backward) for hooks in _all_hooks()]
 
     def end() -> None:
         for each in filter(None, ends):

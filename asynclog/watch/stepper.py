@@ -14,9 +14,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from asynclog.device import devices
-from asynclog.device.torch_private import count_autograd_nodes, is_in_backward, version_of
+from asynclog.device.torch_private import (
+    BackwardPass,
+    count_autograd_nodes,
+    is_in_backward,
+    version_of,
+)
 from asynclog.watch.context import Context
-from asynclog.watch.model import Parameters, Update, gradients_of
+from asynclog.watch.model import Parameters, Update, gradients_of, holds
 from asynclog.watch.outputs import Passes
 from asynclog.watch.reading import DeferredStep, Measurement
 from asynclog.watch.sums import Sums
@@ -160,14 +165,18 @@ class Stepper:
         self._step = None
         return True
 
-    def see_backward(self, accumulates: bool) -> Callable[[], None] | None:
+    def see_backward(self, backward: BackwardPass) -> Callable[[], None] | None:
         may_be_captured = self._context.graph.parts is not None
         if not (self.is_due or may_be_captured) or "grad" not in self._owner.sources:
             return None
-        if not (before := list(self._gradients())):  # the loop has dropped them
+        if not (has_gradients := self._has_gradients()):  # the loop has dropped them
             self._backward = None
-        if not accumulates:
+        if not backward.accumulates:
             return None
+        # Noting a gradient takes 2 µs, so none is noted if the pass is known to change one.
+        optimizer, before = self._owner.optimizers[self._index], []
+        if has_gradients and not holds(optimizer, backward.find_leaf()):
+            before = list(self._gradients())
         return partial(self._after_backward, self._count, before, list(map(version_of, before)))
 
     def see_scale(self, scale: Tensor) -> None:

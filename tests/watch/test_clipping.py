@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from asynclog import AsyncLogger, read_jsonl
+from asynclog.watch import stepper
 from asynclog.watch.model import Parameters
 from support.ranks import torchrun
 from support.waits import Waits, no_syncs
@@ -225,6 +226,64 @@ def test_passes_that_leave_these_gradients_alone(logger, history, measurements, 
         others.step()
     assert_curves(history(), reference.curves(GRADIENTS))
     assert len(measurements) == 6
+
+
+class StopGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None
+
+
+@pytest.mark.parametrize("how", ["inputs", "frozen", "stopped", "no graph"])
+def test_a_graph_with_these_weights_that_adds_no_gradient(real_device, logger, history, how):
+    """As a generator's pass through the critic does, between the critic's clipping and its step."""
+    model, optimizer = make(real_device)
+    reference = Reference(model)
+    logger.watch(model, optimizer)
+    for logger.step, x in enumerate(batches(2, real_device)):
+        optimizer.zero_grad()
+        model(x).backward()
+        reference.before(logger.step)
+        by_norm(model.parameters())
+        loss = model(fake := x.clone().requires_grad_())
+        if how == "inputs":
+            loss.backward(inputs=[fake])
+        elif how == "frozen":
+            model.requires_grad_(False)
+            loss.backward()
+            model.requires_grad_(True)
+        elif how == "stopped":
+            StopGradient.apply(loss).backward()
+        else:
+            loss.detach().requires_grad_().backward()
+        optimizer.step()
+    assert_curves(history(), reference.curves())
+
+
+@pytest.mark.parametrize("ops", [0, 100])
+def test_micro_batches_that_reach_different_weights(real_device, logger, history, monkeypatch, ops):
+    """Every gradient is looked at before a pass only if no weight is close to the loss."""
+    seen, version_of = [], stepper.version_of
+    monkeypatch.setattr(stepper, "version_of", lambda x: seen.append(x) or version_of(x))
+    model, optimizer = make(real_device)
+    reference = Reference(model)
+    logger.watch(model, optimizer)
+    for logger.step, x in enumerate(batches(2, real_device)):
+        optimizer.zero_grad()
+        for part in (model, model.blocks[1], model.blocks[2].up):
+            loss = part(x).sum()
+            for _ in range(ops):
+                loss = -loss
+            loss.backward()
+        reference.before(logger.step)
+        by_norm(model.parameters())
+        optimizer.step()
+    assert_curves(history(), reference.curves())
+    assert bool(seen) == bool(ops)
 
 
 def test_a_critic_that_gets_gradients_from_the_generators_pass(logger, history):
