@@ -175,6 +175,7 @@ def _to_entries(tasks: Sequence[_SumsTask], totals: dict[Source, Totals]) -> Ite
             parts = list((modules if source == "output" else parameters).entries(source, each))
         steps = numbers if source in _EVEN_IF_SKIPPED else np.where(is_skipped, NO_STEP, numbers)
         steps, when = steps.take(at), times.take(at)
+        makes_point = steps != NO_STEP
         for entries in parts:
             entries["step"], entries["time"] = steps, when
-            yield select(entries, steps != NO_STEP)
+            yield select(entries, makes_point)

@@ -76,8 +76,8 @@ def take_totals(downloads: Sequence[Download]) -> dict[Source, Totals]:
         indices, layers, sizes, rows = zip(*parts, strict=True)
         layer, size = (np.frombuffer(b"".join(each), np.int64) for each in (layers, sizes))
         columns = [np.repeat(indices, list(map(len, layers))), layer, size, np.concatenate(rows)]
-        if size.min() == ABSENT:
-            columns = [each.compress(size != ABSENT, 0) for each in columns]
+        if not (is_present := size != ABSENT).all():
+            columns = [each.compress(is_present, 0) for each in columns]
         if len(columns[0]):
             totals[source] = _to_totals(*columns)
     return totals
