@@ -33,13 +33,16 @@ class Trainer:
             with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
                 loss = self.loss()
             self.backward(loss)
-        if self.clips:
-            nn.utils.clip_grad_norm_(self.trained, 1.0)
-        self.optimizer.step()
+        self.update()
         return loss
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+
+    def update(self) -> None:
+        if self.clips:
+            nn.utils.clip_grad_norm_(self.trained, 1.0)
+        self.optimizer.step()
 
 
 class LoRA(nn.Module):

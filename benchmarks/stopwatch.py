@@ -1,9 +1,9 @@
 """The host's time in a real training step, less that of the model's own passes.
 
-Stopwatches run during each block's call, `backward`, `optimizer.step` and the call that logs. They
-pause for the block's `forward` and for autograd's pass. That leaves the hooks and wrappers, and
-some of torch's own time, which a step without logging has too. The optimizer's update stays in,
-as whoever first touches the parameters after `backward` pays for fetching them into the cache.
+Stopwatches run during each block's call, `backward`, the update and the call that logs. They pause
+for the block's `forward` and for autograd's pass. That leaves the hooks and wrappers, and some of
+torch's own time, which a step without logging has too. Clipping and `optimizer.step` stay in, as
+whoever first touches the gradients after `backward` pays for fetching them into the cache.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from benchmarks.models import Trainer
 
 def host_ms(trainer: Trainer, log: Callable[[torch.Tensor], None]) -> tuple[float, float]:
     """Take a step, and pass its loss to `log`. Return the ms in all, and around the blocks."""
-    optimizer, block = trainer.optimizer, trainer.block
+    block = trainer.block
     of_blocks, rest = _Stopwatch(trainer.device), _Stopwatch(trainer.device)
 
     def begin_pass(_: torch.Tensor) -> None:
@@ -36,7 +36,7 @@ def host_ms(trainer: Trainer, log: Callable[[torch.Tensor], None]) -> tuple[floa
             (block, "__call__", of_blocks.running_in(block.__call__)),
             (block, "forward", of_blocks.paused_in(block.forward)),
             (trainer, "backward", backward),
-            (optimizer, "step", rest.running_in(optimizer.step)),
+            (trainer, "update", rest.running_in(trainer.update)),
         ):
             undo.enter_context(patch.object(owner, name, wrapped))
         rest.running_in(log)(trainer.step())
