@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import TracebackType
 from typing import Any, Never, Self, TypeVar
 
 import torch
@@ -76,12 +75,7 @@ class Epoch:
         return self
 
     @uncompiled
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._was_entered:
             raise outside_epoch("__exit__")
         try:

@@ -5,7 +5,6 @@ A captured call copies its values into device memory of its own, which each repl
 """
 
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -51,12 +50,7 @@ class Captured:
         self._pipeline.counters.capture = self._capture_count
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._set_record(self._record)
         self._pipeline.counters.capture = None
         try:
