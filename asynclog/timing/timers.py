@@ -6,7 +6,6 @@ once, however long the fetch took. So the time between the marks is the time tha
 
 import time
 from collections.abc import Callable, Generator, Iterable, Sized
-from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -64,14 +63,9 @@ class Timer:
         timing.clock, timing.start = clock, start
         return self._running.append(timing)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if is_dynamo_compiling():
-            return torch.compiler.disable(Timer.__exit__)(self, kind, error, traceback)
+            return torch.compiler.disable(Timer.__exit__)(self, kind)
         source, timing = self._source, self._running.pop()
         if kind is not None:
             return source.steps.cancel(timing)
