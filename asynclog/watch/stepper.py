@@ -22,7 +22,7 @@ from asynclog.device.torch_private import (
 )
 from asynclog.watch.context import Context
 from asynclog.watch.model import Parameters, Update, gradients_of, holds
-from asynclog.watch.outputs import Passes
+from asynclog.watch.outputs import Outputs
 from asynclog.watch.reading import DeferredStep, Measurement
 from asynclog.watch.sums import Sums
 
@@ -32,14 +32,13 @@ class Owner(Protocol):
 
     sources: set[str]  # of its statistics
     optimizers: Sequence[Optimizer]
+    outputs: Outputs
     steps_done: int  # of all its optimizers
     nodes_at_last_step: int
 
     def current_parameters(self) -> Parameters: ...
 
     def new_measurement(self) -> Measurement: ...
-
-    def take_outputs(self, in_capture: bool) -> list[Passes]: ...
 
     def new_deferred_step(self, optimizer: int, again: bool) -> DeferredStep:
         """The result will be told the step of the gradients that are now ready."""
@@ -260,7 +259,7 @@ class Stepper:
         if step.deferred is None and not step.in_capture:
             step.deferred = self._owner.new_deferred_step(self._index, step.is_repeat)
         if step.measurement is not None:
-            step.measurement.outputs += self._owner.take_outputs(step.in_capture)
+            step.measurement.outputs += self._owner.outputs.take(step.in_capture)
 
     def _send(self, step: _Step) -> None:
         if step.measurement is not None:

@@ -55,7 +55,7 @@ class Watcher:
             list(modules), [1] * len(modules), of_outputs, context.scope, context.names
         )
         self._tables = Tables(context.allows_kernel, statistics)
-        self._outputs = Outputs(model, modules, self._tables, context, self._send_skipped)
+        self.outputs = Outputs(model, modules, self._tables, context, self._send_skipped)
         self._steppers: list[Stepper] = []
         self._optimizer_hooks = ExitStack()
         self._steps = OptimizerSteps(clock := context.recorder.step_clock)
@@ -66,7 +66,7 @@ class Watcher:
             self.load_kernel()
             self._backward = BackwardOrder(self._parameters.by_name, self._warn_of_no_step)
             undo.callback(self._backward.finish)
-            self._outputs.hook(undo)
+            self.outputs.hook(undo)
             undo.callback(clock.stop_listening, self._steps)
             with context.recorder.queue.lock:
                 clock.listen(self._steps)
@@ -129,7 +129,7 @@ class Watcher:
 
     def end_capture(self, has_failed: bool) -> None:
         """The graph may have only the forward and backward passes."""
-        outputs = self.take_outputs(in_capture=True)
+        outputs = self.outputs.take(in_capture=True)
         lack_a_step = [stepper.end_capture(has_failed) for stepper in self._steppers]
         if any(lack_a_step) and not has_failed:
             raise AsyncLogError(
@@ -150,9 +150,6 @@ class Watcher:
     def new_measurement(self) -> Measurement:
         return Measurement(self._parameters.layers, self._modules)
 
-    def take_outputs(self, in_capture: bool) -> list[Passes]:
-        return self._outputs.take(in_capture)
-
     def new_deferred_step(self, optimizer: int | None, again: bool = False) -> DeferredStep:
         deferred = DeferredStep(self._route)
         with self._context.recorder.queue.lock:
@@ -166,7 +163,7 @@ class Watcher:
     def note_step(self) -> None:
         self.steps_done += 1
         self.nodes_at_last_step = count_autograd_nodes()
-        self._outputs.is_wanted = any(stepper.is_due for stepper in self._steppers)
+        self.outputs.is_wanted = any(stepper.is_due for stepper in self._steppers)
         if self.steps_done == len(self._steppers):
             self._backward.finish()
         if self.steps_done == _GRACE_STEPS * self._every:
@@ -175,7 +172,7 @@ class Watcher:
         self._context.diagnostics.run_deferred()
 
     def note_extra_pass(self) -> None:
-        self.take_outputs(in_capture=False)
+        self.outputs.take(in_capture=False)
         self._steps.ignore_nodes()
 
     def _find_parameters(self, optimizers: Sequence[Optimizer]) -> Parameters:
@@ -209,7 +206,7 @@ class Watcher:
         with suppress(RuntimeError):  # the device has failed, as the user is being told
             for stepper in self._steppers:
                 stepper.send_unfinished()
-            if outputs := self.take_outputs(in_capture=False):
+            if outputs := self.outputs.take(in_capture=False):
                 measurement = replace(self.new_measurement(), outputs=outputs, makes_points=False)
                 self.new_deferred_step(0).send(measurement)
             self._steps.release()  # so that what follows moves no other step
@@ -219,7 +216,7 @@ class Watcher:
         self._context.recorder.queue.submit(FunctionTask(self._observer.draw_soon))
 
     def _warn_of_silent_modules(self) -> None:
-        if names := list(self._outputs.unseen.values()):
+        if names := list(self.outputs.unseen.values()):
             more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
             self._context.warn_once(
                 "silent modules",
