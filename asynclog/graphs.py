@@ -44,7 +44,8 @@ class Captured:
         graph = self._pipeline.watches.graph
         if graph.parts is not None:
             raise AsyncLogError("this logger is capturing already: leave that block first")
-        self._pipeline.watches.load_kernel()
+        for watcher in self._pipeline.watches.open_watchers():
+            watcher.load_kernel()
         graph.parts = self._watched
         self._set_record(self._capture)
         self._pipeline.counters.capture = self._capture_count

@@ -19,6 +19,7 @@ from asynclog.runtime.diagnostics import warn
 T = TypeVar("T")
 
 _MOST_NODES_TO_A_LEAF = 64
+_AccumulateGrad: Any = vars(torch._C._functions)["AccumulateGrad"]
 
 
 def _private(name: str, fallback: Callable[..., Any]) -> Any:
@@ -87,9 +88,6 @@ count_autograd_nodes: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-_AccumulateGrad: Any = vars(torch._C._functions)["AccumulateGrad"]
 
 
 class BackwardPass(NamedTuple):

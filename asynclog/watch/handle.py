@@ -61,7 +61,7 @@ class Watch:
 
     def close(self) -> None:
         """Remove the hooks, and log the heat map. A second call does nothing."""
-        self.__exit__(None, None, None)
+        self.__exit__(None)
 
     def __enter__(self) -> Self:
         return self
@@ -117,10 +117,6 @@ class Watches:
 
     def open_watchers(self) -> list[Watcher]:
         return [each for each in list(self._by_scope.values()) if each.is_open]
-
-    def load_kernel(self) -> None:
-        for watcher in self.open_watchers():
-            watcher.load_kernel()
 
     def _free_scope(self, kind: str) -> str:
         """The first watch has no scope in its names. A further watch has its model's class."""

@@ -17,8 +17,7 @@ from asynclog.device.torch_private import BackwardPass, scale_of, takes_step_hoo
 from asynclog.watch.model import CannotWatch, holdings
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# This is no WeakSet, which cannot be copied while another thread adds to it.
-_hooked: "set[ref[OptimizerHooks]]" = set()
+_hooked: "set[ref[OptimizerHooks]]" = set()  # a WeakSet fails if a thread adds to it during a copy
 
 
 class Listener(Protocol):
