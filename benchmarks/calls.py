@@ -1,7 +1,6 @@
 """The time that one call takes on the calling thread, for each way of calling."""
 
 import itertools
-import math
 import random
 import tempfile
 import time
@@ -17,7 +16,7 @@ import torch
 
 from benchmarks import background, variants, workloads
 from benchmarks.race import for_seconds
-from benchmarks.spread import Estimate, estimate
+from benchmarks.spread import estimate
 from benchmarks.variants import Directory, NoLogging
 from benchmarks.workloads import metric_names
 
@@ -162,13 +161,12 @@ def beside_a_log(device: str, quick: bool) -> Iterator[dict]:
     for call, threads in zip(in_calls, background.steady_state(makers, device, quick), strict=True):
         # The loop that `threads` is from runs all variants, so scale its time to the bare step.
         own, theirs = call["% of the step"], threads["µs a step"].times(100 / step["µs"].value)
-        spread = own.spread and math.hypot(own.spread, theirs.spread)
         yield {
             "call": call["call"],
             "step, µs": step["µs"],
             "in the calls, µs": call["µs"],
             "in the background, µs": threads["µs a step"],
-            "% of the step": Estimate(own.value + theirs.value, spread),
+            "% of the step": own.plus(theirs),
         }
 
 

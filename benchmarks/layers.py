@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import math
 import random
 import sys
 import time
@@ -146,9 +145,8 @@ def _host_columns(row: dict, samples: dict, plain: watchers.Plain, step_ms: floa
     def more_than(other: str, column: int = 0) -> Estimate:
         return estimate(np.subtract(samples[row["variant"]], samples[other])[:, column], midmean)
 
-    host, background = more_than(AGAIN), row["background ms"]
-    spread = host.spread and math.hypot(host.spread, background.spread)
-    both = Estimate(host.value + background.value, spread)
+    host = more_than(AGAIN)
+    both = host.plus(row["background ms"])
     columns = {"host ms": host, "both, % of the step": both.times(100 / step_ms)}
     if row["variant"] == OUTPUTS:
         scale = 1e3 / (plain.trainer.blocks * plain.trainer.micro_batches)
@@ -200,9 +198,8 @@ class _Race:
         if not variant.threads:
             return row
         background = _background_ms(variant, ticks)
-        share, ratio = background.times(1 / np.median(baseline["step"])), row["ratio"]
-        spread = ratio.spread and math.hypot(ratio.spread, share.spread)
-        row["with background"] = Estimate(ratio.value + share.value, spread)
+        share = background.times(1 / np.median(baseline["step"]))
+        row["with background"] = row["ratio"].plus(share)
         row["background ms"] = background
         if samples["peak"]:
             more = np.median(samples["peak"]) - np.median(baseline["peak"])

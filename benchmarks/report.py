@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.spread import Estimate
+
 _CHARTED = {
     ".item() + add_scalar": "#c5cad3",
     "obvious thread": "#a3abb8",
@@ -57,9 +59,8 @@ def _with_background(results: dict) -> list[dict]:
     rows = []
     for row in results["loops"]:
         if share := shares.get(_key(row)):
-            (ratio, spread), (percent, its_spread) = row["ratio"], share
-            spread = spread and math.hypot(spread, its_spread / 100)
-            row = {**row, "with background": (ratio + percent / 100, spread)}
+            both = Estimate(*row["ratio"]).plus(Estimate(*share).times(1 / 100))
+            row = {**row, "with background": both}
         rows.append(row)
     return rows
 

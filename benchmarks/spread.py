@@ -1,5 +1,6 @@
 """A figure with its spread, found in one way for all parts."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,11 @@ class Estimate(NamedTuple):
 
     def times(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, self.spread and self.spread * factor)
+
+    def plus(self, other: "Estimate") -> "Estimate":
+        """The two must be independent."""
+        spread = self.spread and math.hypot(self.spread, other.spread)
+        return Estimate(self.value + other.value, spread)
 
 
 def estimate(blocks: Sequence, statistic: Callable = np.median) -> Estimate:
